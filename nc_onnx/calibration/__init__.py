@@ -1,0 +1,1 @@
+"""Run the float model on samples and summarise its tensors."""

@@ -1,0 +1,1 @@
+"""Validated, serialisable configs."""

@@ -1,0 +1,61 @@
+"""Every error and warning that nc_onnx raises."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class NcOnnxError(Exception):
+    """Base of all our errors."""
+
+
+class ConfigError(NcOnnxError, ValueError):
+    """A config, option or argument is invalid."""
+
+
+class ModelError(NcOnnxError, ValueError):
+    """A model cannot be read, converted or run."""
+
+
+class AlreadyQuantizedError(ModelError):
+    """The model's weights are integers already."""
+
+
+class NothingToQuantizeError(ModelError):
+    """The model has no weight that the config applies to."""
+
+
+class DataError(NcOnnxError, ValueError):
+    """Samples are missing, unreadable or do not fit the model."""
+
+
+class MissingFileError(NcOnnxError, FileNotFoundError):
+    """An input file does not exist."""
+
+
+class OutputError(NcOnnxError, OSError):
+    """An output cannot be written."""
+
+
+class MissingExtraError(NcOnnxError, ImportError):
+    """A feature needs an optional dependency that is not installed."""
+
+
+class PluginError(NcOnnxError, RuntimeError):
+    """A plugin failed to load or broke its contract."""
+
+
+class NcOnnxWarning(UserWarning):
+    """Something the caller should know about an otherwise usable result."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists some when none is near."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    if nearest:
+        return f"Did you mean {by_lowercase[nearest[0]]!r}?"
+    names = list(by_lowercase.values())
+    more = ", ..." if len(names) > 16 else ""
+    return f"Choose from: {', '.join(names[:16])}{more}." if names else "There are none to choose."

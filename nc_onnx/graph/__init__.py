@@ -1,0 +1,1 @@
+"""Load, save, normalise and edit graphs."""

@@ -1,0 +1,1 @@
+"""Scales, rounding, observers and solvers. Arrays only, no graphs."""

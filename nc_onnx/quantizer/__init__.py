@@ -1,0 +1,1 @@
+"""The plan, and the engine that writes it into the graph."""

@@ -1,0 +1,1 @@
+"""Sessions, data sources, and the kernels that a model really gets."""

@@ -1,0 +1,41 @@
+from setuptools import find_packages, setup
+
+IMAGES = ["pillow>=10.1"]
+TEXT = ["tokenizers>=0.20"]
+YAML = ["pyyaml>=6.0.1"]
+DASK = ["distributed>=2025.1"]
+TEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *TEXT, *YAML, *DASK]
+
+setup(
+    name="nc-onnx",
+    version="0.1.0",
+    description="Post-training quantization of ONNX models, with measured evidence",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["nc_onnx", "nc_onnx.*"]), "nc_onnx_algorithms"],
+    # The name "algorithms" is taken on PyPI, so the folder installs under another.
+    package_dir={"nc_onnx_algorithms": "algorithms"},
+    package_data={"": ["py.typed", "*.css"]},
+    install_requires=[
+        "numpy>=2.0",
+        "onnx>=1.22",
+        "onnx-ir>=1.2,<2",
+        "onnxruntime>=1.30",
+        "packaging>=23",
+        "scipy>=1.13",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "images": IMAGES,
+        "text": TEXT,
+        "yaml": YAML,
+        "dask": DASK,
+        "demo": ["huggingface_hub>=0.26", *TEXT],
+        "benchmark": ["nncf>=3.4", "sympy", *IMAGES],
+        "test": TEST,
+        "dev": [*TEST, "ruff", "mypy", "import-linter", "types-tqdm", "types-PyYAML"],
+    },
+    entry_points={
+        "console_scripts": ["nc-onnx = nc_onnx.cli:main"],
+        "nc_onnx.algorithms": ["builtin = nc_onnx_algorithms"],
+    },
+)
