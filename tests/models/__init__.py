@@ -1,0 +1,1 @@
+"""Small seeded float models, each with samples, shared by the tests."""
