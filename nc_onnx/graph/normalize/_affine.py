@@ -1,0 +1,214 @@
+"""Fold per-channel scales and shifts into the weight and bias of the node that they follow."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.graph.normalize._editing import (
+    Array,
+    Editor,
+    attribute,
+    bypass,
+    constant_of,
+    drop_if_unused,
+    graph_of,
+    input_at,
+    is_op,
+    pop_attribute,
+    set_constant,
+    set_input,
+)
+from nc_onnx.graph.normalize._shapes import infer_shapes
+
+# An addend this negative is a mask. As a bias it would swamp the output's range.
+_MASK_LEVEL = -1e4
+
+
+class _Affine(NamedTuple):
+    """``scale * x + shift``, with one entry per channel."""
+
+    scale: Array
+    shift: Array
+
+
+def fold_gemm_factors(model: ir.Model) -> None:
+    """Integer kernels need alpha and beta to be 1, and the bias to be a vector."""
+    editor = Editor(model)
+    for node in model.graph.all_nodes():
+        if not is_op(node, "Gemm"):
+            continue
+        weight, bias = _float32(node.inputs[1]), _float32(input_at(node, 2))
+        if weight is not None and (alpha := pop_attribute(node, "alpha", 1.0)) != 1:
+            _write(editor, node, 1, weight.numpy() * np.float32(alpha))
+        if input_at(node, 2) is None:
+            pop_attribute(node, "beta")
+        elif bias is not None:
+            beta = pop_attribute(node, "beta", 1.0)
+            folded = bias.numpy() * np.float32(beta)
+            if folded.ndim == 2 and len(folded) == 1:
+                folded = folded[0]
+            if folded.size == 1 and weight is not None:
+                folded = np.full(_channels(node, weight), folded.item(), np.float32)
+            if beta != 1 or folded.shape != bias.shape.numpy():
+                _write(editor, node, 2, folded)
+
+
+def fold_affine_followers(model: ir.Model, *, fold_batch_norm: bool) -> None:
+    editor = Editor(model)
+    nodes = list(model.graph.all_nodes())
+    for node in nodes:
+        if is_op(node, "Conv", "ConvTranspose", "Gemm"):
+            _fold_followers(editor, node, fold_batch_norm)
+    if fold_batch_norm:
+        pairs = [(node, norm) for node in nodes if (norm := _batch_norm_after_matmul(node))]
+        if pairs:
+            infer_shapes(model)
+        for node, norm in pairs:
+            _fold_into_matmul(editor, node, norm)
+
+
+def _fold_followers(editor: Editor, node: ir.Node, fold_batch_norm: bool) -> None:
+    weight, bias = _float32(node.inputs[1]), _float32(input_at(node, 2))
+    if weight is None or (bias is None and input_at(node, 2) is not None):
+        return
+    channels = _channels(node, weight)
+    total = _Affine(np.ones(channels), np.zeros(1) if bias is None else bias.numpy())
+    followers: list[ir.Node] = []
+    while follower := _only_reader(followers[-1] if followers else node):
+        if is_op(follower, "BatchNormalization"):
+            step = _batch_norm(follower, channels) if fold_batch_norm else None
+        elif is_op(follower, "Mul") and _is_embedding(node.inputs[1]):
+            step = None  # Not worth a second copy of the table.
+        else:
+            step = _arithmetic(follower, channels, len(weight.shape))
+        if step is None:
+            break
+        total = _Affine(total.scale * step.scale, total.shift * step.scale + step.shift)
+        followers.append(follower)
+    if not followers:
+        return
+    if (total.scale != 1).any():
+        _write(editor, node, 1, _scaled(node, weight, total.scale))
+    if bias is not None or total.shift.any():
+        _write(editor, node, 2, total.shift.astype(np.float32))
+    for follower in followers:
+        follower.replace_input_with(0, node.outputs[0])
+        bypass(follower)
+
+
+def _batch_norm_after_matmul(node: ir.Node) -> ir.Node | None:
+    follower = _only_reader(node) if is_op(node, "MatMul") else None
+    if follower is not None and is_op(follower, "Add"):
+        follower = _only_reader(follower)
+    return follower if follower is not None and is_op(follower, "BatchNormalization") else None
+
+
+def _fold_into_matmul(editor: Editor, node: ir.Node, norm: ir.Node) -> None:
+    """MatMul, an optional Add, and BatchNormalization become MatMul and Add."""
+    weight, shape = _float32(node.inputs[1]), node.outputs[0].shape
+    # At any other rank, the normalised axis is not the weight's column axis.
+    if weight is None or len(weight.shape) != 2 or shape is None or len(shape) != 2:
+        return
+    channels = _channels(node, weight)
+    add = _only_reader(node)
+    assert add is not None
+    bias = _arithmetic(add, channels, 2) if add is not norm else _Affine(np.ones(1), np.zeros(1))
+    step = _batch_norm(norm, channels)
+    if step is None or bias is None:
+        return
+    _write(editor, node, 1, _scaled(node, weight, step.scale))
+    if add is norm:
+        norm.op_type = "Add"
+        norm.attributes.clear()
+        norm.resize_inputs(2)
+        norm.resize_outputs(1)
+    else:
+        bypass(norm)
+    bias_index = 1 - add.inputs.index(node.outputs[0])
+    _write(editor, add, bias_index, (bias.shift * step.scale + step.shift).astype(np.float32))
+
+
+def _float32(value: ir.Value | None) -> ir.TensorProtocol | None:
+    tensor = constant_of(value)
+    return tensor if tensor is not None and tensor.dtype == ir.DataType.FLOAT else None
+
+
+def _is_embedding(value: ir.Value | None) -> bool:
+    return value is not None and any(is_op(reader, "Gather") for reader in value.consumers())
+
+
+def _only_reader(node: ir.Node) -> ir.Node | None:
+    uses = list(node.outputs[0].uses())
+    if len(uses) != 1 or node.outputs[0].is_graph_output() or uses[0].node.graph is not node.graph:
+        return None
+    return uses[0].node
+
+
+def _channel_axis(node: ir.Node) -> int:
+    return 0 if node.op_type == "Conv" or attribute(node, "transB") else 1
+
+
+def _channels(node: ir.Node, weight: ir.TensorProtocol) -> int:
+    groups: int = attribute(node, "group", 1) if node.op_type == "ConvTranspose" else 1
+    return weight.shape.numpy()[_channel_axis(node)] * groups
+
+
+def _scaled(node: ir.Node, weight: ir.TensorProtocol, scale: Array) -> Array:
+    array = weight.numpy()
+    groups = attribute(node, "group", 1)
+    if _channel_axis(node) == 0:
+        factors = scale.reshape(-1, 1)
+    elif groups == 1:
+        factors = scale.reshape(1, -1)
+    else:
+        # A ConvTranspose weight is [input channels, output channels of one group, ...].
+        factors = np.repeat(scale.reshape(groups, -1), len(array) // groups, axis=0)
+    factors = factors.reshape(factors.shape + (1,) * (array.ndim - 2))
+    scaled: Array = array * factors.astype(np.float32)
+    return scaled
+
+
+def _batch_norm(node: ir.Node, channels: int) -> _Affine | None:
+    if attribute(node, "training_mode") or any(output.name for output in node.outputs[1:]):
+        return None
+    tensors = [constant_of(value) for value in node.inputs[1:]]
+    arrays = [t.numpy() for t in tensors if t is not None and t.shape.numpy() == (channels,)]
+    if len(arrays) != 4:
+        return None
+    gain, offset, mean, variance = (array.astype(np.float64) for array in arrays)
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+        shift = offset - mean * scale
+    return _Affine(scale, shift) if np.isfinite([scale, shift]).all() else None
+
+
+def _arithmetic(node: ir.Node, channels: int, rank: int) -> _Affine | None:
+    """A Mul or Add by a constant that varies along nothing but axis 1 of a ``rank``-D value."""
+    if not is_op(node, "Mul", "Add"):
+        return None
+    tensor = next((t for value in node.inputs if (t := _float32(value)) is not None), None)
+    if tensor is None or len(tensor.shape) > rank:
+        return None
+    shape = (1,) * (rank - len(tensor.shape)) + tensor.shape.numpy()
+    if tensor.size != shape[1] or shape[1] not in (1, channels):
+        return None
+    operand = np.broadcast_to(tensor.numpy().reshape(-1), channels).astype(np.float64)
+    if not np.isfinite(operand).all() or (operand <= _MASK_LEVEL).any():
+        return None
+    if node.op_type == "Mul":
+        return _Affine(operand, np.zeros(channels))
+    return _Affine(np.ones(channels), operand)
+
+
+def _write(editor: Editor, node: ir.Node, index: int, array: Array) -> None:
+    """Give one input new constant contents, leaving its other readers with the old ones."""
+    old = input_at(node, index)
+    if old is not None and len(old.uses()) == 1 and not old.is_graph_output():
+        set_constant(old, editor.tensor(array))
+        return
+    stem = f"{node.name}_bias" if old is None else f"{old.name}_folded"
+    set_input(node, index, editor.constant(graph_of(node), stem, np.asarray(array)))
+    drop_if_unused(old)

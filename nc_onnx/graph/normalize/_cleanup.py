@@ -1,0 +1,60 @@
+"""Remove the nodes that do nothing, and sort the rest."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from nc_onnx.errors import ModelError
+from nc_onnx.graph.normalize._editing import bypass, constant_of, drop_if_unused, input_at, is_op
+from nc_onnx.graph.normalize._names import is_used
+
+
+def sort_nodes(model: ir.Model) -> None:
+    try:
+        model.graph.sort()
+    except ValueError as error:
+        raise ModelError("The model's nodes form a cycle. Export the model again.") from error
+
+
+def remove_dead_code(model: ir.Model) -> None:
+    """Remove unread nodes and initializers from a sorted model."""
+    # onnx-ir's pass leaves subgraph initializers behind, and the reads made by a removed subgraph.
+    _remove_dead_nodes(model.graph)
+    for graph in model.graphs():
+        for value in list(graph.initializers.values()):
+            drop_if_unused(value)
+
+
+def _remove_dead_nodes(graph: ir.Graph) -> None:
+    for node in reversed(graph):
+        alive = any(is_used(output) for output in node.outputs)
+        for subgraph in _subgraphs(node):
+            if not alive:
+                subgraph.outputs.clear()
+            _remove_dead_nodes(subgraph)
+        if not alive:
+            graph.remove(node, safe=True)
+
+
+def _subgraphs(node: ir.Node) -> list[ir.Graph]:
+    graphs: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            graphs.append(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            graphs.extend(attribute.as_graphs())
+    return graphs
+
+
+def remove_pass_throughs(model: ir.Model) -> None:
+    for node in list(model.graph.all_nodes()):
+        if is_op(node, "Identity") or _is_inference_dropout(node):
+            bypass(node)
+
+
+def _is_inference_dropout(node: ir.Node) -> bool:
+    if not is_op(node, "Dropout") or any(is_used(mask) for mask in node.outputs[1:]):
+        return False
+    training = input_at(node, 2)
+    flag = constant_of(training)
+    return training is None or (flag is not None and not flag.numpy().any())

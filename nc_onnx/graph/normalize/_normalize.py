@@ -1,0 +1,49 @@
+"""The order in which the passes run."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from nc_onnx.graph.normalize._affine import fold_affine_followers, fold_gemm_factors
+from nc_onnx.graph.normalize._cleanup import remove_dead_code, remove_pass_throughs, sort_nodes
+from nc_onnx.graph.normalize._constant_folding import fold_parameter_chains
+from nc_onnx.graph.normalize._functions import inline_functions
+from nc_onnx.graph.normalize._initializers import (
+    drop_initializer_inputs,
+    hoist_large_initializers,
+    lift_constants,
+)
+from nc_onnx.graph.normalize._names import name_everything
+from nc_onnx.graph.normalize._opset import convert_opset
+from nc_onnx.graph.normalize._precision import cast_around_weighted_nodes, widen_float16
+from nc_onnx.graph.normalize._shapes import infer_shapes
+
+_PER_CHANNEL_OPSET = 13
+
+
+def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> None:
+    """Rewrite a float model so that its weights are plain float32 initializers.
+
+    The model computes the same function afterwards, at opset 13 or newer.
+    ``model.meta["original_nodes"]`` maps each node's name to its operator type,
+    including the nodes that were folded away.
+    """
+    inline_functions(model)
+    drop_initializer_inputs(model)
+    sort_nodes(model)
+    name_everything(model)
+    present = {node.name: node.op_type for node in model.graph.all_nodes()}
+    model.meta["original_nodes"] = present | model.meta.get("original_nodes", {})
+
+    lift_constants(model)
+    remove_dead_code(model)
+    remove_pass_throughs(model)
+    convert_opset(model, _PER_CHANNEL_OPSET)
+    widen_float16(model)
+    fold_parameter_chains(model)
+    cast_around_weighted_nodes(model)
+    fold_gemm_factors(model)
+    fold_affine_followers(model, fold_batch_norm=fold_batch_norm)
+    remove_dead_code(model)
+    hoist_large_initializers(model)
+    infer_shapes(model)

@@ -1,0 +1,205 @@
+"""Make weighted nodes compute in float32, whatever float type the model uses."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.graph.normalize._editing import (
+    Editor,
+    attribute,
+    bypass,
+    constant_of,
+    drop_if_unused,
+    graph_of,
+    is_op,
+    set_attributes,
+    set_constant,
+)
+from nc_onnx.graph.normalize._names import all_values, is_used
+from nc_onnx.graph.normalize._shapes import infer_shapes
+
+FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+# Key in Value.meta of a constant that was stored as float16.
+FROM_FLOAT16 = "nc_onnx.from_float16"
+
+_LAZY_SIZE = 1 << 18
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_KNOWN_DOMAINS = ("", "com.microsoft", "ai.onnx.ml")
+
+
+class Float32View(ir.LazyTensor):
+    """A tensor of another float type that is converted each time it is read."""
+
+    def __init__(self, source: ir.TensorProtocol) -> None:
+        super().__init__(lambda: _converted(source), FLOAT, ir.Shape(source.shape.dims))
+        self.source = source
+
+
+def _converted(tensor: ir.TensorProtocol) -> ir.Tensor[np.ndarray]:
+    return ir.Tensor(tensor.numpy().astype(np.float32))
+
+
+def as_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return Float32View(tensor) if tensor.size >= _LAZY_SIZE else _converted(tensor)
+
+
+def widen_float16(model: ir.Model) -> None:
+    """Compute in float32 everything that was float16, keeping the model's interface."""
+    if not _mentions_float16(model):
+        return
+    infer_shapes(model)
+    nodes = list(model.graph.all_nodes())
+    opaque = [node for node in nodes if _is_opaque(node)]
+    if not _computes_in_float16(nodes) or not _can_cast_at_borders(model, opaque):
+        return
+    editor = Editor(model)
+    halves = [value for value in all_values(model) if value.dtype == FLOAT16]
+    kept = set(model.graph.inputs) | {output for node in opaque for output in node.outputs}
+    outputs = [value for value in dict.fromkeys(model.graph.outputs) if value.dtype == FLOAT16]
+    opaque_reads = [
+        (node, index)
+        for node in opaque
+        for index, value in enumerate(node.inputs)
+        if value is not None and value.dtype == FLOAT16
+    ]
+
+    for value in outputs:
+        if value.producer() is not None and value not in kept:
+            _cast_output_back(editor, value)
+    for value in halves:
+        if value in kept or value in model.graph.outputs:
+            _cast_for_readers(editor, value)
+        else:
+            _retype(value)
+    for node, index in opaque_reads:
+        narrowed = editor.before(node, "Cast", [node.inputs[index]], to=int(FLOAT16))
+        node.replace_input_with(index, narrowed)
+    for node in nodes:
+        if not _is_opaque(node):
+            _widen_attributes(node)
+        source = node.inputs[0] if is_op(node, "Cast") else None
+        if source is not None and source.dtype == attribute(node, "to") == FLOAT:
+            bypass(node)
+
+
+def _mentions_float16(model: ir.Model) -> bool:
+    return any(
+        (value.const_value.dtype if value.const_value is not None else value.dtype) == FLOAT16
+        for value in all_values(model)
+    ) or any(attribute(node, "to") == FLOAT16 for node in model.graph.all_nodes())
+
+
+def _computes_in_float16(nodes: list[ir.Node]) -> bool:
+    """False if float16 serves only to store or round values."""
+    return any(
+        value is not None and value.dtype == FLOAT16
+        for node in nodes
+        if not is_op(node, "Cast")
+        for value in node.inputs
+    )
+
+
+def _is_opaque(node: ir.Node) -> bool:
+    """Whether the node may accept nothing but the types it has now."""
+    return node.domain not in _KNOWN_DOMAINS or is_op(node, "BitCast")
+
+
+def _can_cast_at_borders(model: ir.Model, opaque: list[ir.Node]) -> bool:
+    """Cast needs to know which values are float16, and takes only plain tensors."""
+    borders = [*model.graph.inputs, *model.graph.outputs]
+    borders += [v for node in opaque for v in (*node.inputs, *node.outputs) if v and is_used(v)]
+    return all(
+        value.type is not None and (value.dtype != FLOAT16 or isinstance(value.type, ir.TensorType))
+        for value in borders
+    )
+
+
+def _cast_output_back(editor: Editor, value: ir.Value) -> None:
+    readers = value.uses()
+    editor.after(value, "Cast", to=int(FLOAT16))
+    value.dtype = FLOAT16
+    for reader, index in readers:
+        reader.replace_input_with(index, value)
+
+
+def _cast_for_readers(editor: Editor, value: ir.Value) -> None:
+    """Leave the value float16, and give its readers a float32 copy."""
+    producer = value.producer()
+    graph = graph_of(producer) if producer else editor.model.graph
+    ends_subgraph = value.is_graph_output() and graph is not editor.model.graph
+    if not value.uses() and not ends_subgraph:
+        return
+    readers = value.uses()
+    cast = editor.node("Cast", [value], value.name or "", to=int(FLOAT))
+    cast.outputs[0].dtype = FLOAT
+    if producer:
+        producer.append(cast)
+    else:
+        graph[0].prepend(cast)
+    for reader, index in readers:
+        reader.replace_input_with(index, cast.outputs[0])
+    if ends_subgraph:
+        for index, output in enumerate(graph.outputs):
+            if output is value:
+                graph.outputs[index] = cast.outputs[0]
+
+
+def _retype(value: ir.Value) -> None:
+    if value.const_value is not None:
+        set_constant(value, as_float32(value.const_value))
+        value.meta[FROM_FLOAT16] = True
+    elif value.type is not None:
+        value.type = _widened(value.type)
+
+
+def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
+    """A new type object, because values may share the old one."""
+    if isinstance(kind, ir.SequenceType | ir.OptionalType):
+        return type(kind)(_widened(kind.elem_type))
+    return ir.TensorType(FLOAT)
+
+
+def _widen_attributes(node: ir.Node) -> None:
+    for name, item in list(node.attributes.items()):
+        if name in _TYPE_ATTRIBUTES and item.value == FLOAT16:
+            set_attributes(node, **{name: int(FLOAT)})
+        elif item.type == ir.AttributeType.TENSOR and item.value.dtype == FLOAT16:
+            set_attributes(node, **{name: _converted(item.value)})
+        elif item.type == ir.AttributeType.TYPE_PROTO and item.value.type.dtype == FLOAT16:
+            widened = ir.TypeAndShape(_widened(item.value.type), item.value.shape)
+            node.attributes[name] = ir.AttrTypeProto(name, widened)
+
+
+def cast_around_weighted_nodes(model: ir.Model) -> None:
+    """Run each weighted node that still has another float type in float32, between Casts."""
+    found = [(node, dtype) for node in model.graph.all_nodes() if (dtype := _other_float(node))]
+    if not found:
+        return
+    editor = Editor(model)
+    copies: dict[ir.Value, ir.Value] = {}
+    for node, dtype in found:
+        for index, value in enumerate(node.inputs):
+            if value is None:
+                continue
+            tensor = constant_of(value)
+            if tensor is None:
+                node.replace_input_with(index, editor.before(node, "Cast", [value], to=int(FLOAT)))
+                continue
+            if value not in copies:
+                assert value.graph is not None
+                stem = f"{value.name}_float32"
+                copies[value] = editor.constant(value.graph, stem, as_float32(tensor))
+                copies[value].meta[FROM_FLOAT16] = dtype == FLOAT16
+            node.replace_input_with(index, copies[value])
+            drop_if_unused(value)
+        editor.after(node.outputs[0], "Cast", to=int(dtype))
+
+
+def _other_float(node: ir.Node) -> ir.DataType | None:
+    if is_op(node, "Conv", "ConvTranspose", "MatMul", "Gemm"):
+        for value in node.inputs[:2]:
+            tensor = constant_of(value)
+            if tensor is not None and tensor.dtype.is_floating_point() and tensor.dtype != FLOAT:
+                return tensor.dtype
+    return None
