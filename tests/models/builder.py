@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ import onnxruntime
 from onnx import TensorProto
 from onnx.helper import make_graph, make_model, make_node, make_opsetid, make_tensor_value_info
 from onnx.numpy_helper import from_array
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime_state
 
 Sample = dict[str, np.ndarray]
 Case = tuple[onnx.ModelProto, list[Sample]]
@@ -139,3 +142,15 @@ def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 def op_types(model: onnx.ModelProto) -> Counter[str]:
     """How often each operator occurs, subgraphs included."""
     return Counter(node.op_type for graph in all_graphs(model.graph) for node in graph.node)
+
+
+@functools.cache
+def newest_opset() -> int:
+    """The newest default-domain opset that the installed onnxruntime runs."""
+    g = GraphBuilder()
+    g.op("Relu", ["x"], "y")
+    for opset in range(onnx.defs.onnx_opset_version(), 17, -1):
+        with contextlib.suppress(runtime_state.Fail, runtime_state.NotImplemented):
+            _session(g.case([1], {"y": [1]}, opset)[0])
+            return opset
+    return 17
