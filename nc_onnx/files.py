@@ -1,0 +1,98 @@
+"""Reading text and writing outputs so that a failure never damages an earlier file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from nc_onnx.errors import DataError, MissingFileError, NcOnnxError, OutputError
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A UTF-8 file's text, without its BOM and with "\\n" line ends."""
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise MissingFileError(f"{os.fspath(path)} does not exist. Check the path.") from None
+    except UnicodeDecodeError as error:
+        raise DataError(
+            f"{os.fspath(path)} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from None
+    except (OSError, ValueError) as error:
+        raise DataError(f"Cannot read {os.fspath(path)}: {reason(error)}.") from error
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise OutputError now if `path` could not be written later. Creates nothing."""
+    with output_errors(path):
+        if os.path.basename(path) in ("", ".", ".."):
+            raise OutputError(f"The output {os.fspath(path)!r} has no file name. Give it one.")
+        with contextlib.suppress(FileNotFoundError):
+            mode = os.stat(path).st_mode
+            if not stat.S_ISREG(mode):
+                kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
+                raise OutputError(f"The output {os.fspath(path)} is {kind}. Name a file.")
+            if not os.access(path, os.W_OK):
+                raise OutputError(f"The output {os.fspath(path)} is read-only. Name another.")
+        folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+def atomic_write(path: str | os.PathLike[str], content: bytes | str) -> None:
+    """Replace `path` with `content` (text as UTF-8), entirely or not at all."""
+    check_writable(path)
+    target = Path(os.path.realpath(path))
+    with output_errors(path), draft_file(target.parent) as draft:
+        draft.write(content.encode() if isinstance(content, str) else content)
+        publish(draft, target)
+
+
+@contextlib.contextmanager
+def draft_file(folder: Path) -> Iterator[BinaryIO]:
+    """A new hidden file in `folder`, removed on exit unless it was published."""
+    folder.mkdir(parents=True, exist_ok=True)
+    # Not tempfile: its files are private, and outputs should follow the umask.
+    path = folder / f".nc-onnx-{secrets.token_hex(8)}.tmp"
+    try:
+        with open(path, "xb") as draft:
+            yield draft
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def publish(draft: BinaryIO, target: Path) -> None:
+    """Put a finished draft on disk and rename it to `target` in one step."""
+    draft.flush()
+    os.fsync(draft.fileno())
+    draft.close()
+    with contextlib.suppress(OSError):
+        shutil.copymode(target, draft.name)
+    os.replace(draft.name, target)
+
+
+@contextlib.contextmanager
+def output_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn the system's errors into an OutputError that names `path`."""
+    if "\0" in os.fspath(path):
+        raise OutputError(f"The output {os.fspath(path)!r} holds a null character. Remove it.")
+    try:
+        yield
+    except NcOnnxError:
+        raise
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write {os.fspath(path)}: {reason(error)}. "
+            "Choose a writable folder with enough free space."
+        ) from error
+
+
+def reason(error: BaseException) -> str:
+    """The cause of an error, without its number, path or final full stop."""
+    return str(getattr(error, "strerror", None) or error).strip().rstrip(".")

@@ -1,0 +1,175 @@
+"""A model as a small proto plus a list of the large tensors that were left out of it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx_ir as ir
+
+from nc_onnx.errors import ModelError
+
+_SMALL_BYTES = 1024
+# Shape inference reads shapes, axes and splits, and cannot follow a reference to external data.
+_SMALL_INDEX_BYTES = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """Each large tensor of `proto` is external, and its location is an index into `weights`."""
+
+    proto: onnx.ModelProto
+    weights: list[ir.TensorProtocol]
+
+    def weight(self, hole: onnx.TensorProto) -> ir.TensorProtocol:
+        """The tensor that belongs in a hole."""
+        return self.weights[int(hole.external_data[0].value)]
+
+    def holes(self) -> list[onnx.TensorProto]:
+        """The tensor protos that still have no data."""
+        return [tensor for tensor in tensor_protos(self.proto) if is_external(tensor)]
+
+    def fill(self, hole: onnx.TensorProto) -> None:
+        """Copy a tensor's data into the proto."""
+        hole.raw_data = tensor_bytes(self.weight(hole)).tobytes()
+        hole.ClearField("external_data")
+        hole.ClearField("data_location")
+
+
+def make_skeleton(model: ir.Model) -> Skeleton:
+    """Serialise all of a model but its large tensors, without changing or cloning it."""
+    builder = _Builder()
+    functions = {key: builder.body(function) for key, function in model.functions.items()}
+    view: Any = _Overlay(model, graph=builder.graph(model.graph), functions=functions)
+    return Skeleton(ir.serde.serialize_model(view), builder.weights)
+
+
+def tensor_bytes(tensor: ir.TensorProtocol) -> npt.NDArray[np.uint8]:
+    """A tensor's bytes as ONNX stores them; a view of its memory where that is possible."""
+    if isinstance(tensor, ir.PackedTensor):
+        return np.ascontiguousarray(tensor.numpy_packed())
+    if tensor.dtype.bitwidth < 8:
+        return np.frombuffer(tensor.tobytes(), np.uint8)
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8)
+
+
+def is_external(tensor: onnx.TensorProto) -> bool:
+    """Whether a tensor's data lies outside its proto."""
+    return bool(tensor.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    """Make a tensor refer to a stretch of a file."""
+    del tensor.external_data[:]
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def subgraph_protos(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
+    """The graphs directly inside some attributes."""
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def body_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    """The main graph, every function, and all graphs inside them."""
+    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    for body in bodies:
+        yield body
+        bodies.extend(subgraph_protos(attribute_protos(body)))
+
+
+def attribute_protos(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.AttributeProto]:
+    """The attributes of a body's nodes, and a function's default attributes."""
+    if isinstance(body, onnx.FunctionProto):
+        yield from body.attribute_proto
+    for node in body.node:
+        yield from node.attribute
+
+
+def tensor_protos(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every dense tensor of a model: initializers and attributes, at any depth."""
+    for body in body_protos(model):
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+        for attribute in attribute_protos(body):
+            if attribute.HasField("t"):
+                yield attribute.t
+            yield from attribute.tensors
+
+
+class _Overlay:
+    """An IR object as the serialiser reads it, with some attributes replaced."""
+
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        self.__dict__.update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.nodes)
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.weights: list[ir.TensorProtocol] = []
+
+    def graph(self, graph: ir.Graph) -> Any:
+        initializers = {}
+        for name, value in graph.initializers.items():
+            if value.const_value is None:
+                raise ModelError(f"The initializer {name!r} has no data. Give it a const_value.")
+            # A tensor states its own type and shape, so it needs no value_info.
+            tensor = self.tensor(value.const_value)
+            initializers[name] = _Overlay(value, const_value=tensor, type=None, shape=None)
+        outputs = [_Overlay(v, shape=None) if v.type is None else v for v in graph.outputs]
+        return self.body(graph, initializers=initializers, outputs=outputs)
+
+    def body(self, body: ir.Graph | ir.Function, **replaced: Any) -> Any:
+        return _Overlay(body, nodes=[self.node(node) for node in body], **replaced)
+
+    def node(self, node: ir.Node) -> Any:
+        replaced = {}
+        for name, attribute in node.attributes.items():
+            if attribute.is_ref():
+                continue
+            value: Any
+            if attribute.type == ir.AttributeType.GRAPH:
+                value = self.graph(attribute.value)
+            elif attribute.type == ir.AttributeType.GRAPHS:
+                value = [self.graph(graph) for graph in attribute.value]
+            elif attribute.type == ir.AttributeType.TENSOR:
+                value = self.tensor(attribute.value)
+            elif attribute.type == ir.AttributeType.TENSORS:
+                value = [self.tensor(tensor) for tensor in attribute.value]
+            else:
+                continue
+            replaced[name] = _Overlay(attribute, value=value)
+        return _Overlay(node, attributes={**node.attributes, **replaced}) if replaced else node
+
+    def tensor(self, tensor: ir.TensorProtocol) -> ir.serde.TensorProtoTensor:
+        proto = onnx.TensorProto(
+            name=tensor.name or None,
+            doc_string=tensor.doc_string or None,
+            data_type=tensor.dtype.value,
+            dims=tensor.shape.numpy(),  # type: ignore[attr-defined]
+        )
+        is_index = tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32)
+        if tensor.dtype == ir.DataType.STRING:
+            proto.string_data.extend(ir.serde.serialize_tensor(tensor).string_data)
+        elif tensor.nbytes < (_SMALL_INDEX_BYTES if is_index else _SMALL_BYTES):
+            proto.raw_data = tensor_bytes(tensor).tobytes()
+        else:
+            proto.data_location = onnx.TensorProto.EXTERNAL
+            point_at(proto, str(len(self.weights)), 0, tensor.nbytes)
+            self.weights.append(tensor)
+        stand_in = ir.serde.TensorProtoTensor(proto)
+        stand_in.metadata_props.update(tensor.metadata_props)
+        return stand_in

@@ -1,0 +1,274 @@
+"""onnxruntime sessions that read a model's weights where they already lie."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from nc_onnx.errors import ConfigError, MissingFileError, ModelError, suggest
+from nc_onnx.files import output_errors, reason
+from nc_onnx.graph.saving import EXTERNAL_DATA_BYTES, write_tensors
+from nc_onnx.graph.skeleton import (
+    Skeleton,
+    is_external,
+    make_skeleton,
+    point_at,
+    tensor_bytes,
+)
+from nc_onnx.graph.spill import stash
+
+Optimization = Literal["none", "basic", "extended", "all"]
+Provider = str | tuple[str, Mapping[str, Any]]
+
+_LEVELS = {
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+_FATAL_ONLY = 4
+# onnxruntime takes tensors from memory only for the main graph. Those of subgraphs go into the
+# proto up to this size, and through a temporary file beyond it.
+NESTED_INLINE_BYTES = 2**26
+_REMEDIES = {
+    "not a registered function/op": (
+        "If the operator is a custom one, pass its library in custom_op_libraries."
+    ),
+    "Could not find an implementation": (
+        "The execution provider has no kernel for this operator, opset and type. "
+        "Try another provider, or pass a library in custom_op_libraries."
+    ),
+    "IR version": "Upgrade onnxruntime, or export the model with an older IR version.",
+    "under development": "Upgrade onnxruntime, or export the model with an older opset.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class RuntimeOptions:
+    """How onnxruntime runs a model.
+
+    Attributes:
+        providers: Execution providers in order of preference: names or (name, options) pairs.
+        custom_op_libraries: Paths of shared libraries that hold custom operators.
+        threads: Threads for each operator; 0 lets onnxruntime choose.
+        in_memory: Write no model bytes to disk, and silence onnxruntime's process-wide log.
+    """
+
+    providers: Sequence[Provider] = dataclasses.field(default=("CPUExecutionProvider",), hash=False)
+    custom_op_libraries: Sequence[str | os.PathLike[str]] = ()
+    threads: int = 0
+    in_memory: bool = False
+
+    def __post_init__(self) -> None:
+        providers = tuple(map(_checked_provider, _as_tuple(self.providers, "providers")))
+        if not providers:
+            raise ConfigError("providers is empty. Name one, such as 'CPUExecutionProvider'.")
+        libraries = _as_tuple(self.custom_op_libraries, "custom_op_libraries")
+        for library in libraries:
+            if not isinstance(library, str | os.PathLike):
+                raise ConfigError(f"custom_op_libraries holds paths, not {library!r}.")
+            if not os.path.isfile(library):
+                raise MissingFileError(
+                    f"The custom operator library {library} does not exist. Check the path."
+                )
+        if isinstance(self.threads, bool) or not isinstance(self.threads, int) or self.threads < 0:
+            raise ConfigError(f"threads must be a whole number from 0, not {self.threads!r}.")
+        if not isinstance(self.in_memory, bool):
+            raise ConfigError(f"in_memory must be True or False, not {self.in_memory!r}.")
+        object.__setattr__(self, "providers", providers)
+        object.__setattr__(self, "custom_op_libraries", tuple(map(os.path.abspath, libraries)))
+
+
+class Session:
+    """A model ready to run, with the results of a default session on its saved file.
+
+    Idle threads sleep unless `spin` is set, so that they do not starve numpy between runs.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        options: RuntimeOptions | None = None,
+        *,
+        optimization: Optimization = "all",
+        spin: bool = False,
+    ) -> None:
+        options = options or RuntimeOptions()
+        settings = session_settings(options, optimization, spin=spin)
+        self._session, self._buffers = open_session(model, options, settings)
+        self._input_names = {value.name for value in model.graph.inputs}
+        self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feed: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
+        """The named outputs, or all of them. Keys that are not inputs are ignored."""
+        names = self.output_names if outputs is None else list(outputs)
+        if not names:
+            return []
+        inputs = {
+            name: np.asarray(value) if isinstance(value, np.generic) else value
+            for name, value in feed.items()
+            if name in self._input_names
+        }
+        with _runtime_errors("run the model", "Check the inputs' names, shapes, types and values."):
+            return list(self._session.run(names, inputs))
+
+
+def session_settings(
+    options: RuntimeOptions, optimization: Optimization, *, spin: bool = False
+) -> ort.SessionOptions:
+    """onnxruntime's form of our options."""
+    if optimization not in _LEVELS:
+        raise ConfigError(
+            f"Unknown optimization {optimization!r}. {suggest(optimization, _LEVELS)}"
+        )
+    if options.in_memory:
+        ort.set_default_logger_severity(_FATAL_ONLY)
+    settings = ort.SessionOptions()
+    settings.graph_optimization_level = _LEVELS[optimization]
+    settings.log_severity_level = _FATAL_ONLY
+    settings.intra_op_num_threads = options.threads
+    if not spin:
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for library in options.custom_op_libraries:
+        with _runtime_errors(f"load {library}", "Build the library for this onnxruntime."):
+            settings.register_custom_ops_library(os.fspath(library))
+    return settings
+
+
+def open_session(
+    model: ir.Model, options: RuntimeOptions, settings: ort.SessionOptions
+) -> tuple[ort.InferenceSession, list[npt.NDArray[np.uint8]]]:
+    """A session, and the buffers that must live as long as it does."""
+    skeleton = make_skeleton(model)
+    main, nested = _split_holes(skeleton)
+    buffers = [_buffer(skeleton.weight(hole), model, options) for hole in main]
+    if buffers:
+        settings.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
+        settings.add_external_initializers_from_files_in_memory(
+            [hole.external_data[0].value for hole in main], buffers, [b.size for b in buffers]
+        )
+    in_memory = options.in_memory or bool(model.meta.get("in_memory"))
+    with (
+        _loadable(skeleton, nested, in_memory) as content,
+        _runtime_errors("load the model", "Check the model with onnx.checker."),
+    ):
+        session = ort.InferenceSession(content, settings, options.providers, enable_fallback=0)
+    for provider in options.providers:
+        name = provider if isinstance(provider, str) else provider[0]
+        if name not in session.get_providers():
+            raise ConfigError(
+                f"The execution provider {name!r} failed to start. "
+                "Install its driver and libraries, or choose another."
+            )
+    return session, buffers
+
+
+def _split_holes(skeleton: Skeleton) -> tuple[list[onnx.TensorProto], list[onnx.TensorProto]]:
+    """The missing tensors of the main graph, and those of subgraphs and functions."""
+    graph = skeleton.proto.graph
+    constants = [a.t for node in graph.node if node.op_type == "Constant" for a in node.attribute]
+    main = [tensor for tensor in (*graph.initializer, *constants) if is_external(tensor)]
+    if len(main) == len(skeleton.weights):
+        return main, []
+    taken = {hole.external_data[0].value for hole in main}
+    return main, [hole for hole in skeleton.holes() if hole.external_data[0].value not in taken]
+
+
+def _buffer(
+    tensor: ir.TensorProtocol, model: ir.Model, options: RuntimeOptions
+) -> npt.NDArray[np.uint8]:
+    data = tensor_bytes(tensor)
+    is_view = isinstance(tensor, ir.Tensor | ir.PackedTensor) and np.may_share_memory(
+        data, tensor.raw
+    )
+    return data if is_view or options.in_memory else stash(model, data)
+
+
+@contextlib.contextmanager
+def _loadable(
+    skeleton: Skeleton, nested: list[onnx.TensorProto], in_memory: bool
+) -> Iterator[bytes | str]:
+    """The bytes or the path of a model that includes the `nested` tensors."""
+    size = sum(skeleton.weight(hole).nbytes for hole in nested)
+    if in_memory and size > EXTERNAL_DATA_BYTES:
+        raise ModelError(
+            "The model's subgraphs hold over 2 GB of weights, which onnxruntime reads only from "
+            "a file. Move them to the main graph, or turn in_memory off."
+        )
+    if in_memory or size <= NESTED_INLINE_BYTES:
+        for hole in nested:
+            skeleton.fill(hole)
+        yield skeleton.proto.SerializeToString()
+        return
+    with private_folder() as folder:
+        with open(folder / "nested.data", "wb") as file:
+            extents, _ = write_tensors(map(skeleton.weight, nested), file)
+        for hole, (offset, length) in zip(nested, extents, strict=True):
+            point_at(hole, "nested.data", offset, length)
+        (folder / "model.onnx").write_bytes(skeleton.proto.SerializeToString())
+        yield str(folder / "model.onnx")
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[Path]:
+    """A temporary folder that only this user can read."""
+    with (
+        output_errors(f"to the temporary folder {tempfile.gettempdir()} (TMPDIR sets it)"),
+        tempfile.TemporaryDirectory(prefix="nc-onnx-", ignore_cleanup_errors=True) as folder,
+    ):
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def _runtime_errors(action: str, usual_remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        cause = reason(error)
+        remedy = next((text for sign, text in _REMEDIES.items() if sign in cause), usual_remedy)
+        raise ModelError(f"onnxruntime cannot {action}: {cause}. {remedy}") from error
+
+
+def _as_tuple(value: Any, field: str) -> tuple[Any, ...]:
+    if isinstance(value, str | os.PathLike) or _is_provider_pair(value):
+        return (value,)
+    if not isinstance(value, Sequence):
+        raise ConfigError(f"{field} must be a list, not {value!r}.")
+    return tuple(value)
+
+
+def _is_provider_pair(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and len(value) == 2
+        and isinstance(value[0], str)
+        and isinstance(value[1], Mapping)
+    )
+
+
+def _checked_provider(provider: Any) -> Provider:
+    if _is_provider_pair(provider):
+        _checked_provider(provider[0])
+        return provider[0], dict(provider[1])
+    if not isinstance(provider, str):
+        raise ConfigError(f"A provider is a name or a (name, options) pair, not {provider!r}.")
+    available = ort.get_available_providers()
+    if provider not in available:
+        raise ConfigError(
+            f"The execution provider {provider!r} is not available. Install an onnxruntime "
+            f"build that has it, or choose from: {', '.join(available)}."
+        )
+    return provider
