@@ -1,0 +1,17 @@
+"""The one reader that turns any ordinary data into feeds for a model."""
+
+from nc_onnx.runtime.data._images import ImageFolder
+from nc_onnx.runtime.data._load import load_samples
+from nc_onnx.runtime.data._random import RandomData
+from nc_onnx.runtime.data._reader import CalibrationDataReader
+from nc_onnx.runtime.data._samples import Samples
+from nc_onnx.runtime.data._text import TextFile
+
+__all__ = [
+    "CalibrationDataReader",
+    "ImageFolder",
+    "RandomData",
+    "Samples",
+    "TextFile",
+    "load_samples",
+]

@@ -1,0 +1,161 @@
+"""A folder of images as a data source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from nc_onnx.errors import ConfigError, DataError, MissingExtraError
+from nc_onnx.runtime.data._files import existing, list_files
+from nc_onnx.runtime.data._inputs import Input, check_size
+from nc_onnx.runtime.data._items import Context, Item
+from nc_onnx.runtime.data._options import check_integer
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_DEFAULT_SIZE = 224
+
+
+@dataclass(frozen=True)
+class ImageFolder:
+    """The images below `path`, resized, scaled to 0..1 and normalised as `(x - mean) / std`.
+
+    `size` is one number or `(height, width)`, by default the model's. With neither `mean` nor
+    `std`, RGB images get ImageNet's. A model with an integer input gets the raw pixels.
+    """
+
+    path: str | os.PathLike[str]
+    size: int | Sequence[int] | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            sides = list(self.size) if isinstance(self.size, Sequence) else [self.size]
+            if len(sides) not in (1, 2):
+                raise ConfigError(f"size must be a number or (height, width), not {self.size!r}.")
+            for side in sides:
+                check_integer("size", side)
+        _numbers("mean", self.mean, 0)
+        if (_numbers("std", self.std, 1) <= 0).any():
+            raise ConfigError(f"std must be positive, not {self.std!r}.")
+
+
+def _numbers(name: str, value: float | Sequence[float] | None, default: float) -> np.ndarray:
+    try:
+        numbers = np.array(default if value is None else value, np.float32).reshape(-1)
+    except (TypeError, ValueError):
+        numbers = np.empty(0)
+    if not numbers.size or not np.isfinite(numbers).all():
+        raise ConfigError(f"{name} must be a number or one per channel, not {value!r}.")
+    return numbers
+
+
+def read_images(source: ImageFolder, context: Context) -> Iterator[Item]:
+    folder = existing(source.path, "image folder")
+    files = list_files(folder, IMAGE_SUFFIXES) if folder.is_dir() else [folder]
+    if not files:
+        raise DataError(f"No samples: {folder} has no images ({', '.join(IMAGE_SUFFIXES)}).")
+    essential = context.signature.essential
+    if len(essential) != 1 or len(essential[0].shape or "NCHW") not in (3, 4):
+        raise DataError(
+            f"Images suit a model with one image input, but this one expects {context.signature}. "
+            "Give the samples as dicts of arrays."
+        )
+    spec = essential[0]
+    channels_last, channels = _layout(spec)
+    height, width = _size(source, spec, channels_last, context)
+    check_size(spec.name, (channels, height, width))
+    mean, std = _normalisation(source, spec, channels, context)
+    for file in _interleave(files):
+        pixels = _decode(file, _MODES[channels], height, width).reshape(height, width, channels)
+        if not spec.is_integer:
+            pixels = (pixels / np.float32(255) - mean) / std
+        pixels = pixels if channels_last else pixels.transpose(2, 0, 1)
+        has_batch_axis = len(spec.shape or "NCHW") == 4
+        yield Item({spec.name: pixels[None] if has_batch_axis else pixels}, origin=str(file))
+
+
+def _interleave(files: list[Path]) -> Iterator[Path]:
+    """One file of each subfolder in turn, so that the first few cover all classes."""
+    folders: dict[Path, list[Path]] = {}
+    for file in files:
+        folders.setdefault(file.parent, []).append(file)
+    return filter(None, chain.from_iterable(zip_longest(*folders.values())))
+
+
+def _layout(spec: Input) -> tuple[bool, int]:
+    """Whether channels come last, and how many there are."""
+    first, last = spec.fixed(-3), spec.fixed(-1)
+    if first in _MODES:
+        return False, first
+    if last in _MODES:
+        return True, last
+    if first is not None and last is not None:
+        raise DataError(f"Input {spec} has no axis of 1, 3 or 4 channels, so images do not fit it.")
+    is_named_last = "channel" in str((spec.shape or [""])[-1]).lower()
+    return first is not None or is_named_last, 3
+
+
+def _size(source: ImageFolder, spec: Input, channels_last: bool, context: Context) -> list[int]:
+    fixed = [spec.fixed(axis) for axis in ((-3, -2) if channels_last else (-2, -1))]
+    if source.size is None:
+        size = [side or _DEFAULT_SIZE for side in fixed]
+        if None in fixed:
+            context.notice(f"Images were resized to {size[0]} x {size[1]}; set size to change it.")
+        return size
+    size = np.broadcast_to(source.size, 2).tolist()
+    if any(side not in (None, wanted) for side, wanted in zip(fixed, size, strict=True)):
+        raise DataError(f"The model expects {spec}, but size is {source.size}. Leave size out.")
+    return size
+
+
+def _normalisation(
+    source: ImageFolder, spec: Input, channels: int, context: Context
+) -> tuple[np.ndarray, np.ndarray]:
+    mean, std = source.mean, source.std
+    if mean is not None or std is not None:
+        if spec.is_integer:
+            raise DataError(f"Input {spec.name!r} takes raw pixels. Leave mean and std out.")
+    elif not spec.is_integer:
+        if channels == 3:
+            mean, std = _IMAGENET
+        applied = f" and normalised with ImageNet's mean {mean} and std {std}" if mean else ""
+        context.notice(
+            f"Images were scaled to 0..1{applied}. Set mean and std if the model expects otherwise."
+        )
+    means, stds = _numbers("mean", mean, 0), _numbers("std", std, 1)
+    if not {len(means), len(stds)} <= {1, channels}:
+        raise DataError(f"mean and std need 1 or {channels} values each, to suit input {spec}.")
+    if means.max() > 1:
+        raise DataError(
+            f"mean {mean} is on the 0..255 scale, but applies to pixels scaled to 0..1. Divide "
+            "mean and std by 255."
+        )
+    return means, stds
+
+
+def _decode(file: Path, mode: str, height: int, width: int) -> np.ndarray:
+    try:
+        from PIL import Image, ImageOps
+    except ImportError as error:
+        raise MissingExtraError(
+            "Reading images needs pillow: pip install 'nc-onnx[images]'."
+        ) from error
+    try:
+        with Image.open(file) as stored:
+            image = ImageOps.exif_transpose(stored) or stored
+            if image.mode.startswith("I"):  # Converting 16 bits would clip them, not scale them.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode == "P":
+                image = image.convert("RGBA")
+            resized = image.convert(mode).resize((width, height), Image.Resampling.BILINEAR)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise DataError(f"Cannot read the image {file}: {error}. Remove or replace it.") from error
+    return np.asarray(resized)
