@@ -192,7 +192,7 @@ def _arithmetic(node: ir.Node, channels: int, rank: int) -> _Affine | None:
     tensor = next((t for value in node.inputs if (t := _float32(value)) is not None), None)
     if tensor is None or len(tensor.shape) > rank:
         return None
-    shape = (1,) * (rank - len(tensor.shape)) + tensor.shape.numpy()
+    shape = (1,) * (rank - len(tensor.shape)) + tuple(tensor.shape.numpy())
     if tensor.size != shape[1] or shape[1] not in (1, channels):
         return None
     operand = np.broadcast_to(tensor.numpy().reshape(-1), channels).astype(np.float64)

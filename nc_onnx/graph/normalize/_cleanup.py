@@ -48,7 +48,12 @@ def _subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 def remove_pass_throughs(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
-        if is_op(node, "Identity") or _is_inference_dropout(node):
+        if _is_inference_dropout(node):
+            node.op_type = "Identity"  # It may have to stay, between two graph outputs.
+            node.attributes.clear()
+            node.resize_inputs(1)
+            node.resize_outputs(1)
+        if is_op(node, "Identity"):
             bypass(node)
 
 

@@ -33,7 +33,7 @@ _ALLOWED_GROWTH = 1 << 14
 
 def fold_parameter_chains(model: ir.Model) -> None:
     """Replace the constant nodes that lead to a parameter with initializers, in a sorted model."""
-    nodes = _parameter_chains(model)
+    nodes = _without_repeated_casts(_parameter_chains(model))
     if not nodes:
         return
     editor = Editor(model)
@@ -69,6 +69,18 @@ def _parameter_chains(model: ir.Model) -> list[ir.Node]:
             producers = (value.producer() for value in node.inputs if value is not None)
             wanted.update(producer for producer in producers if producer in constant)
     return [node for node in nodes if node in wanted]
+
+
+def _without_repeated_casts(nodes: list[ir.Node]) -> list[ir.Node]:
+    """Merge equal Casts of one constant, so that a tied weight does not become two."""
+    first: dict[object, ir.Node] = {}
+    for node in nodes:
+        if node.op_type == "Cast" and not node.outputs[0].is_graph_output():
+            twin = first.setdefault((node.graph, node.inputs[0], attribute(node, "to")), node)
+            if twin is not node:
+                node.outputs[0].replace_all_uses_with(twin.outputs[0])
+                remove_node(node)
+    return [node for node in nodes if node.graph is not None]
 
 
 def _must_stay(node: ir.Node, tensors: dict[ir.Value, ir.TensorProtocol]) -> bool:

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from nc_onnx.graph.normalize._names import Namer, all_values, is_used
+from nc_onnx.graph.spill import stash
 
 Array = npt.NDArray[Any]
 
@@ -57,7 +58,7 @@ def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     tensor.name = value.name
     value.const_value = tensor
     value.type = ir.TensorType(tensor.dtype)
-    value.shape = ir.Shape(tensor.shape.dims)
+    value.shape = ir.Shape(tensor.shape.numpy())
 
 
 def drop_if_unused(value: ir.Value | None) -> None:
@@ -107,7 +108,7 @@ class Editor:
 
     def tensor(self, array: Array) -> ir.TensorProtocol:
         """Wrap a newly computed array, moving it out of memory if it is big."""
-        return ir.Tensor(np.asarray(array, order="C"))
+        return ir.Tensor(stash(self.model, np.asarray(array, order="C")))
 
     def constant(self, graph: ir.Graph, stem: str, data: Array | ir.TensorProtocol) -> ir.Value:
         value = ir.Value(name=self.value_name(stem))

@@ -16,7 +16,7 @@ def inline_functions(model: ir.Model) -> None:
         for domain, version in function.opset_imports.items():
             function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
         _give_outputs_their_own_values(function)
-    for scope in (model.graph, *model.functions.values()):
+    for scope in (model.graph, *(function.graph for function in model.functions.values())):
         for node in scope.all_nodes():
             called = model.functions.get(node.op_identifier())
             if called is not None and len(node.outputs) < len(called.outputs):

@@ -19,6 +19,8 @@ from nc_onnx.graph.normalize._precision import cast_around_weighted_nodes, widen
 from nc_onnx.graph.normalize._shapes import infer_shapes
 
 _PER_CHANNEL_OPSET = 13
+# onnxruntime runs these at older opsets too, but the ONNX checker refuses them there.
+_FIRST_VALID_OPSET = {"LayerNormalization": 17, "GroupNormalization": 21}
 
 
 def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> None:
@@ -36,9 +38,11 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> None:
     model.meta["original_nodes"] = present | model.meta.get("original_nodes", {})
 
     lift_constants(model)
-    remove_dead_code(model)
     remove_pass_throughs(model)
-    convert_opset(model, _PER_CHANNEL_OPSET)
+    remove_dead_code(model)
+    standard = {node.op_type for node in model.graph.all_nodes() if node.domain == ""}
+    needed = [opset for op_type, opset in _FIRST_VALID_OPSET.items() if op_type in standard]
+    convert_opset(model, max(needed, default=_PER_CHANNEL_OPSET))
     widen_float16(model)
     fold_parameter_chains(model)
     cast_around_weighted_nodes(model)

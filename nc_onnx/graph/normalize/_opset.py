@@ -82,7 +82,7 @@ def _check_attributes(model: ir.Model, current: int, version: int) -> None:
     """Refuse an operator that changed in a way for which there is no adapter."""
     for node in model.graph.all_nodes():
         node.version = None
-        if node.domain != "" or not onnx.defs.has(node.op_type, current):
+        if node.domain != "" or not onnx.defs.has(node.op_type, version):
             continue
         schema = onnx.defs.get_schema(node.op_type, version)
         known = schema.attributes

@@ -32,7 +32,7 @@ class Float32View(ir.LazyTensor):
     """A tensor of another float type that is converted each time it is read."""
 
     def __init__(self, source: ir.TensorProtocol) -> None:
-        super().__init__(lambda: _converted(source), FLOAT, ir.Shape(source.shape.dims))
+        super().__init__(lambda: _converted(source), FLOAT, ir.Shape(source.shape.numpy()))
         self.source = source
 
 

@@ -30,7 +30,7 @@ def infer_shapes(model: ir.Model) -> None:
                 value.type = None
         elif value.const_value is not None and value.is_initializer() and _is_inner(value):
             value.type = ir.TensorType(value.const_value.dtype)
-            value.shape = ir.Shape(value.const_value.shape.dims)
+            value.shape = ir.Shape(value.const_value.shape.numpy())
     try:
         inferred = onnx.shape_inference.infer_shapes(_without_weights(model), data_prop=True)
     except INFERENCE_ERRORS:
@@ -55,7 +55,7 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
     }
     try:
         for value, tensor in weights.items():
-            shape = ir.Shape(tensor.shape.dims)
+            shape = ir.Shape(tensor.shape.numpy())
             value.const_value = ir.ExternalTensor(
                 "absent", None, None, tensor.dtype, shape=shape, name=value.name or ""
             )
