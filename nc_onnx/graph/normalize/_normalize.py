@@ -38,8 +38,8 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> None:
     model.meta["original_nodes"] = present | model.meta.get("original_nodes", {})
 
     lift_constants(model)
-    remove_pass_throughs(model)
     remove_dead_code(model)
+    remove_pass_throughs(model)
     standard = {node.op_type for node in model.graph.all_nodes() if node.domain == ""}
     needed = [opset for op_type, opset in _FIRST_VALID_OPSET.items() if op_type in standard]
     convert_opset(model, max(needed, default=_PER_CHANNEL_OPSET))

@@ -31,8 +31,13 @@ def infer_shapes(model: ir.Model) -> None:
         elif value.const_value is not None and value.is_initializer() and _is_inner(value):
             value.type = ir.TensorType(value.const_value.dtype)
             value.shape = ir.Shape(value.const_value.shape.numpy())
+    proto = _without_weights(model)
+    for opset in proto.opset_import:
+        # Opset 14 gives the same shapes as 13, and can follow a Reshape to a computed shape.
+        if (opset.domain, opset.version) == ("", 13):
+            opset.version = 14
     try:
-        inferred = onnx.shape_inference.infer_shapes(_without_weights(model), data_prop=True)
+        inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     except INFERENCE_ERRORS:
         return
     for info in _value_infos(inferred.graph):
