@@ -83,8 +83,12 @@ def _token_shape(
     else:
         names = [signature.tokens.name] if signature.tokens else []
         names += ["inputs_embeds", "input_values"]
-        if len(signature.essential) == 1 and len(signature.essential[0].shape or ()) == 3:
-            names.append(signature.essential[0].name)
+        lead = signature.lead
+        if lead and len(signature.essential) == 1 and len(lead.shape or ()) >= 3:
+            # Features may have time last, so only a shared axis says that the lengths agree.
+            axis = (lead.shape or ())[1]
+            if spec.role is Role.CACHE or (axis != "" and (spec.shape or ())[1:] == (axis,)):
+                names.append(lead.name)
     arrays = (given.get(name) for name in names)
     return next((a.shape[:2] for a in arrays if isinstance(a, np.ndarray) and a.ndim), None)
 
@@ -135,9 +139,8 @@ def _positions(
     if rank == 1:
         return positions
     for mask in signature.with_role(Role.MASK):
-        value = given.get(mask.name)
-        is_own = not mask.name.startswith("encoder_") and isinstance(value, np.ndarray)
-        if is_own and np.shape(value) == (*tokens[:-1], past + length):
+        is_own = mask.name in given and not mask.name.startswith("encoder_")
+        if is_own and np.shape(given[mask.name]) == (*tokens[:-1], past + length):
             # Padding takes up no positions.
             positions = np.maximum(np.cumsum(given[mask.name] > 0, -1) - 1, 0)[..., past:]
     # Multimodal rotary models take one copy of the positions per spatial axis.

@@ -51,7 +51,7 @@ def _numbers(name: str, value: float | Sequence[float] | None, default: float) -
     try:
         numbers = np.array(default if value is None else value, np.float32).reshape(-1)
     except (TypeError, ValueError):
-        numbers = np.empty(0)
+        numbers = np.empty(0, np.float32)
     if not numbers.size or not np.isfinite(numbers).all():
         raise ConfigError(f"{name} must be a number or one per channel, not {value!r}.")
     return numbers
@@ -110,7 +110,7 @@ def _size(source: ImageFolder, spec: Input, channels_last: bool, context: Contex
         if None in fixed:
             context.notice(f"Images were resized to {size[0]} x {size[1]}; set size to change it.")
         return size
-    size = np.broadcast_to(source.size, 2).tolist()
+    size = [int(side) for side in np.broadcast_to(source.size, 2)]
     if any(side not in (None, wanted) for side, wanted in zip(fixed, size, strict=True)):
         raise DataError(f"The model expects {spec}, but size is {source.size}. Leave size out.")
     return size

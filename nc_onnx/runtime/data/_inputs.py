@@ -24,7 +24,7 @@ class Role(Enum):
     MASK = r"(encoder_|decoder_)?(attention|attn|input)_?mask"
     TOKEN_TYPES = r"(token_type|segment|input_type)_ids"
     POSITIONS = r"position_ids|cache_position"
-    CACHE = r"past([._].*|\d+)?"
+    CACHE = r"past(.*(\d|key).*)?"
     CACHE_SWITCH = r"use_cache_branch"
     LOGITS_KEPT = r"(num_)?logits_to_keep"
 
@@ -130,7 +130,7 @@ def _describe(value: ir.Value, graph: ir.Graph) -> Input:
     name, kind = value.name or "", value.type
     is_optional = isinstance(kind, ir.OptionalType)
     if isinstance(kind, ir.OptionalType):
-        kind = kind.elem_type  # type: ignore[assignment]
+        kind = kind.elem_type
     known = value.dtype not in (None, ir.DataType.UNDEFINED)
     dtype = value.dtype.numpy() if value.dtype is not None and known else None
     shape = None if value.shape is None else tuple(_axis(size) for size in value.shape)
