@@ -63,7 +63,7 @@ class ExternalData:
                 return Path(tensor.base_dir).resolve()
             raise ModelError(
                 f"The tensor {tensor.name!r} refers to external data in "
-                f"{os.fspath(tensor.location)!r} that was not loaded. Pass the model's path instead."
+                f"{os.fspath(tensor.location)!r} that was not loaded. Pass the model's path."
             )
         # A link to a model may have left the data beside the model itself.
         link = path

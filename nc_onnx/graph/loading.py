@@ -24,6 +24,7 @@ from nc_onnx.graph.skeleton import (
     attribute_protos,
     body_protos,
     make_skeleton,
+    root_cause,
     tensor_bytes,
 )
 from nc_onnx.graph.source import SOURCE_KEY, Source, source_of
@@ -56,14 +57,17 @@ def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
             check_structure(proto)
             model = ir.serde.deserialize_model(_without_sparse_tensors(proto, external))
         nodes = _own_contents(model, external)
+        # What cannot be written back, such as a name that is not UTF-8, is refused now.
+        skeleton = make_skeleton(model)
         if isinstance(source, ir.Model):
-            check_structure(make_skeleton(model).proto)
-        for body in (model.graph, *model.functions.values()):
-            body.sort()
+            check_structure(skeleton.proto)
+        model.graph.sort()
+        for function in model.functions.values():
+            function.sort()
     except NcOnnxError:
         raise
     except (ValueError, TypeError, RuntimeError, AssertionError, IndexError) as error:
-        raise invalid(_root_cause(error)) from error
+        raise invalid(root_cause(error)) from error
     _check_generated_sizes(nodes)
     if check_weights:
         check_finite_weights(model, nodes)
@@ -101,7 +105,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise ModelError(f"The model {path} is empty. Export or copy it again.")
     refuse_lfs_pointer(content, path)
     try:
-        proto = onnx.ModelProto.FromString(content)
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise ModelError(
@@ -111,12 +115,6 @@ def _parse(path: Path) -> onnx.ModelProto:
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError(f"{path} is not an ONNX model, or is truncated. Export or copy it again.")
     return proto
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return reason(error)[:300]
 
 
 def _clone(source: ir.Model) -> ir.Model:
@@ -166,7 +164,7 @@ def _own_contents(model: ir.Model, external: ExternalData) -> list[ir.Node]:
 
 
 def _own_tensor(tensor: ir.TensorProtocol, external: ExternalData) -> ir.TensorProtocol:
-    dtype, dims = tensor.dtype, tensor.shape.numpy()  # type: ignore[attr-defined]
+    dtype, dims = tensor.dtype, tensor.shape.numpy()
     size = check_tensor_size(tensor.name or "", dims, dtype)
     details: dict[str, Any] = {
         "shape": ir.Shape(dims),

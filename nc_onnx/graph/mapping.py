@@ -21,7 +21,7 @@ def map_file(file: IO[bytes]) -> npt.NDArray[np.uint8]:
         return np.frombuffer(b"", np.uint8)
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    # Before Python 3.13 each mmap object keeps a descriptor, and a model may have a file per tensor.
+    # Before Python 3.13 an mmap object keeps a descriptor, and each tensor may have its own file.
     libc = _libc()
     address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
     if address == ctypes.c_void_p(-1).value:

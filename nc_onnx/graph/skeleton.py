@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
+from nc_onnx.files import reason
 
 _SMALL_BYTES = 1024
 # Shape inference reads shapes, axes and splits, and cannot follow a reference to external data.
@@ -45,7 +46,17 @@ def make_skeleton(model: ir.Model) -> Skeleton:
     builder = _Builder()
     functions = {key: builder.body(function) for key, function in model.functions.items()}
     view: Any = _Overlay(model, graph=builder.graph(model.graph), functions=functions)
-    return Skeleton(ir.serde.serialize_model(view), builder.weights)
+    try:
+        return Skeleton(ir.serde.serialize_model(view), builder.weights)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"The model cannot be serialised: {root_cause(error)}.") from error
+
+
+def root_cause(error: BaseException) -> str:
+    """What went wrong beneath onnx-ir's wrappers, whose messages quote whole graphs."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return reason(error)[:300]
 
 
 def tensor_bytes(tensor: ir.TensorProtocol) -> npt.NDArray[np.uint8]:
@@ -114,7 +125,13 @@ class _Overlay:
         return getattr(self._original, name)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.nodes)
+        yield from self.nodes
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class _Builder:
@@ -159,7 +176,7 @@ class _Builder:
             name=tensor.name or None,
             doc_string=tensor.doc_string or None,
             data_type=tensor.dtype.value,
-            dims=tensor.shape.numpy(),  # type: ignore[attr-defined]
+            dims=tensor.shape.numpy(),
         )
         is_index = tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32)
         if tensor.dtype == ir.DataType.STRING:

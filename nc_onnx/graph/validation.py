@@ -150,6 +150,9 @@ def _check_body(body: _Body, outer: ChainMap[str, None], opset: int) -> None:
         for name in filter(None, node.input):
             if name not in local and name not in outer:
                 raise invalid(f"{_describe(node)} reads {name!r}, which nothing produces")
+        for attribute in node.attribute:
+            if not attribute.type and not attribute.ref_attr_name:
+                raise invalid(f"the attribute {attribute.name!r} of {_describe(node)} has no type")
         if node.domain in ("", "ai.onnx"):
             _check_signature(node, opset)
         for graph in subgraph_protos(node.attribute):
