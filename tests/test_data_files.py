@@ -128,6 +128,9 @@ def test_bad_text_is_explained(text):
         load(TextFile(text, text.parent), IMAGE)
     with pytest.raises(DataError, match="Cannot read the tokenizer"):
         load(TextFile(text, text), ENCODER)
+    text.write_text("\n \n")
+    with pytest.raises(DataError, match=r"text\.txt has no text"):
+        load(TextFile(text, text.parent), ENCODER)
     for encoding in ("utf-16", "utf-16-le", "cp1252"):
         text.write_text("one twö", encoding=encoding)
         with pytest.raises(DataError, match="UTF-8"):

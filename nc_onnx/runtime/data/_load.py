@@ -60,10 +60,7 @@ def load_samples(
             has_labels |= batch.label is not None
             has_content |= not batch.values or any(map(_has_content, batch.values.values()))
         if not has_content:
-            raise DataError(
-                "No samples: the data is empty. A generator, or a reader without rewind, can be "
-                "used only once."
-            )
+            raise DataError(f"No samples: {_why_empty(data)}")
     except BaseException:
         feeds.close()
         labels.close()
@@ -74,6 +71,14 @@ def load_samples(
         notices=context.notices,
         synthetic=isinstance(data, RandomData),
     )
+
+
+def _why_empty(data: Any) -> str:
+    if isinstance(data, TextFile):
+        return f"{data.path} has no text."
+    if isinstance(data, Iterator) or hasattr(data, "get_next"):
+        return "the data is empty. A generator, or a reader without rewind, can be used only once."
+    return f"{data if isinstance(data, str | os.PathLike) else 'the data'} is empty."
 
 
 def _has_content(value: Any) -> bool:
