@@ -80,7 +80,9 @@ def test_matmul_nbits_is_integer_only_at_level_4(level):
     assert kernels(nodes, weights) == {"layer": Kernel("MatMulNBits", level == 4)}
 
 
-def test_subgraphs_are_included():
+@pytest.mark.parametrize("inline_bytes", [0, 2**26])
+def test_subgraphs_are_included(monkeypatch, inline_bytes):
+    monkeypatch.setattr("nc_onnx.runtime.session.NESTED_INLINE_BYTES", inline_bytes)
     loaded = load_model(scattered())
     found = layer_kernels(loaded)
     assert found["m3"] == found["m4"] == Kernel("MatMul", False)
