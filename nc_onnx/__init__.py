@@ -1,1 +1,132 @@
-"""Post-training quantization of ONNX models."""
+"""Post-training quantization of ONNX models.
+
+Names are imported on first use, so that `nc-onnx --help` does not wait for onnxruntime.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nc_onnx.calibration.augment import ONNXRTAugment
+    from nc_onnx.calibration.statistics import Statistics
+    from nc_onnx.config import (
+        BaseConfig,
+        CalibrationMethod,
+        ComposableConfig,
+        DynamicQuantConfig,
+        PowerOfTwo,
+        QuantFormat,
+        QuantType,
+        RTNConfig,
+        StaticQuantConfig,
+        WeightFormat,
+    )
+    from nc_onnx.errors import (
+        AlreadyQuantizedError,
+        ConfigError,
+        DataError,
+        MissingExtraError,
+        MissingFileError,
+        ModelError,
+        NcOnnxError,
+        NcOnnxWarning,
+        NothingToQuantizeError,
+        OutputError,
+        PluginError,
+    )
+    from nc_onnx.graph.model import ONNXModel
+    from nc_onnx.pipeline.run import QuantizationResult, quantize
+    from nc_onnx.quantizer.q_config import QuantizationMode
+    from nc_onnx.quantizer.quantizer import Quantizer
+    from nc_onnx.registry import (
+        algos_mapping,
+        load_plugins,
+        register_algo,
+        register_config,
+        register_observer,
+        registered_configs,
+    )
+    from nc_onnx.report.compare import compare
+    from nc_onnx.report.model import Report
+    from nc_onnx.runtime.data import CalibrationDataReader, ImageFolder, RandomData, TextFile
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AlreadyQuantizedError",
+    "BaseConfig",
+    "CalibrationDataReader",
+    "CalibrationMethod",
+    "ComposableConfig",
+    "ConfigError",
+    "DataError",
+    "DynamicQuantConfig",
+    "ImageFolder",
+    "MissingExtraError",
+    "MissingFileError",
+    "ModelError",
+    "NcOnnxError",
+    "NcOnnxWarning",
+    "NothingToQuantizeError",
+    "ONNXModel",
+    "ONNXRTAugment",
+    "OutputError",
+    "PluginError",
+    "PowerOfTwo",
+    "QuantFormat",
+    "QuantType",
+    "QuantizationMode",
+    "QuantizationResult",
+    "Quantizer",
+    "RTNConfig",
+    "RandomData",
+    "Report",
+    "StaticQuantConfig",
+    "Statistics",
+    "TextFile",
+    "WeightFormat",
+    "algos_mapping",
+    "compare",
+    "load_plugins",
+    "quantize",
+    "register_algo",
+    "register_config",
+    "register_observer",
+    "registered_configs",
+]
+
+# Searched in order, the light ones first.
+_MODULES = (
+    "errors",
+    "registry",
+    "config",
+    "calibration.augment",
+    "calibration.statistics",
+    "graph.model",
+    "pipeline.run",
+    "quantizer.q_config",
+    "quantizer.quantizer",
+    "report.compare",
+    "report.model",
+    "runtime.data",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        modules = (importlib.import_module(f"nc_onnx.{module}") for module in _MODULES)
+        return next(getattr(module, name) for module in modules if hasattr(module, name))
+    if name in ("plugin", "utility"):
+        return importlib.import_module(f"nc_onnx.{name}")
+    if name.endswith("Config"):
+        # The config classes of installed algorithms, such as GPTQConfig, come from the registry.
+        for cls in importlib.import_module("nc_onnx.registry").config_classes.values():
+            if name == cls.__name__ or name in vars(cls).get("aliases", ()):
+                return cls
+    raise AttributeError(f"module 'nc_onnx' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "plugin", "utility", "__version__"]

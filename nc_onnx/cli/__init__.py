@@ -1,1 +1,50 @@
-"""The nc-onnx command."""
+"""The nc-onnx command. Its modules import the heavy libraries only once a command runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+import nc_onnx
+from nc_onnx.cli import algorithms, compare, info, quantize
+from nc_onnx.cli.output import complain
+from nc_onnx.errors import NcOnnxError, NcOnnxWarning
+from nc_onnx.progress import show_progress
+
+__all__ = ["main"]
+
+_COMMANDS = (quantize, compare, info, algorithms)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nc-onnx", description="Make an ONNX model smaller and faster, and measure the cost."
+    )
+    parser.add_argument("--version", action="version", version=f"nc-onnx {nc_onnx.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        command.register(commands)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    args = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings(), show_progress(not getattr(args, "quiet", False)):
+            warnings.simplefilter("ignore", NcOnnxWarning)  # the summary lists them
+            for name, why in nc_onnx.load_plugins().items():
+                complain("warning", f"Plugin {name!r} failed to load ({why}).")
+            status: int = args.run(args)
+            sys.stdout.flush()
+            return status
+    except NcOnnxError as error:
+        complain("error", str(error))
+        return 1
+    except BrokenPipeError:
+        return 141
+    except KeyboardInterrupt:
+        complain("error", "Interrupted. Earlier outputs are intact.")
+        return 130

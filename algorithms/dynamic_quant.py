@@ -1,0 +1,53 @@
+"""Dynamic quantization: integer weights, and activations quantized from their range in each run."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from nc_onnx import ConfigError, DynamicQuantConfig
+from nc_onnx.plugin import (
+    Context,
+    LayerKind,
+    Mode,
+    NodePlan,
+    Stage,
+    layers_of,
+    operator_of,
+    register_stage,
+)
+
+from ._planning import integer_weight, plan_nodes, require_effect, stored_only
+
+
+@register_stage("dynamic_quant", Stage.PLAN)
+def plan_dynamic(context: Context, config: DynamicQuantConfig) -> None:
+    target = context.target
+    if not target.dynamic:
+        raise ConfigError(
+            f"dynamic_quant contradicts the target {target.name!r}, which needs scales fixed in "
+            "advance. Use static_quant with calibration data."
+        )
+
+    def decide(node: ir.Node, local: DynamicQuantConfig, named: bool) -> NodePlan | None:
+        layers, operator = layers_of(node), operator_of(node)
+        if not layers:
+            return None
+        layer = layers[0]
+        if layer.kind is LayerKind.CONV and not named:
+            return stored_only(layer, local, target, "a dynamic integer Conv is slower than float")
+        if node.op_type in ("Conv", "MatMul", "Gemm"):
+            has_kernel = layer.index == 1 and len(layer.shape) > 1
+        else:
+            has_kernel = (
+                bool(operator.dynamic_form and target.contrib_ops and operator.convertible(node))
+                and len(layers) == len(operator.weights)
+                and (named or node.op_type != "EmbedLayerNormalization")
+            )
+        if not has_kernel:
+            return stored_only(layer, local, target)
+        return NodePlan(Mode.DYNAMIC, integer_weight(layer, local, target), operator_form=True)
+
+    plan_nodes(context, config, decide)
+
+
+register_stage("dynamic_quant", Stage.ADJUST)(require_effect)

@@ -1,0 +1,131 @@
+"""Static quantization: integer weights, and integer activations with calibrated ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from nc_onnx import ConfigError, QuantFormat, QuantType, StaticQuantConfig
+from nc_onnx.plugin import (
+    ActivationSpec,
+    Context,
+    Grid,
+    Layer,
+    LayerKind,
+    Mode,
+    Need,
+    NodePlan,
+    Role,
+    Stage,
+    Target,
+    activation_specs,
+    before_last_layer,
+    is_listed,
+    layers_of,
+    mask_arithmetic,
+    need_for,
+    operator_of,
+    register_stage,
+)
+
+from ._planning import integer_weight, plan_nodes, require_effect, stored_only
+
+
+def _activation(
+    config: StaticQuantConfig, target: Target, dtype: QuantType | None = None
+) -> ActivationSpec:
+    dtype = dtype or target.setting(config, "activation_type")
+    symmetric = target.setting(config, "activation_symmetric")
+    grid = Grid(
+        dtype,
+        dtype.signed if symmetric is None else symmetric,
+        power_of_two=target.setting(config, "power_of_two"),
+    )
+    return ActivationSpec(grid, config.calibrate_method, config.percentile)
+
+
+def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> NodePlan:
+    operators = target.setting(config, "quant_format") is QuantFormat.QOperator
+    weight, activation = integer_weight(layer, config, target), _activation(config, target)
+    eight_bits = weight.grid.dtype.bits == activation.grid.dtype.bits == 8
+    return NodePlan(
+        Mode.STATIC,
+        weight,
+        activation,
+        operator_form=operators,
+        always_quantize_output=target.setting(config, "quantize_all"),
+        quantize_bias=target.setting(config, "quantize_bias"),
+        pair_on_weight=target.setting(config, "add_qdq_pair_to_weight"),
+        foldable=config.fold_activations,
+        reason="" if eight_bits else "integer kernels take 8-bit weights and activations only",
+    )
+
+
+def _plan_layer(layer: Layer, config: StaticQuantConfig, target: Target, named: bool) -> NodePlan:
+    node, operator, plan = layer.node, operator_of(layer.node), _static(layer, config, target)
+    multiplies = layer.kind in (LayerKind.CONV, LayerKind.LINEAR) or (
+        node.op_type == "MatMul" and layer.index == 1 and len(layer.shape) > 2
+    )
+    if multiplies or (node.op_type == "ConvTranspose" and not target.onnxruntime_cpu):
+        return plan
+    if node.domain and operator.convertible(node) and target.contrib_ops and not plan.reason:
+        # onnxruntime fuses no Q/DQ into these, so they are written as integer operators.
+        unsigned = plan.activation.grid.dtype is QuantType.QUInt8
+        if unsigned and (node.op_type == "Attention" or named):
+            return replace(plan, operator_form=True, pair_on_weight=False)
+    return stored_only(layer, config, target)
+
+
+def plan_static(context: Context, config: StaticQuantConfig, implied: bool = False) -> None:
+    target, masks = context.target, mask_arithmetic(context.model)
+    inner = before_last_layer(context.model)
+
+    def decide(node: ir.Node, local: StaticQuantConfig, named: bool) -> NodePlan | None:
+        if layers := layers_of(node):
+            return _plan_layer(layers[0], local, target, named)
+        operator = operator_of(node)
+        is_product = node.op_type in ("MatMul", "Gemm")
+        if node in masks or (operator.role is Role.WEIGHTED and not is_product):
+            return None
+        plan = replace(_static(None, local, target), weight=None)
+        asked_for = node.op_type in (config.op_types_to_quantize or ()) or (
+            named and is_listed(node) and bool(config.nodes_to_quantize)
+        )
+        everything = plan.always_quantize_output and is_listed(node) and node in inner
+        if (asked_for or everything) and operator.role is not Role.CLAMP:
+            return plan
+        fuses = operator.fuses(node) or (plan.operator_form and node.op_type == "Pad")
+        return replace(plan, optional=True) if fuses and not is_product else None
+
+    plan_nodes(context, config, decide, implied)
+    context.plan.dedicated_pairs |= target.setting(config, "dedicated_qdq_pair")
+    _override_tensor_types(context, config)
+
+
+def _override_tensor_types(context: Context, config: StaticQuantConfig) -> None:
+    plan, target = context.plan, context.target
+    for tensor, dtype in (config.tensor_types or {}).items():
+        readers = [layer for layer in context.layers() if layer.source.name == tensor]
+        target.allow("weight_type" if readers else "activation_type", dtype)
+        if not readers:
+            plan.activation_overrides[tensor] = _activation(config, target, dtype)
+        for layer in readers:
+            if plan.weight_spec(layer) is None:
+                raise ConfigError(f"tensor_types names {tensor!r}, but {layer.name!r} stays float.")
+            local = config.replace(weight_type=dtype)
+            plan.nodes[layer.name] = _plan_layer(layer, local, target, named=False)
+
+
+def static_needs(context: Context, config: StaticQuantConfig) -> Iterable[Need]:
+    """The ranges that this config would need if it ran alone, on the graph as it is now."""
+    scratch = context.scratch()
+    plan_static(scratch, config)
+    needs = [need_for(*item) for item in activation_specs(scratch.model, scratch.plan).items()]
+    # Ranges survive a rewrite that rescales channels. Histograms would be collected in vain.
+    return [need for need in needs if need.kind == "range"]
+
+
+register_stage("static_quant", Stage.PLAN, needs=static_needs)(plan_static)
+register_stage("static_quant", Stage.ADJUST)(require_effect)

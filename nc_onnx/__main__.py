@@ -1,0 +1,5 @@
+"""python -m nc_onnx"""
+
+from nc_onnx.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,129 @@
+"""Collect the statistics that algorithms need, in as few runs of the float model as possible."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.calibration.probe import Probe
+from nc_onnx.calibration.statistics import Key, Need, Summary
+from nc_onnx.errors import DataError, ModelError, suggest
+from nc_onnx.numerics.grid import Array
+from nc_onnx.numerics.observers import ActivationSpec
+from nc_onnx.numerics.summaries import ChannelSummary, Range
+from nc_onnx.progress import track
+from nc_onnx.runtime.session import RuntimeOptions
+
+
+def need_for(tensor: str, spec: ActivationSpec) -> Need:
+    return Need(tensor, "histogram" if spec.needs_histogram else "range")
+
+
+class Calibrator:
+    """Answers needs from `summaries` where it can, and runs the model for the rest."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        samples: Iterable[Mapping[str, Any]] | None,
+        options: RuntimeOptions,
+        summaries: dict[Key, Summary] | None = None,
+        sample_choice: str = "",
+    ) -> None:
+        self.model, self.samples, self.options = model, samples, options
+        self.summaries = {} if summaries is None else summaries
+        if samples is None:
+            sample_choice = min((key.samples for key in self.summaries), default="")
+        self._sample_choice = sample_choice
+        self._declared: list[Need] = []
+        self._rewrites: dict[str, str] = {}
+        self._model_rewrites = ""
+        self._channel_axes: dict[str, set[int]] = {}
+
+    def declare(self, needs: Iterable[Need]) -> None:
+        """Have `needs` collected along with the next run, if there is one."""
+        self._declared.extend(needs)
+
+    def get(self, needs: Iterable[Need]) -> dict[Need, Any]:
+        """The summaries, collected first if need be. Check each one's `usable`."""
+        needs = list(dict.fromkeys(needs))
+        if missing := [need for need in needs if self._stored(need) is None]:
+            self._collect(missing)
+        return {need: self._stored(need) for need in needs}
+
+    def thresholds(self, specs: Mapping[str, ActivationSpec]) -> dict[str, tuple[float, float]]:
+        """The range that each tensor's observer keeps. Tensors never seen are left out."""
+        needs = {tensor: need_for(tensor, spec) for tensor, spec in specs.items()}
+        summaries = self.get(needs.values())
+        ranges = {}
+        for tensor, spec in specs.items():
+            summary = summaries[needs[tensor]]
+            if summary.usable:
+                ranges[tensor] = spec.choose(summary)
+            elif not summary.low > summary.high:
+                ranges[tensor] = summary.low, summary.high
+        return ranges
+
+    def _key(self, need: Need) -> Key:
+        rewrites = self._model_rewrites + self._rewrites.get(need.tensor, "")
+        return Key(need, self._sample_choice, rewrites)
+
+    def _stored(self, need: Need) -> Summary | None:
+        if need.kind == "channels":
+            self._channel_axes.setdefault(need.tensor, set()).add(need.axis)
+        summary = self.summaries.get(self._key(need))
+        if summary is None and need.kind == "range":
+            summary = self.summaries.get(self._key(Need(need.tensor, "histogram")))
+        return summary
+
+    def _collect(self, missing: list[Need]) -> None:
+        if self.samples is None:
+            lacking = f"The statistics lack the {missing[0].kind} of {missing[0].tensor!r}. "
+            raise DataError(
+                f"{lacking if self.summaries else ''}This config needs calibration samples: pass "
+                "data= (--data), or use dynamic_quant or rtn, which need none."
+            )
+        graph = self.model.graph
+        values = ir.convenience.create_value_mapping(graph)
+        for need in missing:
+            if need.tensor not in values:
+                hint = suggest(need.tensor, values)
+                raise ModelError(f"The model has no tensor {need.tensor!r}. {hint}")
+        declared = [n for n in self._declared if n.tensor in values and self._stored(n) is None]
+        fresh = {need: need.empty_summary() for need in (*missing, *declared)}
+        probe = Probe(self.model, [values[need.tensor] for need in fresh], self.options)
+        for sample in track(self.samples, "Calibrating"):
+            readings = probe.run(sample)
+            for need, summary in fresh.items():
+                for array in readings.get(need.tensor, ()):
+                    if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size:
+                        summary.update(array)
+            del readings  # or two samples' tensors would be alive at once
+        self._declared.clear()
+        self.summaries.update((self._key(need), summary) for need, summary in fresh.items())
+
+    def rescaled(self, tensor: str, factors: Array, source: str | None = None) -> None:
+        """Note that `tensor` is now `source` (by default itself) times a factor per channel."""
+        source = source or tensor
+        axes = self._channel_axes.get(source, set())
+        before = [self._stored(Need(source, "channels", axis)) for axis in sorted(axes)]
+        history = self._rewrites.get(source, "").encode() + factors.tobytes()
+        self._rewrites[tensor] = hashlib.sha256(history).hexdigest()[:16]
+        old = before[0] if len(before) == 1 else None
+        if isinstance(old, ChannelSummary) and old.usable and len(old.low) == len(factors):
+            new = old.scaled(factors)
+            self._channel_axes[tensor] = {new.axis}
+            self.summaries[self._key(Need(tensor, "channels", new.axis))] = new
+            self.summaries[self._key(Need(tensor))] = Range(new.low.min(), new.high.max())
+
+    def changed(self, description: str, tensors: Iterable[str] | None = None) -> None:
+        """Note a rewrite after which `tensors`, by default all, must be measured again."""
+        mark = hashlib.sha256(description.encode()).hexdigest()[:16]
+        if tensors is None:
+            self._model_rewrites += mark
+        for tensor in tensors or ():
+            self._rewrites[tensor] = self._rewrites.get(tensor, "") + mark

@@ -1,0 +1,126 @@
+"""Read any tensor of a running model, inside If, Loop and Scan bodies too."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.graph.pieces import extract
+from nc_onnx.graph.values import array_of, is_op, name_of, reads, subgraphs_of
+from nc_onnx.runtime.session import RuntimeOptions, Session
+
+#: Each tensor's values in one run: many inside a loop, and none in a branch not taken.
+Readings = dict[str, list[Any]]
+Transform = Callable[[ir.Model], None]
+
+
+def owners(graph: ir.Graph, values: Iterable[ir.Value]) -> dict[ir.Node, list[ir.Value]]:
+    """The nodes of `graph` whose bodies hold any of `values`, each with those it holds."""
+    nested = [value for value in values if value.graph is not graph and not value.is_initializer()]
+    held = {}
+    for node in graph if nested else ():
+        bodies = {g for body in subgraphs_of(node) for g in (body, *body.subgraphs())}
+        if bodies and (inside := [value for value in nested if value.graph in bodies]):
+            held[node] = inside
+    return held
+
+
+class Probe:
+    """Computes chosen tensors, and only what they need, from whatever tensors it is fed.
+
+    onnxruntime cannot expose a tensor inside a body, so a body with a chosen tensor runs as a
+    model of its own, driven from here. `transform` may edit each piece before it runs.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        values: Iterable[ir.Value],
+        options: RuntimeOptions | None = None,
+        transform: Transform | None = None,
+        graph: ir.Graph | None = None,
+    ) -> None:
+        self._model, self._options, self._transform = model, options, transform
+        self._session: Session | None = None
+        values = list(dict.fromkeys(values))
+        nested = owners(model.graph if graph is None else graph, values)
+        inside = {value for held in nested.values() for value in held}
+        self._chosen = [value for value in values if value not in inside]
+        self._driven = [node for node in nested if is_op(node, "If", "Loop", "Scan")]
+        results = [] if graph is None else list(graph.outputs)
+        arguments = [value for node in self._driven for value in reads(node)]
+        self._fetched = list(dict.fromkeys([*self._chosen, *arguments, *results]))
+        self._bodies: dict[ir.Graph, Probe] = {}
+        for node in self._driven:
+            for body in subgraphs_of(node):
+                scopes = {body, *body.subgraphs()}
+                if held := [value for value in nested[node] if value.graph in scopes]:
+                    self._bodies[body] = Probe(model, held, options, transform, body)
+
+    def run(self, feed: Mapping[str, Any]) -> Readings:
+        readings: Readings = {}
+        self._run(feed, readings)
+        return readings
+
+    def _run(self, feed: Mapping[str, Any], readings: Readings) -> dict[str, Any]:
+        tensors = dict(feed)
+        computed = [v for v in self._fetched if v.name not in feed and not v.is_initializer()]
+        if computed:
+            if self._session is None:
+                piece = extract(self._model, computed, feed)
+                if self._transform:
+                    self._transform(piece)
+                self._session = Session(piece, self._options)
+            tensors.update(zip(map(name_of, computed), self._session.run(feed), strict=True))
+        for value in self._chosen:
+            readings.setdefault(name_of(value), []).append(_read(value, tensors))
+        for node in self._driven:
+            drive = {"If": self._branch, "Loop": self._loop, "Scan": self._scan}[node.op_type]
+            drive(node, tensors, readings)
+        return tensors
+
+    def _step(
+        self, body: ir.Graph, arguments: list[Any], outer: dict[str, Any], readings: Readings
+    ) -> list[Any]:
+        feed = {**outer, **dict(zip(map(name_of, body.inputs), arguments, strict=True))}
+        tensors = self._bodies[body]._run(feed, readings)
+        return [_read(value, tensors) for value in body.outputs]
+
+    def _branch(self, node: ir.Node, tensors: dict[str, Any], readings: Readings) -> None:
+        taken = "then_branch" if _read(node.inputs[0], tensors).item() else "else_branch"
+        if (body := node.attributes[taken].as_graph()) in self._bodies:
+            self._step(body, [], tensors, readings)
+
+    def _loop(self, node: ir.Node, tensors: dict[str, Any], readings: Readings) -> None:
+        body = node.attributes["body"].as_graph()
+        trips, condition, *state = (_read(value, tensors) for value in node.inputs)
+        going = np.array(True) if condition is None else condition
+        for trip in itertools.count() if trips is None else range(trips.item()):
+            if not going.item():
+                break
+            counter = np.full((1,) * len(body.inputs[0].shape or ()), trip, np.int64)
+            going, *results = self._step(body, [counter, going, *state], tensors, readings)
+            state = results[: len(state)]
+
+    def _scan(self, node: ir.Node, tensors: dict[str, Any], readings: Readings) -> None:
+        body, attributes = node.attributes["body"].as_graph(), node.attributes
+        count = attributes["num_scan_inputs"].as_int()
+        arguments = [_read(value, tensors) for value in node.inputs]
+        axes = attributes.get_ints("scan_input_axes", [0] * count)
+        backwards = attributes.get_ints("scan_input_directions", [0] * count)
+        sequences = [
+            np.moveaxis(array, axis, 0)[:: -1 if backward else 1]
+            for array, axis, backward in zip(arguments[-count:], axes, backwards, strict=True)
+        ]
+        state = arguments[:-count]
+        for items in zip(*sequences, strict=True):
+            slices = [np.array(item, order="C") for item in items]
+            state = self._step(body, [*state, *slices], tensors, readings)[: len(state)]
+
+
+def _read(value: ir.Value | None, tensors: Mapping[str, Any]) -> Any:
+    return tensors[name_of(value)] if name_of(value) in tensors else array_of(value)

@@ -1,0 +1,64 @@
+"""Run a model block by block over all samples, keeping only the tensors between blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from nc_onnx.calibration.probe import Probe, Readings, Transform, owners
+from nc_onnx.graph.pieces import constant_nodes, upstream
+from nc_onnx.graph.values import name_of, reads
+from nc_onnx.runtime.session import RuntimeOptions
+from nc_onnx.runtime.spool import Spool
+
+
+class Sweep:
+    """One pass over a model in steps. Each node runs once a sample, however many steps there are.
+
+    Only one block's weights are in a session at a time, and the tensors that later blocks need
+    wait in a temporary file, so memory follows neither the model's size nor the sample count.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        samples: Sequence[Mapping[str, Any]],
+        options: RuntimeOptions,
+        transform: Transform | None = None,
+    ) -> None:
+        self._model, self._samples = model, samples
+        self._options, self._transform = options, transform
+        self._constant = constant_nodes(model.graph)
+        self._waiting_readers: dict[ir.Value, set[ir.Node]] = {}
+        for node in model.graph:
+            for value in reads(node):
+                self._waiting_readers.setdefault(value, set()).add(node)
+        self._kept: dict[str, ir.Value] = {}
+        self._spool: Spool | None = None
+
+    def advance(self, values: Sequence[ir.Value]) -> Iterator[Readings]:
+        """Compute `values` for each sample in turn. Exhaust the iterator before the next call."""
+        graph = self._model.graph
+        arguments = [value for node in owners(graph, values) for value in reads(node)]
+        goals = [value for value in (*values, *arguments) if value.graph is graph]
+        nodes = [node for node in upstream(goals, self._kept)[0] if node not in self._constant]
+        for node in nodes:
+            for value in reads(node):
+                self._waiting_readers[value].discard(node)
+        available = [*self._kept.values(), *(value for node in nodes for value in node.outputs)]
+        kept = {name_of(value): value for value in available if self._waiting_readers.get(value)}
+
+        probe = Probe(self._model, [*values, *kept.values()], self._options, self._transform)
+        spool = Spool(in_memory=self._options.in_memory)
+        for index, sample in enumerate(self._samples):
+            readings = probe.run({**sample, **(self._spool[index] if self._spool else {})})
+            spool.append({name: readings[name][0] for name in kept})
+            yield readings
+        self.close()
+        self._kept, self._spool = kept, spool
+
+    def close(self) -> None:
+        if self._spool is not None:
+            self._spool.close()

@@ -1,0 +1,30 @@
+"""nc-onnx compare"""
+
+from __future__ import annotations
+
+import argparse
+
+import nc_onnx
+from nc_onnx.cli import options
+from nc_onnx.cli.output import show
+
+
+def register(commands: options.Commands) -> None:
+    summary = "Measure a quantized model, from any tool, against its float original."
+    parser = options.add_command(commands, "compare", summary)
+    parser.add_argument("float_model", metavar="FLOAT")
+    parser.add_argument("quantized_model", metavar="QUANTIZED")
+    options.add_data_options(parser)
+    options.add_runtime_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    report = nc_onnx.compare(
+        args.float_model,
+        args.quantized_model,
+        data=options.data_source(args),
+        **options.runtime_arguments(args),
+    )
+    show(args, report.to_dict(), str(report))
+    return 0

@@ -1,0 +1,71 @@
+"""nc-onnx info"""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from typing import Any
+
+from nc_onnx.cli import options
+from nc_onnx.cli.output import show
+from nc_onnx.report.text import format_bytes, printable
+
+
+def register(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "info", "Describe a model's inputs, size and layers.")
+    parser.add_argument("model", metavar="MODEL")
+    parser.set_defaults(run=run)
+
+
+def _signature(value: Any) -> dict[str, Any]:
+    dims = (
+        None if value.shape is None else [d if isinstance(d, int) else d.value for d in value.shape]
+    )
+    return {"name": value.name, "type": str(value.type).lower(), "shape": dims}
+
+
+def _describe(path: str) -> dict[str, Any]:
+    from nc_onnx.graph.loading import load_model, source_size
+    from nc_onnx.graph.normalize import normalize
+    from nc_onnx.ops.layers import find_layers
+    from nc_onnx.ops.roles import integer_weight_count
+
+    model = load_model(path, check_weights=False)
+    operators = Counter(node.op_type for node in model.graph.all_nodes())
+    facts = {
+        "name": model.graph.name,
+        "bytes": source_size(model),
+        "opsets": {domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
+        "inputs": [_signature(v) for v in model.graph.inputs if not v.is_initializer()],
+        "outputs": [_signature(v) for v in model.graph.outputs],
+        "nodes": operators.total(),
+        "operators": dict(operators.most_common()),
+    }
+    normalize(model)
+    layers = find_layers(model)
+    return {
+        **facts,
+        "float_weights": sum({layer.source: layer.size for layer in layers}.values()),
+        "quantized": integer_weight_count(model) > 0,
+        "layers": [
+            {"name": layer.name, "op_type": layer.node.op_type, "shape": layer.shape}
+            for layer in layers
+        ],
+    }
+
+
+def run(args: argparse.Namespace) -> int:
+    facts = _describe(args.model)
+    opsets = ", ".join(f"{domain} {version}" for domain, version in facts["opsets"].items())
+    operators = ", ".join(f"{count} {name}" for name, count in facts["operators"].items())
+    weights = f"{facts['float_weights']:,} in float, in {len(facts['layers'])} layers"
+    rows = [
+        ("Size", format_bytes(facts["bytes"])),
+        ("Opsets", opsets),
+        *(("Input", "{name} {type} {shape}".format(**value)) for value in facts["inputs"]),
+        *(("Output", "{name} {type} {shape}".format(**value)) for value in facts["outputs"]),
+        ("Nodes", f"{facts['nodes']}: {operators}"),
+        ("Weights", weights + ("; the others are quantized" if facts["quantized"] else "")),
+    ]
+    show(args, facts, "\n".join(f"{label:<8} {printable(text)}" for label, text in rows))
+    return 0

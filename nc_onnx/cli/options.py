@@ -1,0 +1,77 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import nc_onnx
+from nc_onnx.errors import ConfigError, OutputError
+from nc_onnx.files import check_writable
+
+if TYPE_CHECKING:
+    Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
+
+
+def add_command(commands: Commands, name: str, summary: str) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a summary")
+    return parser
+
+
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("data")
+    group.add_argument(
+        "--data",
+        metavar="PATH",
+        help="a .npy or .npz file, a folder of those or of images, a text file, or 'random'",
+    )
+    group.add_argument("--tokenizer", metavar="FILE", help="the tokenizer.json for a text file")
+    group.add_argument("--max-length", type=int, metavar="N", help="tokens to keep of each line")
+    group.add_argument("--batch-size", type=int, metavar="N", help="lines of text in a batch")
+    group.add_argument("--resize", type=int, nargs="+", metavar="N", help="image size, or H W")
+    group.add_argument("--mean", type=float, nargs="+", metavar="X", help="of pixels in 0..1")
+    group.add_argument("--std", type=float, nargs="+", metavar="X", help="of pixels in 0..1")
+
+
+def data_source(args: argparse.Namespace) -> Any:
+    is_text = any(value is not None for value in (args.tokenizer, args.max_length, args.batch_size))
+    is_images = any(value is not None for value in (args.resize, args.mean, args.std))
+    if (is_text or is_images) and args.data is None:
+        raise ConfigError("The text and image options describe --data, which is missing.")
+    if is_text and is_images:
+        raise ConfigError("Give either the text options or the image options, not both.")
+    if is_text:
+        if args.tokenizer is None:
+            raise ConfigError("--max-length and --batch-size are for text, and need --tokenizer.")
+        return nc_onnx.TextFile(args.data, args.tokenizer, args.max_length, args.batch_size)
+    return (
+        nc_onnx.ImageFolder(args.data, args.resize, args.mean, args.std) if is_images else args.data
+    )
+
+
+def add_runtime_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running")
+    group.add_argument(
+        "--provider", action="append", metavar="NAME", help="an execution provider; repeatable"
+    )
+    group.add_argument(
+        "--custom-ops", action="append", metavar="LIBRARY", help="custom operators; repeatable"
+    )
+    group.add_argument("-q", "--quiet", action="store_true", help="draw no progress bars")
+
+
+def runtime_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    providers = {"providers": args.provider} if args.provider else {}
+    return {**providers, "custom_op_libraries": args.custom_ops or ()}
+
+
+def check_side_output(path: str | None, *other_files: str | None) -> None:
+    """Refuse, before the work starts, an extra output that is unwritable or is another file."""
+    if path is None:
+        return
+    check_writable(path)
+    for other in filter(None, other_files):
+        if os.path.realpath(other) == os.path.realpath(path):
+            raise OutputError(f"Writing {path} would overwrite {other}. Choose another path.")

@@ -1,0 +1,46 @@
+"""nc-onnx quantize"""
+
+from __future__ import annotations
+
+import argparse
+
+import nc_onnx
+from nc_onnx.cli import options
+from nc_onnx.cli.output import show
+from nc_onnx.cli.recipe import add_recipe_options, recipe_from
+from nc_onnx.report.text import printable
+
+
+def register(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "quantize", "Quantize a model and measure the result.")
+    parser.add_argument("model", metavar="MODEL", help="the float .onnx file")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
+    parser.add_argument("--no-verify", action="store_true", help="do not run the result")
+    parser.add_argument(
+        "--external-data", action="store_true", default=None, help="put weights in their own file"
+    )
+    parser.add_argument("--statistics", metavar="FILE", help="reuse saved calibration statistics")
+    parser.add_argument("--save-statistics", metavar="FILE", help="save calibration statistics")
+    add_recipe_options(parser)
+    options.add_data_options(parser)
+    options.add_runtime_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    options.check_side_output(args.save_statistics, args.model, args.output, args.data, args.config)
+    result = nc_onnx.quantize(
+        args.model,
+        args.output,
+        recipe_from(args),
+        data=options.data_source(args),
+        target=args.target,
+        verify=not args.no_verify,
+        statistics=args.statistics,
+        external_data=args.external_data,
+        **options.runtime_arguments(args),
+    )
+    if args.save_statistics:
+        result.statistics.save(args.save_statistics)
+    show(args, result.report.to_dict(), f"{result.report}\nSaved    {printable(args.output)}")
+    return 0

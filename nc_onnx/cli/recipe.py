@@ -1,0 +1,98 @@
+"""The flags that make up a config."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from nc_onnx.errors import ConfigError, suggest
+
+if TYPE_CHECKING:
+    from nc_onnx.config import BaseConfig
+
+# Short flags for the fields that people set most.
+_FIELDS = {
+    "bits": "weight_bits",
+    "group_size": "weight_group_size",
+    "method": "calibrate_method",
+    "format": "quant_format",
+    "per_channel": "per_channel",
+    "exclude": "nodes_to_exclude",
+}
+
+
+def add_recipe_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("recipe (by default chosen from the model and the data)")
+    group.add_argument(
+        "--algo", action="append", metavar="NAME", help="an algorithm; repeat it to compose them"
+    )
+    group.add_argument("--config", metavar="FILE", help="a recipe as JSON")
+    group.add_argument(
+        "--target", default="cpu", metavar="NAME", help="cpu, cpu-vnni, onnx, tensorrt or npu"
+    )
+    group.add_argument("--bits", type=int, metavar="N", help="2, 4 or 8, for weight-only")
+    group.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
+    group.add_argument("--method", metavar="NAME", help="minmax, percentile, entropy or mse")
+    group.add_argument("--format", metavar="NAME", help="qdq or qoperator")
+    group.add_argument(
+        "--per-channel", action=argparse.BooleanOptionalAction, help="a scale per output channel"
+    )
+    group.add_argument(
+        "--exclude",
+        action="append",
+        metavar="NODE",
+        help="a name or regular expression; repeatable",
+    )
+    group.add_argument(
+        "--set", action="append", metavar="[ALGO.]FIELD=VALUE", help="any config field; repeatable"
+    )
+
+
+def recipe_from(args: argparse.Namespace) -> BaseConfig | None:
+    """The config that the flags describe, or None if they describe none."""
+    from nc_onnx.config import BaseConfig, as_config
+
+    flags = {field: getattr(args, flag) for flag, field in _FIELDS.items()}
+    settings = {field: value for field, value in flags.items() if value is not None}
+    settings.update(map(_parse_setting, args.set or ()))
+    names = [name for listed in args.algo or () for name in listed.replace(",", "+").split("+")]
+    configs = [BaseConfig.from_json_file(args.config)] if args.config else []
+    configs.extend(as_config({name.strip(): {}}) for name in names)
+    if not configs and not settings:
+        return None
+    if not configs:
+        configs = [as_config(_implied_algorithm(settings))]
+    parts = _with_settings(sum(configs[1:], configs[0]).parts, settings)
+    return sum(parts[1:], parts[0])
+
+
+def _implied_algorithm(settings: dict[str, Any]) -> str:
+    if settings.keys() & {"weight_bits", "weight_group_size"}:
+        return "rtn"
+    return "static_quant" if settings.keys() & {"calibrate_method", "quant_format"} else "auto"
+
+
+def _parse_setting(setting: str) -> tuple[str, Any]:
+    key, equals, text = setting.partition("=")
+    if not equals:
+        raise ConfigError(f"--set takes FIELD=VALUE, not {setting!r}.")
+    try:
+        return key, json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return key, text
+
+
+def _with_settings(parts: list[BaseConfig], settings: dict[str, Any]) -> list[BaseConfig]:
+    changes: dict[str, dict[str, Any]] = {part.name: {} for part in parts}
+    for key, value in settings.items():
+        algorithm, _, field = key.rpartition(".")
+        owners = [p for p in parts if algorithm in ("", p.name) and field in p._fields()]
+        if not owners:
+            hint = suggest(field, [name for part in parts for name in part._fields()])
+            raise ConfigError(
+                f"{' + '.join(changes)} has no field {key!r}. Choose the algorithm with --algo. {hint}"
+            )
+        for part in owners:
+            changes[part.name][field] = value
+    return [part.replace(**changes[part.name]) for part in parts]

@@ -1,0 +1,91 @@
+"""Check config values against their annotations, and convert them to and from JSON types."""
+
+from __future__ import annotations
+
+import numbers
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any, Literal
+
+from nc_onnx.errors import ConfigError, suggest
+
+_COLLECTIONS = (list, tuple, Sequence)
+_SCALARS: dict[Any, Any] = {int: numbers.Integral, float: numbers.Real, str: str}
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def is_search_space(value: Any, hint: Any) -> bool:
+    """Whether `value` lists alternatives, as opposed to being one value of a list-typed field."""
+    if not isinstance(value, list):
+        return False
+    if any((typing.get_origin(option) or option) in _COLLECTIONS for option in _options(hint)):
+        return bool(value) and all(isinstance(item, list) for item in value)
+    return True
+
+
+def coerce(value: Any, hint: Any) -> Any:
+    """`value` as the annotated type, or a ConfigError that says what is expected."""
+    options = _options(hint)
+    if value is None and type(None) in options:
+        return None
+    problems = []
+    for option in options:
+        if option is not type(None):
+            try:
+                return _coerce_to(value, option)
+            except ConfigError as problem:
+                problems.append(str(problem))
+    raise ConfigError(" Or: ".join(problems))
+
+
+def _coerce_to(value: Any, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin is Literal:
+        return _choose(value, {str(choice): choice for choice in arguments})
+    if isinstance(hint, type) and issubclass(hint, Enum):
+        return _choose(value, {**{str(m.value): m for m in hint}, **hint.__members__})
+    if origin in _COLLECTIONS:
+        if not isinstance(value, list | tuple):
+            raise ConfigError(f"expected a list, found {value!r}.")
+        items = [coerce(item, arguments[0] if arguments else Any) for item in value]
+        return tuple(items) if origin is tuple else items
+    if origin in (dict, Mapping):
+        if not isinstance(value, Mapping):
+            raise ConfigError(f"expected a mapping, found {value!r}.")
+        return {k: coerce(v, arguments[1] if arguments else Any) for k, v in value.items()}
+    if hint is bool and not isinstance(value, bool):
+        raise ConfigError(f"expected true or false, found {value!r}.")
+    if hint is str and isinstance(value, Enum) and not isinstance(value, str):
+        return value.name
+    if hint in _SCALARS:
+        if isinstance(value, bool) or not isinstance(value, _SCALARS[hint]):
+            raise ConfigError(f"expected {hint.__name__}, found {value!r}.")
+        return hint(value)
+    return value
+
+
+def _choose(value: Any, choices: dict[str, Any]) -> Any:
+    # Another library's enum, such as onnxruntime's QuantType, is taken by its member's name.
+    foreign = isinstance(value, Enum) and not isinstance(value, str)
+    spelling = value.name if foreign else str(value)
+    for name, choice in choices.items():
+        if name.lower() == spelling.strip().lower():
+            return choice
+    raise ConfigError(f"{value!r} is not allowed. {suggest(spelling, choices)}")
+
+
+def to_plain(value: Any) -> Any:
+    """`value` in the types that JSON has."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: to_plain(item) for key, item in value.items()}
+    return value

@@ -1,0 +1,357 @@
+"""What all configs share: validation, per-node overrides, sums, search spaces and dict forms."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import itertools
+import json
+import os
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+from nc_onnx.config._fields import coerce, is_search_space, to_plain
+from nc_onnx.config.selectors import OP_TYPE_PREFIX, select
+from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.files import atomic_write, read_text
+from nc_onnx.registry import algos_mapping, config_classes
+
+FORMAT_VERSION = 1
+FALLBACKS = ("fp32", "fp16", "bf16")
+
+
+def _parameters(cls: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(cls.__init__).parameters
+
+
+@functools.cache
+def _field_types(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {
+        name: hints.get(name, Any)
+        for name, parameter in list(_parameters(cls).items())[1:]
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+
+
+@dataclass(eq=False)
+class BaseConfig:
+    """The base of every algorithm's config. Subclass it as a dataclass, and register it.
+
+    Any field may hold a list of alternatives, which `expand` turns into separate configs.
+    """
+
+    name: ClassVar[str] = ""
+    priority: ClassVar[float] = 0
+    #: Fields that describe the whole run, so that `set_local` cannot change them.
+    model_level_fields: ClassVar[tuple[str, ...]] = ("white_list",)
+    #: Fields that hold live objects, which the dict and JSON forms leave out.
+    transient_fields: ClassVar[tuple[str, ...]] = ()
+    #: Whether the algorithm fits to the samples so closely that verification needs unseen ones.
+    holds_out_samples: ClassVar[bool] = False
+
+    white_list: Sequence[str] | str | None = field(default="*", kw_only=True)
+    _local: list[tuple[str, Any]] = field(default_factory=list, init=False, repr=False)
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        known = _parameters(cls)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+            for key in options:
+                if key not in known:
+                    hint = suggest(key, list(known)[1:])
+                    raise ConfigError(f"{cls.__name__} has no field {key!r}. {hint}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        self._coerce_fields()
+        for variant in self._variants():
+            variant.validate()
+
+    def _fields(self) -> dict[str, Any]:
+        # A hand-written __init__ may call ours before it has set its own attributes.
+        cls: type = type(self)
+        return {n: t for n, t in _field_types(cls).items() if hasattr(self, n)}
+
+    def _coerce_fields(self) -> None:
+        for name, hint in self._fields().items():
+            if name in self.transient_fields:
+                continue
+            value = getattr(self, name)
+            try:
+                if not is_search_space(value, hint):
+                    setattr(self, name, coerce(value, hint))
+                elif value:
+                    setattr(self, name, [coerce(item, hint) for item in value])
+                else:
+                    raise ConfigError("the list of alternatives is empty.")
+            except ConfigError as error:
+                raise ConfigError(f"{type(self).__name__}.{name}: {error}") from None
+
+    def validate(self) -> None:
+        """Raise ConfigError for values that the types allow but the algorithm does not."""
+
+    def require(self, condition: bool, name: str, expected: str) -> None:
+        """For use in `validate`: raise unless `condition` holds for the field `name`."""
+        if not condition:
+            found = to_plain(getattr(self, name))
+            raise ConfigError(f"{type(self).__name__}.{name} must be {expected}, not {found!r}.")
+
+    def __eq__(self, other: object) -> bool:
+        same_class = isinstance(other, BaseConfig) and type(other) is type(self)
+        return same_class and self.to_dict() == typing.cast(BaseConfig, other).to_dict()
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        result = type(self)(**{**{name: getattr(self, name) for name in self._fields()}, **changes})
+        result._local = list(self._local)
+        return result
+
+    # Per-node overrides
+
+    def set_local(
+        self,
+        pattern: str | None = None,
+        config: BaseConfig | Mapping[str, Any] | str | None = None,
+        *,
+        op_type: str | None = None,
+    ) -> Self:
+        """Give some nodes another config. The last matching call wins.
+
+        `pattern` is a regular expression that matches from the start of a node's name, so `fc1`
+        also picks `fc10`, and `fc1$` does not. `config` is a whole config of this class, a dict
+        of the fields that differ from this one, or "fp32", "fp16" or "bf16".
+        """
+        if (pattern is None) == (op_type is None) or not isinstance(pattern or op_type, str):
+            raise ConfigError("set_local takes either a name pattern or op_type=, as a string.")
+        selector = pattern or f"{OP_TYPE_PREFIX}{op_type}"
+        self._local = [rule for rule in self._local if rule[0] != selector]
+        self._local.append((selector, self._as_local(config)))
+        return self
+
+    def _as_local(self, config: BaseConfig | Mapping[str, Any] | str | None) -> BaseConfig | str:
+        if isinstance(config, str) and config.lower() in FALLBACKS:
+            return config.lower()
+        if isinstance(config, Mapping):
+            config = self.replace(**config)
+        if not isinstance(config, type(self)):
+            raise ConfigError(
+                f"A local config must be a {type(self).__name__}, a dict of its fields or one of "
+                f"{FALLBACKS}, not {config!r}. To mix algorithms, add configs with white lists."
+            )
+        parameters = _parameters(type(self))
+        for name in self.model_level_fields:
+            if name in parameters and getattr(config, name) not in (
+                getattr(self, name),
+                parameters[name].default,
+            ):
+                raise ConfigError(f"{name} applies to the whole model: set it on the outer config.")
+        local = copy.copy(config)
+        local._local = []
+        return local
+
+    @property
+    def local_config(self) -> dict[str, Any]:
+        """The overrides by selector, in order."""
+        return dict(self._local)
+
+    def resolve(self, nodes: Mapping[str, str]) -> dict[str, Self | str]:
+        """For each of `nodes` (name to operator type) in scope: its config, or a fallback."""
+        chosen: dict[str, Self | str] = {}
+        if self.white_list == "*":
+            chosen = dict.fromkeys(nodes, self)
+        elif self.white_list:
+            patterns = [self.white_list] if isinstance(self.white_list, str) else self.white_list
+            chosen = {name: self for pattern in patterns for name in select(pattern, nodes)}
+        for selector, local in self._local:
+            chosen.update(dict.fromkeys(select(selector, nodes), local))
+        return chosen
+
+    def to_config_mapping(self, model_info: Iterable[tuple[str, str]]) -> dict[Any, Any]:
+        """`{(name, op_type): config}` for the nodes in scope, plus the model-level fields."""
+        nodes = dict(model_info)
+        chosen = self.resolve(nodes)
+        mapping: dict[Any, Any] = {
+            name: getattr(self, name)
+            for name in self.model_level_fields
+            if name != "white_list" and hasattr(self, name)
+        }
+        for name, op_type in nodes.items():
+            if isinstance(chosen.get(name), BaseConfig):
+                mapping[name, op_type] = chosen[name]
+        return mapping
+
+    # Sums and search spaces
+
+    @property
+    def parts(self) -> list[BaseConfig]:
+        """One config per algorithm, in the order they were added."""
+        return [self]
+
+    def __add__(self, other: BaseConfig) -> BaseConfig:
+        """Compose algorithms. Of a second config of one class, only the overrides are taken."""
+        if not isinstance(other, BaseConfig):
+            raise ConfigError(f"Only a config can be added to a config, not {other!r}.")
+        parts: dict[str, BaseConfig] = {}
+        for part in (*self.parts, *other.parts):
+            merged = parts.setdefault(part.name, part.replace())
+            merged._local = list({**merged.local_config, **part.local_config}.items())
+        composed = list(parts.values())
+        return composed[0] if len(composed) == 1 else ComposableConfig(composed)
+
+    def _variants(self) -> Iterator[Self]:
+        fields = self._fields()
+        spaces = [
+            name
+            for name, hint in fields.items()
+            if name not in self.transient_fields and is_search_space(getattr(self, name), hint)
+        ]
+        if not spaces:
+            yield self
+            return
+        for values in itertools.product(*(getattr(self, name) for name in spaces)):
+            variant = copy.copy(self)
+            vars(variant).update(zip(spaces, values, strict=True))
+            yield variant
+
+    def expand(self) -> list[BaseConfig]:
+        """Every combination of the list-valued fields. The last field varies fastest."""
+        selectors = [selector for selector, _ in self._local]
+        choices = [[c] if isinstance(c, str) else c.expand() for _, c in self._local]
+        expanded: list[BaseConfig] = []
+        for variant, *local in itertools.product(self._variants(), *choices):
+            config = variant.replace()
+            config._local = list(zip(selectors, local, strict=True))
+            expanded.append(config)
+        return expanded
+
+    # Dict and JSON forms
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, or `{"global": fields, "local": {selector: fields}}` with overrides."""
+        stored = [name for name in self._fields() if name not in self.transient_fields]
+        own = {name: to_plain(getattr(self, name)) for name in stored}
+        if not self._local:
+            return own
+        local = {key: c if isinstance(c, str) else c.to_dict() for key, c in self._local}
+        return {"global": own, "local": local}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> BaseConfig:
+        """The inverse of `to_dict`. On BaseConfig itself, the dict is keyed by algorithm name."""
+        if not isinstance(fields, Mapping):
+            raise ConfigError(f"Expected a mapping of config fields, found {fields!r}.")
+        if cls in (BaseConfig, ComposableConfig):
+            return _from_recipe(fields)
+        flat = {str(key): value for key, value in fields.items()}
+        own, local = flat.pop("global", None) or {}, flat.pop("local", None) or {}
+        if not isinstance(own, Mapping) or not isinstance(local, Mapping):
+            raise ConfigError(f"'global' and 'local' of {cls.name} must be mappings.")
+        config = cls(**{**own, **flat})
+        for selector, override in local.items():
+            config.set_local(selector, override)
+        return config
+
+    def to_recipe(self) -> dict[str, Any]:
+        """The dict form that `quantize` takes: each config's fields, by algorithm name."""
+        return {part.name: part.to_dict() for part in self.parts}
+
+    def to_json_string(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **self.to_recipe()}, indent=2) + "\n"
+
+    def to_json_file(self, path: str | os.PathLike[str]) -> None:
+        atomic_write(path, self.to_json_string())
+
+    @classmethod
+    def from_json_string(cls, text: str) -> BaseConfig:
+        """Read a recipe, or on a subclass also that class's bare fields."""
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"The config is not valid JSON: {error}.") from None
+        is_recipe = isinstance(fields, dict) and ("version" in fields or cls.name in fields)
+        return _from_recipe(fields) if is_recipe else cls.from_dict(fields)
+
+    @classmethod
+    def from_json_file(cls, path: str | os.PathLike[str]) -> BaseConfig:
+        try:
+            return cls.from_json_string(read_text(path))
+        except ConfigError as error:
+            raise ConfigError(f"{os.fspath(path)}: {error}") from None
+
+
+@dataclass(eq=False)
+class ComposableConfig(BaseConfig):
+    """A sum of configs of different algorithms."""
+
+    config_list: list[BaseConfig] = field(default_factory=list)
+
+    def validate(self) -> None:
+        self.require(self.white_list == "*", "white_list", "set on the summed configs")
+
+    @property
+    def parts(self) -> list[BaseConfig]:
+        return [part for config in self.config_list for part in config.parts]
+
+    def set_local(self, *args: Any, **options: Any) -> Self:
+        raise ConfigError("Call set_local on one of the configs before adding them together.")
+
+    def to_config_mapping(self, model_info: Iterable[tuple[str, str]]) -> dict[Any, Any]:
+        nodes = list(model_info)
+        return {k: v for part in self.parts for k, v in part.to_config_mapping(nodes).items()}
+
+    def expand(self) -> list[BaseConfig]:
+        combinations = itertools.product(*(part.expand() for part in self.parts))
+        return [ComposableConfig(list(parts)) for parts in combinations]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.to_recipe()
+
+
+ConfigLike = BaseConfig | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def config_class(algorithm: str) -> type[BaseConfig]:
+    """The config class of an algorithm. One that registered none gets a class without fields."""
+    name = algorithm if algorithm in config_classes else algos_mapping.find(algorithm)
+    found: type[BaseConfig] = config_classes.get(name) or _empty_config_class(name)
+    return found
+
+
+@functools.cache
+def _empty_config_class(name: str) -> type[BaseConfig]:
+    return type(f"The config of {name}", (BaseConfig,), {"name": name})
+
+
+def _from_recipe(recipe: Mapping[str, Any]) -> BaseConfig:
+    entries = dict(recipe)
+    version = entries.pop("version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise ConfigError(
+            f"The recipe has format version {version!r}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade nc-onnx."
+        )
+    if not entries:
+        raise ConfigError('The config names no algorithm. An example: {"static_quant": {}}.')
+    configs = [
+        config_class(str(name)).from_dict({} if fields is None else fields)
+        for name, fields in entries.items()
+    ]
+    return configs[0] if len(configs) == 1 else ComposableConfig(configs)
+
+
+def as_config(config: ConfigLike) -> BaseConfig:
+    """A config from an object, its dict form, an algorithm's name or a JSON file's path."""
+    if isinstance(config, BaseConfig):
+        return config
+    if isinstance(config, Mapping):
+        return _from_recipe(config)
+    if isinstance(config, str) and not config.lower().endswith(".json"):
+        return _from_recipe({config: {}})
+    if isinstance(config, str | os.PathLike):
+        return BaseConfig.from_json_file(config)
+    raise ConfigError(
+        f"Expected a config such as StaticQuantConfig() or {{'rtn': {{}}}}, found {config!r}."
+    )

@@ -1,0 +1,63 @@
+"""The enums of config fields. Each field also takes a member's name or value, in any case."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+
+class QuantType(StrEnum):
+    """An integer storage type."""
+
+    QInt8 = "int8"
+    QUInt8 = "uint8"
+    QInt16 = "int16"
+    QUInt16 = "uint16"
+    QInt4 = "int4"
+    QUInt4 = "uint4"
+    QInt2 = "int2"
+    QUInt2 = "uint2"
+
+    @property
+    def bits(self) -> int:
+        return int(self.value.rpartition("int")[2])
+
+    @property
+    def signed(self) -> bool:
+        return self.value.startswith("int")
+
+    @classmethod
+    def of(cls, bits: int, signed: bool) -> QuantType:
+        return cls(f"{'' if signed else 'u'}int{bits}")
+
+
+class QuantFormat(StrEnum):
+    """Q/DQ pairs around float operators, or integer operators."""
+
+    QOperator = "qoperator"
+    QDQ = "qdq"
+
+
+class CalibrationMethod(StrEnum):
+    """The built-in observers."""
+
+    MinMax = "minmax"
+    Entropy = "entropy"
+    Percentile = "percentile"
+    MSE = "mse"
+
+
+class PowerOfTwo(StrEnum):
+    """Whether and how scales are rounded to powers of two."""
+
+    Off = "off"
+    NonOverflow = "non_overflow"
+    MinMSE = "min_mse"
+
+
+class WeightFormat(StrEnum):
+    """How a weight-only layer reads its integers."""
+
+    Auto = "auto"
+    MatMulNBits = "matmul_nbits"
+    DequantizeLinear = "dequantize_linear"
+    Cast = "cast"

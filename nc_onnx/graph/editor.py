@@ -1,0 +1,208 @@
+"""Edit a graph by tensor name: queue new nodes, then commit them together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from nc_onnx.errors import ModelError, suggest
+from nc_onnx.graph.spill import stash
+from nc_onnx.graph.values import name_of
+
+
+class GraphEditor:
+    """Edits a model whose names are unique across all scopes.
+
+    A queued node that writes an existing tensor's name takes over that tensor's readers, graph
+    outputs included. The old producer is dropped, unless `divert` gave its output a new name.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        self.queue: list[onnx.NodeProto] = []
+        #: For each node written or renamed here, the original node that it stands for.
+        self.origins: dict[str, str] = {}
+        self._anchor = ""
+        self._anchors: dict[str, str] = {}
+        self._renamed: dict[str, str] = {}
+        self._diverted: dict[str, str] = {}
+        self._rewired: list[tuple[str, int, str]] = []
+        self._taken: set[str] = set()
+        self._suffixes: dict[str, int] = {}
+        self.attach(model)
+
+    def attach(self, model: ir.Model) -> None:
+        """Index `model` afresh. Queued edits are kept."""
+        self.model = model
+        self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
+        self.values = {
+            name_of(value): value for node in self.nodes.values() for value in node.outputs
+        }
+        for graph in model.graphs():
+            owned = (*graph.inputs, *graph.initializers.values())
+            self.values.update((name_of(value), value) for value in owned)
+        self.values.pop("", None)
+        self._taken.update(self.nodes, self.values)
+
+    def value(self, name: str) -> ir.Value:
+        if name not in self.values:
+            raise ModelError(f"The model has no tensor {name!r}. {suggest(name, self.values)}")
+        return self.values[name]
+
+    def unique(self, wanted: str) -> str:
+        """Reserve `wanted`, or the nearest name that is still free."""
+        name = wanted
+        while name in self._taken:
+            self._suffixes[wanted] = self._suffixes.get(wanted, 0) + 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, name: str, data: ArrayLike, dtype: ir.DataType | None = None) -> str:
+        """Add an initializer, at once, where every scope sees it. Returns its name."""
+        name, array = self.unique(name), np.asarray(data)
+        if dtype is not None:
+            array = array.astype(dtype.numpy(), copy=False)
+        tensor = ir.Tensor(stash(self.model, array), name=name)
+        value = ir.Value(
+            name=name, const_value=tensor, shape=tensor.shape, type=ir.TensorType(tensor.dtype)
+        )
+        self.model.graph.register_initializer(value)
+        self.values[name] = value
+        return name
+
+    def beside(self, node: ir.Node | None) -> None:
+        """Put the nodes queued from now on in the scope of `node`; None is the main graph."""
+        self._anchor = name_of(node)
+
+    def add(self, op_type: str, inputs: Sequence[str], output: str, **attributes: Any) -> str:
+        """Queue a node with one new output, named after `output`. Returns that output's name."""
+        output = self.unique(output)
+        self.write(op_type, inputs, [output], **attributes)
+        return output
+
+    def write(
+        self,
+        op_type: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        *,
+        stands_for: ir.Node | None = None,
+        name: str | None = None,
+        **attributes: Any,
+    ) -> None:
+        """Queue a node that writes exactly `outputs`. `stands_for` is the node that it replaces."""
+        inputs = list(inputs)
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        origin = self.origin(name_of(stands_for))
+        if stands_for is not None and origin != stands_for.name:
+            name = name_of(stands_for)
+            self.rename(stands_for, f"{name}_replaced")
+            self.beside(stands_for)
+        else:
+            name = self.unique(name or (f"{origin}_quant" if origin else f"{outputs[0]}_{op_type}"))
+        if origin:
+            self.origins[name] = origin
+        self._anchors[name] = self._anchor
+        self.queue.append(onnx.helper.make_node(op_type, inputs, outputs, name, **attributes))
+
+    def origin(self, node_name: str) -> str:
+        return self.origins.get(node_name, node_name)
+
+    def rename(self, node: ir.Node, name: str) -> None:
+        old = name_of(node)
+        node.name = self.unique(name)
+        self.origins[node.name] = self.origin(old)
+        self.nodes[node.name] = self.nodes.pop(old)
+        self._renamed[old] = node.name
+
+    def _queued_node(self, name: str) -> ir.Node:
+        return self.nodes[self._renamed.get(name, name)]
+
+    def divert(self, tensor: str, suffix: str) -> str:
+        """Have the producer of `tensor` write another name, for a queued node to read."""
+        self._diverted[tensor] = self.unique(tensor + suffix)
+        return self._diverted[tensor]
+
+    def rewire(self, node: ir.Node, index: int, tensor: str) -> None:
+        """Have an input of `node` read `tensor`, from the next commit on."""
+        self._rewired.append((name_of(node), index, tensor))
+
+    def commit(self) -> None:
+        """Apply the queued edits, and leave every graph sorted."""
+        replaced = self._create_outputs()
+        for proto in self.queue:
+            beside = self._anchors.get(proto.name)
+            anchor = self._queued_node(beside) if beside else None
+            node = ir.Node(
+                proto.domain,
+                proto.op_type,
+                [self.value(name) if name else None for name in proto.input],
+                [ir.serde.deserialize_attribute(attribute) for attribute in proto.attribute],
+                outputs=[self.values[name] if name else ir.Value(name="") for name in proto.output],
+                name=proto.name or self.unique(proto.op_type),
+            )
+            graph = anchor.graph if anchor is not None else self.model.graph
+            assert graph is not None
+            if anchor is not None:
+                graph.insert_before(anchor, node)
+            else:
+                graph.append(node)
+            self.nodes[name_of(node)] = node
+            if proto.domain:
+                self.model.opset_imports.setdefault(proto.domain, 1)
+        for name, index, tensor in self._rewired:
+            node = self._queued_node(name)
+            node.resize_inputs(max(len(node.inputs), index + 1))
+            node.replace_input_with(index, self.value(tensor) if tensor else None)
+        for node in replaced:
+            self.remove(node)
+        if self.queue:
+            self.model.graph.sort()
+        for pending in (self.queue, self._anchors, self._renamed, self._diverted, self._rewired):
+            pending.clear()
+        self._anchor = ""
+
+    def _create_outputs(self) -> list[ir.Node]:
+        replaced: dict[ir.Node, None] = {}
+        for name in (name for proto in self.queue for name in proto.output if name):
+            new, old = ir.Value(name=name), self.values.get(name)
+            self.values[name] = new
+            if old is None:
+                continue
+            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+            new.metadata_props.update(old.metadata_props)
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            if name in self._diverted:
+                old.name, old.type = self._diverted[name], None
+                self.values[self._diverted[name]] = old
+            elif (producer := old.producer()) is not None:
+                replaced[producer] = None
+            elif old.graph is not None:
+                old.graph.initializers.pop(name)
+        return list(replaced)
+
+    def prune(self) -> None:
+        """Remove the nodes and constants that no output depends on."""
+        RemoveUnusedNodesPass()(self.model)
+        self.attach(self.model)
+
+    def remove(self, node: ir.Node) -> None:
+        """Remove, at once, a node whose outputs nothing reads."""
+        assert node.graph is not None
+        node.graph.remove(node, safe=True)
+        self.nodes.pop(name_of(node), None)
+        for output in node.outputs:
+            if self.values.get(name_of(output)) is output:
+                del self.values[name_of(output)]
+
+
+def attributes_of(node: ir.Node, *omit: str) -> dict[str, Any]:
+    """A node's attributes, as keyword arguments for `GraphEditor.write`."""
+    return {name: attr.value for name, attr in node.attributes.items() if name not in omit}

@@ -1,0 +1,38 @@
+"""Take onnxruntime's FusedConv apart again."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.graph.editor import GraphEditor, attributes_of
+from nc_onnx.graph.values import input_at, name_of
+
+
+def split_fused_conv(editor: GraphEditor, node: ir.Node) -> None:
+    """Make `node` a plain Conv of the same name, and queue its sum and activation after it."""
+    output, addend = name_of(node.outputs[0]), name_of(input_at(node, 3))
+    attributes = attributes_of(node)
+    activation = attributes.get("activation", "Identity")
+    parameters = list(attributes.get("activation_params", ()))
+    editor.beside(node)
+    result = editor.divert(output, "_conv")
+    if addend:
+        result = editor.add("Add", [result, addend], f"{output}_sum")
+    if activation == "Clip" and editor.model.opset_imports[""] >= 11:
+        bounds = [editor.constant(f"{output}_bound", np.float32(bound)) for bound in parameters]
+        editor.write("Clip", [result, *bounds], [output])
+    else:
+        names = ("min", "max") if activation == "Clip" else ("alpha", "beta")
+        editor.write(activation, [result], [output], **dict(zip(names, parameters, strict=False)))
+    node.domain, node.op_type = "", "Conv"
+    node.resize_inputs(min(len(node.inputs), 3))
+    for name in ("activation", "activation_params"):
+        node.attributes.pop(name, None)
+
+
+def split_fused_convs(editor: GraphEditor) -> None:
+    for node in list(editor.nodes.values()):
+        if (node.domain, node.op_type) == ("com.microsoft", "FusedConv"):
+            split_fused_conv(editor, node)
+    editor.commit()

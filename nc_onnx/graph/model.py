@@ -1,0 +1,140 @@
+"""ONNXModel, the wrapper that ONNXRTAugment and Quantizer work on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from nc_onnx.errors import ModelError, suggest
+from nc_onnx.graph.loading import ModelSource, load_model
+from nc_onnx.graph.saving import check_output_path, save_model, to_proto
+
+
+class ONNXModel:
+    """A model that can be edited as a ModelProto (`model`) or as onnx-ir (`ir_model`).
+
+    Reading either attribute brings that form up to date and makes it the one to edit. A
+    ModelProto or `onnx_ir.Model` given to the constructor is edited in place; a file never is.
+    """
+
+    def __init__(self, model: ModelSource | ONNXModel) -> None:
+        source = model.model if isinstance(model, ONNXModel) else model
+        is_path = isinstance(source, str | os.PathLike)
+        self.model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        #: How the model was quantized, if an adaptor did it.
+        self.q_config: Any = None
+        self._proto = source if isinstance(source, onnx.ModelProto) else None
+        self._graph = source if isinstance(source, ir.Model) else None
+        if self._proto is None and self._graph is None:
+            self._graph = load_model(source)
+        self._origin = self._graph if is_path else None
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        if self._graph is not None:
+            current = to_proto(self._graph)
+            if self._proto is None:
+                self._proto = current
+            else:
+                self._proto.CopyFrom(current)
+            self._graph = None
+        assert self._proto is not None
+        return self._proto
+
+    @model.setter
+    def model(self, model: onnx.ModelProto) -> None:
+        self._proto, self._graph = model, None
+
+    @property
+    def ir_model(self) -> ir.Model:
+        if self._graph is None:
+            self._graph = load_model(self.model, check_weights=False)
+        return self._graph
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model atomically, with external data if it needs any."""
+        graph = self._graph or load_model(self.model, check_weights=False)
+        check_output_path(path, self._origin or graph)
+        save_model(graph, path)
+
+    def graph(self) -> onnx.GraphProto:
+        return self.model.graph
+
+    def nodes(self) -> Any:
+        return self.graph().node
+
+    def initializer(self) -> Any:
+        return self.graph().initializer
+
+    def opset_import(self) -> Any:
+        return self.model.opset_import
+
+    def input(self) -> list[str]:
+        return [value.name for value in self.graph().input]
+
+    def output(self) -> list[str]:
+        return [value.name for value in self.graph().output]
+
+    def get_node(self, name: str) -> onnx.NodeProto | None:
+        return next((node for node in self.nodes() if node.name == name), None)
+
+    def get_initializer(self, name: str) -> onnx.TensorProto | None:
+        return next((tensor for tensor in self.initializer() if tensor.name == name), None)
+
+    @property
+    def input_name_to_nodes(self) -> dict[str, list[onnx.NodeProto]]:
+        readers: dict[str, list[onnx.NodeProto]] = {}
+        for node in self.nodes():
+            for name in filter(None, node.input):
+                readers.setdefault(name, []).append(node)
+        return readers
+
+    @property
+    def output_name_to_node(self) -> dict[str, onnx.NodeProto]:
+        return {name: node for node in self.nodes() for name in node.output if name}
+
+    def get_children(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        written = set(filter(None, node.output))
+        return [other for other in self.nodes() if written.intersection(other.input)]
+
+    def get_parents(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        producers = self.output_name_to_node
+        return [producers[name] for name in node.input if name in producers]
+
+    def add_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        self.graph().node.extend(nodes)
+
+    def add_node(self, node: onnx.NodeProto) -> None:
+        self.add_nodes([node])
+
+    def remove_node(self, node: onnx.NodeProto) -> None:
+        self.graph().node.remove(node)
+
+    def add_initializer(self, tensor: onnx.TensorProto) -> None:
+        if self.get_initializer(tensor.name) is None:
+            self.graph().initializer.append(tensor)
+
+    def remove_initializer(self, tensor: onnx.TensorProto) -> None:
+        self.graph().initializer.remove(tensor)
+
+    def set_initializer(self, name: str, array: ArrayLike) -> None:
+        """Replace an initializer's values. Its type stays."""
+        tensor = self.get_initializer(name)
+        if tensor is None:
+            hint = suggest(name, [other.name for other in self.initializer()])
+            raise ModelError(f"The model has no initializer {name!r}. {hint}")
+        values = np.asarray(array, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+        tensor.CopyFrom(onnx.numpy_helper.from_array(values, name))
+
+    def topological_sort(self) -> None:
+        self.ir_model.graph.sort()
+
+    def remove_unused_constant(self) -> None:
+        RemoveUnusedNodesPass()(self.ir_model)

@@ -1,0 +1,71 @@
+"""Cut a runnable piece out of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.graph.values import name_of, reads
+
+
+def upstream(
+    values: Iterable[ir.Value], known: Container[str]
+) -> tuple[list[ir.Node], list[ir.Value]]:
+    """The nodes, sorted, that compute `values` from the `known` tensors, and what they start at."""
+    nodes: dict[ir.Node, None] = {}
+    sources: dict[ir.Value, None] = {}
+    stack: list[ir.Value | ir.Node] = [*reversed(list(values))]
+    entered: set[ir.Node] = set()
+    while stack:
+        item = stack.pop()
+        if isinstance(item, ir.Node):
+            nodes[item] = None
+        elif name_of(item) in known or (producer := item.producer()) is None:
+            sources[item] = None
+        elif producer not in entered:
+            entered.add(producer)
+            stack.append(producer)
+            stack.extend(reversed(reads(producer)))
+    return list(nodes), list(sources)
+
+
+def extract(model: ir.Model, outputs: list[ir.Value], feed: Mapping[str, Any]) -> ir.Model:
+    """A model, sharing its weights, that computes `outputs` from the tensors in `feed`."""
+    nodes, sources = upstream(outputs, feed)
+    recomputed = {output for node in nodes for output in node.outputs}
+    view = ir.GraphView(
+        [value for value in sources if not value.is_initializer() and value not in recomputed],
+        outputs,
+        nodes=nodes,
+        initializers=[value for value in sources if value.is_initializer()],
+        opset_imports=dict(model.opset_imports),
+        name="piece",
+    )
+    graph = view.clone()
+    for value in graph.inputs:
+        given = feed.get(name_of(value))
+        if isinstance(given, np.ndarray) and not isinstance(value.type, ir.OptionalType):
+            is_text = given.dtype.kind in "OUS"
+            dtype = ir.DataType.STRING if is_text else ir.DataType.from_numpy(given.dtype)
+            value.type = ir.TensorType(dtype)
+            # Inferred dimensions are not always true, but the rank is what fusions need.
+            if value.shape is not None:
+                value.shape = ir.Shape([None] * given.ndim) if value.shape.rank() else None
+        elif isinstance(given, list) and given and value.type is None:
+            value.type = ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(given[0].dtype)))
+    functions = list(model.functions.values())
+    piece = ir.Model(graph, ir_version=max(model.ir_version, 4), functions=functions)
+    piece.meta.update(model.meta)
+    return piece
+
+
+def constant_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes of a sorted graph that depend on initializers alone."""
+    constant: set[ir.Node] = set()
+    for node in graph:
+        if all(value.is_initializer() or value.producer() in constant for value in reads(node)):
+            constant.add(node)
+    return constant

@@ -1,0 +1,71 @@
+"""Small questions about nodes and values."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.numerics.grid import Array
+
+
+def name_of(item: ir.Node | ir.Value | None) -> str:
+    """The name, or "" for an omitted input."""
+    return (item.name or "") if item is not None else ""
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether the node is one of these standard operators."""
+    return node is not None and not node.domain and node.op_type in op_types
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def array_of(value: ir.Value | None) -> Array | None:
+    """A constant's data, or None for anything else."""
+    tensor = ir.convenience.get_const_tensor(value) if value is not None else None
+    return None if tensor is None else tensor.numpy()
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """The one node that reads `value`, if nothing else does, not even a graph's output."""
+    uses = value.uses()
+    if len(uses) != 1 or value.is_graph_output():
+        return None
+    return next(iter(uses)).node
+
+
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    """The bodies of an If, Loop, Scan or other operator that has any."""
+    graphs: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            graphs.append(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            graphs.extend(attribute.as_graphs())
+    return graphs
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the outer values that its bodies capture."""
+    values = [value for value in node.inputs if value is not None]
+    for body in subgraphs_of(node):
+        inner = [*(value for child in body for value in reads(child)), *body.outputs]
+        values.extend(value for value in inner if value.graph is not body)
+    return list(dict.fromkeys(values))
+
+
+def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
+    """The interval that a Relu or Clip keeps, or None if a bound is only known at run time."""
+    if is_op(node, "Relu"):
+        return 0.0, np.inf
+    if not is_op(node, "Clip"):
+        return None
+    bounds = [node.attributes.get_float("min", -np.inf), node.attributes.get_float("max", np.inf)]
+    for index in (0, 1):
+        if (value := input_at(node, index + 1)) is not None:
+            if (bound := array_of(value)) is None:
+                return None
+            bounds[index] = float(bound.item())
+    return bounds[0], bounds[1]

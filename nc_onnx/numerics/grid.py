@@ -1,0 +1,103 @@
+"""Integer levels, and the scale and zero point that map a real range onto them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nc_onnx.config.enums import PowerOfTwo, QuantType
+
+Array = NDArray[Any]
+
+# Two scales multiplied (a bias's) must still be a normal float32.
+_SMALLEST_SCALE = 2.0**-60
+#: What PowerOfTwo.MinMSE tries, as multiples of the power of two that never clips.
+POWER_OF_TWO_FACTORS = (1.0, 0.5, 0.25, 0.125, 0.0625)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The levels that values are rounded to.
+
+    `reduced` halves the span of an 8-bit type, so that uint8 x int8 pair sums fit 16 bits.
+    """
+
+    dtype: QuantType = QuantType.QUInt8
+    symmetric: bool = False
+    reduced: bool = False
+    power_of_two: PowerOfTwo = PowerOfTwo.Off
+    #: The number of steps between the lowest and highest level, where the type's is not wanted.
+    steps: int | None = None
+
+    @property
+    def type_limits(self) -> tuple[int, int]:
+        """Where QuantizeLinear saturates."""
+        count = 1 << self.dtype.bits
+        return (-count // 2, count // 2 - 1) if self.dtype.signed else (0, count - 1)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The lowest and highest level in use."""
+        low, high = self.type_limits
+        if self.steps is not None:
+            first = -((self.steps + 1) // 2) if self.dtype.signed else 0
+            return first, first + self.steps
+        if self.dtype.signed and self.symmetric and self.dtype.bits >= 8:
+            return (-64, 64) if self.reduced else (-high, high)
+        return (low // 2, high // 2) if self.reduced else (low, high)
+
+    @property
+    def span(self) -> int:
+        return self.limits[1] - self.limits[0]
+
+    @property
+    def storage(self) -> np.dtype[Any]:
+        """The numpy type that holds one level per element."""
+        return np.dtype(QuantType.of(max(self.dtype.bits, 8), self.dtype.signed).value)
+
+    def fit(self, low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
+        """Scales and zero points that cover each range, extended to include zero."""
+        low = np.minimum(np.asarray(low, np.float64), 0.0)
+        high = np.maximum(np.asarray(high, np.float64), 0.0)
+        width = 2 * np.maximum(high, -low) if self.symmetric else high - low
+        scale = np.where(width > 0, np.maximum(width / self.span, _SMALLEST_SCALE), 1.0)
+        if self.power_of_two is not PowerOfTwo.Off:
+            scale = np.exp2(np.ceil(np.log2(scale) - 1e-9))
+        first, last = self.limits
+        if self.symmetric:
+            zero_point = np.full(scale.shape, (first + last + 1) // 2)
+        else:
+            zero_point = np.where(width > 0, np.clip(np.rint(first - low / scale), first, last), 0)
+        return scale.astype(np.float32), zero_point.astype(self.storage)
+
+    def round(self, values: Array, scale: ArrayLike, zero_point: ArrayLike) -> Array:
+        """The nearest levels, still as floats. Ties go to even, and overflow saturates."""
+        levels: Array = np.asarray(np.divide(values, scale, dtype=np.float32))
+        np.rint(levels, out=levels)
+        levels += zero_point
+        return np.clip(levels, *self.limits, out=levels)
+
+
+@dataclass(frozen=True)
+class TensorScale:
+    """How one activation is quantized."""
+
+    grid: Grid
+    scale: float
+    zero_point: int
+
+    @classmethod
+    def covering(cls, grid: Grid, low: float, high: float) -> TensorScale:
+        scale, zero_point = grid.fit(low, high)
+        return cls(grid, float(scale), int(zero_point))
+
+    def level(self, value: float) -> int:
+        """What QuantizeLinear makes of `value`."""
+        return int(np.clip(np.rint(value / self.scale) + self.zero_point, *self.grid.type_limits))
+
+    def saturates_within(self, low: float, high: float) -> bool:
+        """Whether quantizing clamps at least as tightly as Clip(low, high)."""
+        return (self.level(low), self.level(high)) == self.grid.type_limits

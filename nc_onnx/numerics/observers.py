@@ -1,0 +1,130 @@
+"""The built-in calibration methods: each picks the range to keep from a histogram."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from nc_onnx.config.enums import CalibrationMethod, PowerOfTwo
+from nc_onnx.errors import PluginError
+from nc_onnx.numerics.grid import POWER_OF_TWO_FACTORS, Array, Grid
+from nc_onnx.numerics.summaries import Histogram, Range
+from nc_onnx.registry import observers, register_observer
+
+_SHRINK = np.geomspace(1.0, 1 / 64, 97)
+_ENTROPY_CANDIDATES = 48
+_ENTROPY_BINS_PER_LEVEL = 8
+# On few samples KL divergence is noise that favours deep cuts, so no more than this is clipped.
+_ENTROPY_KEEPS_PERCENT = 99.97
+
+
+@register_observer("minmax")
+def minmax(histogram: Range, grid: Grid) -> tuple[float, float]:
+    """Everything that was seen."""
+    return histogram.low, histogram.high
+
+
+@register_observer("percentile")
+def percentile(histogram: Histogram, grid: Grid, percent: float = 99.999) -> tuple[float, float]:
+    """All but the outermost `100 - percent` percent at each end."""
+    return histogram.percentile(100 - percent), histogram.percentile(percent)
+
+
+def _squared_error(histogram: Histogram, grid: Grid) -> Callable[[Array, Array], Array]:
+    """A function from candidate ranges to their summed rounding and clipping error."""
+    left, right, counts = histogram.intervals()
+    centres = (left + right) / 2
+    centres, counts = centres[centres != 0], counts[centres != 0]  # zero is always exact
+    moments = [np.concatenate([[0.0], np.cumsum(counts * centres**power)]) for power in range(3)]
+
+    def error(low: Array, high: Array) -> Array:
+        scale, zero_point = (part.astype(np.float64) for part in grid.fit(low, high))
+        first, last = ((limit - zero_point) * scale for limit in grid.limits)
+        start, end = np.searchsorted(centres, first), np.searchsorted(centres, last)
+        n, total, squares = (moment[start] for moment in moments)
+        below = squares - 2 * first * total + first**2 * n
+        n, total, squares = (moment[-1] - moment[end] for moment in moments)
+        above = squares - 2 * last * total + last**2 * n
+        result: Array = below + above + (moments[0][end] - moments[0][start]) * scale**2 / 12
+        return result
+
+    return error
+
+
+@register_observer("mse")
+def mse(histogram: Histogram, grid: Grid) -> tuple[float, float]:
+    """The range with the least squared error."""
+    lows = histogram.low * _SHRINK if histogram.low < 0 else np.zeros(1)
+    highs = histogram.high * _SHRINK if histogram.high > 0 else np.zeros(1)
+    low, high = (axis.ravel() for axis in np.meshgrid(lows, highs))
+    best = np.argmin(_squared_error(histogram, grid)(low, high))
+    return float(low[best]), float(high[best])
+
+
+@register_observer("entropy")
+def entropy(histogram: Histogram, grid: Grid) -> tuple[float, float]:
+    """The range whose quantized distribution has the least KL divergence from the original."""
+    low, high = min(histogram.low, 0.0), max(histogram.high, 0.0)
+    peak = max(high, -low)
+    tightest = max(map(abs, percentile(histogram, grid, _ENTROPY_KEEPS_PERCENT)))
+    if not 0 < tightest < peak:
+        return low, high
+    thresholds = np.geomspace(peak, tightest, _ENTROPY_CANDIDATES)
+    lows, highs = np.maximum(low, -thresholds), np.minimum(high, thresholds)
+    # The reference must be as fine for every candidate, or wide ranges would hide their loss.
+    level_count = min(grid.span, 255)
+    core = np.linspace(lows[-1], highs[-1], level_count * _ENTROPY_BINS_PER_LEVEL + 1)
+    edges = np.unique(np.concatenate([core, lows, highs]))
+    below = histogram.count_below(edges)
+    divergences = [
+        _divergence(edges, below, start, end, level_count)
+        for start, end in zip(lows, highs, strict=True)
+    ]
+    best = int(np.argmin(divergences))
+    return float(lows[best]), float(highs[best])
+
+
+def _divergence(edges: Array, below: Array, low: float, high: float, level_count: int) -> float:
+    kept = (edges >= low) & (edges <= high)
+    inside = below[kept]
+    levels = np.linspace(low, high, level_count + 1)
+    smoothed = np.diff(np.interp(edges[kept], levels, np.interp(levels, edges, below)))
+    reference = np.diff(inside)
+    reference[0] += inside[0] - below[0]
+    reference[-1] += below[-1] - inside[-1]
+    occupied = reference > 0
+    if not occupied.any() or smoothed.sum() <= 0:
+        return np.inf
+    p, q = reference[occupied] / reference.sum(), smoothed[occupied] / smoothed.sum()
+    return float(np.sum(p * np.log(p / np.maximum(q, 1e-12))))
+
+
+@dataclass(frozen=True)
+class ActivationSpec:
+    """A grid, and the observer that chooses the range to put on it."""
+
+    grid: Grid = Grid()  # noqa: RUF009  (frozen, so safe to share)
+    method: str = CalibrationMethod.MinMax
+    percentile: float | None = None
+
+    @property
+    def needs_histogram(self) -> bool:
+        searches = self.grid.power_of_two is PowerOfTwo.MinMSE
+        return searches or observers[observers.find(self.method)] is not minmax
+
+    def choose(self, summary: Range) -> tuple[float, float]:
+        """The range to keep of a tensor with this summary."""
+        options = () if self.percentile is None else (self.percentile,)
+        low, high = observers[observers.find(self.method)](summary, self.grid, *options)
+        if not Range(low, high).usable or low > high:
+            raise PluginError(
+                f"The observer {self.method!r} returned ({low}, {high}). "
+                "It must return a finite (low, high)."
+            )
+        if self.grid.power_of_two is PowerOfTwo.MinMSE and isinstance(summary, Histogram):
+            factors = np.array(POWER_OF_TWO_FACTORS)
+            errors = _squared_error(summary, self.grid)(low * factors, high * factors)
+            low, high = (end * factors[np.argmin(errors)] for end in (low, high))
+        return float(low), float(high)

@@ -1,0 +1,127 @@
+"""Streaming summaries of a tensor. Their size does not depend on how much they have seen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nc_onnx.numerics.grid import Array
+
+_BIN_COUNT = 1 << 16
+_CHUNK = 1 << 18
+
+
+@dataclass
+class Range:
+    """The smallest and largest value."""
+
+    low: float = np.inf
+    high: float = -np.inf
+
+    def update(self, values: Array) -> None:
+        self.low = float(np.minimum(self.low, values.min()))
+        self.high = float(np.maximum(self.high, values.max()))
+
+    @property
+    def usable(self) -> bool:
+        """False if nothing was seen, or a NaN or an infinity was."""
+        return bool(np.isfinite(self.low) and np.isfinite(self.high))
+
+
+@dataclass(eq=False)
+class Histogram(Range):
+    """Counts by the top 16 bits of each float32.
+
+    Every bin is under 0.8% of its value wide, so an outlier costs no resolution, nothing is ever
+    re-binned, and the order of the samples does not matter. Only occupied bins are kept.
+    """
+
+    bins: Array = field(default_factory=lambda: np.zeros(0, np.uint16))
+    counts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    def update(self, values: Array) -> None:
+        super().update(values)
+        top_bits = np.ascontiguousarray(values, "<f4").reshape(-1).view("<u2")[1::2]
+        dense = np.bincount(top_bits[:_CHUNK], minlength=_BIN_COUNT)
+        for start in range(_CHUNK, len(top_bits), _CHUNK):
+            dense += np.bincount(top_bits[start : start + _CHUNK], minlength=_BIN_COUNT)
+        dense[self.bins] += self.counts
+        self.bins = np.flatnonzero(dense > 0).astype(np.uint16)
+        self.counts = dense[self.bins]
+
+    def intervals(self) -> tuple[Array, Array, Array]:
+        """The left edges, right edges and counts of the bins, in ascending order."""
+        inner = self.bins.astype(np.uint32) << 16
+        outer = np.where(self.bins & 0x7FFF, inner | 0xFFFF, inner).astype(np.uint32)
+        edges = np.stack([inner.view(np.float32), outer.view(np.float32)]).astype(np.float64)
+        left, right = np.clip(np.sort(edges, axis=0), self.low, self.high)
+        order = np.argsort(left, kind="stable")
+        return left[order], right[order], self.counts[order]
+
+    def _cumulative(self, skip_zeros: bool = False) -> tuple[Array, Array]:
+        left, right, counts = self.intervals()
+        if skip_zeros:
+            counts = np.where((left == 0) & (right == 0), 0, counts)
+        total = np.cumsum(counts)
+        return np.stack([left, right], 1).ravel(), np.stack([total - counts, total], 1).ravel()
+
+    def percentile(self, percent: float) -> float:
+        """The value that `percent` of all values lie below."""
+        if percent <= 0 or percent >= 100:
+            return self.low if percent <= 0 else self.high
+        values, below = self._cumulative()
+        return float(np.interp(0.5 + (below[-1] - 1) * percent / 100, below, values))
+
+    def count_below(self, edges: Array) -> Array:
+        """How many values, exact zeros aside, lie below each edge."""
+        result: Array = np.interp(edges, *self._cumulative(skip_zeros=True))
+        return result
+
+
+@dataclass(eq=False)
+class ChannelSummary:
+    """Each channel's range and first two moments."""
+
+    axis: int
+    count: int = 0
+    low: Array = field(default_factory=lambda: np.zeros(0))
+    high: Array = field(default_factory=lambda: np.zeros(0))
+    total: Array = field(default_factory=lambda: np.zeros(0))
+    squares: Array = field(default_factory=lambda: np.zeros(0))
+
+    def update(self, values: Array) -> None:
+        axis = self.axis % values.ndim
+        channels = values.shape[axis]
+        view = values.reshape(int(np.prod(values.shape[:axis])), channels, -1)
+        if not self.count:
+            self.low, self.high = np.full(channels, np.inf), np.full(channels, -np.inf)
+            self.total, self.squares = np.zeros(channels), np.zeros(channels)
+        self.count += view.size // channels
+        self.low = np.minimum(self.low, view.min(axis=(0, 2)))
+        self.high = np.maximum(self.high, view.max(axis=(0, 2)))
+        with np.errstate(all="ignore"):
+            self.total += np.einsum("ncs->c", view)
+            self.squares += np.einsum("ncs,ncs->c", view, view)
+
+    @property
+    def usable(self) -> bool:
+        return self.count > 0 and bool(np.isfinite(self.squares).all())
+
+    @property
+    def peak(self) -> Array:
+        result: Array = np.maximum(self.high, -self.low)
+        return result
+
+    @property
+    def mean(self) -> Array:
+        return self.total / self.count
+
+    @property
+    def mean_square(self) -> Array:
+        return self.squares / self.count
+
+    def scaled(self, factors: Array) -> ChannelSummary:
+        """The summary of the same tensor with each channel multiplied by a positive factor."""
+        low, high, total = (part * factors for part in (self.low, self.high, self.total))
+        return ChannelSummary(self.axis, self.count, low, high, total, self.squares * factors**2)

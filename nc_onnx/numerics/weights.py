@@ -1,0 +1,160 @@
+"""Round a weight matrix, one row per output channel, to a grid."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nc_onnx.config.enums import PowerOfTwo
+from nc_onnx.numerics.grid import POWER_OF_TWO_FACTORS, Array, Grid
+
+# Temporaries of this many elements stay in the processor's cache.
+_CHUNK = 1 << 18
+_CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """A grid, and what shares a scale: the tensor, a row, or `group_size` columns of a row."""
+
+    grid: Grid
+    per_channel: bool = True
+    group_size: int | None = None
+
+    def group_width(self, columns: int) -> int:
+        return min(self.group_size or columns, columns) if self.per_channel else columns
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """Levels of shape [rows, columns], with scales and zero points of shape [rows or 1, groups]."""
+
+    spec: WeightSpec
+    levels: Array
+    scale: Array
+    zero_point: Array
+
+    def per_element(self, parameter: Array) -> Array:
+        """A scale or zero point, repeated so that it broadcasts against the levels."""
+        if parameter.shape[1] == 1:
+            return parameter
+        columns = self.levels.shape[1]
+        return np.repeat(parameter, self.spec.group_width(columns), axis=1)[:, :columns]
+
+    def dequantize(self) -> Array:
+        centred = self.levels.astype(np.float32) - self.per_element(self.zero_point)
+        result: Array = centred * self.per_element(self.scale)
+        return result
+
+    def with_smallest_scale(self, matrix: Array, smallest: Array) -> QuantizedWeight:
+        """This weight with every row's scale at least `smallest`; changed rows are re-rounded."""
+        floor = smallest.reshape(-1, 1) if len(self.scale) > 1 else smallest.max()
+        if np.all(self.scale >= floor):
+            return self
+        if self.spec.grid.power_of_two is not PowerOfTwo.Off:
+            floor = np.exp2(np.ceil(np.log2(np.maximum(floor, 1e-38))))
+        scale = np.maximum(self.scale, floor).astype(np.float32)
+        widened = round_weight(matrix, self.spec, (scale, self.zero_point))
+        changed = (scale != self.scale).any(axis=1, keepdims=True)
+        return replace(widened, levels=np.where(changed, widened.levels, self.levels))
+
+
+def split_groups(matrix: Array, width: int) -> Array:
+    """[rows, groups, width], the last group padded with zeros."""
+    padding = -matrix.shape[1] % width
+    padded = np.pad(matrix, ((0, 0), (0, padding))) if padding else matrix
+    return padded.reshape(len(matrix), -1, width)
+
+
+def _row_chunks(matrix: Array) -> list[slice]:
+    # Enough rows that a transposed view is still read in long runs.
+    step = max(_CHUNK // matrix.shape[1], 128)
+    return [slice(start, start + step) for start in range(0, len(matrix), step)]
+
+
+def fit_scales(
+    matrix: Array, spec: WeightSpec, importance: Array | None = None
+) -> tuple[Array, Array]:
+    """Scales and zero points for `matrix`.
+
+    They cover each group's whole range. Given `importance`, one weight per column, they clip
+    the range wherever that lowers the weighted squared error.
+    """
+    grid = spec.grid
+    if importance is None and grid.power_of_two is PowerOfTwo.MinMSE:
+        importance = np.ones(matrix.shape[1], np.float32)
+    width = spec.group_width(matrix.shape[1])
+    weights = None if importance is None else split_groups(importance[None], width)[0]
+    if not spec.per_channel:
+        return _fit_groups(matrix[:, None, :], grid, weights, pooled=True)
+    fitted = [
+        _fit_groups(split_groups(matrix[rows], width), grid, weights, pooled=False)
+        for rows in _row_chunks(matrix)
+    ]
+    scale, zero_point = (np.concatenate(part) for part in zip(*fitted, strict=True))
+    if scale.shape[1] == 1 and (unit := np.flatnonzero(scale == 1)).size:
+        # A scale of 1 on an all-zero row would round that row's int32 bias far too coarsely.
+        dead = unit[~matrix[unit].any(axis=1)]
+        if len(dead) < len(scale):
+            scale[dead] = np.delete(scale, dead).max()
+    return scale, zero_point
+
+
+def _fit_groups(
+    groups: Array, grid: Grid, importance: Array | None, pooled: bool
+) -> tuple[Array, Array]:
+    if not pooled and groups.shape[2] <= 64 and groups.strides[2] < groups.strides[0]:
+        groups = np.asfortranarray(groups)  # numpy reduces a short contiguous axis slowly
+    low, high = groups.min(axis=2), groups.max(axis=2)
+    if pooled:
+        low, high = low.min(keepdims=True), high.max(keepdims=True)
+    best_scale, best_zero = grid.fit(low, high)
+    if importance is None:
+        return best_scale, best_zero
+    least = np.full(low.shape, np.inf)
+    importance = importance.astype(np.float32)
+    ratios = _CLIP_RATIOS if grid.power_of_two is PowerOfTwo.Off else POWER_OF_TWO_FACTORS
+    for ratio in ratios:
+        scale, zero = grid.fit(low * ratio, high * ratio)
+        error = grid.round(groups, scale[..., None], zero[..., None])
+        error -= zero[..., None]
+        error *= scale[..., None]
+        error -= groups
+        error *= error
+        total = np.einsum("rgw,gw->rg", error, importance)
+        total = total.sum(keepdims=True) if pooled else total
+        better = total < least
+        if not better.any():
+            break
+        least = np.where(better, total, least)
+        best_scale = np.where(better, scale, best_scale)
+        best_zero = np.where(better, zero, best_zero)
+    return best_scale, best_zero
+
+
+def round_weight(
+    matrix: Array, spec: WeightSpec, scales: tuple[Array, Array] | None = None
+) -> QuantizedWeight:
+    """Round each weight to its nearest level, on the given scales or else fitted ones."""
+    scale, zero_point = scales or fit_scales(matrix, spec)
+    columns = matrix.shape[1]
+    levels = np.empty_like(matrix, spec.grid.storage)
+    for rows in _row_chunks(matrix):
+        shared = rows if len(scale) > 1 else slice(None)
+        groups = split_groups(matrix[rows], spec.group_width(columns))
+        rounded = spec.grid.round(groups, scale[shared, :, None], zero_point[shared, :, None])
+        levels[rows] = rounded.astype(levels.dtype).reshape(len(groups), -1)[:, :columns]
+    return QuantizedWeight(spec, levels, scale, zero_point)
+
+
+def pack_bits(levels: Array, bits: int) -> Array:
+    """Pack unsigned levels along the last axis, the first of each byte in its low bits."""
+    per_byte = 8 // bits
+    padding = -levels.shape[-1] % per_byte
+    if padding:
+        levels = np.pad(levels, [(0, 0)] * (levels.ndim - 1) + [(0, padding)])
+    packed: Array = levels[..., ::per_byte]
+    for position in range(1, per_byte):
+        packed = packed | levels[..., position::per_byte] * np.uint8(1 << bits * position)
+    return np.ascontiguousarray(packed)

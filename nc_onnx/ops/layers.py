@@ -1,0 +1,201 @@
+"""A node together with one of its constant weights, seen as a matrix of output channels."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.graph.values import array_of, input_at, is_op, name_of, sole_consumer
+from nc_onnx.numerics.grid import Array
+from nc_onnx.ops.table import operator_of
+
+# Narrower Gather tables hold coordinates, such as anchor boxes, and not embeddings.
+_SMALLEST_EMBEDDING = 8
+
+
+class LayerKind(Enum):
+    CONV = auto()
+    LINEAR = auto()  # activations times a 2-D weight on the right: MatMul or Gemm
+    TABLE = auto()  # an embedding table
+    OTHER = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Input `index` of `node`, which is the initializer `source` or its 2-D Transpose."""
+
+    node: ir.Node
+    index: int
+    source: ir.Value
+    transposed: bool
+    #: A channel axis that overrides the operator table's.
+    axis: int | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's shape as the node sees it."""
+        assert self.source.const_value is not None
+        stored = tuple(self.source.const_value.shape.numpy())
+        return stored[::-1] if self.transposed else stored
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The axes of `shape` that index output channels. A vector has none."""
+        rank = len(self.shape)
+        if self.axis is not None:
+            return (self.axis % rank,)
+        axes = operator_of(self.node).channel_axes(self.node, self.index)
+        return tuple(axis % rank for axis in axes) if rank > 1 else ()
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The permutation that brings the channel axes to the front."""
+        return (*self.axes, *(axis for axis in range(len(self.shape)) if axis not in self.axes))
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    @property
+    def columns(self) -> int:
+        return self.size // self.rows
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def key(self) -> tuple[str, tuple[int, ...]]:
+        """Equal for layers with the same matrix, such as a tied embedding and output layer."""
+        axes = tuple(1 - axis for axis in self.axes) if self.transposed else self.axes
+        return name_of(self.source), axes
+
+    @property
+    def kind(self) -> LayerKind:
+        op_type = self.node.op_type
+        if op_type == "Conv":
+            return LayerKind.CONV
+        if op_type in ("MatMul", "Gemm") and self.index == 1 and len(self.shape) == 2:
+            return LayerKind.LINEAR
+        return LayerKind.TABLE if op_type == "Gather" else LayerKind.OTHER
+
+    @property
+    def groups(self) -> int:
+        return self.node.attributes.get_int("group", 1) if self.kind is LayerKind.CONV else 1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.groups == self.rows and self.shape[1] == 1
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the weight is both an embedding table and another operator's matrix."""
+        readers = {consumer.op_type for consumer in self.source.consumers()}
+        return "Gather" in readers and len(readers) > 1
+
+    @property
+    def in_subgraph(self) -> bool:
+        return self.node.graph is not None and not self.node.graph.opset_imports
+
+    @property
+    def input(self) -> ir.Value:
+        """The activation that the weight is applied to; for a table, the indices."""
+        value = self.node.inputs[0 if self.index else 1]
+        assert value is not None
+        return value
+
+    @property
+    def input_axis(self) -> int:
+        """The axis of `input` that holds its channels."""
+        if self.kind is LayerKind.CONV:
+            return 1
+        return 0 if self.node.attributes.get_int("transA", 0) else -1
+
+    @property
+    def bias_slot(self) -> tuple[ir.Node, int] | None:
+        """Where a constant per-channel bias enters: the node itself, or the Add after a MatMul."""
+        slot = None
+        if (index := operator_of(self.node).bias) is not None and self.index == 1:
+            slot = self.node, index
+        elif self.kind is LayerKind.LINEAR:
+            add = sole_consumer(self.node.outputs[0])
+            if add is not None and is_op(add, "Add"):
+                slot = add, int(add.inputs[0] is self.node.outputs[0])
+        bias = array_of(input_at(*slot)) if slot else None
+        return slot if bias is not None and bias.shape == (self.rows,) else None
+
+    @property
+    def bias(self) -> Array | None:
+        slot = self.bias_slot
+        return array_of(input_at(*slot)) if slot else None
+
+    @property
+    def output(self) -> ir.Value:
+        """The result, bias included."""
+        slot = self.bias_slot
+        return (slot[0] if slot else self.node).outputs[0]
+
+    def matrix(self) -> Array:
+        """The weight as [output channels, everything else]. Read-only, and a view if possible."""
+        stored = array_of(self.source)
+        assert stored is not None
+        weight = stored.T if self.transposed else stored
+        return weight.transpose(self.order).reshape(self.rows, -1)
+
+    def from_matrix(self, matrix: Array) -> Array:
+        """The inverse of `matrix`: the layout that the node reads."""
+        permuted = matrix.reshape([self.shape[axis] for axis in self.order])
+        return permuted.transpose(np.argsort(self.order))
+
+
+def layer_at(node: ir.Node, index: int) -> Layer | None:
+    """The layer for one input of a node, if that input is a float32 constant."""
+    value = input_at(node, index)
+    producer = value.producer() if value is not None else None
+    transposed = producer is not None and is_op(producer, "Transpose")
+    if producer is not None and transposed:
+        swaps = list(producer.attributes.get_ints("perm", [1, 0])) == [1, 0]
+        value = producer.inputs[0] if swaps else None
+    tensor = value.const_value if value is not None else None
+    if value is None or tensor is None or tensor.dtype != ir.DataType.FLOAT or not tensor.size:
+        return None
+    if transposed and len(tensor.shape) != 2:
+        return None
+    return Layer(node, index, value, transposed)
+
+
+def layers_of(node: ir.Node) -> list[Layer]:
+    """The node's quantizable weights. Most operators have one at most."""
+    operator = operator_of(node)
+    layers = [layer for index in operator.weights if (layer := layer_at(node, index))]
+    if node.op_type == "Gather":
+        return [layer for layer in layers if _is_embedding(layer)]
+    return layers[:1] if node.op_type in ("MatMul", "Gemm") else layers
+
+
+def find_layers(model: ir.Model) -> list[Layer]:
+    """Every layer of the model, subgraphs included, in graph order."""
+    return [layer for node in model.graph.all_nodes() for layer in layers_of(node)]
+
+
+def _is_embedding(layer: Layer) -> bool:
+    is_lookup = len(layer.shape) == 2 and layer.node.attributes.get_int("axis", 0) in (0, -2)
+    if not is_lookup or layer.columns < _SMALLEST_EMBEDDING:
+        return False
+    # Rotary sines and cosines are tables too. They only ever multiply activations.
+    value = layer.node.outputs[0]
+    while (mover := sole_consumer(value)) and is_op(mover, "Unsqueeze", "Reshape", "Transpose"):
+        value = mover.outputs[0]
+    readers = value.consumers()
+    return not readers or not all(
+        is_op(reader, "Mul") and all(array_of(operand) is None for operand in reader.inputs)
+        for reader in readers
+    )

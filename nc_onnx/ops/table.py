@@ -1,0 +1,205 @@
+"""One row per operator that can be quantized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import onnx_ir as ir
+
+MICROSOFT = "com.microsoft"
+
+
+class Role(Enum):
+    WEIGHTED = auto()  # multiplies by, or looks up in, a constant
+    ARITHMETIC = auto()  # its output needs a scale of its own
+    MOVER = auto()  # only selects or moves values, so its output shares the input's scale
+    CLAMP = auto()  # can vanish into the saturation of its producer's output
+
+
+def _always(node: ir.Node) -> bool:
+    return True
+
+
+def _never(node: ir.Node) -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Operator:
+    """How one operator type is quantized."""
+
+    op_type: str
+    role: Role
+    domain: str = ""
+    #: The inputs that carry activations. None means all of them.
+    activations: tuple[int, ...] | None = (0,)
+    #: How many leading outputs can be integers. None means all of them.
+    outputs: int | None = 1
+    weights: tuple[int, ...] = ()
+    #: The axes of a weight that index output channels, given the node and the weight's input index.
+    channel_axes: Callable[[ir.Node, int], tuple[int, ...]] = lambda node, index: (0,)
+    bias: int | None = None
+    #: The integer operator for fixed and for run-time activation scales. Movers need none.
+    static_form: str | None = None
+    dynamic_form: str | None = None
+    #: Whether the integer operators can express this particular node.
+    convertible: Callable[[ir.Node], bool] = _always
+    #: Whether onnxruntime's CPU provider runs the node on integers when Q/DQ surround it.
+    fuses: Callable[[ir.Node], bool] = _always
+
+
+def _has_input(node: ir.Node, *indices: int) -> bool:
+    return any(node.inputs[index] is not None for index in indices if index < len(node.inputs))
+
+
+def _gemm_axes(node: ir.Node, index: int) -> tuple[int, ...]:
+    transposed = bool(node.attributes.get_int("transB" if index else "transA", 0))
+    return (0,) if transposed == bool(index) else (1,)
+
+
+def _plain_attention(node: ir.Node) -> bool:
+    unsupported = {"qkv_hidden_sizes", "rotary_embedding_dim"} & set(node.attributes)
+    return _has_input(node, 2) and not _has_input(node, 5, 6) and not unsupported
+
+
+def _plain_embedding(node: ir.Node) -> bool:
+    return _has_input(node, 6) and not _has_input(node, 8) and len(node.outputs) == 2
+
+
+def _recurrent(op_type: str, dynamic_form: str | None = None) -> Operator:
+    return Operator(
+        op_type,
+        Role.WEIGHTED,
+        outputs=0,
+        weights=(1, 2),
+        channel_axes=lambda node, index: (0, 1),
+        dynamic_form=dynamic_form,
+        convertible=lambda node: not node.attributes.get_int("layout", 0),
+        fuses=_never,
+    )
+
+
+def _arithmetic(
+    op_type: str, activations: tuple[int, ...] | None, ok: Callable[[ir.Node], bool] = _always
+) -> Operator:
+    form = f"QLinear{op_type}"
+    return Operator(
+        op_type, Role.ARITHMETIC, "", activations, static_form=form, convertible=ok, fuses=ok
+    )
+
+
+_ROWS = [
+    Operator(
+        "Conv",
+        Role.WEIGHTED,
+        weights=(1,),
+        bias=2,
+        static_form="QLinearConv",
+        dynamic_form="ConvInteger",
+    ),
+    Operator(
+        "ConvTranspose",
+        Role.WEIGHTED,
+        weights=(1,),
+        channel_axes=lambda node, index: (1,),
+        fuses=_never,
+    ),
+    Operator(
+        "MatMul",
+        Role.WEIGHTED,
+        activations=(0, 1),
+        weights=(1, 0),
+        channel_axes=lambda node, index: (-1,) if index else (-2,),
+        static_form="QLinearMatMul",
+        dynamic_form="MatMulInteger",
+    ),
+    Operator(
+        "Gemm",
+        Role.WEIGHTED,
+        activations=(0, 1),
+        weights=(1, 0),
+        channel_axes=_gemm_axes,
+        bias=2,
+        static_form="QGemm",
+        dynamic_form="MatMulInteger",
+    ),
+    Operator(
+        "Attention",
+        Role.WEIGHTED,
+        MICROSOFT,
+        outputs=0,
+        weights=(1,),
+        channel_axes=lambda node, index: (1,),
+        static_form="QAttention",
+        dynamic_form="QAttention",
+        convertible=_plain_attention,
+        fuses=_never,
+    ),
+    Operator(
+        "EmbedLayerNormalization",
+        Role.WEIGHTED,
+        MICROSOFT,
+        activations=(),
+        outputs=0,
+        weights=(2, 3, 4),
+        static_form="QEmbedLayerNormalization",
+        dynamic_form="QEmbedLayerNormalization",
+        convertible=_plain_embedding,
+        fuses=_never,
+    ),
+    _recurrent("LSTM", "DynamicQuantizeLSTM"),
+    _recurrent("GRU"),
+    _recurrent("RNN"),
+    Operator("Gather", Role.MOVER, weights=(0,)),
+    *(_arithmetic(op_type, None) for op_type in ("Add", "Mul", "Concat")),
+    *(_arithmetic(name, (0,)) for name in ("Sigmoid", "LeakyRelu", "Softmax", "GlobalAveragePool")),
+    _arithmetic("AveragePool", (0,), lambda node: "dilations" not in node.attributes),
+    *(Operator(name, Role.MOVER) for name in ("Reshape", "Transpose", "Squeeze", "Unsqueeze")),
+    *(Operator(name, Role.MOVER) for name in ("Flatten", "MaxPool")),
+    Operator("Split", Role.MOVER, outputs=None),
+    Operator("ArgMax", Role.MOVER, outputs=0, fuses=_never),
+    Operator("Pad", Role.MOVER, fuses=_never),
+    Operator(
+        "Resize",
+        Role.MOVER,
+        convertible=lambda node: (
+            node.attributes.get_string("mode", "nearest") != "cubic"
+            and "extrapolation_value" not in node.attributes
+        ),
+        fuses=lambda node: node.attributes.get_string("mode", "nearest") == "nearest",
+    ),
+    *(Operator(name, Role.CLAMP) for name in ("Relu", "Clip")),
+]
+
+OPERATORS = {(row.domain, row.op_type): row for row in _ROWS}
+_UNLISTED = Operator("", Role.ARITHMETIC, activations=None, convertible=_never, fuses=_never)
+
+
+def operator_of(node: ir.Node) -> Operator:
+    """The node's row. An unlisted operator can be put between Q/DQ pairs, and no more."""
+    return OPERATORS.get((node.domain, node.op_type), _UNLISTED)
+
+
+def is_listed(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) in OPERATORS
+
+
+def _may_be_float(value: ir.Value | None) -> bool:
+    return value is not None and bool(value.name) and value.dtype in (None, ir.DataType.FLOAT)
+
+
+def activation_indices(node: ir.Node) -> list[int]:
+    """The inputs that carry float data, as opposed to shapes, axes and bounds."""
+    listed = operator_of(node).activations
+    return [
+        index
+        for index, value in enumerate(node.inputs)
+        if (listed is None or index in listed) and _may_be_float(value)
+    ]
+
+
+def data_outputs(node: ir.Node) -> list[ir.Value]:
+    """The outputs that can be quantized."""
+    return [value for value in node.outputs[: operator_of(node).outputs] if _may_be_float(value)]

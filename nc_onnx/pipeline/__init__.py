@@ -1,0 +1,1 @@
+"""quantize(): load, normalise, dispatch to the algorithms, write the plan, verify and save."""

@@ -1,0 +1,175 @@
+"""Run a config's algorithms, through `algos_mapping`, on a normalised model."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from nc_onnx.config import BaseConfig, ComposableConfig, WeightFormat
+from nc_onnx.errors import NothingToQuantizeError, PluginError
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.normalize import normalize
+from nc_onnx.graph.saving import to_proto
+from nc_onnx.ops.layers import LayerKind
+from nc_onnx.pipeline.context import Context
+from nc_onnx.pipeline.stages import Stage, StagedAlgorithm
+from nc_onnx.quantizer.placement import place_activations
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.quantizer import apply_plan
+from nc_onnx.registry import algos_mapping
+from nc_onnx.report.compare import weighted_nodes
+from nc_onnx.report.model import LayerReport
+from nc_onnx.runtime.data import CalibrationDataReader, Samples
+
+Job = tuple[Callable[..., Any], BaseConfig]
+
+
+@dataclass
+class Outcome:
+    """What ran, and what became of each layer. The model itself is the context's."""
+
+    recipe: BaseConfig
+    layers: list[LayerReport] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)
+
+
+def jobs_for(config: BaseConfig) -> list[Job]:
+    return [(algos_mapping[algos_mapping.find(part.name)], part) for part in config.parts]
+
+
+def dispatch(context: Context, jobs: list[Job]) -> Outcome:
+    """Plain functions run before or after all the staged algorithms, as they were written."""
+    jobs = _with_recipes_chosen(context, jobs)
+    context.configs = [config for _, config in jobs]
+    outcome = Outcome(ComposableConfig(context.configs), weighted_nodes(context.model))
+    staged = [(job[0], job[1]) for job in jobs if isinstance(job[0], StagedAlgorithm)]
+    before = list(itertools.takewhile(lambda job: not isinstance(job[0], StagedAlgorithm), jobs))
+    for function, config in before:
+        _run_function(context, function, config)
+    if staged:
+        if before:
+            normalize(context.model)
+        _run_stages(context, staged)
+        outcome.layers = [_describe(layer, context.plan) for layer in weighted_nodes(context.model)]
+        outcome.origins = apply_plan(context.model, context.plan)
+    for function, config in jobs[len(before) :]:
+        if not isinstance(function, StagedAlgorithm):
+            _run_function(context, function, config)
+    return outcome
+
+
+def _with_recipes_chosen(context: Context, jobs: list[Job]) -> list[Job]:
+    """Replace each recipe by its choice. A config that the user also wrote stays theirs."""
+    written = {config.name for _, config in jobs}
+    chosen: list[Job] = []
+    for algorithm, config in jobs:
+        if isinstance(algorithm, StagedAlgorithm) and Stage.RECIPE in algorithm.steps:
+            recipe = jobs_for(algorithm.steps[Stage.RECIPE].run(context, config))
+            recipe = [job for job in recipe if job[1].name not in written]
+            chosen.extend(_with_recipes_chosen(context, recipe))
+        else:
+            chosen.append((algorithm, config))
+    return chosen
+
+
+def _run_stages(context: Context, jobs: list[tuple[StagedAlgorithm, BaseConfig]]) -> None:
+    for algorithm, config in jobs:
+        context.resolve(config)  # a bad selector fails here, before any long work
+        for step in algorithm.steps.values():
+            if step.needs is not None:
+                context.calibrator.declare(step.needs(context, config))
+    by_priority = sorted(jobs, key=lambda job: -job[1].priority)
+    for stage in Stage:
+        for algorithm, config in jobs if stage is Stage.PLAN else by_priority:
+            if stage is not Stage.RECIPE and stage in algorithm.steps:
+                algorithm.steps[stage].run(context, config)
+        if stage is Stage.PLAN and any(stage in algorithm.steps for algorithm, _ in jobs):
+            _require_work(context)
+        if stage is Stage.ADJUST:
+            place_activations(context.model, context.plan, context.calibrator)
+            _keep_tied(context)
+
+
+def _require_work(context: Context) -> None:
+    if any(not e.optional and e.mode is not Mode.FLOAT for e in context.plan.nodes.values()):
+        return
+    names = " + ".join(config.name for config in context.configs)
+    if not context.layers():
+        raise NothingToQuantizeError(
+            "There is nothing to quantize: the model has no Conv, MatMul, Gemm, recurrent or "
+            "embedding node with a constant float weight. Export it with its weights as constants."
+        )
+    reasons = {entry.reason for entry in context.plan.nodes.values() if entry.reason}
+    raise NothingToQuantizeError(
+        f"There is nothing to quantize with {names}: every weighted node stays float "
+        f"({'; '.join(sorted(reasons)) or 'the config selects none'}). Widen the selection, or "
+        "use another algorithm."
+    )
+
+
+def _keep_tied(context: Context) -> None:
+    """An embedding table follows the layer that shares its weight, so that one copy is stored."""
+    layers, nodes = context.layers(), context.plan.nodes
+    heads = {
+        layer.key: layer for layer in layers if layer.is_tied and layer.kind is LayerKind.LINEAR
+    }
+    for layer in layers:
+        if layer.kind is LayerKind.TABLE and layer.key in heads and context.plan.weight_spec(layer):
+            head = nodes.get(heads[layer.key].name)
+            if head is None or head.weight is None or head.pair_on_weight:
+                nodes[layer.name] = NodePlan(Mode.FLOAT, reason="tied to a weight stored in float")
+                continue
+            storage = (
+                head.storage if head.mode is Mode.WEIGHT_ONLY else WeightFormat.DequantizeLinear
+            )
+            nodes[layer.name] = replace(nodes[layer.name], weight=head.weight, storage=storage)
+
+
+def _describe(layer: LayerReport, plan: Plan) -> LayerReport:
+    entry = plan.nodes.get(layer.name, NodePlan(Mode.FLOAT, reason="the config does not select it"))
+    if entry.weight is None:
+        return replace(layer, form=entry.mode.value, reason=entry.reason)
+    form = f"{entry.mode.value} {entry.weight.grid.dtype.value}"
+    groups = f", groups of {entry.weight.group_size}" if entry.weight.group_size else ""
+    return replace(layer, form=form + groups, reason=entry.reason)
+
+
+class _Reader(CalibrationDataReader):
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+        self.rewind()
+
+    def get_next(self) -> dict[str, Any] | None:
+        return next(self._remaining, None)
+
+    def rewind(self) -> None:
+        self._remaining = iter(self._samples)
+
+
+def _run_function(context: Context, function: Callable[..., Any], config: BaseConfig) -> None:
+    parameters = inspect.signature(function).parameters
+    reader = parameters.get("calibration_data_reader")
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    options: dict[str, Any] = {}
+    if (reader is not None and reader.default is reader.empty) or (
+        context.samples is not None and (reader is not None or takes_any)
+    ):
+        options["calibration_data_reader"] = _Reader(context.require_samples(config.name))
+    context.resolve(config)
+    result = function(to_proto(context.model), config, **options)
+    result = getattr(result, "model", result)
+    if not isinstance(result, onnx.ModelProto):
+        raise PluginError(
+            f"The algorithm {config.name!r} returned {type(result).__name__}. "
+            "It must return an onnx.ModelProto."
+        )
+    model: ir.Model = load_model(result, check_weights=False)
+    model.meta.update(context.model.meta)
+    context.model = context.calibrator.model = model
+    context.calibrator.changed(config.to_json_string())

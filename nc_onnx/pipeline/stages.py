@@ -1,0 +1,82 @@
+"""Staged algorithms: steps that share one graph, one plan and one calibration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import onnx
+
+from nc_onnx.config import BaseConfig, as_config, config_class
+from nc_onnx.errors import ConfigError
+from nc_onnx.registry import algos_mapping
+
+if TYPE_CHECKING:
+    from nc_onnx.calibration.statistics import Need
+    from nc_onnx.graph.loading import ModelSource
+    from nc_onnx.pipeline.context import Context
+
+_Step = TypeVar("_Step", bound=Callable[..., Any])
+
+
+class Stage(IntEnum):
+    """When a step runs."""
+
+    RECIPE = 0  # returns the config to run in its place
+    REWRITE = 1  # changes the float graph, and not what it computes
+    PLAN = 2  # says how each node is quantized
+    ADJUST = 3  # revises that; afterwards the activations' scales are fixed
+    ROUND = 4  # chooses the integer weights
+    CORRECT = 5  # makes up for the error that is left
+
+
+@dataclass(frozen=True)
+class Step:
+    run: Callable[[Context, Any], Any]
+    needs: Callable[[Context, Any], Iterable[Need]] | None = None
+
+
+class StagedAlgorithm:
+    """An entry of `algos_mapping` made of steps. Like any entry, it can be called on a model."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.steps: dict[Stage, Step] = {}
+
+    def __call__(
+        self,
+        model: ModelSource,
+        quant_config: BaseConfig | Mapping[str, Any] | None = None,
+        calibration_data_reader: Any = None,
+    ) -> onnx.ModelProto:
+        from nc_onnx.pipeline.run import run_alone
+
+        expected = config_class(self.name)
+        config = {} if quant_config is None else quant_config
+        if isinstance(config, Mapping):
+            config = as_config(config) if self.name in config else expected.from_dict(config)
+        own = next((part for part in config.parts if isinstance(part, expected)), None)
+        if own is None:
+            raise ConfigError(f"{self.name} takes a {expected.__name__}, not {quant_config!r}.")
+        return run_alone(self, model, own, calibration_data_reader)
+
+
+def register_stage(
+    name: str, stage: Stage, *, needs: Callable[[Context, Any], Iterable[Need]] | None = None
+) -> Callable[[_Step], _Step]:
+    """Register `fn(context, config)` as the step of algorithm `name` in one stage.
+
+    `needs(context, config)` lists the statistics that the step will ask for, so that one run of
+    the model collects them for all algorithms.
+    """
+
+    def register(function: _Step) -> _Step:
+        algorithm = dict.get(algos_mapping, name)
+        if not isinstance(algorithm, StagedAlgorithm):
+            algorithm = algos_mapping[name] = StagedAlgorithm(name)
+        algorithm.steps[Stage(stage)] = Step(function, needs)
+        return function
+
+    return register

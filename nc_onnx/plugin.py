@@ -1,0 +1,68 @@
+"""Everything that a staged algorithm works with. The built-in algorithms use nothing else."""
+
+from nc_onnx.calibration.calibrator import Calibrator, need_for
+from nc_onnx.calibration.statistics import Need
+from nc_onnx.calibration.sweep import Sweep
+from nc_onnx.config import IntegerConfig, LayerConfig, WeightOnlyConfig
+from nc_onnx.graph.editor import GraphEditor
+from nc_onnx.graph.values import array_of, clamp_bounds, is_op, name_of, sole_consumer
+from nc_onnx.numerics.grid import Array, Grid, TensorScale
+from nc_onnx.numerics.observers import ActivationSpec
+from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
+from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, fit_scales, round_weight
+from nc_onnx.ops.layers import Layer, LayerKind, layers_of
+from nc_onnx.ops.roles import before_last_layer, mask_arithmetic, shape_arithmetic
+from nc_onnx.ops.table import Operator, Role, is_listed, operator_of
+from nc_onnx.ops.targets import Target
+from nc_onnx.pipeline.context import Claim, Context
+from nc_onnx.pipeline.stages import Stage, register_stage
+from nc_onnx.progress import track
+from nc_onnx.quantizer.placement import activation_specs
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+
+__all__ = [
+    "ActivationSpec",
+    "Array",
+    "Calibrator",
+    "ChannelSummary",
+    "Claim",
+    "Context",
+    "GraphEditor",
+    "Grid",
+    "Histogram",
+    "IntegerConfig",
+    "Layer",
+    "LayerConfig",
+    "LayerKind",
+    "Mode",
+    "Need",
+    "NodePlan",
+    "Operator",
+    "Plan",
+    "QuantizedWeight",
+    "Range",
+    "Role",
+    "Stage",
+    "Sweep",
+    "Target",
+    "TensorScale",
+    "WeightOnlyConfig",
+    "WeightSpec",
+    "activation_specs",
+    "array_of",
+    "before_last_layer",
+    "clamp_bounds",
+    "fit_scales",
+    "is_listed",
+    "is_op",
+    "layers_of",
+    "mask_arithmetic",
+    "name_of",
+    "need_for",
+    "operator_of",
+    "register_stage",
+    "round_weight",
+    "shape_arithmetic",
+    "sole_consumer",
+    "track",
+]

@@ -1,0 +1,55 @@
+"""The opset that a quantized model needs."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from nc_onnx.config import WeightFormat
+from nc_onnx.errors import ModelError
+from nc_onnx.graph.values import is_op
+from nc_onnx.ops.table import MICROSOFT
+from nc_onnx.quantizer.plan import Mode, Plan
+
+# onnxruntime 1.32 runs opset 28, but has no kernel for its QuantizeLinear and DequantizeLinear.
+_LAST_QDQ_OPSET = 27
+_ONLY_GAINED_TYPES = ("QuantizeLinear", "DequantizeLinear", "Cast")
+
+
+def required_opset(plan: Plan) -> int:
+    """The lowest opset whose QuantizeLinear and DequantizeLinear can express the plan."""
+    grids = [scale.grid for scale in plan.activations.values()]
+    opset = 0
+    for node in plan.nodes.values():
+        is_native = (
+            node.mode is not Mode.WEIGHT_ONLY or node.storage is WeightFormat.DequantizeLinear
+        )
+        if node.weight is not None and is_native:
+            grids.append(node.weight.grid)
+            opset = max(opset, 21 if node.weight.group_size else 0)
+        opset = max(opset, {Mode.DYNAMIC: 11, Mode.BFLOAT16: 13}.get(node.mode, 0))
+    return max([opset, *({2: 25, 8: 0}.get(grid.dtype.bits, 21) for grid in grids)])
+
+
+def keep_pairs_runnable(model: ir.Model, plan: Plan) -> None:
+    """Step back to an opset with Q/DQ kernels, or else use onnxruntime's own Q/DQ operators."""
+    opset, nodes = model.opset_imports[""], list(model.graph.all_nodes())
+    pairs = [node for node in nodes if is_op(node, "QuantizeLinear", "DequantizeLinear")]
+    if opset <= _LAST_QDQ_OPSET or not pairs or not plan.target.onnxruntime_cpu:
+        return
+    newer = sorted(
+        op_type
+        for op_type in {node.op_type for node in nodes if not node.domain} - {*_ONLY_GAINED_TYPES}
+        if onnx.defs.get_schema(op_type, opset).since_version > _LAST_QDQ_OPSET
+    )
+    if not newer:
+        model.opset_imports[""] = _LAST_QDQ_OPSET
+    elif plan.target.contrib_ops and not any("block_size" in node.attributes for node in pairs):
+        model.opset_imports.setdefault(MICROSOFT, 1)
+        for node in pairs:
+            node.domain = MICROSOFT
+    else:
+        raise ModelError(
+            f"onnxruntime has no Q/DQ kernels at opset {opset}, which {newer[0]} needs. Export "
+            f"the model with opset {_LAST_QDQ_OPSET} or older, or use dynamic_quant."
+        )

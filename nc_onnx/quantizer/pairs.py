@@ -1,0 +1,77 @@
+"""Remove, merge and split Q/DQ and Cast pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+
+import onnx_ir as ir
+
+from nc_onnx.graph.editor import GraphEditor, attributes_of
+from nc_onnx.graph.values import array_of, is_op, name_of
+
+
+def _identity(value: ir.Value | None) -> Hashable:
+    array = array_of(value)
+    if array is None or array.size > 1:
+        return value
+    return array.dtype.name, array.tobytes()
+
+
+def parameters_of(node: ir.Node) -> Hashable:
+    """Equal for Q or DQ nodes with the same scale, zero point and attributes."""
+    return tuple(map(_identity, node.inputs[1:])), tuple(sorted(attributes_of(node).items()))
+
+
+def _bypass(editor: GraphEditor, node: ir.Node, sources: list[ir.Value]) -> None:
+    if not any(output.is_graph_output() for output in node.outputs):
+        for output, source in zip(node.outputs, sources, strict=True):
+            output.replace_all_uses_with(source)
+        editor.remove(node)
+
+
+def remove_round_trips(editor: GraphEditor, half_tensors: Mapping[str, int]) -> None:
+    """Drop each Q that undoes a DQ, and each Cast that undoes a Cast to float32."""
+    for node in list(editor.model.graph.all_nodes()):
+        if not is_op(node, "QuantizeLinear", "Cast") or node.inputs[0] is None:
+            continue
+        before = node.inputs[0].producer()
+        if before is None or (source := before.inputs[0] if before.inputs else None) is None:
+            continue
+        if node.op_type == "QuantizeLinear":
+            undoes = is_op(before, "DequantizeLinear") and parameters_of(before) == parameters_of(
+                node
+            )
+        else:
+            widened = is_op(before, "Cast") and before.attributes["to"].value == ir.DataType.FLOAT
+            undoes = widened and half_tensors.get(name_of(source)) == node.attributes["to"].value
+        if undoes:
+            _bypass(editor, node, [source])
+
+
+def merge_siblings(editor: GraphEditor) -> None:
+    """Keep one of each set of equal Q or DQ nodes that read the same activation."""
+    first: dict[Hashable, ir.Node] = {}
+    for node in list(editor.model.graph.all_nodes()):
+        mergeable = is_op(node, "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+        if mergeable and array_of(node.inputs[0]) is None:
+            key = node.graph, node.op_type, node.inputs[0], parameters_of(node)
+            if (kept := first.setdefault(key, node)) is not node:
+                _bypass(editor, node, list(kept.outputs))
+
+
+def dedicate_pairs(editor: GraphEditor) -> None:
+    """Give each consumer of a quantized activation a Q and a DQ of its own."""
+    for quantize in list(editor.model.graph.all_nodes()):
+        if not is_op(quantize, "QuantizeLinear"):
+            continue
+        readers = [n for n in quantize.outputs[0].consumers() if is_op(n, "DequantizeLinear")]
+        uses = [(reader, use) for reader in readers for use in reader.outputs[0].uses()]
+        feeds_output = any(reader.outputs[0].is_graph_output() for reader in readers)
+        for reader, use in uses[0 if feeds_output else 1 :]:
+            editor.beside(use.node)
+            inputs, name = list(map(name_of, quantize.inputs)), name_of(quantize.outputs[0])
+            levels = editor.add("QuantizeLinear", inputs, name, **attributes_of(quantize))
+            inputs, name = [levels, *map(name_of, reader.inputs[1:])], name_of(reader.outputs[0])
+            real = editor.add("DequantizeLinear", inputs, name, **attributes_of(reader))
+            editor.rewire(use.node, use.idx, real)
+    editor.commit()

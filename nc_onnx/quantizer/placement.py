@@ -1,0 +1,180 @@
+"""Decide which activations are integers, given which layers are static."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from nc_onnx.calibration.calibrator import Calibrator
+from nc_onnx.config import WeightFormat
+from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.graph.values import array_of, clamp_bounds, name_of, sole_consumer
+from nc_onnx.numerics.grid import TensorScale
+from nc_onnx.numerics.observers import ActivationSpec
+from nc_onnx.numerics.summaries import Range
+from nc_onnx.ops.layers import LayerKind, layer_at, layers_of
+from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+
+# With inputs this far apart, a Concat's one scale leaves the smallest of them 8 levels or fewer.
+_CONCAT_SPREAD = 32
+
+
+class Placement:
+    """The static nodes worth keeping, and the tensor whose range gives each activation its scale.
+
+    An optional node stays only between integer neighbours: fed by integers, and feeding a node
+    that wants them. That leaves masks, shape arithmetic and post-processing in float.
+    """
+
+    def __init__(self, model: ir.Model, plan: Plan) -> None:
+        self._plan = plan
+        self.nodes: dict[ir.Node, NodePlan] = {
+            node: entry
+            for node in model.graph.all_nodes()
+            if (entry := plan.nodes.get(name_of(node))) and entry.mode is Mode.STATIC
+        }
+        self._outputs = {node: _results(node) for node in self.nodes}
+        for node in list(self.nodes):
+            if (last := next(iter(self._outputs[node]), None)) and last.producer() is not node:
+                self.nodes.pop(last.producer() or node, None)  # a MatMul's bias is part of it
+        self._drop_unfed()
+        self._drop_unwanted()
+        #: For each integer activation, the tensor that it takes its range from.
+        self.range_of: dict[str, str] = {}
+        self.specs: dict[str, ActivationSpec] = {}
+        for node, entry in self.nodes.items():
+            self._assign_ranges(node, entry)
+
+    def _drop_unfed(self) -> None:
+        fixed = [node for node, entry in self.nodes.items() if not entry.optional]
+        available = {value for node in fixed for value in _arguments(node)}
+        integer: set[ir.Value] = set()
+        # A matrix product can emit floats for free, so no arithmetic follows it into integers.
+        on_request: set[ir.Value] = set()
+        for node, entry in list(self.nodes.items()):
+            arguments, role = _arguments(node), operator_of(node).role
+            requested = node.op_type in ("MatMul", "Gemm")
+            if entry.optional:
+                requested = role is not Role.ARITHMETIC and not on_request.isdisjoint(arguments)
+                fed = not integer.isdisjoint(arguments) and _has_only_scalar_constants(node)
+                if not requested and not (
+                    fed and all(v in integer or v in available for v in arguments)
+                ):
+                    del self.nodes[node]
+                    continue
+            (on_request if requested else integer).update(self._outputs[node])
+
+    def _drop_unwanted(self) -> None:
+        wanted: set[ir.Value] = set()
+        for node, entry in reversed(list(self.nodes.items())):
+            is_wanted = not wanted.isdisjoint(self._outputs[node])
+            if entry.optional and not is_wanted and not self._folds_into_conv(node):
+                del self.nodes[node]
+                continue
+            wanted.update(_arguments(node))
+            needs_no_pair = (
+                node.op_type in ("MatMul", "Gemm") or not self._plan.target.onnxruntime_cpu
+            )
+            keeps_float = needs_no_pair and not is_wanted and not entry.always_quantize_output
+            self.nodes[node] = replace(entry, optional=False, quantize_output=not keeps_float)
+
+    def _folds_into_conv(self, node: ir.Node) -> bool:
+        """A Conv's kernel must emit integers anyway, and a clamp after it narrows their range."""
+        source = node.inputs[0]
+        producer = source.producer() if source is not None else None
+        if source is None or producer is None or producer.op_type != "Conv":
+            return False
+        return self._plan.target.onnxruntime_cpu and self._clamp_after(source) is node
+
+    def _clamp_after(self, value: ir.Value) -> ir.Node | None:
+        after = sole_consumer(value)
+        folds = after in self.nodes and after is not None and self.nodes[after].foldable
+        return after if after is not None and folds and clamp_bounds(after) else None
+
+    def _assign_ranges(self, node: ir.Node, entry: NodePlan) -> None:
+        role, arguments = operator_of(node).role, _arguments(node)
+        if role is not Role.CLAMP:
+            for value in arguments:
+                self._take_range(value, name_of(value), entry)
+        for value in self._outputs[node] if entry.quantize_output else ():
+            if role is Role.MOVER and arguments:
+                self._take_range(value, self.range_of[name_of(arguments[0])], entry)
+            elif role is Role.MOVER or (clamp := self._clamp_after(value)) is None:
+                self._take_range(value, name_of(value), entry)
+            elif self._plan.target.onnxruntime_cpu:
+                self._take_range(value, name_of(clamp.outputs[0]), entry)
+            else:  # accelerators fuse the operator with its clamp only if no pair divides them
+                self.nodes[node] = replace(entry, quantize_output=False)
+
+    def _take_range(self, value: ir.Value, source: str, entry: NodePlan) -> None:
+        if name_of(value) not in self.range_of:
+            self.range_of[name_of(value)] = source
+            override = self._plan.activation_overrides.get(name_of(value))
+            self.specs[source] = override or self.specs.get(source, entry.activation)
+
+    def problem(self, node: ir.Node, ranges: dict[str, tuple[float, float]]) -> str:
+        """Why the measured ranges rule out quantizing `node`, or ""."""
+        tensors = [name_of(value) for value in (*_arguments(node), *self._outputs[node])]
+        for tensor in (self.range_of[name] for name in tensors if name in self.range_of):
+            if tensor not in ranges:
+                return f"no calibration sample gave {tensor!r} a value"
+            if not Range(*ranges[tensor]).usable:
+                return f"the range of {tensor!r} is not finite"
+        if node.op_type == "Concat":
+            peaks = [max(map(abs, ranges[self.range_of[name_of(v)]])) for v in _arguments(node)]
+            if any(0 < peak * _CONCAT_SPREAD < max(peaks) for peak in peaks):
+                return "its inputs have very different ranges"
+        return ""
+
+
+def _arguments(node: ir.Node) -> list[ir.Value]:
+    values = (node.inputs[i] for i in activation_indices(node) if layer_at(node, i) is None)
+    return [value for value in values if value is not None and array_of(value) is None]
+
+
+def _results(node: ir.Node) -> list[ir.Value]:
+    layers = layers_of(node)
+    return (
+        [layers[0].output] if layers and layers[0].kind is LayerKind.LINEAR else data_outputs(node)
+    )
+
+
+def _has_only_scalar_constants(node: ir.Node) -> bool:
+    constants = (array_of(node.inputs[index]) for index in activation_indices(node))
+    return all(
+        array is None or (array.size == 1 and abs(array.item()) < 1e4) for array in constants
+    )
+
+
+def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> None:
+    """Settle the static part of `plan`: drop what cannot or need not be integer, and fix scales."""
+    while True:
+        placement = Placement(model, plan)
+        ranges = calibrator.thresholds(placement.specs)
+        problems = {
+            node: why for node in placement.nodes if (why := placement.problem(node, ranges))
+        }
+        if not problems:
+            break
+        for node, why in problems.items():
+            entry = plan.nodes[name_of(node)]
+            mode = Mode.WEIGHT_ONLY if layers_of(node) else Mode.FLOAT
+            plan.nodes[name_of(node)] = replace(
+                entry, mode=mode, storage=WeightFormat.Cast, reason=why
+            )
+
+    plan.nodes = {name: e for name, e in plan.nodes.items() if e.mode is not Mode.STATIC}
+    plan.nodes.update((name_of(node), entry) for node, entry in placement.nodes.items())
+    for tensor, source in placement.range_of.items():
+        scale = TensorScale.covering(placement.specs[source].grid, *ranges[source])
+        plan.activations.setdefault(tensor, scale)
+    for tensor in plan.activation_overrides.keys() - placement.range_of.keys():
+        hint = suggest(tensor, placement.range_of)
+        raise ConfigError(f"tensor_types names {tensor!r}, which is not a quantized tensor. {hint}")
+
+
+def activation_specs(model: ir.Model, plan: Plan) -> dict[str, ActivationSpec]:
+    """The tensors whose ranges an unsettled plan will need, and how each will be quantized."""
+    return Placement(model, plan).specs

@@ -1,0 +1,91 @@
+"""The plan: every decision about a model's quantization, before any node is written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from nc_onnx.config import WeightFormat
+from nc_onnx.numerics.grid import Array, TensorScale
+from nc_onnx.numerics.observers import ActivationSpec
+from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, round_weight
+from nc_onnx.ops.layers import Layer
+from nc_onnx.ops.targets import Target
+
+WeightKey = tuple[tuple[str, tuple[int, ...]], WeightSpec]
+
+
+class Mode(StrEnum):
+    """How a node computes."""
+
+    STATIC = "static"
+    DYNAMIC = "dynamic"
+    WEIGHT_ONLY = "weight_only"
+    FLOAT = "fp32"
+    FLOAT16 = "fp16"
+    BFLOAT16 = "bf16"
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    """What becomes of one node."""
+
+    mode: Mode
+    weight: WeightSpec | None = None
+    activation: ActivationSpec = field(default_factory=ActivationSpec)
+    #: For weight-only nodes: how they read their integers, and MatMulNBits' accuracy level.
+    storage: WeightFormat = WeightFormat.Cast
+    accuracy_level: int = 4
+    #: Write an integer operator, in place of Q/DQ pairs around the float one.
+    operator_form: bool = False
+    quantize_output: bool = True
+    #: Quantize the output even where no integer node reads it.
+    always_quantize_output: bool = False
+    quantize_bias: bool = True
+    #: Keep the float weight, behind a Q/DQ pair.
+    pair_on_weight: bool = False
+    #: For Relu and Clip: vanish if the producer's saturation does the same job.
+    foldable: bool = True
+    #: Quantize only if that saves conversions between its integer neighbours.
+    optional: bool = False
+    #: Why the node does not get an integer kernel, for the report.
+    reason: str = ""
+
+
+@dataclass
+class Plan:
+    """Decisions by node and tensor name. Nodes that it does not list stay as they are."""
+
+    target: Target
+    nodes: dict[str, NodePlan] = field(default_factory=dict)
+    activations: dict[str, TensorScale] = field(default_factory=dict)
+    #: Tensors that are not quantized the way their node's plan says.
+    activation_overrides: dict[str, ActivationSpec] = field(default_factory=dict)
+    #: What to add to each layer's bias, by node name.
+    bias_shifts: dict[str, Array] = field(default_factory=dict)
+    dedicated_pairs: bool = False
+    _weights: dict[WeightKey, QuantizedWeight] = field(default_factory=dict, repr=False)
+    _latest: tuple[WeightKey, QuantizedWeight] | None = field(default=None, repr=False)
+
+    def weight_spec(self, layer: Layer) -> WeightSpec | None:
+        node = self.nodes.get(layer.name)
+        return node.weight if node else None
+
+    def weight(self, layer: Layer, spec: WeightSpec | None = None) -> QuantizedWeight:
+        """The layer's integers: those that an algorithm set, or else the nearest ones."""
+        spec = spec or self.weight_spec(layer)
+        assert spec is not None, f"{layer.name} has no quantized weight"
+        key = layer.key, spec
+        if key in self._weights:
+            return self._weights[key]
+        # Nearest rounding is redone on demand, so that a large model's integers are not all held.
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, round_weight(layer.matrix(), spec)
+        return self._latest[1]
+
+    def has_weight(self, layer: Layer, spec: WeightSpec) -> bool:
+        return (layer.key, spec) in self._weights
+
+    def set_weight(self, layer: Layer, weight: QuantizedWeight) -> None:
+        """Fix the integers of `layer`, and of every layer with the same matrix and spec."""
+        self._weights[layer.key, weight.spec] = weight

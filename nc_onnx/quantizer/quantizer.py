@@ -1,0 +1,320 @@
+"""Quantizer, the one place where a plan becomes quantized nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from nc_onnx.config import WeightFormat
+from nc_onnx.errors import ConfigError, ModelError
+from nc_onnx.graph.loading import ModelSource
+from nc_onnx.graph.model import ONNXModel
+from nc_onnx.graph.normalize import convert_opset, name_everything
+from nc_onnx.graph.values import array_of, clamp_bounds, input_at, name_of
+from nc_onnx.ops.layers import Layer, LayerKind, layer_at, layers_of
+from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
+from nc_onnx.quantizer import pairs
+from nc_onnx.quantizer.casts import Caster
+from nc_onnx.quantizer.operators import OperatorWriter
+from nc_onnx.quantizer.opsets import keep_pairs_runnable, required_opset
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.prepare import prepare
+from nc_onnx.quantizer.q_config import plan_from_q_config, wants_operators
+from nc_onnx.quantizer.tensors import NodeLike, TensorQuantizer
+from nc_onnx.quantizer.weight_only import write_weight_only
+
+_QUANTIZED_MODES = (Mode.STATIC, Mode.DYNAMIC, Mode.WEIGHT_ONLY)
+_HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+# The opsets from which these operators take integers.
+_INTEGER_SINCE = {"MaxPool": 12, "Pad": 11, "Resize": 11}
+
+
+class Quantizer(TensorQuantizer):
+    """Edits `model` in place, as `q_config` says for each node name.
+
+    `mode` is "qdq", or "qlinearops" or "integerops" for integer operators.
+    `quantization_params` holds each activation's `[zero_point, scale]`.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource | ONNXModel,
+        q_config: Mapping[str, Any],
+        mode: Any,
+        static: bool,
+        quantization_params: Mapping[str, Sequence[Any]] | None,
+        op_types_to_quantize: Sequence[str],
+        fallback_list: Sequence[str] = ("fp32",),
+        reduce_range: bool | None = None,
+        add_qdq_pair_to_weight: bool = False,
+        optypes_to_exclude_output_quant: Sequence[str] = (),
+        dedicated_qdq_pair: bool = False,
+    ) -> None:
+        operators = wants_operators(mode)
+        self.config, self.mode, self.static = q_config, mode, static
+        self.quantization_params, self.fallback_list = quantization_params, list(fallback_list)
+        self.op_types_to_quantize, self.reduce_range = list(op_types_to_quantize), reduce_range
+        wrapper = model if isinstance(model, ONNXModel) else ONNXModel(model)
+        _default_opset(wrapper.ir_model if not isinstance(model, onnx.ModelProto) else model)
+        name_everything(wrapper.ir_model)
+        plan = plan_from_q_config(
+            wrapper.ir_model,
+            q_config,
+            quantization_params,
+            operators=operators,
+            static=static,
+            op_types=op_types_to_quantize,
+            fallbacks=fallback_list,
+            reduce_range=bool(reduce_range),
+            pair_on_weight=add_qdq_pair_to_weight,
+            float_outputs=optypes_to_exclude_output_quant,
+        )
+        plan.dedicated_pairs = dedicated_qdq_pair
+        self._start(wrapper, plan)
+
+    @classmethod
+    def _for_plan(cls, model: ir.Model, plan: Plan) -> Quantizer:
+        quantizer = cls.__new__(cls)
+        quantizer._start(ONNXModel(model), plan)
+        return quantizer
+
+    def _start(self, model: ONNXModel, plan: Plan) -> None:
+        self.model, self._plan = model, plan
+        self.opset_version = self.check_opset_version()
+        self._attach()
+        self._caster = Caster(self._editor)
+
+    def check_opset_version(self) -> int:
+        """The default-domain opset, after converting the model if quantization needs a newer."""
+        model = self.model.ir_model
+        opset = _default_opset(model)
+        needed = max(required_opset(self._plan), 11 if opset < 10 else opset)
+        if needed > opset:
+            convert_opset(model, needed)
+        return needed
+
+    def should_quantize(self, node: NodeLike) -> bool:
+        plan = self._node_plan(node)
+        return plan is not None and plan.mode in _QUANTIZED_MODES
+
+    def should_cast(self, node: NodeLike) -> bool:
+        """Whether the node is configured as anything but float32."""
+        plan = self._node_plan(node)
+        return plan is not None and plan.mode is not Mode.FLOAT
+
+    def should_convert(self, node: NodeLike) -> bool:
+        """Whether the node is to become an integer operator."""
+        plan = self._node_plan(node)
+        return plan is not None and plan.mode in _QUANTIZED_MODES and plan.operator_form
+
+    def quantize_model(self) -> onnx.ModelProto:
+        """Run every step, and return the quantized model."""
+        self._apply()
+        return self.model.model
+
+    def _apply(self) -> None:
+        self.insert_qdq()
+        self.remove_redundant_pairs()
+        self.convert_qdq_to_operator_oriented()
+        self.merge_dedicated_qdq_pair()
+        # Before IR version 4, initializers had to be graph inputs too.
+        graph = self._editor.model.graph
+        self._editor.model.ir_version = max(self._editor.model.ir_version, 4)
+        for value in [v for v in graph.inputs if v.is_initializer() and not v.uses()]:
+            graph.inputs.remove(value)
+        self._editor.prune()
+        keep_pairs_runnable(self._editor.model, self._plan)
+
+    def insert_qdq(self) -> None:
+        """Surround the configured nodes with Q/DQ pairs or Casts."""
+        editor = self._editor
+        prepare(editor, self._plan)
+        quantized = []
+        for node in list(editor.model.graph.all_nodes()):
+            plan = self._node_plan(node)
+            if plan is None or node.name in editor.origins:
+                continue
+            editor.beside(node)
+            if self.should_quantize(node):
+                if self._insert(node, plan):
+                    quantized.append(name_of(node))
+            elif self.should_cast(node):
+                self.dtype_cast(node, plan.mode)
+        editor.commit()
+        for name in quantized:
+            if name in editor.nodes:
+                editor.rename(editor.nodes[name], f"{name}_quant")
+        editor.commit()
+
+    def _insert(self, node: ir.Node, plan: NodePlan) -> bool:
+        operator, layers = operator_of(node), layers_of(node)
+        if plan.mode is Mode.WEIGHT_ONLY or (layers and layers[0].kind is LayerKind.TABLE):
+            if plan.mode is not Mode.WEIGHT_ONLY:
+                plan = replace(plan, storage=WeightFormat.DequantizeLinear)
+            for layer in layers:
+                write_weight_only(self._storage, layer, plan)
+            return bool(layers)
+        if operator.role is Role.WEIGHTED:
+            return self._insert_weighted(node, plan, layers)
+        if plan.mode is Mode.DYNAMIC or not activation_indices(node):
+            return False
+        if operator.role is Role.CLAMP:
+            return self._insert_clamp(node, plan)
+        if operator.role is Role.MOVER and not self._can_move_integers(node):
+            return False
+        self.quantize_inputs(node, activation_indices(node), initializer_use_weight_qType=False)
+        if plan.quantize_output:
+            self.quantize_outputs(node, direct_int8=operator.role is Role.MOVER)
+        return True
+
+    def _insert_weighted(self, node: ir.Node, plan: NodePlan, layers: list[Layer]) -> bool:
+        operator = operator_of(node)
+        if len(operator.weights) == 2 and operator.outputs == 0:  # recurrent
+            if not (
+                plan.mode is Mode.DYNAMIC and operator.dynamic_form and operator.convertible(node)
+            ):
+                for weight in layers:
+                    write_weight_only(self._storage, weight, plan)
+            return bool(layers)
+        if plan.mode is Mode.DYNAMIC and not operator.dynamic_form:
+            return False
+        if node.op_type == "EmbedLayerNormalization":
+            self.quantize_inputs(node, range(2, 7))
+            return True
+        # Kernels take the left operand in the activations' type, and with one scale.
+        layer = next((layer for layer in layers if layer.index == 1), None)
+        others = sorted({0, 1} - {layer.index} if layer else {0, 1})
+        self.quantize_inputs(node, others, initializer_use_weight_qType=False)
+        if layer is not None:
+            self._insert_weight(layer, plan)
+        if plan.mode is Mode.STATIC and plan.quantize_output:
+            # The Add after a MatMul is its bias, unless that Add has a plan of its own.
+            last = layer.output.producer() if layer and self._owns_bias(layer) else node
+            self.quantize_outputs(last or node)
+        return True
+
+    def _insert_weight(self, layer: Layer, plan: NodePlan) -> None:
+        assert plan.weight is not None
+        node, grid = layer.node, plan.weight.grid
+        slot = layer.bias_slot
+        integer_bias = (
+            plan.mode is Mode.STATIC
+            and plan.quantize_bias
+            and slot is not None
+            and (slot[0] is node or (self._owns_bias(layer) and not plan.operator_form))
+            and node.op_type != "ConvTranspose"
+            and self._scale_of(layer.input).grid.dtype.bits <= 8 >= grid.dtype.bits
+        )
+        if integer_bias:
+            self._make_room_for_bias(layer, plan.weight)
+        if plan.weight.per_channel and layer.axes:
+            scheme = "sym" if grid.symmetric else "asym"
+            self.quantize_weights_per_channel(node, [1], grid.dtype, scheme, layer.axes[0])
+        else:
+            self.quantize_inputs(node, [1])
+        if integer_bias:
+            self.quantize_bias_tensor(node)
+
+    def _owns_bias(self, layer: Layer) -> bool:
+        slot = layer.bias_slot
+        if slot is None or slot[0] is layer.node:
+            return False
+        has_scale = name_of(layer.node.outputs[0]) in self._plan.activations
+        return not has_scale and self._node_plan(slot[0]) is None
+
+    def _insert_clamp(self, node: ir.Node, plan: NodePlan) -> bool:
+        source, output = name_of(node.inputs[0]), name_of(node.outputs[0])
+        scale, bounds = self._produced.get(source), clamp_bounds(node)
+        if plan.foldable and scale is not None and bounds and scale.saturates_within(*bounds):
+            value = self.quantized_value_map[source]
+            self._editor.write("DequantizeLinear", value.inputs, [output])
+            self.quantized_value_map[output] = replace(value, name=output)
+            self._produced[output] = scale
+        elif not plan.optional and plan.quantize_output:
+            self.quantize_outputs(node)
+        return False
+
+    def _can_move_integers(self, node: ir.Node) -> bool:
+        source = node.inputs[0]
+        if self.opset_version < _INTEGER_SINCE.get(node.op_type, 0) or source is None:
+            return False
+        if layer_at(node, 0) is not None:
+            return (
+                bool(data_outputs(node)) and array_of(source) is not None and node.op_type != "Pad"
+            )
+        if source.name not in self._produced and source.name not in self._plan.activations:
+            return False
+        if node.op_type == "Pad" and (fill := input_at(node, 2)) is not None:
+            scale, constant = self._scale_of(source), array_of(fill)
+            if constant is None:
+                return False
+            stored = (scale.level(constant.item()) - scale.zero_point) * scale.scale
+            return bool(np.abs(stored - constant.item()) <= scale.scale)
+        return True
+
+    def dtype_cast(self, node: NodeLike, cfg: str, keep_io_types: bool = True) -> None:
+        """Queue the Casts that put one node in "fp16" or "bf16", and convert its constants.
+
+        Without `keep_io_types`, model inputs and outputs that only this node uses change type.
+        """
+        if cfg not in _HALF_TYPES:
+            raise ConfigError(f"dtype_cast takes 'fp16' or 'bf16', not {cfg!r}.")
+        self._caster.cast(self._enter(node), _HALF_TYPES[cfg], keep_io_types)
+
+    def remove_redundant_pairs(self) -> None:
+        """Drop each Q that merely undoes a DQ, and each Cast that undoes a Cast."""
+        self._editor.commit()
+        pairs.remove_round_trips(self._editor, self._caster.half_tensors)
+
+    def convert_qdq_to_operator_oriented(self) -> None:
+        """Replace DQ, operator, Q with the integer operator, where the config asks for that."""
+        editor = self._editor
+        editor.commit()
+        writer = OperatorWriter(self._storage, self._add_float_bias)
+        for node in list(editor.model.graph.all_nodes()):
+            plan = self._node_plan(node)
+            if plan and plan.mode is not Mode.WEIGHT_ONLY and self.should_convert(node):
+                writer.convert(node, plan.weight if plan.mode is Mode.DYNAMIC else None)
+        if editor.queue:
+            editor.commit()
+            editor.prune()
+
+    def _add_float_bias(self, node: ir.Node, weight: str, result: str) -> str:
+        return self.get_bias_add_nodes(node, weight, result, name_of(node.inputs[2]))
+
+    def merge_dedicated_qdq_pair(self) -> None:
+        """Merge equal Q or DQ nodes on one tensor; for dedicated pairs, split them by consumer."""
+        editor = self._editor
+        editor.commit()
+        pairs.merge_siblings(editor)
+        editor.prune()
+        if self._plan.dedicated_pairs:
+            pairs.dedicate_pairs(editor)
+            editor.prune()
+
+
+def _default_opset(model: ir.Model | onnx.ModelProto) -> int:
+    imports: Iterable[tuple[str, int]] = (
+        model.opset_imports.items()
+        if isinstance(model, ir.Model)
+        else ((entry.domain, entry.version) for entry in model.opset_import)
+    )
+    versions = [version for domain, version in imports if domain in ("", "ai.onnx")]
+    if len(versions) != 1:
+        raise ModelError(
+            f"The model must import the ai.onnx domain exactly once, not {len(versions)} times. "
+            "Export it again."
+        )
+    return versions[0]
+
+
+def apply_plan(model: ir.Model, plan: Plan) -> dict[str, str]:
+    """Quantize `model` in place. Returns the original name of each node that was renamed."""
+    quantizer = Quantizer._for_plan(model, plan)
+    quantizer._apply()
+    return quantizer._editor.origins

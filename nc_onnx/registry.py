@@ -1,0 +1,173 @@
+"""The tables of algorithms, config classes and observers, and discovery of installed plugins."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import Any, TypeVar
+
+from nc_onnx.errors import ConfigError, NcOnnxWarning, suggest
+
+ENTRY_POINT_GROUP = "nc_onnx.algorithms"
+
+PRIORITY_SMOOTH_QUANT = 80
+PRIORITY_GPTQ = 70
+PRIORITY_RTN = 60
+PRIORITY_AWQ = 50
+
+_Entry = TypeVar("_Entry")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
+
+_lock = threading.RLock()
+_failures: dict[str, str] = {}
+_discovery_started = False
+_tables: list[Registry[Any]] = []
+
+
+class Registry(dict[str, _Entry]):
+    """A dict that loads the installed plugins the first time it is read."""
+
+    def __init__(self, noun: str) -> None:
+        super().__init__()
+        self._noun = noun
+        _tables.append(self)
+
+    def _loaded(self) -> Any:
+        load_plugins()
+        return super()
+
+    def __getitem__(self, name: str) -> _Entry:
+        entry: _Entry = self._loaded().__getitem__(name)
+        return entry
+
+    def __contains__(self, name: object) -> bool:
+        return bool(self._loaded().__contains__(name))
+
+    def __iter__(self) -> Iterator[str]:
+        names: Iterator[str] = self._loaded().__iter__()
+        return names
+
+    def __len__(self) -> int:
+        return int(self._loaded().__len__())
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._loaded().get(name, default)
+
+    def keys(self) -> Any:
+        return self._loaded().keys()
+
+    def values(self) -> Any:
+        return self._loaded().values()
+
+    def items(self) -> Any:
+        return self._loaded().items()
+
+    def copy(self) -> dict[str, _Entry]:
+        return dict(self.items())
+
+    def find(self, name: str) -> str:
+        """The registered spelling of `name`, or a ConfigError that suggests one."""
+        if name in self:
+            return name
+        for known in self:
+            if known.lower() == name.lower():
+                return known
+        broken = "".join(
+            f" Plugin {key!r} failed to load: {why}." for key, why in _failures.items()
+        )
+        raise ConfigError(f"Unknown {self._noun} {name!r}. {suggest(name, self)}{broken}")
+
+
+algos_mapping: Registry[Callable[..., Any]] = Registry("algorithm")
+config_classes: Registry[Any] = Registry("config")
+observers: Registry[Callable[..., tuple[float, float]]] = Registry("calibration method")
+
+
+def register_algo(name: str) -> Callable[[_Function], _Function]:
+    """Register `fn(model, quant_config) -> ModelProto` under `name`, replacing any other.
+
+    The function also receives `calibration_data_reader` if it has a parameter of that name.
+    """
+    if not isinstance(name, str) or not name:
+        raise ConfigError('register_algo needs a name: write @register_algo("my_algorithm").')
+
+    def register(function: _Function) -> _Function:
+        algos_mapping[name] = function
+        return function
+
+    return register
+
+
+def register_config(
+    framework_name: str | None = None, algo_name: str | None = None, priority: float = 0
+) -> Callable[[_Class], _Class]:
+    """Make a BaseConfig subclass the config of an algorithm.
+
+    The framework name is optional, since there is only one. `priority` sorts the registry,
+    highest first, and orders the steps of algorithms within one stage.
+    """
+    if isinstance(algo_name, int | float):
+        algo_name, priority = None, algo_name
+    name = algo_name or framework_name
+    if not isinstance(name, str):
+        raise ConfigError('register_config needs a name: write algo_name="my_algorithm".')
+
+    def register(cls: _Class) -> _Class:
+        config_class: Any = cls
+        if not hasattr(cls, "to_config_mapping"):
+            raise ConfigError(f"{cls.__name__} must derive from nc_onnx.BaseConfig.")
+        if "__init__" not in vars(cls):
+            dataclasses.dataclass(config_class)
+        config_class.name, config_class.priority = name, priority
+        config_classes[name] = cls
+        return cls
+
+    return register
+
+
+def register_observer(name: str) -> Callable[[_Function], _Function]:
+    """Register `fn(histogram, grid) -> (low, high)` as a value for `calibrate_method`."""
+
+    def register(function: _Function) -> _Function:
+        observers[name] = function
+        return function
+
+    return register
+
+
+def registered_configs() -> dict[str, Any]:
+    """Config classes by algorithm name, highest priority first."""
+    return dict(sorted(config_classes.items(), key=lambda item: (-item[1].priority, item[0])))
+
+
+def load_plugins() -> dict[str, str]:
+    """Import the installed plugins, once. Returns why each broken one failed, by name."""
+    global _discovery_started
+    with _lock:
+        if not _discovery_started:
+            _discovery_started = True
+            _import_entry_points()
+        return dict(_failures)
+
+
+def _import_entry_points() -> None:
+    # What the program registered itself outranks whatever happens to be installed.
+    registered = [dict(dict.items(table)) for table in _tables]
+    entries = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    for entry in sorted(entries, key=lambda e: (e.value != "nc_onnx_algorithms", e.name)):
+        try:
+            entry.load()
+        except (Exception, SystemExit) as error:
+            _failures[entry.name] = f"{type(error).__name__}: {error}"
+    for table, entries_before in zip(_tables, registered, strict=False):
+        table.update(entries_before)
+    for name, why in _failures.items():
+        message = f"Plugin {name!r} failed to load ({why}). Repair or uninstall it."
+        warnings.warn(message, NcOnnxWarning, stacklevel=2)

@@ -1,0 +1,55 @@
+"""compare(): the report for any quantized model, whichever tool made it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from nc_onnx.calibration.dequantized import original_node_name
+from nc_onnx.graph.loading import ModelSource, load_model, source_size
+from nc_onnx.graph.normalize import normalize
+from nc_onnx.graph.values import name_of
+from nc_onnx.ops.layers import layers_of
+from nc_onnx.report.model import LayerReport, Report
+from nc_onnx.report.verify import add_warnings, compare_outputs, record_kernels
+from nc_onnx.runtime.data import load_samples
+from nc_onnx.runtime.session import Provider, RuntimeOptions
+
+
+def weighted_nodes(model: ir.Model) -> list[LayerReport]:
+    """A blank entry for each node with a constant weight."""
+    return [
+        LayerReport(name_of(node), node.op_type, sum(layer.size for layer in layers))
+        for node in model.graph.all_nodes()
+        if (layers := layers_of(node))
+    ]
+
+
+def compare(
+    float_model: ModelSource,
+    quantized_model: ModelSource,
+    *,
+    data: Any = None,
+    providers: Sequence[Provider] = ("CPUExecutionProvider",),
+    custom_op_libraries: Sequence[str | os.PathLike[str]] = (),
+) -> Report:
+    """Compare sizes and kernels, and given `data`, outputs and latency."""
+    options = RuntimeOptions(providers, custom_op_libraries)
+    reference, candidate = load_model(float_model), load_model(quantized_model, check_weights=False)
+    report = Report(source_size(reference), source_size(candidate))
+    if data is None:
+        report.warnings.append("Accuracy and speed were not measured: that needs data (--data).")
+    else:
+        samples = load_samples(data, reference)
+        report.warnings.extend(samples.notices)
+        compare_outputs(report, reference, candidate, samples, options)
+    normalize(reference)
+    report.layers = weighted_nodes(reference)
+    known = {layer.name for layer in report.layers}
+    names = map(name_of, candidate.graph.all_nodes())
+    record_kernels(report, candidate, {n: original_node_name(n, known) for n in names}, options)
+    add_warnings(report)
+    return report

@@ -1,0 +1,65 @@
+"""The report as a few lines of text."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nc_onnx.report.model import OutputReport, Report
+
+_LISTED = 3
+_LISTED_OUTPUTS = 6
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a name cannot drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def format_bytes(count: int) -> str:
+    unit, size = next(
+        (u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= s or s == 1e3
+    )
+    return f"{count / size:.1f} {unit}"
+
+
+def _describe(output: OutputReport) -> str:
+    if output.sqnr_db is not None:
+        return f"{output.name}: SQNR {output.sqnr_db:.1f} dB, cosine {output.cosine:.4f}"
+    if output.agreement is not None:
+        return f"{output.name}: {output.agreement:.1%} equal"
+    return f"{output.name}: nothing to compare"
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more
+
+
+def summarize(report: Report) -> str:
+    rows = [("Recipe", report.description)] if report.description else []
+    sizes = f"{format_bytes(report.float_bytes)} -> {format_bytes(report.quantized_bytes)}"
+    rows.append(("Size", f"{sizes} ({report.shrink:.2f}x smaller)"))
+    if report.speedup is not None:
+        times = f"{report.float_latency_ms:.3g} ms -> {report.quantized_latency_ms:.3g} ms"
+        rows.append(("Latency", f"{times} ({report.speedup:.2f}x float's speed)"))
+    outputs = report.outputs
+    if len(outputs) > _LISTED_OUTPUTS:
+        worst = sorted(outputs[1:], key=lambda output: output.sqnr_db or 0)
+        outputs = [outputs[0], *worst[: _LISTED_OUTPUTS - 1]]
+    rows.extend(("Output", _describe(output)) for output in outputs)
+    if len(outputs) < len(report.outputs):
+        rows.append(("Output", f"{len(report.outputs) - len(outputs)} more, all closer to float"))
+    if report.samples:
+        unseen = " held out of calibration" if report.held_out else ""
+        rows.append(("Checked", f"on {report.samples} batch(es){unseen}"))
+    if any(layer.kernel for layer in report.layers):
+        count = f"{report.integer_layers} of {len(report.layers)}"
+        rows.append(("Kernels", f"{count} weighted nodes run on integers"))
+    by_reason: dict[str, list[str]] = {}
+    for layer in report.layers:
+        if layer.reason:
+            by_reason.setdefault(layer.reason, []).append(layer.name)
+    rows.extend(("Float", f"{_some(names)}: {reason}") for reason, names in by_reason.items())
+    rows.extend(("Warning", warning) for warning in report.warnings)
+    return "\n".join(f"{label:<8} {printable(text)}" for label, text in rows)

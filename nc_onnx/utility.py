@@ -1,0 +1,128 @@
+"""Neural Compressor's onnxruntime utilities."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+from packaging.version import Version
+
+from nc_onnx.calibration.q_config import grid_of, grid_spanning
+from nc_onnx.config import QuantType
+from nc_onnx.errors import ConfigError, DataError
+from nc_onnx.graph.loading import ModelSource, load_model
+from nc_onnx.graph.model import ONNXModel
+from nc_onnx.graph.normalize import name_everything
+from nc_onnx.graph.values import name_of
+from nc_onnx.numerics.grid import Array
+from nc_onnx.registry import (
+    PRIORITY_AWQ,
+    PRIORITY_GPTQ,
+    PRIORITY_RTN,
+    PRIORITY_SMOOTH_QUANT,
+    algos_mapping,
+    register_algo,
+)
+
+__all__ = [
+    "MAXIMUM_PROTOBUF",
+    "ONNXRT116_VERSION",
+    "ONNXRT1161_VERSION",
+    "PRIORITY_AWQ",
+    "PRIORITY_GPTQ",
+    "PRIORITY_RTN",
+    "PRIORITY_SMOOTH_QUANT",
+    "WHITE_MODULE_LIST",
+    "algos_mapping",
+    "check_model_with_infer_shapes",
+    "dtype_mapping",
+    "find_by_name",
+    "get_model_info",
+    "get_qrange_for_qType",
+    "is_B_transposed",
+    "quantize_data",
+    "register_algo",
+    "simple_progress_bar",
+]
+
+ONNXRT116_VERSION = Version("1.16.0")
+ONNXRT1161_VERSION = Version("1.16.1")
+WHITE_MODULE_LIST = ["MatMul", "Conv"]
+MAXIMUM_PROTOBUF = 2**31
+
+_SPELLINGS = {
+    "FLOAT": ("fp32", "float32"),
+    "FLOAT16": ("fp16", "float16"),
+    "BFLOAT16": ("bf16", "bfloat16"),
+}
+dtype_mapping: dict[str, int] = {
+    spelling: number
+    for name, number in onnx.TensorProto.DataType.items()
+    if 1 <= number <= onnx.TensorProto.BFLOAT16
+    for spelling in _SPELLINGS.get(name, (name.lower(),))
+}
+
+
+def find_by_name(name: str, item_list: Iterable[Any]) -> Any:
+    """The first item with this name, or None."""
+    return next((item for item in item_list if item.name == name), None)
+
+
+def simple_progress_bar(total: int, i: int) -> None:
+    """Redraw a one-line bar on stdout. Nothing in nc_onnx calls it: it is for plugins' own use."""
+    done = i / total if total else 1.0
+    sys.stdout.write(f"\rProgress: [{'#' * int(20 * done):<20}] {done:.2%}")
+    sys.stdout.flush()
+
+
+def get_model_info(
+    model: ModelSource | ONNXModel, white_op_type_list: Sequence[str]
+) -> list[tuple[str, str]]:
+    """`(name, op_type)` of the nodes of these types. Unnamed ones get the names configs see."""
+    graph = load_model(
+        model.ir_model if isinstance(model, ONNXModel) else model, check_weights=False
+    )
+    name_everything(graph)
+    nodes = graph.graph.all_nodes()
+    return [(name_of(node), node.op_type) for node in nodes if node.op_type in white_op_type_list]
+
+
+def is_B_transposed(node: onnx.NodeProto) -> bool:
+    return any(attribute.name == "transB" and attribute.i > 0 for attribute in node.attribute)
+
+
+def get_qrange_for_qType(qType: int, reduce_range: bool = False) -> int:
+    """The number of steps between the lowest and highest level of uint8 or symmetric int8."""
+    grid = grid_of({"dtype": qType}, QuantType.QUInt8, reduce_range)
+    if grid.dtype.bits != 8:
+        raise ConfigError(f"qType must be uint8 (2) or int8 (3), not {qType!r}.")
+    return grid.span
+
+
+def quantize_data(
+    data: ArrayLike, quantize_range: int, qType: int, scheme: str
+) -> tuple[float, float, int, float, Array]:
+    """`(rmin, rmax, zero_point, scale, levels)`, for int8 and "sym" or uint8 and "asym"."""
+    grid, values = grid_spanning(qType, scheme, quantize_range), np.asarray(data, np.float64)
+    if grid.dtype.bits != 8 or grid.symmetric != grid.dtype.signed:
+        raise ConfigError(f"Expected int8 and 'sym', or uint8 and 'asym', not {qType}, {scheme!r}.")
+    if not np.isfinite(values).all():
+        raise DataError("The data holds NaN or infinity, which no scale covers. Remove them.")
+    low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    scale, zero_point = grid.fit(low, high)
+    levels = grid.round(values, scale, zero_point).astype(grid.storage)
+    return low, high, int(zero_point), float(scale), levels
+
+
+def check_model_with_infer_shapes(model: ModelSource | ONNXModel) -> bool:
+    """Whether the model carries the results of shape inference."""
+    if isinstance(model, ONNXModel):
+        model = model.model
+    if isinstance(model, onnx.ModelProto):
+        return len(model.graph.value_info) > 0
+    nodes = load_model(model, check_weights=False).graph
+    return any(v.type and not v.is_graph_output() for node in nodes for v in node.outputs)
