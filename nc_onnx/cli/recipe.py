@@ -91,7 +91,8 @@ def _with_settings(parts: list[BaseConfig], settings: dict[str, Any]) -> list[Ba
         if not owners:
             hint = suggest(field, [name for part in parts for name in part._fields()])
             raise ConfigError(
-                f"{' + '.join(changes)} has no field {key!r}. Choose the algorithm with --algo. {hint}"
+                f"{' + '.join(changes)} has no field {key!r}. Choose the algorithm with --algo. "
+                + hint
             )
         for part in owners:
             changes[part.name][field] = value

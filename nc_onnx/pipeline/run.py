@@ -28,13 +28,12 @@ from nc_onnx.ops.targets import get_target
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.dispatch import Job, dispatch, jobs_for
 from nc_onnx.report.model import Report
-from nc_onnx.report.verify import add_warnings, compare_outputs, record_kernels, spread
+from nc_onnx.report.verify import VERIFIED_BATCHES, add_warnings, verify_model
 from nc_onnx.runtime.data import Samples, load_samples
-from nc_onnx.runtime.session import Provider, RuntimeOptions, Session
+from nc_onnx.runtime.session import Provider, RuntimeOptions
 
 PathLike = str | os.PathLike[str]
 
-_VERIFIED_BATCHES = 8
 _HOLD_OUT_ONE_IN = 16
 _FEWEST_TO_HOLD_OUT_FROM = 4
 
@@ -163,7 +162,7 @@ def run(
         warnings=[*notices, *(samples.notices if samples else ()), *context.warnings],
     )
     if verify:
-        _verify(report, original, quantized, outcome.origins, samples, unseen, runtime)
+        verify_model(report, original, quantized, outcome.origins, samples, unseen, runtime)
     add_warnings(report)
     result = QuantizationResult(
         quantized, report, lambda: Statistics(model_fingerprint(original), summaries)
@@ -238,7 +237,7 @@ def _hold_out(
     wanted = any(config.holds_out_samples for config in configs)
     if samples is None or not wanted or len(samples) < _FEWEST_TO_HOLD_OUT_FROM:
         return samples, None
-    count = max(1, min(_VERIFIED_BATCHES, len(samples) // _HOLD_OUT_ONE_IN))
+    count = max(1, min(VERIFIED_BATCHES, len(samples) // _HOLD_OUT_ONE_IN))
     unseen = [(2 * index + 1) * len(samples) // (2 * count) for index in range(count)]
     fitted = [index for index in range(len(samples)) if index not in unseen]
     return samples.subset(fitted), samples.subset(unseen)
@@ -251,25 +250,3 @@ def _reusable(statistics: Statistics | PathLike | None, model: ir.Model) -> dict
     if known._model and known._model != model_fingerprint(model):
         raise DataError("The statistics were collected on another model. Calibrate this one.")
     return dict(known._summaries)
-
-
-def _verify(
-    report: Report,
-    original: ir.Model,
-    quantized: ir.Model,
-    origins: dict[str, str],
-    samples: Samples | None,
-    unseen: Samples | None,
-    runtime: RuntimeOptions,
-) -> None:
-    if samples is None:
-        Session(quantized, runtime)
-        report.warnings.append(
-            "The result loads, but its accuracy and speed were not measured: that needs data "
-            "(--data)."
-        )
-    else:
-        checked = unseen or spread(samples, _VERIFIED_BATCHES)
-        compare_outputs(report, original, quantized, checked, runtime)
-        report.held_out = unseen is not None
-    record_kernels(report, quantized, origins, runtime)

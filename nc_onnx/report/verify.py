@@ -19,6 +19,7 @@ from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.kernels import layer_kernels
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
+VERIFIED_BATCHES = 8
 INACCURATE_DB = 15.0
 _LOW_AGREEMENT = 0.9
 # Timing on a busy machine is no finer than this.
@@ -31,6 +32,29 @@ def spread(samples: Samples, count: int) -> Samples:
     """At most `count` of the samples, evenly spaced."""
     indices = np.linspace(0, len(samples) - 1, min(count, len(samples)))
     return samples.subset(indices.round().astype(int).tolist())
+
+
+def verify_model(
+    report: Report,
+    original: ir.Model,
+    quantized: ir.Model,
+    origins: dict[str, str],
+    samples: Samples | None,
+    unseen: Samples | None,
+    runtime: RuntimeOptions,
+) -> None:
+    """Load the result, run it on the `unseen` samples or else some others, and find its kernels."""
+    if samples is None:
+        Session(quantized, runtime)
+        report.warnings.append(
+            "The result loads, but its accuracy and speed were not measured: that needs data "
+            "(--data)."
+        )
+    else:
+        checked = unseen or spread(samples, VERIFIED_BATCHES)
+        compare_outputs(report, original, quantized, checked, runtime)
+        report.held_out = unseen is not None
+    record_kernels(report, quantized, origins, runtime)
 
 
 def compare_outputs(
