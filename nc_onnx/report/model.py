@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import html
 import json
 import os
 from dataclasses import dataclass, field
@@ -44,6 +45,20 @@ class LayerReport:
     reason: str = ""
 
 
+@dataclass(frozen=True)
+class TrialReport:
+    """One evaluation of a tuning run. A trial that failed has an `error` and no score."""
+
+    number: int
+    description: str
+    score: float | None = None
+    loss: float | None = None
+    bytes: int | None = None
+    met: bool = False
+    error: str | None = ""
+    seconds: float = 0.0
+
+
 @dataclass
 class Report:
     """The evidence for one quantized model."""
@@ -63,6 +78,11 @@ class Report:
     float_latency_ms: float | None = None
     quantized_latency_ms: float | None = None
     warnings: list[str] = field(default_factory=list)
+    trials: list[TrialReport] = field(default_factory=list)
+    #: Whether tuning met its goal, or None if the model was not tuned.
+    goal_met: bool | None = None
+    #: The layers that tuning moved to a higher precision.
+    raised_layers: list[str] = field(default_factory=list)
 
     @property
     def shrink(self) -> float:
@@ -100,13 +120,21 @@ class Report:
         try:
             fields["outputs"] = [OutputReport(**entry) for entry in fields["outputs"]]
             fields["layers"] = [LayerReport(**entry) for entry in fields["layers"]]
+            fields["trials"] = [TrialReport(**entry) for entry in fields["trials"]]
             return cls(**fields)
         except (KeyError, TypeError) as error:
             raise DataError(f"The report is damaged ({error!r}). Write it again.") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as JSON."""
-        atomic_write(path, json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
+        """Write the report: as a page if `path` ends in .html, and otherwise as JSON."""
+        if os.fspath(path).lower().endswith((".html", ".htm")):
+            atomic_write(path, self.to_html())
+        else:
+            atomic_write(path, json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        return f"<!doctype html><meta charset=utf-8><pre>{html.escape(str(self))}</pre>"
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
