@@ -1,7 +1,24 @@
 """The built-in algorithms. Importing this package registers them."""
 
 from . import dynamic_quant, rtn, static_quant  # noqa: F401
+from .adaround import AdaRoundConfig
 from .auto import AutoConfig
+from .awq import AWQConfig
+from .bias_correction import BiasCorrectionConfig
+from .cle import CLEConfig
+from .gptq import GPTQConfig
 from .mixed_precision import MixedPrecisionConfig
+from .rotation import RotationConfig
+from .smooth_quant import SmoothQuantConfig
 
-__all__ = ["AutoConfig", "MixedPrecisionConfig"]
+__all__ = [
+    "AWQConfig",
+    "AdaRoundConfig",
+    "AutoConfig",
+    "BiasCorrectionConfig",
+    "CLEConfig",
+    "GPTQConfig",
+    "MixedPrecisionConfig",
+    "RotationConfig",
+    "SmoothQuantConfig",
+]

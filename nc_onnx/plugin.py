@@ -1,17 +1,32 @@
 """Everything that a staged algorithm works with. The built-in algorithms use nothing else."""
 
 from nc_onnx.calibration.calibrator import Calibrator, need_for
+from nc_onnx.calibration.rows import input_rows
 from nc_onnx.calibration.statistics import Need
 from nc_onnx.calibration.sweep import Sweep
 from nc_onnx.config import IntegerConfig, LayerConfig, WeightOnlyConfig
 from nc_onnx.graph.editor import GraphEditor
-from nc_onnx.graph.values import array_of, clamp_bounds, is_op, name_of, sole_consumer
+from nc_onnx.graph.values import (
+    array_of,
+    clamp_bounds,
+    is_op,
+    name_of,
+    reads,
+    sole_consumer,
+    subgraphs_of,
+)
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
+from nc_onnx.numerics.solvers import adaround, factorize, gptq, hadamard_rotation
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, fit_scales, round_weight
 from nc_onnx.ops.layers import Layer, LayerKind, layers_of
-from nc_onnx.ops.roles import before_last_layer, mask_arithmetic, shape_arithmetic
+from nc_onnx.ops.roles import (
+    before_last_layer,
+    mask_arithmetic,
+    mixed_scale_heads,
+    shape_arithmetic,
+)
 from nc_onnx.ops.table import Operator, Role, is_listed, operator_of
 from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.context import Claim, Context
@@ -49,20 +64,28 @@ __all__ = [
     "WeightOnlyConfig",
     "WeightSpec",
     "activation_specs",
+    "adaround",
     "array_of",
     "before_last_layer",
     "clamp_bounds",
+    "factorize",
     "fit_scales",
+    "gptq",
+    "hadamard_rotation",
+    "input_rows",
     "is_listed",
     "is_op",
     "layers_of",
     "mask_arithmetic",
+    "mixed_scale_heads",
     "name_of",
     "need_for",
     "operator_of",
+    "reads",
     "register_stage",
     "round_weight",
     "shape_arithmetic",
     "sole_consumer",
+    "subgraphs_of",
     "track",
 ]

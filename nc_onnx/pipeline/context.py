@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.calibration.calibrator import Calibrator
@@ -13,13 +16,19 @@ from nc_onnx.calibration.statistics import Need
 from nc_onnx.calibration.sweep import Sweep
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import DataError
+from nc_onnx.graph.spill import stash
 from nc_onnx.graph.values import name_of
+from nc_onnx.numerics.grid import Array
+from nc_onnx.numerics.weights import QuantizedWeight
 from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.ops.targets import Target
+from nc_onnx.quantizer.placement import place_activations
 from nc_onnx.quantizer.plan import NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
+from nc_onnx.report.closeness import Closeness
 from nc_onnx.runtime.data import Samples
-from nc_onnx.runtime.session import RuntimeOptions
+from nc_onnx.runtime.session import RuntimeOptions, Session
+from nc_onnx.runtime.spool import Spool
 
 _Config = TypeVar("_Config", bound=BaseConfig)
 
@@ -88,6 +97,25 @@ class Context:
         """The algorithm whose plan for this node won."""
         return self._claims[name][1] if name in self._claims else None
 
+    def set_constant(self, node: ir.Node, index: int, array: Array) -> None:
+        """Give a float constant of the graph new values, for this one input only."""
+        old = node.inputs[index]
+        assert old is not None
+        values = stash(self.model, np.asarray(array, np.float32, order="C"))
+        value = old
+        if len(old.uses()) > 1 or old.is_graph_output() or not old.is_initializer():
+            name = f"{old.name}_for_{node.name}_{index}"
+            value = ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT))
+            node.replace_input_with(index, value)
+        value.const_value = ir.Tensor(values, name=value.name)
+        value.shape = value.const_value.shape
+        if value is not old:
+            self.model.graph.register_initializer(value)
+
+    def set_weight(self, layer: Layer, weight: QuantizedWeight) -> None:
+        """Fix a layer's integers. A huge model's wait on disk."""
+        self.plan.set_weight(layer, replace(weight, levels=stash(self.model, weight.levels)))
+
     def statistics(self, needs: Iterable[Need]) -> dict[Need, Any]:
         """Summaries of float tensors. The model runs only for those not yet collected."""
         return self.calibrator.get(needs)
@@ -97,7 +125,40 @@ class Context:
             raise DataError(f"{algorithm} needs calibration samples: pass data= (--data).")
         return self.samples
 
-    def sweep(self, algorithm: str, *, quantized: bool = False) -> Sweep:
+    def few_samples(self, algorithm: str, count: int) -> Samples:
+        """At most `count` of the samples, evenly spaced."""
+        samples = self.require_samples(algorithm)
+        step = -(-len(samples) // count)
+        return samples.subset(range(0, len(samples), step))
+
+    def output_meter(self, samples: Samples) -> Callable[[], float]:
+        """A function that gives the worst output's SQNR in dB, with the plan as it then stands."""
+        reference, session = (
+            Spool(in_memory=self.runtime.in_memory),
+            Session(self.model, self.runtime),
+        )
+        for sample in samples:
+            reference.append(dict(zip(session.output_names, session.run(sample), strict=True)))
+
+        def measure() -> float:
+            model, plan = self.model.clone(), copy.copy(self.plan)
+            model.meta.update(self.model.meta)
+            plan.nodes, plan.activations = dict(plan.nodes), dict(plan.activations)
+            place_activations(self.model, plan, self.calibrator)
+            apply_plan(model, plan)
+            quantized = Session(model, self.runtime)
+            outputs = {name: Closeness() for name in quantized.output_names}
+            for sample, wanted in zip(samples, reference, strict=True):
+                for name, got in zip(quantized.output_names, quantized.run(sample), strict=True):
+                    if isinstance(got, np.ndarray) and got.shape == wanted[name].shape:
+                        outputs[name].update(wanted[name], got)
+            return min(output.sqnr_db for output in outputs.values())
+
+        return measure
+
+    def sweep(
+        self, algorithm: str, *, quantized: bool = False, samples: Samples | None = None
+    ) -> Sweep:
         """A block-by-block pass over the samples.
 
         With `quantized`, each block runs as the plan says at the time that block is reached.
@@ -106,5 +167,5 @@ class Context:
         def quantize_piece(piece: ir.Model) -> None:
             apply_plan(piece, self.plan)
 
-        samples = self.require_samples(algorithm)
+        samples = samples or self.require_samples(algorithm)
         return Sweep(self.model, samples, self.runtime, quantize_piece if quantized else None)

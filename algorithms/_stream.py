@@ -1,0 +1,182 @@
+"""Find a normalised transformer's residual stream, and everything that reads or writes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.plugin import Layer, LayerKind, array_of, is_op, layers_of, sole_consumer
+
+from ._rescaling import private_layer
+
+NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_ROW_FUNCTIONS = ("Sqrt", "Reciprocal", "Add", "Mul", "Div", "Pow", "Max", "Clip", "Cast")
+Slot = tuple[ir.Node, int]
+
+
+@dataclass
+class Exit:
+    """A norm's gain and shift, and the layers that alone read the result."""
+
+    gain: Slot
+    shift: Slot | None
+    readers: list[Layer]
+
+
+@dataclass
+class Stream:
+    """Tensors that a rotation of the last axis passes through unchanged in form."""
+
+    tensors: dict[ir.Value, None] = field(default_factory=dict)
+    writers: list[Layer] = field(default_factory=list)
+    readers: list[Layer] = field(default_factory=list)
+    constants: list[Slot] = field(default_factory=list)
+    exits: list[Exit] = field(default_factory=list)
+    #: Uses that would need a matrix product of their own, to rotate in or back out.
+    foreign_sources: list[Slot] = field(default_factory=list)
+    foreign_readers: list[Slot] = field(default_factory=list)
+
+
+def _reduces_last_axis(node: ir.Node | None) -> bool:
+    if node is None or not is_op(node, "ReduceMean", "ReduceSum", "ReduceL2"):
+        return False
+    listed = array_of(node.inputs[1]) if len(node.inputs) > 1 else None
+    axes = list(node.attributes.get_ints("axes", [])) if listed is None else listed.tolist()
+    return (
+        bool(node.attributes.get_int("keepdims", 1)) and len(axes) == 1 and _is_last(node, axes[0])
+    )
+
+
+def _is_last(node: ir.Node, axis: int) -> bool:
+    shape = node.inputs[0].shape if node.inputs[0] is not None else None
+    return axis == -1 or (shape is not None and axis == len(shape) - 1)
+
+
+def _is_per_row(value: ir.Value | None, depth: int = 5) -> bool:
+    """Whether the tensor has one number for each row, which a rotation leaves as it is."""
+    if value is None:
+        return True
+    constant, node = array_of(value), value.producer()
+    dims = constant.shape if constant is not None else value.shape.dims if value.shape else None
+    if dims is not None and isinstance(last := (1, *dims)[-1], int):
+        return last == 1
+    if node is None or _reduces_last_axis(node):
+        return node is not None
+    is_function = depth > 0 and is_op(node, *_ROW_FUNCTIONS)
+    return is_function and all(_is_per_row(operand, depth - 1) for operand in node.inputs)
+
+
+def _squares_into_mean(node: ir.Node) -> bool:
+    power = array_of(node.inputs[1]) if is_op(node, "Pow") else None
+    is_square = (power is not None and power.size == 1 and power.item() == 2) or (
+        is_op(node, "Mul") and node.inputs[0] is node.inputs[1]
+    )
+    after = sole_consumer(node.outputs[0])
+    return (
+        is_square
+        and after is not None
+        and _reduces_last_axis(after)
+        and after.op_type != "ReduceL2"
+    )
+
+
+def _is_norm(node: ir.Node) -> bool:
+    return is_op(node, *NORMS) and _is_last(node, node.attributes.get_int("axis", -1))
+
+
+def _carried(node: ir.Node) -> list[int]:
+    """The inputs to rotate so that the output is rotated; none if the operator forbids that."""
+    if not is_op(node, "Add", "Sub", "Mul", "Div"):
+        return []
+    full = [index for index, value in enumerate(node.inputs) if not _is_per_row(value)]
+    is_sum = node.op_type in ("Add", "Sub")
+    return full if is_sum or full == [0] or (full == [1] and node.op_type == "Mul") else []
+
+
+def _linear(node: ir.Node) -> Layer | None:
+    layer = private_layer(node)
+    return layer if layer is not None and layer.kind is LayerKind.LINEAR else None
+
+
+def _exit(node: ir.Node, index: int) -> Exit | None:
+    shift: Slot | None = None
+    result = node.outputs[0]
+    if _is_norm(node) and index == 0:
+        gain, shift = (node, 1), (node, 2) if len(node.inputs) > 2 and node.inputs[2] else None
+    elif is_op(node, "Mul"):
+        gain = node, 1 - index
+        if (add := sole_consumer(result)) is not None and is_op(add, "Add"):
+            shift, result = (add, int(add.inputs[0] is result)), add.outputs[0]
+    else:
+        return None
+    arrays = [array_of(slot[0].inputs[slot[1]]) for slot in (gain, shift) if slot]
+    if any(array is None or array.ndim != 1 for array in arrays) or result.is_graph_output():
+        return None
+    if shift and np.abs(np.asarray(arrays[0])).min() < 1e-4 * np.abs(np.asarray(arrays[1])).max():
+        return None  # the shift is divided by the gain
+    uses = [use for use in result.uses() if not is_op(use.node, "Shape")]
+    readers = [layer for use in uses if use.idx == 0 and (layer := _linear(use.node))]
+    return Exit(gain, shift, readers) if readers and len(readers) == len(uses) else None
+
+
+def _writer(value: ir.Value) -> Layer | None:
+    node = value.producer()
+    if node is None or value.is_graph_output():
+        return None
+    tables = [t for t in layers_of(node) if t.kind is LayerKind.TABLE and not t.transposed]
+    if tables and len(tables[0].source.uses()) == 1:
+        return tables[0]
+    has_computed_bias = len(node.inputs) > 2 and node.inputs[2] and array_of(node.inputs[2]) is None
+    return None if has_computed_bias else _linear(node)
+
+
+def _can_join(value: ir.Value) -> bool:
+    node = value.producer()
+    return node is not None and bool(_carried(node) or _writer(value))
+
+
+def _grow(seed: ir.Value) -> Stream:
+    stream, stack = Stream(), [seed]
+    while stack:
+        value = stack.pop()
+        producer = value.producer()
+        if value in stream.tensors or producer is None:
+            continue
+        stream.tensors[value] = None
+        if (writer := _writer(value)) is not None:
+            stream.writers.append(writer)
+            if len(producer.inputs) > 2 and not _is_per_row(producer.inputs[2]):
+                stream.constants.append((producer, 2))
+        for index in _carried(producer):
+            operand = producer.inputs[index]
+            assert operand is not None
+            if array_of(operand) is not None:
+                stream.constants.append((producer, index))
+            elif _can_join(operand):
+                stack.append(operand)
+            else:
+                stream.foreign_sources.append((producer, index))
+        for node, index in value.uses():
+            if index in _carried(node):
+                stack.append(node.outputs[0])
+            elif index == 0 and (reader := _linear(node)):
+                stream.readers.append(reader)
+            elif (found := _exit(node, index)) is not None:
+                stream.exits.append(found)
+            elif not (is_op(node, "Shape") or _reduces_last_axis(node) or _squares_into_mean(node)):
+                stream.foreign_readers.append((node, index))
+    return stream
+
+
+def find_streams(model: ir.Model) -> list[Stream]:
+    streams: list[Stream] = []
+    covered: set[ir.Value] = set()
+    for node in model.graph.all_nodes():
+        seed = node.inputs[0] if node.inputs else None
+        is_seed = _is_norm(node) or _squares_into_mean(node)
+        if is_seed and seed is not None and seed not in covered and _can_join(seed):
+            streams.append(_grow(seed))
+            covered.update(streams[-1].tensors)
+    return streams

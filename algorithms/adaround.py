@@ -1,0 +1,42 @@
+"""AdaRound: learn, layer by layer, whether each weight rounds up or down."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from nc_onnx import BaseConfig, register_config
+from nc_onnx.plugin import Context, Stage, adaround, register_stage
+
+from ._implied import plan_static_if_alone
+from ._moments import fittable, layer_moments
+
+
+@register_config(algo_name="adaround", priority=20)
+@dataclass(kw_only=True)
+class AdaRoundConfig(BaseConfig):
+    """Learned rounding for the weights of another config; alone, for those of static_quant."""
+
+    holds_out_samples: ClassVar[bool] = True
+
+    iterations: int = 200
+    learning_rate: float = 0.1
+
+    def validate(self) -> None:
+        self.require(self.iterations > 0, "iterations", "positive")
+        self.require(0 < self.learning_rate < float("inf"), "learning_rate", "positive")
+
+
+register_stage("adaround", Stage.PLAN)(plan_static_if_alone)
+
+
+@register_stage("adaround", Stage.ROUND)
+def learn_rounding(context: Context, config: AdaRoundConfig) -> None:
+    chosen = {layer: local for layer, local in context.select(config) if fittable(context, layer)}
+    for layer, moments in layer_moments(context, "adaround", chosen):
+        if (hessian := moments.hessian) is not None:
+            local, start = chosen[layer], context.plan.weight(layer)
+            learned = adaround(
+                layer.matrix(), start, hessian, local.iterations, local.learning_rate
+            )
+            context.set_weight(layer, learned)

@@ -1,0 +1,123 @@
+"""AWQ (Lin et al., 2023): spend a weight's levels on the channels with the largest activations."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from nc_onnx import register_config
+from nc_onnx.plugin import (
+    Array,
+    ChannelSummary,
+    Context,
+    Layer,
+    Need,
+    Stage,
+    WeightOnlyConfig,
+    fit_scales,
+    register_stage,
+    round_weight,
+    track,
+)
+from nc_onnx.utility import PRIORITY_AWQ
+
+from ._implied import check_storage_choices, plan_remaining_layers, storage_choices
+from ._moments import fittable
+from ._planning import weight_only_plan
+from ._rescaling import channel_need, is_private, rescale_inputs, tamed
+
+_EXPONENTS = np.linspace(0, 1, 11)
+_SAMPLED_ROWS = 256
+
+
+@register_config(algo_name="awq", priority=PRIORITY_AWQ)
+@dataclass(kw_only=True)
+class AWQConfig(WeightOnlyConfig):
+    """Weight-only quantization with channel scales and clipping searched on the data."""
+
+    holds_out_samples: ClassVar[bool] = True
+
+    enable_auto_scale: bool = True
+    enable_mse_search: bool = True
+
+
+def _layers(context: Context, config: AWQConfig) -> dict[Layer, AWQConfig]:
+    return {
+        layer: local
+        for layer, local in context.select(config)
+        if is_private(layer) and local.weight_dtype == "int"
+    }
+
+
+def _needs(context: Context, config: AWQConfig) -> list[Need]:
+    return [channel_need(layer) for layer in _layers(context, config)]
+
+
+def _per_column(layer: Layer, per_channel: Array) -> Array:
+    """From one value per input channel to [Conv groups, matrix columns]."""
+    grouped = per_channel.reshape(layer.groups, -1).astype(np.float32)
+    return np.repeat(grouped, layer.columns // grouped.shape[1], axis=1)
+
+
+def _loss(
+    context: Context,
+    layer: Layer,
+    config: WeightOnlyConfig,
+    summary: ChannelSummary,
+    factors: Array,
+) -> float:
+    """The output error of rounding some of the rescaled rows, as if channels were independent."""
+    spec = weight_only_plan(layer, config, context.target).weight
+    assert spec is not None
+    rows = np.arange(0, layer.rows, -(-layer.rows // _SAMPLED_ROWS))
+    group = rows // (layer.rows // layer.groups)
+    scaled = layer.matrix()[rows] * _per_column(layer, factors)[group]
+    error = round_weight(scaled, spec).dequantize() - scaled
+    energy = _per_column(layer, summary.mean_square / factors**2)[group]
+    return float(np.sum(error * error * energy)) * layer.rows / len(rows)
+
+
+@register_stage("awq", Stage.REWRITE, needs=_needs)
+def search_scales(context: Context, config: AWQConfig) -> None:
+    chosen = {layer: c for layer, c in _layers(context, config).items() if c.enable_auto_scale}
+    summaries = context.statistics(map(channel_need, chosen))
+    peers = [c for c in context.configs if isinstance(c, WeightOnlyConfig) and storage_choices(c)]
+    planner = peers[0] if peers and not storage_choices(config) else None
+
+    def choose(layers: list[Layer], adds_mul: bool) -> Array | None:
+        seen = [summaries[channel_need(layer)] for layer in layers]
+        if not all(summary.usable for summary in seen):
+            return None
+        size = np.sqrt(np.mean([summary.mean_square for summary in seen], axis=0))
+        candidates = [tamed(np.where(size > 0, size, 1) ** power, size > 0) for power in _EXPONENTS]
+        losses = [
+            sum(
+                _loss(context, layer, planner or chosen[layer], summary, factors)
+                for layer, summary in zip(layers, seen, strict=True)
+            )
+            for factors in candidates
+        ]
+        best = int(np.argmin(losses))
+        return candidates[best] if losses[best] < losses[0] * (0.95 if adds_mul else 1) else None
+
+    rescale_inputs(context, list(chosen), choose, folding=True)
+
+
+register_stage("awq", Stage.PLAN)(plan_remaining_layers)
+
+
+@register_stage("awq", Stage.ADJUST)
+def search_clipping(context: Context, config: AWQConfig) -> None:
+    """Runs before the ROUND stage, so that gptq and adaround keep these scales."""
+    check_storage_choices(context, config)
+    chosen = _layers(context, config)
+    layers = [x for x, local in chosen.items() if local.enable_mse_search and fittable(context, x)]
+    summaries = context.statistics(map(channel_need, layers))
+    for layer in track(layers, "awq"):
+        summary, spec = summaries[channel_need(layer)], context.plan.weight_spec(layer)
+        if summary.usable and spec is not None:
+            matrix, importance = layer.matrix(), _per_column(layer, summary.mean_square).mean(0)
+            scales = fit_scales(matrix, spec, importance)
+            context.set_weight(layer, round_weight(matrix, spec, scales))

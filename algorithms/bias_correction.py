@@ -1,0 +1,49 @@
+"""Bias correction: cancel the shift that quantization gives each channel's mean."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from nc_onnx import BaseConfig, register_config
+from nc_onnx.plugin import Array, Context, LayerKind, Stage, register_stage
+
+from ._implied import plan_static_if_alone
+from ._moments import layer_moments
+
+
+@register_config(algo_name="bias_correction", priority=20)
+@dataclass(kw_only=True)
+class BiasCorrectionConfig(BaseConfig):
+    """Shift biases so that each layer's mean output is the float model's. Alone, it is static."""
+
+    holds_out_samples: ClassVar[bool] = True
+
+
+register_stage("bias_correction", Stage.PLAN)(plan_static_if_alone)
+
+
+def _outputs(matrix: Array, inputs: Array) -> Array:
+    grouped = matrix.reshape(len(inputs), -1, matrix.shape[1])
+    result: Array = (grouped @ inputs[:, :, None].astype(np.float32)).ravel()
+    return result
+
+
+@register_stage("bias_correction", Stage.CORRECT)
+def correct_biases(context: Context, config: BiasCorrectionConfig) -> None:
+    """Each layer sees the corrected layers before it, so no shift is cancelled twice."""
+    layers = [
+        layer
+        for layer, _ in context.select(config)
+        if layer.kind in (LayerKind.CONV, LayerKind.LINEAR) and context.plan.weight_spec(layer)
+    ]
+    for layer, sums in layer_moments(
+        context, "bias_correction", layers, quantized=True, second_order=False
+    ):
+        if sums.count:
+            wanted = _outputs(layer.matrix(), sums.float_total / sums.count)
+            actual = _outputs(context.plan.weight(layer).dequantize(), sums.total / sums.count)
+            alpha = layer.node.attributes.get_float("alpha", 1.0)
+            context.plan.bias_shifts[layer.name] = alpha * (wanted - actual)

@@ -1,0 +1,128 @@
+"""Rotate a transformer's residual stream, so that no channel is an outlier (QuaRot, 2024)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nc_onnx import BaseConfig, register_config
+from nc_onnx.plugin import (
+    Array,
+    Claim,
+    Context,
+    GraphEditor,
+    LayerKind,
+    Stage,
+    array_of,
+    hadamard_rotation,
+    name_of,
+    register_stage,
+)
+
+from ._planning import stay_float
+from ._stream import Slot, Stream, find_streams
+
+
+@register_config(algo_name="rotation", priority=90)
+@dataclass(kw_only=True)
+class RotationConfig(BaseConfig):
+    """A float rewrite for pre-norm transformers. Add it to a quantizing config."""
+
+    seed: int = 0
+
+    def validate(self) -> None:
+        self.require(self.seed >= 0, "seed", "zero or more")
+
+
+@register_stage("rotation", Stage.REWRITE)
+def rotate(context: Context, config: RotationConfig) -> None:
+    allowed = {layer.node for layer, _ in context.select(config)}
+    editor, rotated = GraphEditor(context.model), False
+    for stream in find_streams(context.model):
+        readers = [*stream.readers, *(layer for found in stream.exits for layer in found.readers)]
+        borders = {node.inputs[i] for node, i in (*stream.foreign_sources, *stream.foreign_readers)}
+        widths = {layer.columns for layer in readers} | {
+            layer.columns if layer.kind is LayerKind.TABLE else layer.rows
+            for layer in stream.writers
+        }
+        layers = {layer.node for layer in (*readers, *stream.writers)}
+        if (
+            readers
+            and len(widths) == 1
+            and len(borders) <= max(2, len(layers) // 8)
+            and layers <= allowed
+        ):
+            rotation = hadamard_rotation(widths.pop(), config.seed)
+            _fold(context, stream, rotation)
+            _cross_borders(context, config, editor, stream, rotation)
+            rotated = True
+    editor.commit()
+    if rotated:
+        context.calibrator.changed(config.to_json_string())
+    else:
+        context.warnings.append(
+            "rotation changed nothing: it needs a residual stream that its layers read through "
+            "a norm, as in a pre-norm transformer, and all of those layers selected."
+        )
+
+
+def _constant(slot: Slot) -> Array:
+    return np.asarray(array_of(slot[0].inputs[slot[1]]))
+
+
+def _fold(context: Context, stream: Stream, rotation: Array) -> None:
+    for layer in stream.writers:
+        matrix = layer.matrix()
+        matrix = matrix @ rotation if layer.kind is LayerKind.TABLE else rotation.T @ matrix
+        context.set_constant(layer.node, layer.index, layer.from_matrix(matrix))
+    for slot in stream.constants:
+        context.set_constant(*slot, _constant(slot) @ rotation)
+    for layer in stream.readers:
+        context.set_constant(layer.node, 1, layer.from_matrix(layer.matrix() @ rotation))
+    for found in stream.exits:
+        gain = _constant(found.gain)
+        for layer in found.readers:
+            context.set_constant(layer.node, 1, layer.from_matrix(layer.matrix() * gain @ rotation))
+        if found.shift is not None and (shift := _constant(found.shift)).any():
+            context.set_constant(
+                *found.shift, np.broadcast_to(shift / gain, len(rotation)) @ rotation
+            )
+        context.set_constant(*found.gain, np.ones_like(gain))
+
+
+def _cross_borders(
+    context: Context, config: RotationConfig, editor: GraphEditor, stream: Stream, rotation: Array
+) -> None:
+    """Where no weight can take the rotation, such as at a tied embedding, multiply by it."""
+    stored: list[str] = []
+    products: dict[object, str] = {}
+
+    def multiply(source: str, output: str, back: bool) -> None:
+        if not stored:
+            stored.append(editor.constant("rotation", rotation))
+        matrix = (
+            editor.add("Transpose", stored, "rotation_back", perm=[1, 0]) if back else stored[0]
+        )
+        editor.write("MatMul", [source, matrix], [output])
+        plan = stay_float("it rotates the whole residual stream")
+        context.assign(editor.queue[-1].name, plan, config, Claim.NAMED)
+
+    rotated_names = {}
+    for value in stream.tensors:
+        if value.is_graph_output():
+            editor.beside(value.producer())
+            rotated_names[value] = editor.divert(name_of(value), "_rotated")
+            multiply(rotated_names[value], name_of(value), back=True)
+            for node, index in set(value.uses()) - set(stream.foreign_readers):
+                editor.rewire(node, index, rotated_names[value])
+    for slots, back in ((stream.foreign_sources, False), (stream.foreign_readers, True)):
+        for node, index in slots:
+            value = node.inputs[index]
+            if back and value in rotated_names:
+                continue
+            if (key := (value, node.graph)) not in products:
+                editor.beside(node)
+                products[key] = editor.unique(f"{name_of(value)}_{'un' * back}rotated")
+                multiply(name_of(value), products[key], back)
+            editor.rewire(node, index, products[key])

@@ -1,0 +1,51 @@
+"""A layer's input as the rows that its weight matrix multiplies."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from nc_onnx.numerics.grid import Array
+from nc_onnx.ops.layers import Layer, LayerKind
+
+
+def input_rows(layer: Layer, array: Array, limit: int, seed: int) -> Array:
+    """At most `limit` of the rows, as [groups, rows, columns]. A Conv's rows are its patches."""
+    if layer.kind is LayerKind.CONV:
+        return _patches(layer, array, limit, seed)
+    rows = np.moveaxis(array, layer.input_axis, -1).reshape(-1, layer.columns)
+    return (rows if len(rows) <= limit else rows[_pick(len(rows), limit, seed)])[None]
+
+
+def _pick(count: int, limit: int, seed: int) -> Array:
+    if count <= limit:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(seed).choice(count, limit, replace=False))
+
+
+def _padding(layer: Layer, sizes: Array, reach: Array, strides: Array) -> Array:
+    attributes = layer.node.attributes
+    mode = attributes.get_string("auto_pad", "NOTSET")
+    if not mode.startswith("SAME"):
+        return np.reshape(attributes.get_ints("pads", [0] * 2 * len(sizes)), (2, -1)).T
+    total = np.maximum((-(-sizes // strides) - 1) * strides + reach - sizes, 0)
+    halves = np.stack([total // 2, total - total // 2], axis=1)
+    return halves if mode == "SAME_UPPER" else halves[:, ::-1]
+
+
+def _patches(layer: Layer, array: Array, limit: int, seed: int) -> Array:
+    kernel, attributes = np.array(layer.shape[2:]), layer.node.attributes
+    strides, dilations = (
+        np.array(attributes.get_ints(name, [1] * len(kernel))) for name in ("strides", "dilations")
+    )
+    reach = (kernel - 1) * dilations + 1
+    padding = _padding(layer, np.array(array.shape[2:]), reach, strides)
+    if padding.any():
+        array = np.pad(array, [(0, 0), (0, 0), *padding.tolist()])
+    positions = (len(array), *((np.array(array.shape[2:]) - reach) // strides + 1))
+    batch, *where = np.unravel_index(_pick(math.prod(positions), limit, seed), positions)
+    corners = np.ravel_multi_index((batch, 0, *(where * strides[:, None])), array.shape)
+    channel, *taps = np.indices((array.shape[1], *kernel)).reshape(len(kernel) + 1, -1)
+    offsets = np.ravel_multi_index((0, channel, *(taps * dilations[:, None])), array.shape)
+    return array.take(corners[None, :, None] + offsets.reshape(layer.groups, 1, -1))
