@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -59,6 +61,12 @@ class Registry(dict[str, _Entry]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._loaded().get(name, default)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        return self._loaded().pop(name, *default)
+
+    def __delitem__(self, name: str) -> None:
+        self.pop(name)
 
     def keys(self) -> Any:
         return self._loaded().keys()
@@ -134,6 +142,8 @@ def register_config(
 
 def register_observer(name: str) -> Callable[[_Function], _Function]:
     """Register `fn(histogram, grid) -> (low, high)` as a value for `calibrate_method`."""
+    if not isinstance(name, str) or not name:
+        raise ConfigError('register_observer needs a name: write @register_observer("mine").')
 
     def register(function: _Function) -> _Function:
         observers[name] = function
@@ -157,15 +167,33 @@ def load_plugins() -> dict[str, str]:
         return dict(_failures)
 
 
+def _contents() -> list[dict[str, Any]]:
+    return [dict(dict.items(table)) for table in _tables]
+
+
+def _drop_half_imported(before: list[dict[str, Any]]) -> None:
+    """Undo what a module registered before it failed. Python has removed it from sys.modules."""
+    for table, earlier in zip(_tables, before, strict=True):
+        for name, entry in list(table.items()):
+            if entry is not earlier.get(name) and entry.__module__ not in sys.modules:
+                del table[name]
+                table.update({name: earlier[name]} if name in earlier else {})
+
+
 def _import_entry_points() -> None:
     # What the program registered itself outranks whatever happens to be installed.
-    registered = [dict(dict.items(table)) for table in _tables]
+    registered = _contents()
     entries = metadata.entry_points(group=ENTRY_POINT_GROUP)
     for entry in sorted(entries, key=lambda e: (e.value != "nc_onnx_algorithms", e.name)):
+        before = _contents()
         try:
-            entry.load()
+            target = entry.load()
         except (Exception, SystemExit) as error:
             _failures[entry.name] = f"{type(error).__name__}: {error}"
+            _drop_half_imported(before)
+        else:
+            if inspect.isfunction(target) and target not in algos_mapping.values():
+                algos_mapping[entry.name] = target
     for table, entries_before in zip(_tables, registered, strict=False):
         table.update(entries_before)
     for name, why in _failures.items():

@@ -83,9 +83,7 @@ def get_model_info(
     model: ModelSource | ONNXModel, white_op_type_list: Sequence[str]
 ) -> list[tuple[str, str]]:
     """`(name, op_type)` of the nodes of these types. Unnamed ones get the names configs see."""
-    graph = load_model(
-        model.ir_model if isinstance(model, ONNXModel) else model, check_weights=False
-    )
+    graph = model._snapshot() if isinstance(model, ONNXModel) else load_model(model)
     name_everything(graph)
     nodes = graph.graph.all_nodes()
     return [(name_of(node), node.op_type) for node in nodes if node.op_type in white_op_type_list]
@@ -121,8 +119,10 @@ def quantize_data(
 def check_model_with_infer_shapes(model: ModelSource | ONNXModel) -> bool:
     """Whether the model carries the results of shape inference."""
     if isinstance(model, ONNXModel):
-        model = model.model
+        model = model._graph or model.model
     if isinstance(model, onnx.ModelProto):
-        return len(model.graph.value_info) > 0
+        # onnx-ir also lists the initializers there, and their shapes need no inference.
+        constants = {tensor.name for tensor in model.graph.initializer}
+        return any(value.name not in constants for value in model.graph.value_info)
     nodes = load_model(model, check_weights=False).graph
     return any(v.type and not v.is_graph_output() for node in nodes for v in node.outputs)

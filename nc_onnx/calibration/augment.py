@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -14,14 +13,17 @@ from nc_onnx.calibration import dequantized
 from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.probe import Probe, Readings
 from nc_onnx.calibration.q_config import grid_of, grid_spanning
+from nc_onnx.calibration.ranges import effective_range, with_constants
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import QuantType
 from nc_onnx.errors import ConfigError, DataError, suggest
 from nc_onnx.graph.editor import GraphEditor
+from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.graph.model import ONNXModel
-from nc_onnx.graph.normalize import name_everything
+from nc_onnx.graph.normalize import convert_opset, name_everything
+from nc_onnx.graph.normalize._shapes import infer_shapes
 from nc_onnx.graph.saving import to_proto
-from nc_onnx.graph.values import array_of, clamp_bounds, name_of, sole_consumer
+from nc_onnx.graph.values import array_of, name_of, sole_consumer
 from nc_onnx.numerics.grid import Grid
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.summaries import Range
@@ -57,9 +59,9 @@ class ONNXRTAugment:
         self.black_nodes, self.white_nodes = list(black_nodes), list(white_nodes)
         self.backend, self.reduce_range = backend, reduce_range
         self._options = RuntimeOptions((backend,) if isinstance(backend, str) else tuple(backend))
-        #: Everything measured so far. Save it, or assign loaded statistics to skip the runs.
-        self.statistics = Statistics()
+        self._statistics = Statistics()
         self._augmented: ir.Model | None = None
+        self._augmented_proto: onnx.ModelProto | None = None
         self._tapped: dict[str, ir.Value] = {}
         self._activations: dict[str, dict[str, str]] = {}
         self._weights: dict[str, dict[str, str]] = {}
@@ -69,23 +71,45 @@ class ONNXRTAugment:
         return self.model_wrapper.model
 
     @property
+    def statistics(self) -> Statistics:
+        """Everything measured so far. Save it, or assign loaded statistics to skip the runs."""
+        return self._statistics
+
+    @statistics.setter
+    def statistics(self, statistics: Statistics) -> None:
+        if statistics._model not in ("", model_fingerprint(self.model_wrapper._snapshot())):
+            raise DataError("The statistics were collected on another model. Calibrate this one.")
+        self._statistics = Statistics(statistics._model, statistics._summaries)
+
+    def _augment_for_ranges(self) -> None:
+        """Expose the tensors, and forget what was measured before the model was last edited."""
+        self.augment_graph()
+        fingerprint = model_fingerprint(self.model_wrapper._snapshot())
+        if self._statistics._model not in ("", fingerprint):
+            self._statistics = Statistics()
+        self._statistics._model = fingerprint
+
+    @property
     def augmented_model(self) -> onnx.ModelProto | None:
         """A copy of the model with the exposed main-graph tensors as extra outputs."""
         if self._augmented is None:
             return None
-        proto = to_proto(self._augmented)
-        outputs = {value.name for value in proto.graph.output}
-        for value in dict.fromkeys(self._tapped.values()):
-            if value.graph is self._augmented.graph and value.name not in outputs:
-                proto.graph.output.append(ir.serde.serialize_value(value))
-        return proto
+        if self._augmented_proto is None:
+            model = self._augmented.clone()
+            infer_shapes(model)  # a graph output must have a type
+            values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+            for name in map(name_of, self._tapped.values()):
+                if name in values and not values[name].is_graph_output():
+                    model.graph.outputs.append(values[name])
+            self._augmented_proto = to_proto(model)
+        return self._augmented_proto
 
     @cached_property
     def _samples(self) -> Samples:
         if self.dataloader is None:
             raise DataError("This method runs the model, so ONNXRTAugment needs a dataloader.")
         limit = max(self.iterations) + 1 if self.iterations else None
-        model = self._augmented or self.model_wrapper.ir_model
+        model = self._augmented or self.model_wrapper._snapshot()
         samples = load_samples(self.dataloader, model, limit=limit, add_batch_axis=False)
         if not self.iterations:
             return samples
@@ -115,27 +139,27 @@ class ONNXRTAugment:
         """Expose the selected nodes' inputs and outputs, or only their outputs or constants."""
         if activation_only and weight_only:
             raise ConfigError("Choose one of activation_only and weight_only, or neither.")
-        model = self.model_wrapper.ir_model.clone()
+        model = self.model_wrapper._snapshot()
         name_everything(model)
+        if quantized := dequantized.is_quantized(model):
+            convert_opset(model, 13)  # for DequantizeLinear with a scale per channel
         editor = GraphEditor(model)
         names: dict[str, str] = {}
-        quantized = dequantized.is_quantized(model)
+        self._activations, self._weights = {}, {}
         for name, node in self._select(editor, quantized).items():
             inputs = {name_of(v): name_of(v) for v in node.inputs if v is not None}
             outputs = {name_of(v): name_of(v) for v in node.outputs if v.name}
             weights = {key: key for key in inputs if array_of(editor.values[key]) is not None}
             if quantized:
-                real = [dequantized.real_output(editor, editor.values[key]) for key in outputs]
-                outputs = {
-                    dequantized.original_tensor_name(key.removesuffix("_real")): key for key in real
-                }
-                inputs = weights = dequantized.real_weights(editor, node)
+                outputs = dict(dequantized.real_output(editor, editor.values[k]) for k in outputs)
+                weights = dequantized.real_weights(editor, node)
+                inputs = dequantized.real_inputs(editor, node) | weights
             self._activations[name], self._weights[name] = outputs, weights
             names.update(
                 weights if weight_only else outputs if activation_only else inputs | outputs
             )
         editor.commit()
-        self._augmented = model
+        self._augmented, self._augmented_proto = model, None
         self._tapped = {name: editor.values[tensor] for name, tensor in names.items()}
 
     def _run(self, tapped: Mapping[str, ir.Value]) -> Iterator[Readings]:
@@ -186,7 +210,7 @@ class ONNXRTAugment:
 
     def dump_minmax(self, calib_mode: str = "naive") -> dict[str, tuple[float, float]]:
         """Each float tensor's range over all batches. `calib_mode` may name any observer."""
-        self.augment_graph()
+        self._augment_for_ranges()
         spec = ActivationSpec(method=_observer(calib_mode))
         return self._thresholds(dict.fromkeys(self._exposed(), spec))
 
@@ -194,7 +218,7 @@ class ONNXRTAugment:
         self, q_config: Mapping[str, Any], calib_mode: str = "naive"
     ) -> dict[str, list[Any]]:
         """`[zero_point, scale]` for each tensor. With "naive", a node's own `algorithm` counts."""
-        self.augment_graph()
+        self._augment_for_ranges()
         specs = {}
         for name, value in self._exposed().items():
             entries = [_activation(q_config, n) for n in (value.producer(), *value.consumers())]
@@ -202,6 +226,11 @@ class ONNXRTAugment:
             method = _observer(own if calib_mode == "naive" else calib_mode)
             specs[name] = ActivationSpec(self._grid(q_config, value), method)
         return self.calculate_quantization_params(q_config, self._thresholds(specs))
+
+    def _values(self) -> dict[str, ir.Value]:
+        model = self._augmented or self.model_wrapper._snapshot()
+        name_everything(model)
+        return ir.convenience.create_value_mapping(model.graph)
 
     def _grid(self, q_config: Mapping[str, Any], value: ir.Value | None) -> Grid:
         on_tensorrt = "TensorrtExecutionProvider" in self.backend
@@ -218,8 +247,7 @@ class ONNXRTAugment:
         """`[zero_point, scale]` for each `[min, max]`. A range that is not finite gets none."""
         if quantization_thresholds is None:
             raise ConfigError("quantization_thresholds is None. Get them from dump_minmax().")
-        model = self._augmented or self.model_wrapper.ir_model
-        values = ir.convenience.create_value_mapping(model.graph)
+        values = self._values()
         parameters = {}
         for name, (low, high) in quantization_thresholds.items():
             if Range(low, high).usable:
@@ -247,31 +275,16 @@ class ONNXRTAugment:
         quantize_range: int,
     ) -> list[Any]:
         """`[zero_point, scale]` for a tensor, narrowed to what its sole consumer keeps of it."""
-        low, high = min(float(rmin), 0.0), max(float(rmax), 0.0)
-        if bounds := self._clamp(next_node):
-            low, high = (float(np.clip(end, *bounds)) for end in (low, high))
-        if last_node is not None and last_node.op_type in ("Conv", "FusedConv"):
-            attributes = _as_node(last_node).attributes
-            if attributes.get_string("activation") == "Relu":
-                low = 0.0
-            elif attributes.get_string("activation") == "Clip":
-                first, last = attributes.get_floats("activation_params", (low, high))
-                low, high = min(low, first), max(high, last)
-        grid = grid_spanning(qType, scheme, quantize_range)
-        scale, zero_point = grid.fit(low, high)
+        if not Range(rmin, rmax).usable:
+            raise DataError(f"No scale covers [{rmin}, {rmax}]. Leave that tensor in float.")
+        low, high = effective_range(self._node(last_node), self._node(next_node), rmin, rmax)
+        scale, zero_point = grid_spanning(qType, scheme, quantize_range).fit(low, high)
         return [zero_point[()], scale[()]]
 
-    def _clamp(self, node: onnx.NodeProto | ir.Node | None) -> tuple[float, float] | None:
-        if node is None or node.op_type not in ("Relu", "Clip"):
-            return None
-        if isinstance(node, onnx.NodeProto):
-            values = ir.convenience.create_value_mapping(self.model_wrapper.ir_model.graph)
-            inputs = [
-                ir.Value(name=n, const_value=_tensor(values.get(n))) if n else None
-                for n in node.input
-            ]
-            node = ir.Node("", node.op_type, inputs, _as_node(node).attributes)
-        return clamp_bounds(node)
+    def _node(self, node: onnx.NodeProto | ir.Node | None) -> ir.Node | None:
+        if not isinstance(node, onnx.NodeProto):
+            return node
+        return with_constants(node, self._values() if node.op_type == "Clip" else {})
 
     def dump_tensor(self, activation: bool = True, weight: bool = False) -> dict[str, Any]:
         """The white nodes' outputs per batch and their weights, dequantized, by original name."""
@@ -299,15 +312,7 @@ def _observer(name: str) -> str:
 
 def _activation(q_config: Mapping[str, Any], node: ir.Node | None) -> Mapping[str, Any]:
     entry = q_config.get(name_of(node))
-    return entry.get("activation", {}) if isinstance(entry, Mapping) else {}
-
-
-def _as_node(node: onnx.NodeProto | ir.Node) -> ir.Node:
-    return ir.serde.deserialize_node(node) if isinstance(node, onnx.NodeProto) else node
-
-
-def _tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
-    return None if value is None else ir.convenience.get_const_tensor(value)
+    return (entry.get("activation") or {}) if isinstance(entry, Mapping) else {}
 
 
 def _listed(

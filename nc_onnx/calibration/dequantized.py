@@ -5,19 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Container
 
+import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.editor import GraphEditor
-from nc_onnx.graph.values import array_of, input_at, is_op, name_of
+from nc_onnx.graph.editor import GraphEditor, attributes_of
+from nc_onnx.graph.values import array_of, input_at, is_op, name_of, sole_consumer
+from nc_onnx.ops.roles import integer_weight_count
 from nc_onnx.ops.table import Role, is_listed, operator_of
 
 # Where each integer operator has the scale of an input, by that input's index. The zero point
 # follows the scale.
 _INPUT_SCALES = {
     "DequantizeLinear": {0: 1},
-    "QLinearConv": {0: 1, 3: 4},
-    "QLinearMatMul": {0: 1, 3: 4},
-    "QGemm": {0: 1, 3: 4},
+    **{name: {0: 1, 3: 4} for name in ("QLinearConv", "QLinearMatMul", "QGemm")},
+    **{name: {0: 1, 3: 4} for name in ("QLinearAdd", "QLinearMul")},
 }
 _OUTPUT_SCALE = {
     "QuantizeLinear": 1,
@@ -27,12 +28,18 @@ _OUTPUT_SCALE = {
     "QLinearConcat": 0,
     "QGemm": 7,
 }
-_TENSOR_SUFFIX = re.compile(r"(_quantized|_dequantized|_QuantizeInput|_output_integer)(_\d+)?$")
+_INTEGER_KERNELS = {*_OUTPUT_SCALE, "MatMulInteger", "ConvInteger", "MatMulNBits"}
+_TENSOR_SUFFIX = re.compile(r"(_quantized|_dequantized|_QuantizeInput|_Q\dG\d+)(_\d+)?$")
+_PARTIAL_RESULT = re.compile(r"_output_(integer|Cast|Mul)(_\d+)?$")
+# The operators that lead from a stored weight to the float one that a node reads.
+_DECODING = ("QuantizeLinear", "DequantizeLinear", "Cast", "Sub", "Mul", "Gather")
+_LAYOUT = ("Reshape", "Transpose", "Slice", "Pad")
 
 
 def is_quantized(model: ir.Model) -> bool:
-    markers = {*_INPUT_SCALES, *_OUTPUT_SCALE, "DynamicQuantizeLinear", "MatMulNBits"}
-    return any(node.op_type in markers for node in model.graph.all_nodes())
+    markers = {*_INTEGER_KERNELS, "DequantizeLinear", "DynamicQuantizeLinear"}
+    has_marker = any(node.op_type in markers for node in model.graph.all_nodes())
+    return has_marker or integer_weight_count(model) > 0
 
 
 def original_node_name(name: str, candidates: Container[str]) -> str:
@@ -45,28 +52,59 @@ def original_tensor_name(name: str) -> str:
     return _TENSOR_SUFFIX.sub("", name)
 
 
-def real_output(editor: GraphEditor, value: ir.Value) -> str:
-    """The name of a float tensor with `value`'s content, queueing a node for it if necessary."""
-    readers = value.consumers()
+def real_output(editor: GraphEditor, value: ir.Value) -> tuple[str, str]:
+    """The original name of a node's output, and a float tensor with its content."""
+    # An integer kernel may be followed by the nodes that rescale its result and add the bias.
+    while _PARTIAL_RESULT.search(name_of(value)) and len(readers := value.consumers()) == 1:
+        value = readers[0].outputs[0]
+    name, readers = original_tensor_name(name_of(value)), value.consumers()
     if readers and all(is_op(reader, "QuantizeLinear") for reader in readers):
         value = readers[0].outputs[0]
+    return name, _real(editor, value)
+
+
+def _real(editor: GraphEditor, value: ir.Value) -> str:
+    """Queue a DQ if `value` holds integers, with the scale of whichever node last set one."""
     producer = value.producer()
-    if producer is not None and is_op(producer, "MatMulInteger", "ConvInteger"):
-        return name_of(_after_rescaling(value))
     while producer is not None and is_listed(producer) and operator_of(producer).role is Role.MOVER:
         source = producer.inputs[0]
-        producer = (
-            source.producer() if source is not None and operator_of(producer).outputs != 0 else None
-        )
+        keeps_scale = source is not None and operator_of(producer).outputs != 0
+        producer = source.producer() if source is not None and keeps_scale else None
     index = _OUTPUT_SCALE.get(producer.op_type) if producer is not None else None
-    if producer is None or index is None or input_at(producer, index) is None:
-        return name_of(value)
-    return _dequantize(editor, value, producer, index, 1)
+    if producer is not None and index is not None and input_at(producer, index) is not None:
+        return _dequantize(editor, value, producer, index, 1)
+    decoder = next((n for n in value.consumers() if is_op(n, "DequantizeLinear")), None)
+    is_levels = decoder is not None and decoder.inputs[0] is value
+    return name_of(decoder.outputs[0] if decoder is not None and is_levels else value)
 
 
-def _after_rescaling(value: ir.Value) -> ir.Value:
-    while "_output_" in name_of(value) and len(readers := value.consumers()) == 1:
-        value = readers[0].outputs[0]
+def real_inputs(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
+    """For each activation that `node` reads: its original name, and a float tensor for it."""
+    found = {}
+    for value in node.inputs:
+        if value is None or _stored(value) is not None:
+            continue
+        producer = value.producer()
+        if producer is not None and is_op(producer, "DynamicQuantizeLinear"):
+            value = producer.inputs[0] or value
+        found[original_tensor_name(name_of(value))] = _real(editor, value)
+    return found
+
+
+def _stored(value: ir.Value | None) -> ir.Value | None:
+    """The constant that `value` is decoded from, if it is a weight."""
+    while value is not None and value.const_value is None:
+        node = value.producer()
+        if node is None or is_op(node, "Constant"):
+            return None if node is None else value
+        # A Gather unpacks bytes through a table of 256 rows. With other indices it is a lookup.
+        data = node.inputs[int(node.op_type == "Gather") :][:1]
+        others = [v for v in node.inputs if v is not None and v not in data]
+        if not is_op(node, *_DECODING, *_LAYOUT) or not data:
+            return None
+        if not all(v.const_value is not None or _stored(v) is not None for v in others):
+            return None
+        value = data[0]
     return value
 
 
@@ -75,17 +113,12 @@ def real_weights(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
     found = {}
     scales = _INPUT_SCALES.get(node.op_type, {})
     for index, value in enumerate(node.inputs):
-        producer = value.producer() if value is not None else None
-        if value is None:
+        if value is None or (stored := _stored(value)) is None:
             continue
-        if producer is not None and is_op(producer, "DequantizeLinear"):
-            stored = producer.inputs[0]
-            if stored is not None and is_op(inner := stored.producer(), "QuantizeLinear") and inner:
-                stored = inner.inputs[0]
-            if array_of(stored) is not None:
-                found[original_tensor_name(name_of(stored))] = name_of(value)
-        elif array_of(value) is not None and (real := _real_constant(editor, node, index, scales)):
-            found[original_tensor_name(name_of(value))] = real
+        is_decoded = stored is not value and node.op_type not in _INTEGER_KERNELS
+        real = name_of(value) if is_decoded else _real_constant(editor, node, index, scales)
+        if real:
+            found[original_tensor_name(name_of(stored))] = real
     return found
 
 
@@ -99,15 +132,39 @@ def _real_constant(editor: GraphEditor, node: ir.Node, index: int, scales: dict[
     if (node.op_type, index) in (("QLinearConv", 8), ("QGemm", 6)):
         scale = editor.add("Mul", [name_of(node.inputs[1]), name_of(node.inputs[4])], "bias_scale")
         return editor.add("DequantizeLinear", [name_of(value), scale], "bias", axis=0)
-    if is_op(node, "MatMulInteger", "ConvInteger"):
-        stem = name_of(value).rpartition("_quantized")
-        scale = f"{stem[0]}_scale{stem[2]}"
-        if index != 1 or scale not in editor.values:
-            return ""
-        inputs = [name_of(value), scale, name_of(input_at(node, 3))]
-        axis = 0 if node.op_type == "ConvInteger" else -1
-        return editor.add("DequantizeLinear", inputs, "weight", axis=axis)
-    return "" if node.op_type in _OUTPUT_SCALE else name_of(value)
+    if index == 1 and is_op(node, "MatMulInteger", "ConvInteger"):
+        return _rescaled_weight(editor, node)
+    if index == 1 and node.op_type == "MatMulNBits":
+        depth, attributes = node.attributes["K"].as_int(), attributes_of(node, "accuracy_level")
+        identity = editor.constant("identity", np.eye(depth, dtype=np.float32))
+        inputs = [identity, *map(name_of, node.inputs[1:5])]
+        return editor.add("MatMulNBits", inputs, "weight", domain=node.domain, **attributes)
+    return "" if node.op_type in _INTEGER_KERNELS else name_of(value)
+
+
+def _weight_scale(kernel: ir.Node) -> ir.Value | None:
+    """The weight's factor in the Mul that follows the kernel's Cast."""
+    node: ir.Node | None = kernel
+    for op_type in ("Cast", "Mul"):
+        node = sole_consumer(node.outputs[0]) if node is not None else None
+        node = node if is_op(node, op_type) else None
+    scales = input_at(node, 1) if node is not None else None
+    product = scales.producer() if scales is not None else None
+    return product.inputs[1] if product is not None and is_op(product, "Mul") else None
+
+
+def _rescaled_weight(editor: GraphEditor, kernel: ir.Node) -> str:
+    scale, zero_point = name_of(_weight_scale(kernel)), name_of(input_at(kernel, 3))
+    if not scale:
+        return ""
+    real = editor.add("Cast", [name_of(kernel.inputs[1])], "weight", to=int(ir.DataType.FLOAT))
+    if zero_point:
+        zero = editor.add("Cast", [zero_point], "weight", to=int(ir.DataType.FLOAT))
+        real = editor.add("Sub", [real, zero], "weight")
+    if kernel.op_type == "ConvInteger" and (levels := array_of(kernel.inputs[1])) is not None:
+        shape = editor.constant("dims", np.array([-1, *[1] * (levels.ndim - 1)], np.int64))
+        scale = editor.add("Reshape", [scale, shape], "weight_scale")
+    return editor.add("Mul", [real, scale], "weight")
 
 
 def _dequantize(editor: GraphEditor, value: ir.Value, node: ir.Node, scale: int, axis: int) -> str:

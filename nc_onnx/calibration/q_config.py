@@ -25,7 +25,10 @@ def quant_type(dtype: Any) -> QuantType:
     """From an ONNX type number, a name or a QuantType."""
     if isinstance(dtype, int | np.integer) and dtype in onnx.TensorProto.DataType.values():
         dtype = onnx.TensorProto.DataType.Name(int(dtype))
-    result: QuantType = coerce(dtype, QuantType)
+    try:
+        result: QuantType = coerce(dtype, QuantType)
+    except ConfigError as error:
+        raise ConfigError(f"The type {error}") from None
     return result
 
 

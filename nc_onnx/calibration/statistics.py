@@ -98,9 +98,13 @@ def _to_json(value: Any) -> Any:
 
 def _parse_entry(entry: dict[str, Any]) -> tuple[Key, Summary]:
     need = Need(entry["tensor"], entry["kind"], entry["axis"])
+    if need.kind not in ("range", "histogram", "channels"):
+        raise ValueError(f"unknown kind {need.kind!r}")
     summary = need.empty_summary()
     for field in dataclasses.fields(summary):
         empty = getattr(summary, field.name)
         value = np.asarray(entry["values"][field.name], np.asarray(empty).dtype)
         setattr(summary, field.name, value if isinstance(empty, np.ndarray) else value.item())
+    if len({np.shape(part) for part in vars(summary).values() if np.ndim(part)}) > 1:
+        raise ValueError(f"the arrays of {need.tensor!r} differ in length")
     return Key(need, entry["samples"], entry["rewrites"]), summary

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import inspect
 import numbers
+import os
+import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -12,7 +17,37 @@ from typing import Any, Literal
 from nc_onnx.errors import ConfigError, suggest
 
 _COLLECTIONS = (list, tuple, Sequence)
+_LIST_ANNOTATION = (
+    r"(typing\.optional\[|optional\[|<class ')?(\w+\.)*(list|sequence)\b[^|]*(\| none)?"
+)
 _SCALARS: dict[Any, Any] = {int: numbers.Integral, float: numbers.Real, str: str}
+
+
+def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
+    """The constructor's named parameters, and those of the bases that its `**kwargs` reach."""
+    found: dict[str, inspect.Parameter] = {}
+    for base in cls.__mro__[:-1]:
+        if "__init__" in vars(base):
+            own = list(inspect.signature(base.__init__).parameters.values())[1:]
+            named = [p for p in own if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+            found |= {p.name: p for p in named if p.name not in found}
+            if not any(p.kind is p.VAR_KEYWORD for p in own):
+                break
+    return found
+
+
+@functools.cache
+def field_types(cls: Any) -> dict[str, Any]:
+    """Only dataclass fields are checked. A hand-written `__init__` may accept anything."""
+    hints, declared = typing.get_type_hints(cls), {f.name for f in dataclasses.fields(cls)}
+    types_by_name = {}
+    for name, parameter in parameters_of(cls).items():
+        annotation = str(parameter.annotation).lower()
+        # `list[int] | int` is how such a class announces a search space.
+        only_lists = re.fullmatch(_LIST_ANNOTATION, annotation)
+        holds_list = only_lists or isinstance(parameter.default, list | tuple)
+        types_by_name[name] = hints[name] if name in declared else list | Any if holds_list else Any
+    return types_by_name
 
 
 def _options(hint: Any) -> tuple[Any, ...]:
@@ -84,6 +119,10 @@ def to_plain(value: Any) -> Any:
     """`value` in the types that JSON has."""
     if isinstance(value, Enum):
         return value.value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, int | float):  # numpy's
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
     if isinstance(value, Mapping):

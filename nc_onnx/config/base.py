@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from nc_onnx.config._fields import coerce, is_search_space, to_plain
+from nc_onnx.config._fields import coerce, field_types, is_search_space, parameters_of, to_plain
 from nc_onnx.config.selectors import OP_TYPE_PREFIX, select
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.files import atomic_write, read_text
@@ -21,20 +21,6 @@ from nc_onnx.registry import algos_mapping, config_classes
 
 FORMAT_VERSION = 1
 FALLBACKS = ("fp32", "fp16", "bf16")
-
-
-def _parameters(cls: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(cls.__init__).parameters
-
-
-@functools.cache
-def _field_types(cls: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls)
-    return {
-        name: hints.get(name, Any)
-        for name, parameter in list(_parameters(cls).items())[1:]
-        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    }
 
 
 @dataclass(eq=False)
@@ -57,27 +43,34 @@ class BaseConfig:
     _local: list[tuple[str, Any]] = field(default_factory=list, init=False, repr=False)
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
-        known = _parameters(cls)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-            for key in options:
-                if key not in known:
-                    hint = suggest(key, list(known)[1:])
-                    raise ConfigError(f"{cls.__name__} has no field {key!r}. {hint}")
-        return super().__new__(cls)
+        signature = inspect.signature(cls.__init__).parameters.values()
+        known = parameters_of(cls)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature):
+            for key in (key for key in options if key not in known):
+                raise ConfigError(f"{cls.__name__} has no field {key!r}. {suggest(key, known)}")
+        config = super().__new__(cls)
+        config._local = []  # a hand-written __init__ need not call ours
+        return config
 
     def __post_init__(self) -> None:
         self._coerce_fields()
-        for variant in self._variants():
-            variant.validate()
+        # A hand-written __init__ calls ours before it sets its own attributes, then `_post_init`.
+        cls: type = type(self)
+        if self._fields().keys() == field_types(cls).keys():
+            for variant in self._variants():
+                variant.validate()
+
+    def _post_init(self) -> None:
+        """The call that ends the `__init__` of Neural Compressor's config classes."""
+        self.__post_init__()
 
     def _fields(self) -> dict[str, Any]:
-        # A hand-written __init__ may call ours before it has set its own attributes.
         cls: type = type(self)
-        return {n: t for n, t in _field_types(cls).items() if hasattr(self, n)}
+        return {name: hint for name, hint in field_types(cls).items() if hasattr(self, name)}
 
     def _coerce_fields(self) -> None:
         for name, hint in self._fields().items():
-            if name in self.transient_fields:
+            if name in self.transient_fields or hint is Any:
                 continue
             value = getattr(self, name)
             try:
@@ -109,6 +102,12 @@ class BaseConfig:
         result._local = list(self._local)
         return result
 
+    def _copy(self) -> Self:
+        result = copy.copy(self)
+        containers = {k: v for k, v in vars(self).items() if isinstance(v, list | dict)}
+        vars(result).update({name: copy.copy(value) for name, value in containers.items()})
+        return result
+
     # Per-node overrides
 
     def set_local(
@@ -126,10 +125,11 @@ class BaseConfig:
         """
         if (pattern is None) == (op_type is None) or not isinstance(pattern or op_type, str):
             raise ConfigError("set_local takes either a name pattern or op_type=, as a string.")
-        selector = pattern or f"{OP_TYPE_PREFIX}{op_type}"
-        self._local = [rule for rule in self._local if rule[0] != selector]
-        self._local.append((selector, self._as_local(config)))
+        self._add_rule(pattern or f"{OP_TYPE_PREFIX}{op_type}", self._as_local(config))
         return self
+
+    def _add_rule(self, selector: str, local: BaseConfig | str) -> None:
+        self._local = [*(rule for rule in self._local if rule[0] != selector), (selector, local)]
 
     def _as_local(self, config: BaseConfig | Mapping[str, Any] | str | None) -> BaseConfig | str:
         if isinstance(config, str) and config.lower() in FALLBACKS:
@@ -141,14 +141,14 @@ class BaseConfig:
                 f"A local config must be a {type(self).__name__}, a dict of its fields or one of "
                 f"{FALLBACKS}, not {config!r}. To mix algorithms, add configs with white lists."
             )
-        parameters = _parameters(type(self))
+        parameters = parameters_of(type(self))
         for name in self.model_level_fields:
             if name in parameters and getattr(config, name) not in (
                 getattr(self, name),
                 parameters[name].default,
             ):
                 raise ConfigError(f"{name} applies to the whole model: set it on the outer config.")
-        local = copy.copy(config)
+        local = config._copy()
         local._local = []
         return local
 
@@ -157,14 +157,18 @@ class BaseConfig:
         """The overrides by selector, in order."""
         return dict(self._local)
 
+    def _patterns(self) -> Sequence[str]:
+        if isinstance(self.white_list, str):
+            return [] if self.white_list == "*" else [self.white_list]
+        return self.white_list or []
+
     def resolve(self, nodes: Mapping[str, str]) -> dict[str, Self | str]:
         """For each of `nodes` (name to operator type) in scope: its config, or a fallback."""
         chosen: dict[str, Self | str] = {}
         if self.white_list == "*":
             chosen = dict.fromkeys(nodes, self)
-        elif self.white_list:
-            patterns = [self.white_list] if isinstance(self.white_list, str) else self.white_list
-            chosen = {name: self for pattern in patterns for name in select(pattern, nodes)}
+        for pattern in self._patterns():
+            chosen.update(dict.fromkeys(select(pattern, nodes), self))
         for selector, local in self._local:
             chosen.update(dict.fromkeys(select(selector, nodes), local))
         return chosen
@@ -191,40 +195,56 @@ class BaseConfig:
         return [self]
 
     def __add__(self, other: BaseConfig) -> BaseConfig:
-        """Compose algorithms. Of a second config of one class, only the overrides are taken."""
+        """Compose algorithms. A second config of one class adds only what it says of some nodes."""
         if not isinstance(other, BaseConfig):
             raise ConfigError(f"Only a config can be added to a config, not {other!r}.")
         parts: dict[str, BaseConfig] = {}
         for part in (*self.parts, *other.parts):
-            merged = parts.setdefault(part.name, part.replace())
-            merged._local = list({**merged.local_config, **part.local_config}.items())
+            if part.name not in parts:
+                parts[part.name] = part._copy()
+                continue
+            first = parts[part.name]
+            for pattern in part._patterns():
+                local = part._copy()
+                local.white_list = first.white_list
+                first.set_local(pattern, local)
+            for selector, override in part._local:
+                first._add_rule(selector, override)
         composed = list(parts.values())
         return composed[0] if len(composed) == 1 else ComposableConfig(composed)
 
-    def _variants(self) -> Iterator[Self]:
-        fields = self._fields()
-        spaces = [
-            name
-            for name, hint in fields.items()
+    def _search_space(self) -> dict[str, list[Any]]:
+        return {
+            name: getattr(self, name)
+            for name, hint in self._fields().items()
             if name not in self.transient_fields and is_search_space(getattr(self, name), hint)
-        ]
-        if not spaces:
-            yield self
-            return
-        for values in itertools.product(*(getattr(self, name) for name in spaces)):
-            variant = copy.copy(self)
-            vars(variant).update(zip(spaces, values, strict=True))
+        }
+
+    def _variants(self, fixed: Mapping[str, Any] | None = None) -> Iterator[Self]:
+        space = self._search_space() | {name: [value] for name, value in (fixed or {}).items()}
+        for values in itertools.product(*space.values()):
+            variant = self._copy()
+            vars(variant).update(zip(space, values, strict=True))
             yield variant
 
     def expand(self) -> list[BaseConfig]:
-        """Every combination of the list-valued fields. The last field varies fastest."""
-        selectors = [selector for selector, _ in self._local]
-        choices = [[c] if isinstance(c, str) else c.expand() for _, c in self._local]
-        expanded: list[BaseConfig] = []
-        for variant, *local in itertools.product(self._variants(), *choices):
-            config = variant.replace()
-            config._local = list(zip(selectors, local, strict=True))
-            expanded.append(config)
+        """Every combination of the list-valued fields. The last field varies fastest.
+
+        An override with the same list as this config takes the same value from it.
+        """
+        space, expanded = self._search_space(), list[BaseConfig]()
+
+        def choices(local: BaseConfig | str, variant: BaseConfig) -> Iterable[BaseConfig | str]:
+            if isinstance(local, str):
+                return [local]
+            shared = [name for name in space if getattr(local, name) == space[name]]
+            return local._variants({name: getattr(variant, name) for name in shared})
+
+        for variant in self._variants():
+            for overrides in itertools.product(*(choices(c, variant) for _, c in self._local)):
+                config = variant._copy()
+                config._local = list(zip(self.local_config, overrides, strict=True))
+                expanded.append(config)
         return expanded
 
     # Dict and JSON forms
@@ -259,7 +279,10 @@ class BaseConfig:
         return {part.name: part.to_dict() for part in self.parts}
 
     def to_json_string(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **self.to_recipe()}, indent=2) + "\n"
+        try:
+            return json.dumps({"version": FORMAT_VERSION, **self.to_recipe()}, indent=2) + "\n"
+        except TypeError as error:
+            raise ConfigError(f"{error}. List that field in transient_fields.") from None
 
     def to_json_file(self, path: str | os.PathLike[str]) -> None:
         atomic_write(path, self.to_json_string())
@@ -272,7 +295,10 @@ class BaseConfig:
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"The config is not valid JSON: {error}.") from None
         is_recipe = isinstance(fields, dict) and ("version" in fields or cls.name in fields)
-        return _from_recipe(fields) if is_recipe else cls.from_dict(fields)
+        config = _from_recipe(fields) if is_recipe else cls.from_dict(fields)
+        if cls.name and [part.name for part in config.parts] != [cls.name]:
+            raise ConfigError(f"This is not a {cls.name} config. Read it with BaseConfig.")
+        return config
 
     @classmethod
     def from_json_file(cls, path: str | os.PathLike[str]) -> BaseConfig:
@@ -314,15 +340,31 @@ ConfigLike = BaseConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def config_class(algorithm: str) -> type[BaseConfig]:
-    """The config class of an algorithm. One that registered none gets a class without fields."""
+    """The config class of an algorithm.
+
+    One that registered none gets the fields of the class that its function's second parameter is
+    annotated with, or else no fields.
+    """
     name = algorithm if algorithm in config_classes else algos_mapping.find(algorithm)
-    found: type[BaseConfig] = config_classes.get(name) or _empty_config_class(name)
+    found: type[BaseConfig] = config_classes.get(name) or _derived(name, _annotated(name))
     return found
 
 
+def _annotated(algorithm: str) -> type[BaseConfig]:
+    function = algos_mapping[algorithm]
+    for parameter in list(inspect.signature(function).parameters.values())[1:2]:
+        annotation = parameter.annotation
+        if isinstance(annotation, str):
+            by_name = {cls.__name__: cls for cls in config_classes.values()}
+            annotation = by_name.get(annotation.rpartition(".")[2])
+        if isinstance(annotation, type) and issubclass(annotation, BaseConfig):
+            return annotation
+    return BaseConfig
+
+
 @functools.cache
-def _empty_config_class(name: str) -> type[BaseConfig]:
-    return type(f"The config of {name}", (BaseConfig,), {"name": name})
+def _derived(name: str, base: type[BaseConfig]) -> type[BaseConfig]:
+    return type(f"The config of {name}", (base,), {"name": name})
 
 
 def _from_recipe(recipe: Mapping[str, Any]) -> BaseConfig:

@@ -180,7 +180,7 @@ class GraphEditor:
             new.metadata_props.update(old.metadata_props)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             if name in self._diverted:
-                old.name, old.type = self._diverted[name], None
+                old.name, old.type, old.shape = self._diverted[name], None, None
                 self.values[self._diverted[name]] = old
             elif (producer := old.producer()) is not None:
                 replaced[producer] = None

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from nc_onnx.errors import ModelError, suggest
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.saving import check_output_path, save_model, to_proto
+from nc_onnx.graph.values import is_op
 
 
 class ONNXModel:
@@ -25,16 +25,23 @@ class ONNXModel:
     """
 
     def __init__(self, model: ModelSource | ONNXModel) -> None:
-        source = model.model if isinstance(model, ONNXModel) else model
-        is_path = isinstance(source, str | os.PathLike)
-        self.model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         #: How the model was quantized, if an adaptor did it.
         self.q_config: Any = None
-        self._proto = source if isinstance(source, onnx.ModelProto) else None
-        self._graph = source if isinstance(source, ir.Model) else None
-        if self._proto is None and self._graph is None:
-            self._graph = load_model(source)
-        self._origin = self._graph if is_path else None
+        self.model_path: str | None = None
+        self._proto: onnx.ModelProto | None = None
+        self._graph: ir.Model | None = None
+        # The model as it was read from a file, which `save` must not overwrite.
+        self._origin: ir.Model | None = None
+        if isinstance(model, ONNXModel):
+            self._proto, self._origin = model.model, model._origin
+            self.model_path = model.model_path
+        elif isinstance(model, onnx.ModelProto):
+            self._proto = model
+        elif isinstance(model, ir.Model):
+            self._graph = model
+        else:
+            self._graph = self._origin = load_model(model)
+            self.model_path = os.fspath(model)
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -58,9 +65,18 @@ class ONNXModel:
             self._graph = load_model(self.model, check_weights=False)
         return self._graph
 
+    def _snapshot(self) -> ir.Model:
+        """A private copy for readers, which leaves the caller's form the one to edit."""
+        return load_model(self._graph or self.model, check_weights=False)
+
+    def _publish(self) -> None:
+        """Show the edits made so far in the ModelProto that the caller may be holding."""
+        if self._proto is not None:
+            self.model = self.model
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model atomically, with external data if it needs any."""
-        graph = self._graph or load_model(self.model, check_weights=False)
+        graph = self._snapshot()
         check_output_path(path, self._origin or graph)
         save_model(graph, path)
 
@@ -117,6 +133,14 @@ class ONNXModel:
     def remove_node(self, node: onnx.NodeProto) -> None:
         self.graph().node.remove(node)
 
+    def remove_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        for node in list(nodes):
+            self.remove_node(node)
+
+    def add_initializers(self, tensors: Iterable[onnx.TensorProto]) -> None:
+        for tensor in tensors:
+            self.add_initializer(tensor)
+
     def add_initializer(self, tensor: onnx.TensorProto) -> None:
         if self.get_initializer(tensor.name) is None:
             self.graph().initializer.append(tensor)
@@ -135,6 +159,19 @@ class ONNXModel:
 
     def topological_sort(self) -> None:
         self.ir_model.graph.sort()
+        self._publish()
 
     def remove_unused_constant(self) -> None:
-        RemoveUnusedNodesPass()(self.ir_model)
+        """Remove the initializers and Constant nodes that nothing reads."""
+        for graph in self.ir_model.graphs():
+            constants = [node.outputs[0] for node in graph if is_op(node, "Constant")]
+            for value in (*constants, *graph.initializers.values()):
+                if value.uses() or value.is_graph_output():
+                    continue
+                if (producer := value.producer()) is not None:
+                    graph.remove(producer)
+                    continue
+                if value.is_graph_input():
+                    graph.inputs.remove(value)
+                del graph.initializers[value.name or ""]
+        self._publish()

@@ -37,6 +37,8 @@ class Outcome:
     recipe: BaseConfig
     layers: list[LayerReport] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)
+    #: The float graph after the algorithms' rewrites, which per-layer errors are measured against.
+    reference: ir.Model | None = None
 
 
 def jobs_for(config: BaseConfig) -> list[Job]:
@@ -57,6 +59,8 @@ def dispatch(context: Context, jobs: list[Job]) -> Outcome:
             normalize(context.model)
         _run_stages(context, staged)
         outcome.layers = [_describe(layer, context.plan) for layer in weighted_nodes(context.model)]
+        outcome.reference = load_model(context.model, check_weights=False)
+        outcome.reference.meta.update(context.model.meta)
         outcome.origins = apply_plan(context.model, context.plan)
     for function, config in jobs[len(before) :]:
         if not isinstance(function, StagedAlgorithm):
@@ -172,4 +176,4 @@ def _run_function(context: Context, function: Callable[..., Any], config: BaseCo
     model: ir.Model = load_model(result, check_weights=False)
     model.meta.update(context.model.meta)
     context.model = context.calibrator.model = model
-    context.calibrator.changed(config.to_json_string())
+    context.calibrator.changed(repr(config.to_recipe()))

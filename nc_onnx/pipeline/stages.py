@@ -42,7 +42,7 @@ class StagedAlgorithm:
     """An entry of `algos_mapping` made of steps. Like any entry, it can be called on a model."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name = self.__name__ = name
         self.steps: dict[Stage, Step] = {}
 
     def __call__(
@@ -55,9 +55,9 @@ class StagedAlgorithm:
 
         expected = config_class(self.name)
         config = {} if quant_config is None else quant_config
-        if isinstance(config, Mapping):
-            config = as_config(config) if self.name in config else expected.from_dict(config)
-        own = next((part for part in config.parts if isinstance(part, expected)), None)
+        if isinstance(config, Mapping) and self.name not in config:
+            config = expected.from_dict(config)
+        own = next((part for part in as_config(config).parts if isinstance(part, expected)), None)
         if own is None:
             raise ConfigError(f"{self.name} takes a {expected.__name__}, not {quant_config!r}.")
         return run_alone(self, model, own, calibration_data_reader)
@@ -76,6 +76,7 @@ def register_stage(
         algorithm = dict.get(algos_mapping, name)
         if not isinstance(algorithm, StagedAlgorithm):
             algorithm = algos_mapping[name] = StagedAlgorithm(name)
+            algorithm.__doc__, algorithm.__module__ = function.__doc__, function.__module__
         algorithm.steps[Stage(stage)] = Step(function, needs)
         return function
 

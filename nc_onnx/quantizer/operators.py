@@ -142,12 +142,12 @@ class OperatorWriter:
 
     def _product(self, node: ir.Node) -> None:
         x, w, result = _operand(node, 0), _operand(node, 1), _result(node)
-        if not x or not w:
+        # No kernel multiplies int8 activations by uint8 weights.
+        if not x or not w or not (self._type(x) == ir.DataType.UINT8 or self._same_type(x, w)):
             return
         bias = _operand(node, 2)
         integer_bias = bias[:1] if input_at(node, 2) is not None else [""]
-        kernel_exists = self._type(x) == ir.DataType.UINT8 or self._same_type(x, w)
-        if not self._is_dynamic(x) and integer_bias and kernel_exists:
+        if not self._is_dynamic(x) and integer_bias:
             result = result if result and self._same_type(x, result) else []
             if node.op_type == "Gemm" and self._contrib:
                 if node.attributes.get_float("alpha", 1.0) == 1 or integer_bias == [""]:

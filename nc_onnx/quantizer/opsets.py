@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx
 import onnx_ir as ir
 
@@ -53,3 +55,26 @@ def keep_pairs_runnable(model: ir.Model, plan: Plan) -> None:
             f"onnxruntime has no Q/DQ kernels at opset {opset}, which {newer[0]} needs. Export "
             f"the model with opset {_LAST_QDQ_OPSET} or older, or use dynamic_quant."
         )
+
+
+def default_opset(model: ir.Model | onnx.ModelProto) -> int:
+    imports: Iterable[tuple[str, int]] = (
+        model.opset_imports.items()
+        if isinstance(model, ir.Model)
+        else ((entry.domain, entry.version) for entry in model.opset_import)
+    )
+    versions = [version for domain, version in imports if domain in ("", "ai.onnx")]
+    if len(versions) != 1:
+        raise ModelError(
+            f"The model must import the ai.onnx domain exactly once, not {len(versions)} times. "
+            "Export it again."
+        )
+    return versions[0]
+
+
+def has_channel_pairs(model: ir.Model) -> bool:
+    """Whether any Q or DQ node has a scale per channel, which takes opset 13."""
+    return any(
+        is_op(node, "QuantizeLinear", "DequantizeLinear") and "axis" in node.attributes
+        for node in model.graph.all_nodes()
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from nc_onnx.calibration.q_config import choice, grid_of
 from nc_onnx.config import QuantType
-from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.errors import ConfigError, NcOnnxWarning, suggest
 from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
@@ -55,7 +56,7 @@ def plan_from_q_config(
     for node in model.graph.all_nodes():
         entry = q_config.get(name_of(node))
         if isinstance(entry, Mapping):
-            activation, weight = entry.get("activation", {}), entry.get("weight", {})
+            activation, weight = entry.get("activation") or {}, entry.get("weight") or {}
             dynamic = (
                 choice(activation, "quant_mode", "static" if static else "dynamic") != "static"
             )
@@ -79,6 +80,10 @@ def plan_from_q_config(
                     f"'fp16' and 'bf16' that fallback_list (now {list(fallbacks)}) includes."
                 )
             plan.nodes[name_of(node)] = NodePlan(Mode(entry))
+    names = [name_of(node) for node in model.graph.all_nodes()]
+    if unknown := sorted(map(str, q_config.keys() - {*names, "calib_iteration"})):
+        message = f"q_config names {unknown[0]!r}, which is not a node of the model."
+        warnings.warn(f"{message} {suggest(unknown[0], names)}", NcOnnxWarning, stacklevel=3)
     plan.activations = {name: _scale(name, pair) for name, pair in (parameters or {}).items()}
     return plan
 
@@ -87,7 +92,8 @@ def _scale(name: str, pair: Sequence[Any]) -> TensorScale:
     if not isinstance(pair, Sequence | np.ndarray) or len(pair) != 2:
         raise ConfigError(f"quantization_params[{name!r}] must be [zero_point, scale]: {pair!r}.")
     zero_point, scale = np.asarray(pair[0]), np.asarray(pair[1])
-    if zero_point.dtype.name not in set(QuantType) or not 0 < scale.item() < np.inf:
+    are_numbers = zero_point.size == scale.size == 1 and scale.dtype.kind in "fiu"
+    if not (are_numbers and zero_point.dtype.name in set(QuantType) and 0 < scale.item() < np.inf):
         raise ConfigError(
             f"quantization_params[{name!r}] is {pair!r}. Expected a zero point such as "
             "np.uint8(0), then a finite positive scale."

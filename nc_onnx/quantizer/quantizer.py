@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,21 +11,27 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.config import WeightFormat
-from nc_onnx.errors import ConfigError, ModelError
+from nc_onnx.errors import ConfigError
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import convert_opset, name_everything
 from nc_onnx.graph.values import array_of, clamp_bounds, input_at, name_of
-from nc_onnx.ops.layers import Layer, LayerKind, layer_at, layers_of
+from nc_onnx.ops.layers import Layer, layer_at, layers_of
 from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
 from nc_onnx.quantizer import pairs
+from nc_onnx.quantizer.biases import BiasQuantizer
 from nc_onnx.quantizer.casts import Caster
 from nc_onnx.quantizer.operators import OperatorWriter
-from nc_onnx.quantizer.opsets import keep_pairs_runnable, required_opset
+from nc_onnx.quantizer.opsets import (
+    default_opset,
+    has_channel_pairs,
+    keep_pairs_runnable,
+    required_opset,
+)
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
-from nc_onnx.quantizer.prepare import prepare
+from nc_onnx.quantizer.prepare import expose_constants_and_types, prepare
 from nc_onnx.quantizer.q_config import plan_from_q_config, wants_operators
-from nc_onnx.quantizer.tensors import NodeLike, TensorQuantizer
+from nc_onnx.quantizer.tensors import NodeLike
 from nc_onnx.quantizer.weight_only import write_weight_only
 
 _QUANTIZED_MODES = (Mode.STATIC, Mode.DYNAMIC, Mode.WEIGHT_ONLY)
@@ -34,7 +40,7 @@ _HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _INTEGER_SINCE = {"MaxPool": 12, "Pad": 11, "Resize": 11}
 
 
-class Quantizer(TensorQuantizer):
+class Quantizer(BiasQuantizer):
     """Edits `model` in place, as `q_config` says for each node name.
 
     `mode` is "qdq", or "qlinearops" or "integerops" for integer operators.
@@ -60,7 +66,7 @@ class Quantizer(TensorQuantizer):
         self.quantization_params, self.fallback_list = quantization_params, list(fallback_list)
         self.op_types_to_quantize, self.reduce_range = list(op_types_to_quantize), reduce_range
         wrapper = model if isinstance(model, ONNXModel) else ONNXModel(model)
-        _default_opset(wrapper.ir_model if not isinstance(model, onnx.ModelProto) else model)
+        default_opset(wrapper.ir_model if not isinstance(model, onnx.ModelProto) else model)
         name_everything(wrapper.ir_model)
         plan = plan_from_q_config(
             wrapper.ir_model,
@@ -75,6 +81,7 @@ class Quantizer(TensorQuantizer):
             float_outputs=optypes_to_exclude_output_quant,
         )
         plan.dedicated_pairs = dedicated_qdq_pair
+        expose_constants_and_types(wrapper.ir_model)
         self._start(wrapper, plan)
 
     @classmethod
@@ -88,15 +95,35 @@ class Quantizer(TensorQuantizer):
         self.opset_version = self.check_opset_version()
         self._attach()
         self._caster = Caster(self._editor)
+        self._visited: set[str] = set()
+        self._prepared = self._running_all_steps = False
 
     def check_opset_version(self) -> int:
         """The default-domain opset, after converting the model if quantization needs a newer."""
         model = self.model.ir_model
-        opset = _default_opset(model)
+        opset = default_opset(model)
         needed = max(required_opset(self._plan), 11 if opset < 10 else opset)
-        if needed > opset:
-            convert_opset(model, needed)
+        convert_opset(model, needed)
         return needed
+
+    def _require_opset(self, version: int) -> None:
+        if self.opset_version < version:
+            editor = self._editor
+            editor.commit()
+            convert_opset(editor.model, version)
+            editor.attach(editor.model)
+            self.opset_version = version
+
+    def _end_step(self) -> None:
+        """Leave a valid model, unless quantize_model is about to go on with it."""
+        if self._running_all_steps:
+            return
+        model = self._editor.model
+        # Integer operators take per-channel scales at any opset. Pairs that remain do not.
+        if self.opset_version < 13 and has_channel_pairs(model):
+            self._require_opset(13)
+        keep_pairs_runnable(model, self._plan)
+        self.model._publish()
 
     def should_quantize(self, node: NodeLike) -> bool:
         plan = self._node_plan(node)
@@ -118,27 +145,32 @@ class Quantizer(TensorQuantizer):
         return self.model.model
 
     def _apply(self) -> None:
-        self.insert_qdq()
-        self.remove_redundant_pairs()
-        self.convert_qdq_to_operator_oriented()
-        self.merge_dedicated_qdq_pair()
-        # Before IR version 4, initializers had to be graph inputs too.
+        self._running_all_steps = True
+        try:
+            self.insert_qdq()
+            self.remove_redundant_pairs()
+            self.convert_qdq_to_operator_oriented()
+            self.merge_dedicated_qdq_pair()
+        finally:
+            self._running_all_steps = False
         graph = self._editor.model.graph
-        self._editor.model.ir_version = max(self._editor.model.ir_version, 4)
         for value in [v for v in graph.inputs if v.is_initializer() and not v.uses()]:
             graph.inputs.remove(value)
         self._editor.prune()
-        keep_pairs_runnable(self._editor.model, self._plan)
+        self._end_step()
 
     def insert_qdq(self) -> None:
         """Surround the configured nodes with Q/DQ pairs or Casts."""
         editor = self._editor
-        prepare(editor, self._plan)
+        if not self._prepared:
+            prepare(editor, self._plan)
+            self._prepared = True
         quantized = []
         for node in list(editor.model.graph.all_nodes()):
             plan = self._node_plan(node)
-            if plan is None or node.name in editor.origins:
+            if plan is None or editor.origin(name_of(node)) in self._visited:
                 continue
+            self._visited.add(name_of(node))
             editor.beside(node)
             if self.should_quantize(node):
                 if self._insert(node, plan):
@@ -150,15 +182,17 @@ class Quantizer(TensorQuantizer):
             if name in editor.nodes:
                 editor.rename(editor.nodes[name], f"{name}_quant")
         editor.commit()
+        self._end_step()
 
     def _insert(self, node: ir.Node, plan: NodePlan) -> bool:
         operator, layers = operator_of(node), layers_of(node)
-        if plan.mode is Mode.WEIGHT_ONLY or (layers and layers[0].kind is LayerKind.TABLE):
-            if plan.mode is not Mode.WEIGHT_ONLY:
-                plan = replace(plan, storage=WeightFormat.DequantizeLinear)
-            for layer in layers:
-                write_weight_only(self._storage, layer, plan)
-            return bool(layers)
+        if plan.mode is Mode.WEIGHT_ONLY:
+            return self._store_weights(layers, plan)
+        if node.op_type == "Gather" and plan.weight and (table := layer_at(node, 0)):
+            # Only the rows of an embedding table can have scales of their own.
+            weight = plan.weight if layers else replace(plan.weight, per_channel=False)
+            plan = replace(plan, weight=weight, storage=WeightFormat.DequantizeLinear)
+            return self._store_weights([table], plan)
         if operator.role is Role.WEIGHTED:
             return self._insert_weighted(node, plan, layers)
         if plan.mode is Mode.DYNAMIC or not activation_indices(node):
@@ -172,15 +206,15 @@ class Quantizer(TensorQuantizer):
             self.quantize_outputs(node, direct_int8=operator.role is Role.MOVER)
         return True
 
+    def _store_weights(self, layers: list[Layer], plan: NodePlan) -> bool:
+        for layer in layers:
+            write_weight_only(self._storage, layer, plan)
+        return bool(layers)
+
     def _insert_weighted(self, node: ir.Node, plan: NodePlan, layers: list[Layer]) -> bool:
         operator = operator_of(node)
         if len(operator.weights) == 2 and operator.outputs == 0:  # recurrent
-            if not (
-                plan.mode is Mode.DYNAMIC and operator.dynamic_form and operator.convertible(node)
-            ):
-                for weight in layers:
-                    write_weight_only(self._storage, weight, plan)
-            return bool(layers)
+            return _has_recurrent_kernel(node, plan) or self._store_weights(layers, plan)
         if plan.mode is Mode.DYNAMIC and not operator.dynamic_form:
             return False
         if node.op_type == "EmbedLayerNormalization":
@@ -188,10 +222,11 @@ class Quantizer(TensorQuantizer):
             return True
         # Kernels take the left operand in the activations' type, and with one scale.
         layer = next((layer for layer in layers if layer.index == 1), None)
-        others = sorted({0, 1} - {layer.index} if layer else {0, 1})
-        self.quantize_inputs(node, others, initializer_use_weight_qType=False)
+        self.quantize_inputs(node, [0] if layer else [0, 1], initializer_use_weight_qType=False)
         if layer is not None:
             self._insert_weight(layer, plan)
+        elif self._operand(node, 1) and plan.mode is Mode.STATIC and node.op_type == "Conv":
+            self.quantize_bias_tensor(node)
         if plan.mode is Mode.STATIC and plan.quantize_output:
             # The Add after a MatMul is its bias, unless that Add has a plan of its own.
             last = layer.output.producer() if layer and self._owns_bias(layer) else node
@@ -243,6 +278,8 @@ class Quantizer(TensorQuantizer):
         source = node.inputs[0]
         if self.opset_version < _INTEGER_SINCE.get(node.op_type, 0) or source is None:
             return False
+        if self._operand(node, 0) is not None:
+            return True
         if layer_at(node, 0) is not None:
             return (
                 bool(data_outputs(node)) and array_of(source) is not None and node.op_type != "Pad"
@@ -264,12 +301,17 @@ class Quantizer(TensorQuantizer):
         """
         if cfg not in _HALF_TYPES:
             raise ConfigError(f"dtype_cast takes 'fp16' or 'bf16', not {cfg!r}.")
-        self._caster.cast(self._enter(node), _HALF_TYPES[cfg], keep_io_types)
+        if cfg == "bf16":
+            self._require_opset(13)
+        found = self._enter(node)
+        self._visited.add(name_of(found))
+        self._caster.cast(found, _HALF_TYPES[cfg], keep_io_types)
 
     def remove_redundant_pairs(self) -> None:
         """Drop each Q that merely undoes a DQ, and each Cast that undoes a Cast."""
         self._editor.commit()
         pairs.remove_round_trips(self._editor, self._caster.half_tensors)
+        self._end_step()
 
     def convert_qdq_to_operator_oriented(self) -> None:
         """Replace DQ, operator, Q with the integer operator, where the config asks for that."""
@@ -283,6 +325,7 @@ class Quantizer(TensorQuantizer):
         if editor.queue:
             editor.commit()
             editor.prune()
+        self._end_step()
 
     def _add_float_bias(self, node: ir.Node, weight: str, result: str) -> str:
         return self.get_bias_add_nodes(node, weight, result, name_of(node.inputs[2]))
@@ -296,21 +339,16 @@ class Quantizer(TensorQuantizer):
         if self._plan.dedicated_pairs:
             pairs.dedicate_pairs(editor)
             editor.prune()
+        self._end_step()
 
 
-def _default_opset(model: ir.Model | onnx.ModelProto) -> int:
-    imports: Iterable[tuple[str, int]] = (
-        model.opset_imports.items()
-        if isinstance(model, ir.Model)
-        else ((entry.domain, entry.version) for entry in model.opset_import)
-    )
-    versions = [version for domain, version in imports if domain in ("", "ai.onnx")]
-    if len(versions) != 1:
-        raise ModelError(
-            f"The model must import the ai.onnx domain exactly once, not {len(versions)} times. "
-            "Export it again."
-        )
-    return versions[0]
+def _has_recurrent_kernel(node: ir.Node, plan: NodePlan) -> bool:
+    operator, weight = operator_of(node), plan.weight
+    if plan.mode is not Mode.DYNAMIC or weight is None or len(layers_of(node)) < 2:
+        return False
+    # DynamicQuantizeLSTM takes one zero point per weight, which for int8 must be 0.
+    fits = weight.grid.symmetric or not (weight.per_channel or weight.grid.dtype.signed)
+    return fits and bool(operator.dynamic_form) and operator.convertible(node)
 
 
 def apply_plan(model: ir.Model, plan: Plan) -> dict[str, str]:

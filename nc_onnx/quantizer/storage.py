@@ -134,7 +134,7 @@ class Storage:
             levels = editor.add(
                 "QuantizeLinear", inputs, f"{stem}_quantized", axis=axis, block_size=block_size
             )
-        elif layer.is_tied and shareable:
+        elif layer.is_tied and shareable and len(layer.shape) == 2:
             levels = self.table(layer, weight)
             if layer.axes != (0,):
                 levels = editor.add("Transpose", [levels], f"{stem}_transposed", perm=[1, 0])

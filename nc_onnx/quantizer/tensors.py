@@ -1,4 +1,4 @@
-"""The half of Quantizer that quantizes single tensors: activations, weights and biases."""
+"""The part of Quantizer that quantizes single activations and weights."""
 
 from __future__ import annotations
 
@@ -25,24 +25,30 @@ from nc_onnx.quantizer.storage import QuantizedValue, Storage
 
 NodeLike = onnx.NodeProto | ir.Node
 
-# Half of int32's range, leaving the rest for the products that are summed onto the bias.
-_BIAS_LIMIT = 2**30
-
 
 class TensorQuantizer:
     """Its methods queue nodes in `new_nodes`. Each of Quantizer's steps puts them in the graph."""
 
     model: ONNXModel
     opset_version: int
+    reduce_range: bool | None = None
     _plan: Plan
 
     def _attach(self) -> None:
         self._graph_editor = GraphEditor(self.model.ir_model)
         self._storage = Storage(self._graph_editor, self._plan)
         self._original_nodes = set(self._graph_editor.nodes)
+        self._writers = {
+            name_of(value): name
+            for name, node in self._graph_editor.nodes.items()
+            for value in node.outputs[:1]
+        }
         #: By float tensor name, the tensors that stand for it.
         self.quantized_value_map: dict[str, QuantizedValue] = {}
         self._produced: dict[str, TensorScale] = {}
+        # What each input, by original node name and index, has been made to read.
+        self._connected: dict[tuple[str, int], QuantizedValue] = {}
+        self._paired: set[str] = set()
         self._widened: dict[str, QuantizedWeight] = {}
 
     @property
@@ -57,15 +63,25 @@ class TensorQuantizer:
         """The nodes that are queued for insertion."""
         return self._graph_editor.queue
 
+    @new_nodes.setter
+    def new_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        self._graph_editor.queue[:] = nodes
+
+    def _name(self, node: NodeLike) -> str:
+        """A NodeProto without a name is known by its output."""
+        if node.name or isinstance(node, ir.Node) or not node.output:
+            return node.name or ""
+        return self._writers.get(node.output[0], "")
+
     def _node_plan(self, node: NodeLike) -> NodePlan | None:
-        name = self._graph_editor.origin(node.name or "")
+        name = self._graph_editor.origin(self._name(node))
         if name not in self._original_nodes and name not in self._plan.nodes:
             name = name.removesuffix("_quant")
         return self._plan.nodes.get(name)
 
     def _enter(self, node: NodeLike) -> ir.Node:
         """The graph's own node for `node`, with the editor placed beside it."""
-        editor, name = self._editor, node.name or ""
+        editor, name = self._editor, self._name(node)
         found = editor.nodes.get(name) or editor.nodes.get(f"{name}_quant")
         if found is None:
             raise ModelError(f"The model has no node {name!r}. {suggest(name, editor.nodes)}")
@@ -117,7 +133,12 @@ class TensorQuantizer:
         name = name_of(node.inputs[index])
         if name not in self._produced:
             self.quantized_value_map[name] = value
+        self._connected[self._editor.origin(name_of(node)), index] = value
         self._editor.rewire(node, index, self._storage.dequantize(value))
+
+    def _operand(self, node: ir.Node, index: int) -> QuantizedValue | None:
+        """What an input is read from, if it has been quantized."""
+        return self._connected.get((self._editor.origin(name_of(node)), index))
 
     def _weight(self, layer: Layer, spec: WeightSpec, pair: bool) -> QuantizedValue:
         widened = self._widened.get(layer.name) if layer.index == 1 else None
@@ -143,6 +164,8 @@ class TensorQuantizer:
             value = input_at(node, index)
             if value is None or value.dtype not in (None, ir.DataType.FLOAT):
                 continue
+            if self._operand(node, index) is not None:
+                continue
             name = name_of(value)
             if (layer := layer_at(node, index)) is not None:
                 use_weight = initializer_use_weight_qType and plan.weight is not None
@@ -167,7 +190,8 @@ class TensorQuantizer:
         """
         node = self._enter(node)
         plan = self._node_plan(node)
-        if plan is not None and plan.mode is Mode.DYNAMIC:
+        origin = self._editor.origin(name_of(node))
+        if origin in self._paired or (plan is not None and plan.mode is Mode.DYNAMIC):
             return
         for value in data_outputs(node):
             name = name_of(value)
@@ -178,16 +202,17 @@ class TensorQuantizer:
             quantized = self._pair(name, self._editor.divert(name, "_QuantizeInput"), scale)
             self._editor.write("DequantizeLinear", quantized.inputs, [name])
             self.quantized_value_map[name], self._produced[name] = quantized, scale
+        self._paired.add(origin)
 
     def _input_scale(self, node: ir.Node, use_weight_type: bool) -> TensorScale:
         source = node.inputs[0]
         assert source is not None
-        if (constant := array_of(source)) is None:
-            return self._scale_of(source)
-        if (known := self.quantized_value_map.get(name_of(source))) is not None:
+        if (known := self._operand(node, 0)) is not None:
             scale, zero_point = self._array(known.scale_name), self._array(known.zp_name)
             grid = Grid(QuantType(zero_point.dtype.name))
-            return TensorScale(grid, float(scale), int(zero_point))
+            return TensorScale(grid, scale.item(), int(zero_point.item()))
+        if (constant := array_of(source)) is None:
+            return self._scale_of(source)
         plan = self._configured(node)
         grid = plan.weight.grid if use_weight_type and plan.weight else plan.activation.grid
         return TensorScale.covering(grid, constant.min(), constant.max())
@@ -201,8 +226,8 @@ class TensorQuantizer:
     def _channel_spec(self, node: ir.Node | None, dtype: Any, scheme: str) -> WeightSpec:
         plan = self._node_plan(node) if node is not None else None
         asked = grid_of({"dtype": dtype, "scheme": scheme}, QuantType.QInt8)
-        reduced = bool(getattr(self, "reduce_range", False))
-        base = plan.weight.grid if plan and plan.weight else replace(asked, reduced=reduced)
+        unplanned = replace(asked, reduced=bool(self.reduce_range))
+        base = plan.weight.grid if plan and plan.weight else unplanned
         return WeightSpec(replace(base, dtype=asked.dtype, symmetric=asked.symmetric))
 
     def quantize_weights_per_channel(
@@ -214,9 +239,11 @@ class TensorQuantizer:
         if self.opset_version < 13 and not plan.operator_form:
             spec = replace(spec, per_channel=False)
         for index in indices:
+            if self._operand(node, index) is not None:
+                continue
             if (layer := layer_at(node, index)) is None:
                 raise ModelError(f"Input {index} of {node.name!r} is not a float32 initializer.")
-            weight = self._weight(replace(layer, axis=axis), spec, plan.pair_on_weight)
+            weight = self._weight(_along(layer, axis), spec, plan.pair_on_weight)
             self._connect(node, index, weight)
 
     def quantize_weight_per_channel(
@@ -229,85 +256,9 @@ class TensorQuantizer:
         if layer is None:
             raise ModelError(f"{weight_name!r} is not a float32 initializer that a node reads.")
         spec = self._channel_spec(layer.node, weight_qType, scheme)
-        stored = self._storage.weight(replace(layer, axis=channel_axis), spec)
+        stored = self._storage.weight(_along(layer, channel_axis), spec)
         self.quantized_value_map[weight_name] = stored
         return stored.q_name, stored.zp_name, stored.scale_name
-
-    def _make_room_for_bias(self, layer: Layer, spec: WeightSpec) -> None:
-        """Widen the weight's scale wherever the bias would otherwise overflow int32."""
-        assert layer.bias is not None
-        smallest = np.abs(layer.bias) / (self._scale_of(layer.input).scale * _BIAS_LIMIT)
-        if self.opset_version < 13 and not self._configured(layer.node).operator_form:
-            spec = replace(spec, per_channel=False)
-        weight = self._plan.weight(layer, spec)
-        widened = weight.with_smallest_scale(layer.matrix(), smallest)
-        if widened is not weight:
-            self._widened[layer.name] = widened
-
-    def quantize_bias_tensor(self, node: NodeLike) -> None:
-        """Queue an int32 bias behind a DQ. The node's input and weight must be quantized first."""
-        node = self._enter(node)
-        layer = layer_at(node, 1)
-        owner, index = (layer.bias_slot if layer else None) or (node, 2)
-        if (bias := input_at(owner, index)) is not None:
-            operands = name_of(node.inputs[0]), name_of(node.inputs[1])
-            self._connect(owner, index, self.quantize_bias(name_of(bias), *operands)[1])
-
-    def quantize_bias(
-        self, bias_name: str, input_name: str, weight_name: str, beta: float = 1.0
-    ) -> tuple[str, QuantizedValue]:
-        """Store a bias as int32, with zero point 0, at input scale x weight scale x beta."""
-        editor, bias = self._editor, self._array(bias_name)
-        if weight_name not in self.quantized_value_map:
-            raise ConfigError(f"Quantize the weight {weight_name!r} before its bias.")
-        weight_scale = self._array(self.quantized_value_map[weight_name].scale_name)
-        weight_scale = weight_scale * np.float32(beta)
-        axis = 0 if weight_scale.ndim else None
-        zero_point = editor.constant(
-            f"{bias_name}_zero_point", np.zeros_like(weight_scale, np.int32)
-        )
-        known = self.quantized_value_map.get(input_name)
-        if known is not None and known.scale_name not in editor.model.graph.initializers:
-            factor = editor.constant(f"{bias_name}_weight_scale", weight_scale)
-            scale_name = editor.add("Mul", [known.scale_name, factor], f"{bias_name}_scale")
-            levels = self._round_at_run_time(bias_name, scale_name)
-        else:
-            input_scale = (
-                self._array(known.scale_name)
-                if known is not None
-                else np.float32(self._scale_of(editor.value(input_name)).scale)
-            )
-            scale = input_scale * weight_scale
-            rounded = np.rint(bias.astype(np.float64) / scale)
-            if np.abs(rounded).max() >= 2**31:
-                raise ModelError(
-                    f"The bias {bias_name!r} overflows int32 at this scale. quantize_model() "
-                    "avoids that by widening the weight's scale."
-                )
-            scale_name = editor.constant(f"{bias_name}_scale", scale)
-            levels = editor.constant(f"{bias_name}_quantized", rounded.astype(np.int32))
-        value = QuantizedValue(bias_name, levels, scale_name, zero_point, axis)
-        self.quantized_value_map[bias_name] = value
-        return levels, value
-
-    def _round_at_run_time(self, name: str, scale: str) -> str:
-        editor = self._editor
-        levels = editor.add(
-            "Round", [editor.add("Div", [name, scale], f"{name}_steps")], f"{name}_rounded"
-        )
-        bounds = [editor.constant("bias_limit", np.float32(s * _BIAS_LIMIT)) for s in (-1, 1)]
-        levels = editor.add("Clip", [levels, *bounds], f"{name}_clipped")
-        return editor.add("Cast", [levels], f"{name}_quantized", to=int(ir.DataType.INT32))
-
-    def get_bias_add_nodes(
-        self, node: NodeLike, weight_name: str, last_output: str, quantized_bias_name: str
-    ) -> str:
-        """Queue a Reshape of a Conv's bias to [1, -1, 1, ...] and its Add. Returns the sum."""
-        editor, rank = self._editor, self._array(weight_name).ndim
-        output = name_of(node.outputs[0]) if isinstance(node, ir.Node) else node.output[0]
-        shape = self._storage.integers(1, -1, *[1] * (rank - 2))
-        bias = editor.add("Reshape", [quantized_bias_name, shape], f"{quantized_bias_name}_reshape")
-        return editor.add("Add", [last_output, bias], f"{output}_bias_add")
 
     def is_valid_quantize_weight(self, weight_name: str) -> bool:
         """Whether the tensor is a float32 initializer, or has been quantized already."""
@@ -319,7 +270,7 @@ class TensorQuantizer:
     def dequantize_tensor(self, node: NodeLike, value_name: str) -> None:
         """Queue a DQ beside `node` that writes `value_name` from its quantized form."""
         editor = self._editor
-        editor.beside(editor.nodes.get(node.name or ""))
+        editor.beside(editor.nodes.get(self._name(node)))
         value = self.quantized_value_map.get(value_name)
         if value is None:
             parameters = self._storage.activation(
@@ -336,3 +287,9 @@ class TensorQuantizer:
                 f"Only float32 weights are supported; {initializer.name!r} is {found}."
             )
         return onnx.numpy_helper.to_array(initializer)
+
+
+def _along(layer: Layer, axis: int) -> Layer:
+    if not -len(layer.shape) <= axis < len(layer.shape):
+        raise ConfigError(f"{layer.source.name!r} has shape {layer.shape}, so no axis {axis}.")
+    return replace(layer, axis=axis)

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.config import WeightFormat
+from nc_onnx.graph.editor import attributes_of
 from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.weights import WeightSpec, pack_bits
@@ -77,7 +78,8 @@ def _write_lookup(storage: Storage, layer: Layer, spec: WeightSpec, form: Weight
     if form is WeightFormat.DequantizeLinear and not spec.per_channel and spec.grid.dtype.bits == 8:
         table = storage.weight(layer, spec)
         rows = editor.unique(f"{output}_quantized")
-        editor.write("Gather", [table.q_name, name_of(layer.input)], [rows], stands_for=layer.node)
+        inputs, node = [table.q_name, name_of(layer.input)], layer.node
+        editor.write("Gather", inputs, [rows], stands_for=node, **attributes_of(node))
         editor.write("DequantizeLinear", [rows, *table.inputs[1:]], [output])
     else:
         _decode(storage, layer, spec, form, name_of(layer.input))

@@ -1,0 +1,37 @@
+"""Adjust a tensor's measured range to the nodes on either side of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from nc_onnx.graph.values import clamp_bounds
+
+
+def effective_range(
+    producer: ir.Node | None, consumer: ir.Node | None, low: float, high: float
+) -> tuple[float, float]:
+    """The range with zero in it, narrowed by a clamp after it, or set by a fused activation."""
+    low, high = min(float(low), 0.0), max(float(high), 0.0)
+    if consumer is not None and (bounds := clamp_bounds(consumer)):
+        low, high = (float(np.clip(end, *bounds)) for end in (low, high))
+    if producer is not None and producer.op_type in ("Conv", "FusedConv"):
+        activation = producer.attributes.get_string("activation")
+        if activation == "Relu":
+            low = 0.0
+        elif activation == "Clip":
+            first, last = producer.attributes.get_floats("activation_params", (low, high))
+            low, high = min(low, first), max(high, last)
+    return low, high
+
+
+def with_constants(proto: onnx.NodeProto, values: Mapping[str, ir.Value]) -> ir.Node:
+    """A detached node whose inputs hold the data of the constants among `values`."""
+    node = ir.serde.deserialize_node(proto)
+    for value in node.inputs:
+        if value is not None and value.name in values:
+            value.const_value = ir.convenience.get_const_tensor(values[value.name])
+    return node
