@@ -14,17 +14,23 @@ def register(commands: options.Commands) -> None:
     parser = options.add_command(commands, "compare", summary)
     parser.add_argument("float_model", metavar="FLOAT")
     parser.add_argument("quantized_model", metavar="QUANTIZED")
+    options.add_report_option(parser)
     options.add_data_options(parser)
     options.add_runtime_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    models = [args.float_model, args.quantized_model]
+    files = [*models, *(f"{model}.data" for model in models), args.data, args.tokenizer]
+    options.check_side_output(args.report, *files, *(args.custom_ops or ()))
     report = nc_onnx.compare(
         args.float_model,
         args.quantized_model,
         data=options.data_source(args),
         **options.runtime_arguments(args),
     )
+    if args.report:
+        report.save(args.report)
     show(args, report.to_dict(), str(report))
     return 0

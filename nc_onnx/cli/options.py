@@ -67,6 +67,14 @@ def runtime_arguments(args: argparse.Namespace) -> dict[str, Any]:
     return {**providers, "custom_op_libraries": args.custom_ops or ()}
 
 
+def add_report_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report",
+        metavar="FILE",
+        help="write a report with each layer's error: a page if FILE ends in .html, else JSON",
+    )
+
+
 def check_side_output(path: str | None, *other_files: str | None) -> None:
     """Refuse, before the work starts, an extra output that is unwritable or is another file."""
     if path is None:

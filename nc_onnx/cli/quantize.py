@@ -19,8 +19,10 @@ def register(commands: options.Commands) -> None:
     parser.add_argument(
         "--external-data", action="store_true", default=None, help="put weights in their own file"
     )
+    parser.add_argument("--in-memory", action="store_true", help="write no temporary files")
     parser.add_argument("--statistics", metavar="FILE", help="reuse saved calibration statistics")
     parser.add_argument("--save-statistics", metavar="FILE", help="save calibration statistics")
+    options.add_report_option(parser)
     add_recipe_options(parser)
     options.add_data_options(parser)
     options.add_runtime_options(parser)
@@ -28,7 +30,10 @@ def register(commands: options.Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options.check_side_output(args.save_statistics, args.model, args.output, args.data, args.config)
+    files = [args.model, args.output, args.data, args.config, args.tokenizer]
+    files += [f"{args.model}.data", *(args.custom_ops or ())]
+    options.check_side_output(args.save_statistics, *files)
+    options.check_side_output(args.report, *files, args.statistics, args.save_statistics)
     result = nc_onnx.quantize(
         args.model,
         args.output,
@@ -38,9 +43,12 @@ def run(args: argparse.Namespace) -> int:
         verify=not args.no_verify,
         statistics=args.statistics,
         external_data=args.external_data,
+        in_memory=args.in_memory,
         **options.runtime_arguments(args),
     )
     if args.save_statistics:
         result.statistics.save(args.save_statistics)
+    if args.report:
+        result.report.save(args.report)
     show(args, result.report.to_dict(), f"{result.report}\nSaved    {printable(args.output)}")
     return 0

@@ -8,13 +8,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from nc_onnx.calibration.dequantized import original_node_name
 from nc_onnx.graph.loading import ModelSource, load_model, source_size
-from nc_onnx.graph.normalize import normalize
+from nc_onnx.graph.normalize import name_everything, normalize
 from nc_onnx.graph.values import name_of
 from nc_onnx.ops.layers import layers_of
+from nc_onnx.report.matching import first_layers, match_layers
 from nc_onnx.report.model import LayerReport, Report
-from nc_onnx.report.verify import add_warnings, compare_outputs, record_kernels
+from nc_onnx.report.verify import add_warnings, attach_analysis, compare_outputs, record_kernels
 from nc_onnx.runtime.data import load_samples
 from nc_onnx.runtime.session import Provider, RuntimeOptions
 
@@ -36,20 +36,21 @@ def compare(
     providers: Sequence[Provider] = ("CPUExecutionProvider",),
     custom_op_libraries: Sequence[str | os.PathLike[str]] = (),
 ) -> Report:
-    """Compare sizes and kernels, and given `data`, outputs and latency."""
+    """Compare sizes and kernels, and given `data`, outputs, latency and each layer's error."""
     options = RuntimeOptions(providers, custom_op_libraries)
     reference, candidate = load_model(float_model), load_model(quantized_model, check_weights=False)
     report = Report(source_size(reference), source_size(candidate))
-    if data is None:
+    samples = None if data is None else load_samples(data, reference)
+    if samples is None:
         report.warnings.append("Accuracy and speed were not measured: that needs data (--data).")
     else:
-        samples = load_samples(data, reference)
         report.warnings.extend(samples.notices)
         compare_outputs(report, reference, candidate, samples, options)
     normalize(reference)
     report.layers = weighted_nodes(reference)
-    known = {layer.name for layer in report.layers}
-    names = map(name_of, candidate.graph.all_nodes())
-    record_kernels(report, candidate, {n: original_node_name(n, known) for n in names}, options)
+    name_everything(candidate)
+    matches = match_layers(first_layers(reference), candidate)
+    record_kernels(report, candidate, {name_of(n): name for name, n in matches.items()}, options)
+    attach_analysis(report, reference, candidate, samples, options)
     add_warnings(report)
     return report

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import html
 import json
+import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from nc_onnx.errors import DataError
-from nc_onnx.files import atomic_write, read_text
+from nc_onnx.files import atomic_write, check_writable, read_text
+from nc_onnx.report.page import render
 from nc_onnx.report.text import summarize
 
 FORMAT_VERSION = 1
@@ -27,6 +29,14 @@ class OutputReport:
     sqnr_db: float | None = None
     cosine: float | None = None
     agreement: float | None = None
+    #: For an output whose length depends on the data, such as a detector's boxes: how many values
+    #: each model gave. The figures above then cover only the batches where the lengths agree.
+    float_length: int | None = None
+    quantized_length: int | None = None
+
+    @property
+    def variable_length(self) -> bool:
+        return self.float_length is not None
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,56 @@ class LayerReport:
     integer: bool = False
     #: Why the layer has no integer kernel.
     reason: str = ""
+
+
+@dataclass(frozen=True)
+class InputDistribution:
+    """A layer's float input: counts of non-zero values in equal bins from `low` to `high`.
+
+    The other fields are None unless the input is quantized with a fixed scale.
+    """
+
+    low: float
+    high: float
+    counts: list[int]
+    clip_low: float | None = None
+    clip_high: float | None = None
+    step: float | None = None
+    #: The share of values that lie outside the clipping range.
+    clipped: float | None = None
+
+
+@dataclass(frozen=True)
+class LayerErrorReport:
+    """The SQNR at one layer's output. Both figures are None if `note` says it has none."""
+
+    name: str
+    #: With this layer alone quantized, and fed the float model's input.
+    own_sqnr_db: float | None = None
+    #: In the whole quantized model.
+    accumulated_sqnr_db: float | None = None
+    #: Kept for the worst layers only.
+    input: InputDistribution | None = None
+    note: str = ""
+
+
+class Analysis:
+    """Layer errors that are measured on first use. The models are let go afterwards."""
+
+    def __init__(
+        self,
+        measure: Callable[[], list[LayerErrorReport]] | None = None,
+        known: list[LayerErrorReport] | None = None,
+    ) -> None:
+        self._measure, self.known = measure, known
+
+    def result(self) -> list[LayerErrorReport]:
+        if self._measure is not None:
+            self.known, self._measure = self._measure(), None
+        return self.known or []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Analysis, (None, self.known)  # a copy does not take the models along
 
 
 @dataclass(frozen=True)
@@ -83,6 +143,12 @@ class Report:
     goal_met: bool | None = None
     #: The layers that tuning moved to a higher precision.
     raised_layers: list[str] = field(default_factory=list)
+    _analysis: Analysis = field(default_factory=Analysis, repr=False, compare=False)
+
+    @property
+    def layer_errors(self) -> list[LayerErrorReport]:
+        """Each layer's error, in graph order. The first use runs both models; it needs data."""
+        return self._analysis.result()
 
     @property
     def shrink(self) -> float:
@@ -96,7 +162,9 @@ class Report:
 
     @property
     def worst_sqnr_db(self) -> float | None:
-        return min((o.sqnr_db for o in self.outputs if o.sqnr_db is not None), default=None)
+        """The outputs' lowest SQNR. One of variable length counts only if all are such."""
+        measured = [(o.variable_length, o.sqnr_db) for o in self.outputs if o.sqnr_db is not None]
+        return min(measured)[1] if measured else None
 
     @property
     def integer_layers(self) -> int:
@@ -105,9 +173,16 @@ class Report:
     def __str__(self) -> str:
         return summarize(self)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, *, layer_errors: bool = False) -> dict[str, Any]:
+        """The JSON form. Layer errors are in it if they are asked for or already measured."""
+        content = dataclasses.asdict(dataclasses.replace(self, _analysis=Analysis()))
+        del content["_analysis"]
+        errors = self.layer_errors if layer_errors else self._analysis.known
+        content["layer_errors"] = [dataclasses.asdict(entry) for entry in errors or ()]
+        for trial in content["trials"]:
+            trial.update((key, None) for key, value in trial.items() if _is_not_finite(value))
         derived = {name: getattr(self, name) for name in _DERIVED}
-        return {"version": FORMAT_VERSION, **dataclasses.asdict(self), **derived}
+        return {"version": FORMAT_VERSION, **content, **derived}
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> Report:
@@ -121,20 +196,23 @@ class Report:
             fields["outputs"] = [OutputReport(**entry) for entry in fields["outputs"]]
             fields["layers"] = [LayerReport(**entry) for entry in fields["layers"]]
             fields["trials"] = [TrialReport(**entry) for entry in fields["trials"]]
-            return cls(**fields)
+            errors = [_layer_error(entry) for entry in fields.pop("layer_errors")]
+            return cls(**fields, _analysis=Analysis(known=errors))
         except (KeyError, TypeError) as error:
             raise DataError(f"The report is damaged ({error!r}). Write it again.") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report: as a page if `path` ends in .html, and otherwise as JSON."""
+        check_writable(path)
         if os.fspath(path).lower().endswith((".html", ".htm")):
             atomic_write(path, self.to_html())
         else:
-            atomic_write(path, json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
+            document = self.to_dict(layer_errors=True)
+            atomic_write(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
 
     def to_html(self) -> str:
         """One self-contained page."""
-        return f"<!doctype html><meta charset=utf-8><pre>{html.escape(str(self))}</pre>"
+        return render(self)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
@@ -147,3 +225,12 @@ class Report:
 
 
 _DERIVED = ("shrink", "speedup", "integer_layers")
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _layer_error(entry: dict[str, Any]) -> LayerErrorReport:
+    distribution = entry["input"] and InputDistribution(**entry["input"])
+    return LayerErrorReport(**{**entry, "input": distribution})

@@ -23,7 +23,32 @@ def format_bytes(count: int) -> str:
     return f"{count / size:.1f} {unit}"
 
 
+def describe_length(output: OutputReport) -> str:
+    if not output.variable_length:
+        return ""
+    counts = f"{output.quantized_length} values against float's {output.float_length}"
+    return f"its length depends on the data: {counts}"
+
+
+def describe_goal(report: Report) -> str:
+    trials = f" after {len(report.trials)} trial(s)" if report.trials else ""
+    if not report.goal_met:
+        return f"missed{trials}; this is the best model found"
+    raised = f", with {len(report.raised_layers)} layer(s) raised" if report.raised_layers else ""
+    return f"met{trials}{raised}"
+
+
+def checked_on(report: Report) -> str:
+    unseen = " held out of calibration" if report.held_out else ""
+    return f"on {report.samples} batch(es){unseen}"
+
+
 def _describe(output: OutputReport) -> str:
+    if output.variable_length:
+        sqnr = (
+            "" if output.sqnr_db is None else f"; SQNR {output.sqnr_db:.1f} dB where lengths match"
+        )
+        return f"{output.name}: {describe_length(output)}{sqnr}"
     if output.sqnr_db is not None:
         return f"{output.name}: SQNR {output.sqnr_db:.1f} dB, cosine {output.cosine:.4f}"
     if output.agreement is not None:
@@ -37,7 +62,11 @@ def _some(names: list[str]) -> str:
 
 
 def summarize(report: Report) -> str:
-    rows = [("Recipe", report.description)] if report.description else []
+    rows = [] if report.goal_met is None else [("Goal", describe_goal(report))]
+    if report.description:
+        rows.append(("Recipe", report.description))
+    if report.raised_layers:
+        rows.append(("Raised", _some(report.raised_layers)))
     sizes = f"{format_bytes(report.float_bytes)} -> {format_bytes(report.quantized_bytes)}"
     rows.append(("Size", f"{sizes} ({report.shrink:.2f}x smaller)"))
     if report.speedup is not None:
@@ -51,8 +80,7 @@ def summarize(report: Report) -> str:
     if len(outputs) < len(report.outputs):
         rows.append(("Output", f"{len(report.outputs) - len(outputs)} more, all closer to float"))
     if report.samples:
-        unseen = " held out of calibration" if report.held_out else ""
-        rows.append(("Checked", f"on {report.samples} batch(es){unseen}"))
+        rows.append(("Checked", checked_on(report)))
     if any(layer.kernel for layer in report.layers):
         count = f"{report.integer_layers} of {len(report.layers)}"
         rows.append(("Kernels", f"{count} weighted nodes run on integers"))

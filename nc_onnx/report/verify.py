@@ -12,18 +12,19 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.normalize import normalize
 from nc_onnx.progress import track
-from nc_onnx.report.closeness import Closeness
-from nc_onnx.report.model import Report
+from nc_onnx.report.advice import add_warnings as add_warnings
+from nc_onnx.report.layer_errors import measure_layers
+from nc_onnx.report.model import Analysis, LayerErrorReport, Report
+from nc_onnx.report.outputs import OutputComparison
 from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.kernels import layer_kernels
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 VERIFIED_BATCHES = 8
-INACCURATE_DB = 15.0
-_LOW_AGREEMENT = 0.9
-# Timing on a busy machine is no finer than this.
-_SLOWER = 0.9
+_ANALYSED_BATCHES = 4
 _TIMED_ROUNDS = (3, 15)
 _TIMING_SECONDS = 1.0
 
@@ -57,6 +58,34 @@ def verify_model(
     record_kernels(report, quantized, origins, runtime)
 
 
+def attach_analysis(
+    report: Report,
+    reference: ir.Model,
+    quantized: ir.Model,
+    samples: Samples | None,
+    runtime: RuntimeOptions,
+    *,
+    rewritten: bool = False,
+) -> None:
+    """Let `report` measure its layers when first asked. Nothing runs now.
+
+    `rewritten` says that `reference` is the very graph that was quantized, after any float rewrite.
+    """
+    if samples is None:
+        return
+    few = spread(samples, _ANALYSED_BATCHES)
+
+    def measure() -> list[LayerErrorReport]:
+        model = reference
+        if not rewritten:
+            model = load_model(reference, check_weights=False)
+            model.meta.update(reference.meta)
+            normalize(model)
+        return measure_layers(model, quantized, few, runtime, same_tensors=rewritten)
+
+    report._analysis = Analysis(measure)
+
+
 def compare_outputs(
     report: Report,
     reference: ir.Model,
@@ -66,18 +95,15 @@ def compare_outputs(
 ) -> None:
     """Record each output's error, and both models' latency."""
     sessions = Session(reference, options), Session(candidate, options)
-    names = list(dict.fromkeys(sessions[0].output_names))
-    if missing := set(names) - set(sessions[1].output_names):
+    comparison = OutputComparison(reference)
+    if missing := set(comparison.names) - set(sessions[1].output_names):
         raise ModelError(
             f"The quantized model lacks the float model's outputs {sorted(missing)}. "
             "Check that the two belong together."
         )
-    closeness = {name: Closeness() for name in names}
     for sample in track(samples, "Verifying"):
-        wanted, got = (session.run(sample, names) for session in sessions)
-        for name, pair in zip(names, zip(wanted, got, strict=True), strict=True):
-            closeness[name].update(*pair)
-    report.outputs = [measure.report(name) for name, measure in closeness.items()]
+        comparison.update(sample, *(session.run(sample, comparison.names) for session in sessions))
+    report.outputs = comparison.reports()
     report.samples = len(samples)
     report.float_latency_ms, report.quantized_latency_ms = _latencies(sessions, samples[-1])
 
@@ -110,31 +136,3 @@ def record_kernels(
                 integer=kernel.integer,
                 reason="" if kernel.integer else reason,
             )
-
-
-def add_warnings(report: Report) -> None:
-    """Say plainly if the result is inaccurate, slower or no smaller."""
-    poor = [o for o in report.outputs if o.sqnr_db is not None and o.sqnr_db < INACCURATE_DB]
-    if poor:
-        worst = min(poor, key=lambda output: output.sqnr_db or 0)
-        report.warnings.append(
-            f"The quantized model is inaccurate: output {worst.name!r} has an SQNR of "
-            f"{worst.sqnr_db:.1f} dB, under {INACCURATE_DB:.0f}. Give the default recipe "
-            "representative data, or use tune."
-        )
-    report.warnings.extend(
-        f"The quantized model is inaccurate: only {output.agreement:.0%} of output "
-        f"{output.name!r} equals the float model's. Check it on your task, or use tune."
-        for output in report.outputs
-        if output.agreement is not None and output.agreement < _LOW_AGREEMENT
-    )
-    if report.speedup is not None and report.speedup < _SLOWER:
-        report.warnings.append(
-            f"The quantized model is slower on this machine: {report.speedup:.2f} of float's "
-            "speed. Measure it on the hardware that will run it."
-        )
-    if report.shrink <= 1:
-        report.warnings.append(
-            "The quantized file is no smaller than the float one: it has too few weights, or "
-            "keeps them in float."
-        )

@@ -1,0 +1,153 @@
+"""Judge a report: whether the model is accurate, which layers hurt, and what to try next."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nc_onnx.report.model import LayerErrorReport, OutputReport, Report
+
+INACCURATE_DB = 15.0
+#: Above this, a layer differs from float by no more than the order of a sum can explain.
+UNQUANTIZED_DB = 90.0
+PASTE = "by adding this to the config: "
+_LOW_AGREEMENT = 0.9
+_WORST_SHOWN = 6
+_STANDS_OUT_DB = 6.0
+_BLAMED_BY_DEFAULT = 3
+_SUDDEN_DROP_DB = 12.0
+# Timing on a busy machine is no finer than this.
+_SLOWER = 0.9
+
+
+def _own_db(entry: LayerErrorReport) -> float:
+    return UNQUANTIZED_DB if entry.own_sqnr_db is None else entry.own_sqnr_db
+
+
+def worst_layers(errors: list[LayerErrorReport]) -> list[LayerErrorReport]:
+    """The few layers with the most error of their own, worst first."""
+    return sorted((e for e in errors if _own_db(e) < UNQUANTIZED_DB), key=_own_db)[:_WORST_SHOWN]
+
+
+def culprits(report: Report) -> list[LayerErrorReport]:
+    """The worst layers that are not raised yet: those that stand out, if any do."""
+    raised = {*report.raised_layers, *_already_raised(report)}
+    errors = [e for e in report.layer_errors if e.name not in raised]
+    if not (worst := worst_layers(errors)):
+        return []
+    typical = statistics.median_high(_own_db(e) for e in errors if _own_db(e) < UNQUANTIZED_DB)
+    return [e for e in worst if _own_db(e) < typical - _STANDS_OUT_DB] or worst[:_BLAMED_BY_DEFAULT]
+
+
+def unexplained_drop(report: Report) -> str:
+    """A sentence on where accuracy is lost between the layers, or "" if it is not."""
+    before = UNQUANTIZED_DB
+    for entry in report.layer_errors:
+        if (after := entry.accumulated_sqnr_db) is None:
+            continue
+        before = min(before, _own_db(entry))
+        if after < min(INACCURATE_DB, before - _SUDDEN_DROP_DB):
+            return (
+                f"The SQNR falls to {after:.1f} dB at {entry.name!r}, which no layer's own error "
+                "explains: look at the tensors quantized just before it."
+            )
+        before = min(before, after)
+    return ""
+
+
+def _already_raised(report: Report) -> dict[str, str]:
+    return dict(report.recipe.get("mixed_precision", {}).get("layers") or {})
+
+
+def remedy(report: Report) -> dict[str, Any]:
+    """The report's recipe with the culprits raised too; empty if there are none."""
+    if not (blamed := culprits(report)):
+        return {}
+    layers = {**_already_raised(report), **{entry.name: "float_compute" for entry in blamed}}
+    recipe = report.recipe or {"auto": {}}
+    return {**recipe, "mixed_precision": {**recipe.get("mixed_precision", {}), "layers": layers}}
+
+
+def _differs_by_position(output: OutputReport) -> bool:
+    if output.sqnr_db is not None:
+        return output.sqnr_db < INACCURATE_DB
+    return output.agreement is not None and output.agreement < _LOW_AGREEMENT
+
+
+def inaccurate_outputs(report: Report) -> list[OutputReport]:
+    """The outputs that are far from the float model's, those with the lowest SQNR first."""
+
+    def is_inaccurate(output: OutputReport) -> bool:
+        if not output.variable_length:
+            return _differs_by_position(output)
+        shorter, longer = sorted((output.float_length or 0, output.quantized_length or 0))
+        return longer > 2 * shorter
+
+    found = filter(is_inaccurate, report.outputs)
+    return sorted(found, key=lambda o: INACCURATE_DB if o.sqnr_db is None else o.sqnr_db)
+
+
+def unsettled_outputs(report: Report) -> list[OutputReport]:
+    """The outputs of variable length that differ, but may well list the same things."""
+    poor = inaccurate_outputs(report)
+    return [
+        output
+        for output in report.outputs
+        if output.variable_length
+        and output not in poor
+        and (output.float_length != output.quantized_length or _differs_by_position(output))
+    ]
+
+
+def fault_of(output: OutputReport) -> str:
+    """What is wrong with an inaccurate output."""
+    if output.variable_length:
+        return (
+            f"output {output.name!r} holds {output.quantized_length} values where the float "
+            f"model's holds {output.float_length}"
+        )
+    if output.sqnr_db is None:
+        return f"only {output.agreement:.0%} of output {output.name!r} equals the float model's"
+    return (
+        f"output {output.name!r} has an SQNR of {output.sqnr_db:.1f} dB, under {INACCURATE_DB:.0f}"
+    )
+
+
+def _next_step(report: Report) -> str:
+    if not (blamed := culprits(report)):
+        return "Give the default recipe representative data, or use tune."
+    named = ", ".join(f"{entry.name!r} ({entry.own_sqnr_db:.1f} dB)" for entry in blamed)
+    raised = {"mixed_precision": remedy(report)["mixed_precision"]}
+    return (
+        f"The layers with the most error of their own are {named}. Use tune, or raise them "
+        f"{PASTE}{json.dumps(raised)}"
+    )
+
+
+def is_slower(report: Report) -> bool:
+    return report.speedup is not None and report.speedup < _SLOWER
+
+
+def add_warnings(report: Report) -> None:
+    """Say plainly if the result is inaccurate, slower or no smaller."""
+    if poor := inaccurate_outputs(report):
+        fault = f"The quantized model is inaccurate: {fault_of(poor[0])}."
+        sentences = fault, unexplained_drop(report), _next_step(report)
+        report.warnings.append(" ".join(filter(None, sentences)))
+    if unsure := [repr(output.name) for output in unsettled_outputs(report)]:
+        report.warnings.append(
+            f"The length and order of {', '.join(unsure)} depend on the data, and the two models "
+            "chose different items. A comparison by position says little: check it on your task."
+        )
+    if is_slower(report):
+        report.warnings.append(
+            f"The quantized model is slower on this machine: {report.speedup:.2f} of float's "
+            "speed. Measure it on the hardware that will run it."
+        )
+    if report.shrink <= 1:
+        report.warnings.append(
+            "The quantized file is no smaller than the float one: it has too few weights, or "
+            "keeps them in float."
+        )
