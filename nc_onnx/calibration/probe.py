@@ -46,6 +46,8 @@ class Probe:
     ) -> None:
         self._model, self._options, self._transform = model, options, transform
         self._session: Session | None = None
+        optional = (v for v in model.graph.inputs if isinstance(v.type, ir.OptionalType))
+        self._omitted = dict.fromkeys(map(name_of, optional))
         values = list(dict.fromkeys(values))
         nested = owners(model.graph if graph is None else graph, values)
         inside = {value for held in nested.values() for value in held}
@@ -63,7 +65,7 @@ class Probe:
 
     def run(self, feed: Mapping[str, Any]) -> Readings:
         readings: Readings = {}
-        self._run(feed, readings)
+        self._run({**self._omitted, **feed}, readings)
         return readings
 
     def _run(self, feed: Mapping[str, Any], readings: Readings) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
+from nc_onnx.graph.values import input_at, is_op, name_of
 
 _WEIGHT_INPUTS = {
     **dict.fromkeys(("Conv", "FusedConv", "ConvTranspose", "Attention"), (1, 2)),
@@ -35,7 +36,8 @@ def check_finite_weights(model: ir.Model, nodes: Sequence[ir.Node]) -> None:
         for name, tensor in _constants(_weight_inputs(node), arguments, seen[is_table]):
             if not tensor.dtype.is_floating_point() or (is_table and len(tensor.shape) < 2):
                 continue
-            if not _is_finite(tensor) and not (is_table and _is_mask(tensor)):
+            may_mask = is_table or node.op_type == "Add" or name == _bias_name(node)
+            if not _is_finite(tensor) and not (may_mask and _is_mask(tensor)):
                 raise ModelError(
                     f"The weight {name!r} of the {node.op_type} node {node.name!r} holds NaN or "
                     "infinity. Export the model again from a sound checkpoint."
@@ -47,6 +49,10 @@ def _weight_inputs(node: ir.Node) -> list[ir.Value | None]:
         # The bias of a linear layer; what is added to a product of two activations is a mask.
         return list(node.inputs) if any(map(_is_linear_output, node.inputs)) else []
     return [node.inputs[i] for i in _WEIGHT_INPUTS.get(node.op_type, ()) if i < len(node.inputs)]
+
+
+def _bias_name(node: ir.Node) -> str:
+    return name_of(input_at(node, 2)) if is_op(node, "Conv", "Gemm") else ""
 
 
 def _is_linear_output(value: ir.Value | None) -> bool:

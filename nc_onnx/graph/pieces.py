@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.values import name_of, reads
+from nc_onnx.graph.values import is_random, name_of, reads
 
 
 def upstream(
@@ -66,6 +66,7 @@ def constant_nodes(graph: ir.Graph) -> set[ir.Node]:
     """The nodes of a sorted graph that depend on initializers alone."""
     constant: set[ir.Node] = set()
     for node in graph:
-        if all(value.is_initializer() or value.producer() in constant for value in reads(node)):
+        fixed = (value.is_initializer() or value.producer() in constant for value in reads(node))
+        if all(fixed) and not is_random(node):
             constant.add(node)
     return constant

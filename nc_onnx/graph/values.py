@@ -7,6 +7,9 @@ import onnx_ir as ir
 
 from nc_onnx.numerics.grid import Array
 
+#: Constants this low are added to switch a position off, and are not data.
+MASK_LEVEL = -1e4
+
 
 def name_of(item: ir.Node | ir.Value | None) -> str:
     """The name, or "" for an omitted input."""
@@ -16,6 +19,11 @@ def name_of(item: ir.Node | ir.Value | None) -> str:
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether the node is one of these standard operators."""
     return node is not None and not node.domain and node.op_type in op_types
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether the node gives other values in each run."""
+    return node.op_type.startswith("Random") or is_op(node, "Bernoulli", "Multinomial")
 
 
 def input_at(node: ir.Node, index: int) -> ir.Value | None:

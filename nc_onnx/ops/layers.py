@@ -9,12 +9,13 @@ from enum import Enum, auto
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.values import array_of, input_at, is_op, name_of, sole_consumer
+from nc_onnx.graph.values import MASK_LEVEL, array_of, input_at, is_op, name_of, sole_consumer
 from nc_onnx.numerics.grid import Array
 from nc_onnx.ops.table import operator_of
 
 # Narrower Gather tables hold coordinates, such as anchor boxes, and not embeddings.
 _SMALLEST_EMBEDDING = 8
+_HOLDS_MASK = "nc_onnx.holds_mask"
 
 
 class LayerKind(Enum):
@@ -195,7 +196,23 @@ def _is_embedding(layer: Layer) -> bool:
     while (mover := sole_consumer(value)) and is_op(mover, "Unsqueeze", "Reshape", "Transpose"):
         value = mover.outputs[0]
     readers = value.consumers()
-    return not readers or not all(
+    is_rotary = bool(readers) and all(
         is_op(reader, "Mul") and all(array_of(operand) is None for operand in reader.inputs)
         for reader in readers
     )
+    return not is_rotary and not any(map(_needs_exact_values, readers)) and not _holds_mask(layer)
+
+
+def _needs_exact_values(node: ir.Node) -> bool:
+    if is_op(node, "Cast"):
+        return not ir.DataType(node.attributes["to"].as_int()).is_floating_point()
+    return is_op(node, "Equal", "Floor", "Ceil", "Round", "Mod", "NonZero")
+
+
+def _holds_mask(layer: Layer) -> bool:
+    # Layers are looked up often, and a table is too big to read each time.
+    meta, tensor = layer.source.meta, layer.source.const_value
+    assert tensor is not None
+    if _HOLDS_MASK not in meta:
+        meta[_HOLDS_MASK] = bool(tensor.numpy().min() <= MASK_LEVEL)
+    return bool(meta[_HOLDS_MASK])

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.pieces import upstream
-from nc_onnx.graph.values import is_op, reads
-from nc_onnx.ops.layers import find_layers
+from nc_onnx.graph.values import is_op, is_random, reads, sole_consumer
+from nc_onnx.ops.layers import Layer, LayerKind, find_layers
 from nc_onnx.ops.table import Role, operator_of
 
-_MASK_OPS = ("Add", "Sub", "Mul", "Div", "Where", "Cast", "Max", "Min", "Expand", "Slice", "Concat")
+_MASK_OPS = (
+    *("Add", "Sum", "Sub", "Mul", "Div", "Where", "Cast"),
+    *("Max", "Min", "Expand", "Slice", "Concat"),
+)
+_DECODING_OPS = ("Cast", "Gather", "Reshape", "Pad", "Sub", "Transpose", "Expand", "Unsqueeze")
+_LONGEST_DECODING = 8
+# With channels this far apart, one scale leaves the smallest of them 8 levels or fewer.
+_CHANNEL_SPREAD = 32
 _INTEGER_WEIGHT_OPS = {
     *("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger", "QAttention"),
     *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits", "DynamicQuantizeLSTM"),
@@ -24,7 +32,7 @@ def shape_arithmetic(model: ir.Model) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         independent = (v.is_initializer() or v.producer() in found for v in reads(node))
-        if is_op(node, "Shape", "Size") or all(independent):
+        if is_op(node, "Shape", "Size") or (all(independent) and not is_random(node)):
             found.add(node)
     return found
 
@@ -49,13 +57,51 @@ def before_last_layer(model: ir.Model) -> set[ir.Node]:
     return set(upstream([layer.output for layer in find_layers(model)], ())[0])
 
 
+def becomes_float_gemm(node: ir.Node) -> bool:
+    """Whether onnxruntime joins a MatMul that emits floats and the Add of an activation to it."""
+    add = sole_consumer(node.outputs[0]) if is_op(node, "MatMul") else None
+    if add is None or not is_op(add, "Add") or _constants(add.inputs):
+        return False
+    operands = (*node.inputs, *add.inputs)
+    return all(v is not None and v.shape is not None and len(v.shape) <= 2 for v in operands)
+
+
+def mixed_scale_heads(model: ir.Model) -> set[ir.Node]:
+    """The final Convs that emit quantities of different size, such as pixels beside scores."""
+    inner = before_last_layer(model)
+    return {
+        layer.node
+        for layer in find_layers(model)
+        if layer.kind is LayerKind.CONV
+        and inner.isdisjoint(layer.output.consumers())
+        and _channels_differ(layer)
+        and _is_taken_apart(layer.output)
+    }
+
+
+def _channels_differ(layer: Layer) -> bool:
+    sizes = np.linalg.norm(layer.matrix(), axis=1)
+    return bool((sizes[sizes > 0] < sizes.max() / _CHANNEL_SPREAD).any())
+
+
+def _is_taken_apart(value: ir.Value) -> bool:
+    stack, seen = list(value.consumers()), set()
+    while stack:
+        if is_op(node := stack.pop(), "Split", "Slice", "Gather"):
+            return True
+        if node not in seen and (operator_of(node).role is Role.MOVER or is_op(node, "Concat")):
+            seen.add(node)
+            stack.extend(node.successors())
+    return False
+
+
 def integer_weight_count(model: ir.Model) -> int:
     """How many weights are already stored, or fake-quantized, as integers."""
     weights: set[ir.Value] = set()
     for node in model.graph.all_nodes():
         if is_op(node, "QuantizeLinear"):
             weights.update(_constants(node.inputs[:1]))
-        elif node.op_type in _INTEGER_WEIGHT_OPS or is_op(node, "Cast", "Gather", "Reshape"):
+        elif node.op_type in _INTEGER_WEIGHT_OPS or is_op(node, *_DECODING_OPS):
             weights.update(
                 value
                 for value in _constants(node.inputs)
@@ -63,8 +109,29 @@ def integer_weight_count(model: ir.Model) -> int:
                 and value.const_value.dtype.is_integer()
                 and value.const_value.dtype.bitwidth <= 16
                 and len(value.const_value.shape) > 1
+                and (node.op_type in _INTEGER_WEIGHT_OPS or _is_scaled(node))
             )
     return sum(value.const_value.size for value in weights if value.const_value is not None)
+
+
+def _is_scaled(node: ir.Node) -> bool:
+    """Whether stored integers go on to be multiplied by a stored scale. Masks and codes do not."""
+    steps = {node}
+    for _ in range(_LONGEST_DECODING):
+        readers = {reader for step in steps for reader in step.successors()}
+        for reader in readers:
+            others = (value for value in reader.inputs if value and value.producer() not in steps)
+            scales = is_op(reader, "Mul") and any(map(_is_stored, others))
+            if scales or reader.op_type in _INTEGER_WEIGHT_OPS:
+                return True
+        steps = {reader for reader in readers if is_op(reader, *_DECODING_OPS)}
+    return False
+
+
+def _is_stored(value: ir.Value | None) -> bool:
+    while value and (producer := value.producer()) and is_op(producer, *_DECODING_OPS):
+        value = producer.inputs[0]
+    return value is not None and value.const_value is not None
 
 
 def _constants(values: Iterable[ir.Value | None]) -> list[ir.Value]:

@@ -68,6 +68,11 @@ def _plain_embedding(node: ir.Node) -> bool:
     return _has_input(node, 6) and not _has_input(node, 8) and len(node.outputs) == 2
 
 
+def _plain_pool(node: ir.Node) -> bool:
+    overhangs = all(node.attributes.get_int(name, 0) for name in ("ceil_mode", "count_include_pad"))
+    return "dilations" not in node.attributes and not overhangs
+
+
 def _recurrent(op_type: str, dynamic_form: str | None = None) -> Operator:
     return Operator(
         op_type,
@@ -155,7 +160,7 @@ _ROWS = [
     Operator("Gather", Role.MOVER, weights=(0,)),
     *(_arithmetic(op_type, None) for op_type in ("Add", "Mul", "Concat")),
     *(_arithmetic(name, (0,)) for name in ("Sigmoid", "LeakyRelu", "Softmax", "GlobalAveragePool")),
-    _arithmetic("AveragePool", (0,), lambda node: "dilations" not in node.attributes),
+    _arithmetic("AveragePool", (0,), _plain_pool),
     *(Operator(name, Role.MOVER) for name in ("Reshape", "Transpose", "Squeeze", "Unsqueeze")),
     *(Operator(name, Role.MOVER) for name in ("Flatten", "MaxPool")),
     Operator("Split", Role.MOVER, outputs=None),

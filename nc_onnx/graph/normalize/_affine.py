@@ -22,9 +22,7 @@ from nc_onnx.graph.normalize._editing import (
     set_input,
 )
 from nc_onnx.graph.normalize._shapes import infer_shapes
-
-# An addend this negative is a mask. As a bias it would swamp the output's range.
-_MASK_LEVEL = -1e4
+from nc_onnx.graph.values import MASK_LEVEL
 
 
 class _Affine(NamedTuple):
@@ -196,7 +194,7 @@ def _arithmetic(node: ir.Node, channels: int, rank: int) -> _Affine | None:
     if tensor.size != shape[1] or shape[1] not in (1, channels):
         return None
     operand = np.broadcast_to(tensor.numpy().reshape(-1), channels).astype(np.float64)
-    if not np.isfinite(operand).all() or (operand <= _MASK_LEVEL).any():
+    if not np.isfinite(operand).all() or (operand <= MASK_LEVEL).any():
         return None
     if node.op_type == "Mul":
         return _Affine(operand, np.zeros(channels))

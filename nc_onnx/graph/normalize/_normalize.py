@@ -7,6 +7,8 @@ import onnx_ir as ir
 from nc_onnx.graph.normalize._affine import fold_affine_followers, fold_gemm_factors
 from nc_onnx.graph.normalize._cleanup import remove_dead_code, remove_pass_throughs, sort_nodes
 from nc_onnx.graph.normalize._constant_folding import fold_parameter_chains
+from nc_onnx.graph.normalize._contrib import split_fused_products
+from nc_onnx.graph.normalize._fences import fence_kernels
 from nc_onnx.graph.normalize._functions import inline_functions
 from nc_onnx.graph.normalize._initializers import (
     drop_initializer_inputs,
@@ -15,7 +17,7 @@ from nc_onnx.graph.normalize._initializers import (
 )
 from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._opset import convert_opset
-from nc_onnx.graph.normalize._precision import cast_around_weighted_nodes, widen_float16
+from nc_onnx.graph.normalize._precision import cast_around_weighted_nodes, widen_halves
 from nc_onnx.graph.normalize._shapes import infer_shapes
 
 _PER_CHANNEL_OPSET = 13
@@ -43,11 +45,14 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> None:
     standard = {node.op_type for node in model.graph.all_nodes() if node.domain == ""}
     needed = [opset for op_type, opset in _FIRST_VALID_OPSET.items() if op_type in standard]
     convert_opset(model, max(needed, default=_PER_CHANNEL_OPSET))
-    widen_float16(model)
+    widen_halves(model)
     fold_parameter_chains(model)
+    if split_fused_products(model):
+        fold_parameter_chains(model)
     cast_around_weighted_nodes(model)
     fold_gemm_factors(model)
     fold_affine_followers(model, fold_batch_norm=fold_batch_norm)
     remove_dead_code(model)
     hoist_large_initializers(model)
     infer_shapes(model)
+    fence_kernels(model)

@@ -44,56 +44,60 @@ def as_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return Float32View(tensor) if tensor.size >= _LAZY_SIZE else _converted(tensor)
 
 
-def widen_float16(model: ir.Model) -> None:
-    """Compute in float32 everything that was float16, keeping the model's interface."""
-    if not _mentions_float16(model):
-        return
+def widen_halves(model: ir.Model) -> None:
+    """Compute in float32 everything that was float16 or bfloat16, keeping the interface."""
+    mentioned = _mentioned_types(model)
+    for half in (FLOAT16, ir.DataType.BFLOAT16):
+        if half in mentioned:
+            _widen(model, half)
+
+
+def _widen(model: ir.Model, half: ir.DataType) -> None:
     infer_shapes(model)
     nodes = list(model.graph.all_nodes())
     opaque = [node for node in nodes if _is_opaque(node)]
-    if not _computes_in_float16(nodes) or not _can_cast_at_borders(model, opaque):
+    if not _computes_in(nodes, half) or not _can_cast_at_borders(model, opaque, half):
         return
     editor = Editor(model)
-    halves = [value for value in all_values(model) if value.dtype == FLOAT16]
+    halves = [value for value in all_values(model) if value.dtype == half]
     kept = set(model.graph.inputs) | {output for node in opaque for output in node.outputs}
-    outputs = [value for value in dict.fromkeys(model.graph.outputs) if value.dtype == FLOAT16]
+    outputs = [value for value in dict.fromkeys(model.graph.outputs) if value.dtype == half]
     opaque_reads = [
         (node, index)
         for node in opaque
         for index, value in enumerate(node.inputs)
-        if value is not None and value.dtype == FLOAT16
+        if value is not None and value.dtype == half
     ]
 
     for value in outputs:
         if value.producer() is not None and value not in kept:
-            _cast_output_back(editor, value)
+            _cast_output_back(editor, value, half)
     for value in halves:
         if value in kept or value in model.graph.outputs:
             _cast_for_readers(editor, value)
         else:
-            _retype(value)
+            _retype(value, half)
     for node, index in opaque_reads:
-        narrowed = editor.before(node, "Cast", [node.inputs[index]], to=int(FLOAT16))
+        narrowed = editor.before(node, "Cast", [node.inputs[index]], to=int(half))
         node.replace_input_with(index, narrowed)
     for node in nodes:
         if not _is_opaque(node):
-            _widen_attributes(node)
+            _widen_attributes(node, half)
         source = node.inputs[0] if is_op(node, "Cast") else None
         if source is not None and source.dtype == attribute(node, "to") == FLOAT:
             bypass(node)
 
 
-def _mentions_float16(model: ir.Model) -> bool:
-    return any(
-        (value.const_value.dtype if value.const_value is not None else value.dtype) == FLOAT16
-        for value in all_values(model)
-    ) or any(attribute(node, "to") == FLOAT16 for node in model.graph.all_nodes())
+def _mentioned_types(model: ir.Model) -> set[object]:
+    held = {v.dtype if v.const_value is None else v.const_value.dtype for v in all_values(model)}
+    casts = (node for node in model.graph.all_nodes() if is_op(node, "Cast"))
+    return {*held, *(attribute(node, "to") for node in casts)}
 
 
-def _computes_in_float16(nodes: list[ir.Node]) -> bool:
-    """False if float16 serves only to store or round values."""
+def _computes_in(nodes: list[ir.Node], half: ir.DataType) -> bool:
+    """False if the type serves only to store or round values."""
     return any(
-        value is not None and value.dtype == FLOAT16
+        value is not None and value.dtype == half
         for node in nodes
         if not is_op(node, "Cast")
         for value in node.inputs
@@ -105,26 +109,26 @@ def _is_opaque(node: ir.Node) -> bool:
     return node.domain not in _KNOWN_DOMAINS or is_op(node, "BitCast")
 
 
-def _can_cast_at_borders(model: ir.Model, opaque: list[ir.Node]) -> bool:
-    """Cast needs to know which values are float16, and takes only plain tensors."""
+def _can_cast_at_borders(model: ir.Model, opaque: list[ir.Node], half: ir.DataType) -> bool:
+    """Cast needs to know which values have the type, and takes only plain tensors."""
     borders = [*model.graph.inputs, *model.graph.outputs]
     borders += [v for node in opaque for v in (*node.inputs, *node.outputs) if v and is_used(v)]
     return all(
-        value.type is not None and (value.dtype != FLOAT16 or isinstance(value.type, ir.TensorType))
+        value.type is not None and (value.dtype != half or isinstance(value.type, ir.TensorType))
         for value in borders
     )
 
 
-def _cast_output_back(editor: Editor, value: ir.Value) -> None:
+def _cast_output_back(editor: Editor, value: ir.Value, half: ir.DataType) -> None:
     readers = value.uses()
-    editor.after(value, "Cast", to=int(FLOAT16))
-    value.dtype = FLOAT16
+    editor.after(value, "Cast", to=int(half))
+    value.dtype = half
     for reader, index in readers:
         reader.replace_input_with(index, value)
 
 
 def _cast_for_readers(editor: Editor, value: ir.Value) -> None:
-    """Leave the value float16, and give its readers a float32 copy."""
+    """Leave the value as it is, and give its readers a float32 copy."""
     producer = value.producer()
     graph = graph_of(producer) if producer else editor.model.graph
     ends_subgraph = value.is_graph_output() and graph is not editor.model.graph
@@ -145,10 +149,10 @@ def _cast_for_readers(editor: Editor, value: ir.Value) -> None:
                 graph.outputs[index] = cast.outputs[0]
 
 
-def _retype(value: ir.Value) -> None:
+def _retype(value: ir.Value, half: ir.DataType) -> None:
     if value.const_value is not None:
         set_constant(value, as_float32(value.const_value))
-        value.meta[FROM_FLOAT16] = True
+        value.meta[FROM_FLOAT16] = half == FLOAT16
     elif value.type is not None:
         value.type = _widened(value.type)
 
@@ -160,13 +164,13 @@ def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
     return ir.TensorType(FLOAT)
 
 
-def _widen_attributes(node: ir.Node) -> None:
+def _widen_attributes(node: ir.Node, half: ir.DataType) -> None:
     for name, item in list(node.attributes.items()):
-        if name in _TYPE_ATTRIBUTES and item.value == FLOAT16:
+        if name in _TYPE_ATTRIBUTES and item.value == half:
             set_attributes(node, **{name: int(FLOAT)})
-        elif item.type == ir.AttributeType.TENSOR and item.value.dtype == FLOAT16:
+        elif item.type == ir.AttributeType.TENSOR and item.value.dtype == half:
             set_attributes(node, **{name: _converted(item.value)})
-        elif item.type == ir.AttributeType.TYPE_PROTO and item.value.type.dtype == FLOAT16:
+        elif item.type == ir.AttributeType.TYPE_PROTO and item.value.type.dtype == half:
             widened = ir.TypeAndShape(_widened(item.value.type), item.value.shape)
             node.attributes[name] = ir.AttrTypeProto(name, widened)
 

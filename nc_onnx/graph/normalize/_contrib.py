@@ -1,0 +1,83 @@
+"""Take apart the matrix products that onnxruntime's optimizer has fused."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from nc_onnx.graph.normalize._editing import (
+    Editor,
+    attribute,
+    constant_of,
+    graph_of,
+    pop_attribute,
+)
+from nc_onnx.graph.normalize._shapes import infer_shapes
+
+_FUSED = ("FusedMatMul", "TransposeMatMul", "FusedGemm")
+_ACTIVATION_OPTIONS = ("alpha", "beta", "gamma")
+
+
+def split_fused_products(model: ir.Model) -> bool:
+    """Make each with a float32 weight a plain MatMul or Gemm. Returns whether there are any."""
+    nodes = [
+        node
+        for node in model.graph.all_nodes()
+        if node.domain == "com.microsoft" and node.op_type in _FUSED and _has_weight(node)
+    ]
+    if not nodes:
+        return False
+    infer_shapes(model)
+    editor = Editor(model)
+    for node in nodes:
+        (_split_gemm if node.op_type == "FusedGemm" else _split_matmul)(editor, node)
+    return True
+
+
+def _has_weight(node: ir.Node) -> bool:
+    tensors = map(constant_of, node.inputs[:2])
+    return any(tensor is not None and tensor.dtype == ir.DataType.FLOAT for tensor in tensors)
+
+
+def _split_gemm(editor: Editor, node: ir.Node) -> None:
+    activation = attribute(node, "activation", "Identity")
+    if not onnx.defs.has(activation):
+        return
+    pop_attribute(node, "activation")
+    given = {name: pop_attribute(node, f"activation_{name}") for name in _ACTIVATION_OPTIONS}
+    node.domain, node.op_type = "", "Gemm"
+    options = {name: value for name, value in given.items() if value is not None}
+    editor.after(node.outputs[0], activation, **options)
+
+
+def _split_matmul(editor: Editor, node: ir.Node) -> None:
+    orders = [_order(node, index) for index in (0, 1)]
+    if None in orders:
+        return
+    for index, order in enumerate(orders):
+        if order and order != sorted(order):
+            turned = editor.before(node, "Transpose", [node.inputs[index]], perm=order)
+            node.replace_input_with(index, turned)
+    alpha = attribute(node, "alpha", 1.0)
+    node.domain, node.op_type = "", "MatMul"
+    node.attributes.clear()
+    if alpha != 1:
+        factor = editor.constant(graph_of(node), f"{node.name}_alpha", np.array(alpha, np.float32))
+        editor.after(node.outputs[0], "Mul", factor)
+
+
+def _order(node: ir.Node, index: int) -> list[int] | None:
+    """The permutation that the node applies to an operand, or None if it takes an unknown rank."""
+    side, value = "AB"[index], node.inputs[index]
+    swaps, rotates = attribute(node, f"trans{side}"), attribute(node, f"transBatch{side}")
+    if not swaps and not rotates:
+        return []
+    if value is None or value.shape is None:
+        return None
+    order = list(range(len(value.shape)))
+    if rotates and len(order) > 2:
+        order.insert(-1, order.pop(0))
+    if swaps:
+        order[-2:] = order[-2:][::-1]
+    return order
