@@ -35,6 +35,7 @@ Decide = Callable[[ir.Node, _Config, bool], NodePlan | None]
 
 NBITS_GROUP_SIZES = (16, 32, 64, 128, 256)
 _LOOKUP = "a lookup: stored as integers, with nothing to multiply"
+_UNSTORABLE = "the target takes integer weights only for convolutions and matrix products"
 _CONTRIB_TYPES = ("FusedConv", "Attention", "EmbedLayerNormalization")
 
 
@@ -70,10 +71,11 @@ def plan_nodes(
 
 
 def _check_op_types(config: LayerConfig, present: set[str]) -> None:
-    for op_type in config.op_types_to_quantize or ():
-        if op_type not in (*present, *_CONTRIB_TYPES) and not onnx.defs.has(op_type):
-            hint = suggest(op_type, sorted(present))
-            raise ConfigError(f"op_types_to_quantize has the unknown type {op_type!r}. {hint}")
+    for field, also in (("op_types_to_quantize", ()), ("extra_op_types_to_quantize", ("*",))):
+        for op_type in getattr(config, field, None) or ():
+            if op_type not in (*present, *_CONTRIB_TYPES, *also) and not onnx.defs.has(op_type):
+                hint = suggest(op_type, sorted(present))
+                raise ConfigError(f"{field} has the unknown type {op_type!r}. {hint}")
 
 
 def require_effect(context: Context, config: LayerConfig) -> None:
@@ -107,11 +109,20 @@ def integer_weight(layer: Layer | None, config: IntegerConfig, target: Target) -
     # Kernels take no per-column scales for a stack of matrices.
     stacked = layer is not None and layer.node.op_type == "MatMul" and len(layer.shape) != 2
     grid = Grid(dtype, symmetric, reduced, target.setting(config, "power_of_two"))
+    if config.weight_range_bits is not None:
+        grid = replace(grid, reduced=False, steps=2**config.weight_range_bits - 1)
     return WeightSpec(grid, per_channel and not stacked)
+
+
+def _can_store(layer: Layer, target: Target) -> bool:
+    multiplies = layer.node.op_type in ("Conv", "ConvTranspose", "MatMul", "Gemm")
+    return multiplies or target.stores_any_weight
 
 
 def stored_only(layer: Layer, config: IntegerConfig, target: Target, reason: str = "") -> NodePlan:
     """For a layer without an integer kernel: integer storage, and float arithmetic."""
+    if not _can_store(layer, target):
+        return stay_float(_UNSTORABLE)
     spec = integer_weight(None, config, target)
     spec = replace(spec, grid=replace(spec.grid, reduced=bool(config.reduce_range)))
     if layer.kind is LayerKind.TABLE:
@@ -124,15 +135,19 @@ def stored_only(layer: Layer, config: IntegerConfig, target: Target, reason: str
 
 def weight_only_plan(layer: Layer, config: WeightOnlyConfig, target: Target) -> NodePlan:
     bits = max(config.weight_bits, config.tied_bits) if layer.is_tied else config.weight_bits
-    for name, value in (
-        ("weight_symmetric", config.weight_sym),
-        ("per_channel", config.per_channel),
-    ):
-        target.allow(name, value)
+    named = QuantType(config.storage_type) if config.storage_type else None
+    signed = named.signed if named else config.weight_sym
+    dtype = QuantType.of(max(bits, named.bits if named else 0), signed)
+    target.allow("weight_symmetric", config.weight_sym, "weight_sym")
+    target.allow("per_channel", config.per_channel)
+    target.allow("storage_type", dtype, "storage_type" if named else f"weight_bits={bits}, type")
+    if not _can_store(layer, target):
+        return stay_float(_UNSTORABLE)
     grid = Grid(
-        QuantType.of(bits, signed=config.weight_sym),
+        dtype,
         config.weight_sym,
         power_of_two=target.setting(None, "power_of_two"),
+        steps=2**bits - 1 if bits < dtype.bits else None,
     )
     grouped = config.per_channel and 0 < config.weight_group_size < layer.columns
     spec = WeightSpec(grid, config.per_channel, config.weight_group_size if grouped else None)
@@ -160,6 +175,11 @@ def _storage(layer: Layer, spec: WeightSpec, wanted: WeightFormat, target: Targe
             f"MatMulNBits is not a standard operator, so it contradicts the target "
             f"{target.name!r}. Leave weight_format unset."
         )
+    if wanted is WeightFormat.Cast and not target.onnxruntime_cpu:
+        raise ConfigError(
+            f"weight_format=cast contradicts the target {target.name!r}, which knows integer "
+            "weights by their DequantizeLinear. Leave weight_format unset."
+        )
     if wanted in (WeightFormat.DequantizeLinear, WeightFormat.Cast):
         return wanted
     if not target.contrib_ops:
@@ -175,4 +195,7 @@ def plan_weight_only(context: Context, config: WeightOnlyConfig, implied: bool =
         layers = layers_of(node)
         return weight_only_plan(layers[0], local, context.target) if layers else None
 
+    has_partner = any(isinstance(other, IntegerConfig) for other in context.configs)
+    if implied and has_partner and not context.target.onnxruntime_cpu:
+        return  # it only rounds its partner's weights, so its own format cannot contradict
     plan_nodes(context, config, decide, implied)

@@ -31,7 +31,9 @@ def plan_dynamic(context: Context, config: DynamicQuantConfig) -> None:
     def decide(node: ir.Node, local: DynamicQuantConfig, named: bool) -> NodePlan | None:
         layers, operator = layers_of(node), operator_of(node)
         if not layers:
-            return None
+            is_wanted = local.matmul_const_b_only is False and node.op_type == "MatMul"
+            is_float = node.outputs[0].dtype in (None, ir.DataType.FLOAT)
+            return NodePlan(Mode.DYNAMIC, operator_form=True) if is_wanted and is_float else None
         layer = layers[0]
         if layer.kind is LayerKind.CONV and not named:
             return stored_only(layer, local, target, "a dynamic integer Conv is slower than float")

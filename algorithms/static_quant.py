@@ -11,6 +11,7 @@ from nc_onnx import ConfigError, QuantFormat, QuantType, StaticQuantConfig
 from nc_onnx.plugin import (
     ActivationSpec,
     Context,
+    GraphEditor,
     Grid,
     Layer,
     LayerKind,
@@ -21,16 +22,25 @@ from nc_onnx.plugin import (
     Stage,
     Target,
     activation_specs,
+    array_of,
     before_last_layer,
     is_listed,
     layers_of,
     mask_arithmetic,
+    mixed_scale_heads,
+    name_of,
     need_for,
     operator_of,
     register_stage,
 )
 
 from ._planning import integer_weight, plan_nodes, require_effect, stored_only
+
+# Their float inputs are not data to round: they are exponents, variances, sizes or loop state.
+_NEVER_PAIRED = {
+    *("Pow", "BatchNormalization", "Cast", "CastLike", "Shape", "Size", "Range", "Dropout"),
+    *("If", "Loop", "Scan", "ConstantOfShape", "Identity"),
+}
 
 
 def _activation(
@@ -50,7 +60,7 @@ def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> N
     operators = target.setting(config, "quant_format") is QuantFormat.QOperator
     weight, activation = integer_weight(layer, config, target), _activation(config, target)
     eight_bits = weight.grid.dtype.bits == activation.grid.dtype.bits == 8
-    return NodePlan(
+    plan = NodePlan(
         Mode.STATIC,
         weight,
         activation,
@@ -58,9 +68,39 @@ def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> N
         always_quantize_output=target.setting(config, "quantize_all"),
         quantize_bias=target.setting(config, "quantize_bias"),
         pair_on_weight=target.setting(config, "add_qdq_pair_to_weight"),
-        foldable=config.fold_activations,
         reason="" if eight_bits else "integer kernels take 8-bit weights and activations only",
     )
+    if plan.quantize_bias and not target.setting(config, "int32_bias"):
+        return replace(plan, narrow_bias=True, reason="its bias is not int32")
+    return plan
+
+
+def _plan_weightless(
+    node: ir.Node, config: StaticQuantConfig, target: Target, asked_for: bool, inner: bool
+) -> NodePlan | None:
+    operator, folds = operator_of(node), config.fold_activations
+    is_product = node.op_type in ("MatMul", "Gemm")
+    if operator.role is Role.WEIGHTED and (not is_product or config.matmul_const_b_only):
+        return None
+    plan = replace(
+        _static(None, config, target),
+        weight=None,
+        foldable=folds if isinstance(folds, bool) else node.op_type in folds,
+    )
+    asked_for |= is_product and config.matmul_const_b_only is False
+    everything = plan.always_quantize_output and is_listed(node) and inner
+    if (asked_for or everything) and operator.role is not Role.CLAMP:
+        return plan
+    fuses = operator.fuses(node) or (plan.operator_form and node.op_type == "Pad")
+    return replace(plan, optional=True) if fuses and not is_product else None
+
+
+def _has_float_data(node: ir.Node) -> bool:
+    def is_float(value: ir.Value | None) -> bool:
+        return value is not None and value.type == ir.TensorType(ir.DataType.FLOAT)
+
+    takes_floats = any(is_float(value) and array_of(value) is None for value in node.inputs)
+    return takes_floats and is_float(node.outputs[0]) and node.op_type not in _NEVER_PAIRED
 
 
 def _plan_layer(layer: Layer, config: StaticQuantConfig, target: Target, named: bool) -> NodePlan:
@@ -80,24 +120,24 @@ def _plan_layer(layer: Layer, config: StaticQuantConfig, target: Target, named: 
 
 def plan_static(context: Context, config: StaticQuantConfig, implied: bool = False) -> None:
     target, masks = context.target, mask_arithmetic(context.model)
-    inner = before_last_layer(context.model)
+    inner, extra = before_last_layer(context.model), config.extra_op_types_to_quantize or ()
+    heads = mixed_scale_heads(context.model) if target.onnxruntime_cpu else set()
 
     def decide(node: ir.Node, local: StaticQuantConfig, named: bool) -> NodePlan | None:
         if layers := layers_of(node):
+            if node in heads:
+                reason = "its output channels have very different ranges"
+                return stored_only(layers[0], local, target, reason)
             return _plan_layer(layers[0], local, target, named)
-        operator = operator_of(node)
-        is_product = node.op_type in ("MatMul", "Gemm")
-        if node in masks or (operator.role is Role.WEIGHTED and not is_product):
+        if node in masks:
             return None
-        plan = replace(_static(None, local, target), weight=None)
-        asked_for = node.op_type in (config.op_types_to_quantize or ()) or (
-            named and is_listed(node) and bool(config.nodes_to_quantize)
+        asked_for = (
+            node.op_type in (config.op_types_to_quantize or ())
+            or (named and is_listed(node) and bool(config.nodes_to_quantize))
+            or (node.op_type in extra and node.outputs[0].dtype in (None, ir.DataType.FLOAT))
+            or ("*" in extra and _has_float_data(node))
         )
-        everything = plan.always_quantize_output and is_listed(node) and node in inner
-        if (asked_for or everything) and operator.role is not Role.CLAMP:
-            return plan
-        fuses = operator.fuses(node) or (plan.operator_form and node.op_type == "Pad")
-        return replace(plan, optional=True) if fuses and not is_product else None
+        return _plan_weightless(node, local, target, asked_for, node in inner)
 
     plan_nodes(context, config, decide, implied)
     context.plan.dedicated_pairs |= target.setting(config, "dedicated_qdq_pair")
@@ -107,6 +147,9 @@ def plan_static(context: Context, config: StaticQuantConfig, implied: bool = Fal
 def _override_tensor_types(context: Context, config: StaticQuantConfig) -> None:
     plan, target = context.plan, context.target
     for tensor, dtype in (config.tensor_types or {}).items():
+        if not isinstance(dtype, QuantType):
+            _hold_in_half(context, tensor, dtype)
+            continue
         readers = [layer for layer in context.layers() if layer.source.name == tensor]
         target.allow("weight_type" if readers else "activation_type", dtype)
         if not readers:
@@ -116,6 +159,14 @@ def _override_tensor_types(context: Context, config: StaticQuantConfig) -> None:
                 raise ConfigError(f"tensor_types names {tensor!r}, but {layer.name!r} stays float.")
             local = config.replace(weight_type=dtype)
             plan.nodes[layer.name] = _plan_layer(layer, local, target, named=False)
+
+
+def _hold_in_half(context: Context, tensor: str, dtype: str) -> None:
+    """The nodes that write and read the tensor compute in that type."""
+    value = GraphEditor(context.model).value(tensor)
+    for node in filter(None, (value.producer(), *value.consumers())):
+        reason = f"tensor_types asks for {dtype}"
+        context.plan.nodes[name_of(node)] = NodePlan(Mode(dtype), reason=reason)
 
 
 def static_needs(context: Context, config: StaticQuantConfig) -> Iterable[Need]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from nc_onnx.errors import ConfigError, suggest
@@ -19,6 +20,7 @@ _FIELDS = {
     "format": "quant_format",
     "per_channel": "per_channel",
     "exclude": "nodes_to_exclude",
+    "min_elements": "min_elements",
 }
 
 
@@ -31,9 +33,11 @@ def add_recipe_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--target", default="cpu", metavar="NAME", help="cpu, cpu-vnni, onnx, tensorrt or npu"
     )
-    group.add_argument("--bits", type=int, metavar="N", help="2, 4 or 8, for weight-only")
+    group.add_argument("-b", "--bits", type=int, metavar="N", help="bits of a weight: 2, 4 or 8")
     group.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
-    group.add_argument("--method", metavar="NAME", help="minmax, percentile, entropy or mse")
+    group.add_argument(
+        "--method", metavar="NAME", help="minmax, percentile, entropy, mse or moving_average"
+    )
     group.add_argument("--format", metavar="NAME", help="qdq or qoperator")
     group.add_argument(
         "--per-channel", action=argparse.BooleanOptionalAction, help="a scale per output channel"
@@ -44,6 +48,7 @@ def add_recipe_options(parser: argparse.ArgumentParser) -> None:
         metavar="NODE",
         help="a name or regular expression; repeatable",
     )
+    group.add_argument("--min-elements", type=int, metavar="N", help="smaller layers stay float")
     group.add_argument(
         "--set", action="append", metavar="[ALGO.]FIELD=VALUE", help="any config field; repeatable"
     )
@@ -51,26 +56,41 @@ def add_recipe_options(parser: argparse.ArgumentParser) -> None:
 
 def recipe_from(args: argparse.Namespace) -> BaseConfig | None:
     """The config that the flags describe, or None if they describe none."""
-    from nc_onnx.config import BaseConfig, as_config
+    from nc_onnx.config import BaseConfig
 
-    flags = {field: getattr(args, flag) for flag, field in _FIELDS.items()}
-    settings = {field: value for field, value in flags.items() if value is not None}
-    settings.update(map(_parse_setting, args.set or ()))
-    names = [name for listed in args.algo or () for name in listed.replace(",", "+").split("+")]
-    configs = [BaseConfig.from_json_file(args.config)] if args.config else []
-    configs.extend(as_config({name.strip(): {}}) for name in names)
+    base = BaseConfig.from_json_file(args.config) if args.config else None
+    return build_recipe(vars(args), base, dict(map(_parse_setting, args.set or ())))
+
+
+def build_recipe(
+    flags: Mapping[str, Any], base: BaseConfig | None, fields: Mapping[str, Any]
+) -> BaseConfig | None:
+    """`base` and the algorithms that `flags` name, with the flags' and `fields`' values set."""
+    from nc_onnx.config import as_config
+
+    settings = {
+        field: flags[flag] for flag, field in _FIELDS.items() if flags.get(flag) is not None
+    }
+    settings.update(fields)
+    listed = flags.get("algo") or ()
+    names = [name.strip() for text in listed for name in text.replace(",", "+").split("+")]
+    configs = [*([base] if base else []), *(as_config({name: {}}) for name in names)]
     if not configs and not settings:
         return None
     if not configs:
         configs = [as_config(_implied_algorithm(settings))]
-    parts = _with_settings(sum(configs[1:], configs[0]).parts, settings)
+    parts = sum(configs[1:], configs[0]).parts
+    owned = {field for part in parts for field in part._fields()}
+    if "weight_bits" in settings and "weight_bits" not in owned and "weight_type" in owned:
+        settings["weight_type"] = f"int{settings.pop('weight_bits')}"
+    parts = _with_settings(parts, settings)
     return sum(parts[1:], parts[0])
 
 
 def _implied_algorithm(settings: dict[str, Any]) -> str:
-    if settings.keys() & {"weight_bits", "weight_group_size"}:
-        return "rtn"
-    return "static_quant" if settings.keys() & {"calibrate_method", "quant_format"} else "auto"
+    if settings.keys() & {"calibrate_method", "quant_format"}:
+        return "static_quant"
+    return "rtn" if settings.keys() & {"weight_bits", "weight_group_size"} else "auto"
 
 
 def _parse_setting(setting: str) -> tuple[str, Any]:

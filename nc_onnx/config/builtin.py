@@ -22,6 +22,9 @@ from nc_onnx.config.selectors import select
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.registry import PRIORITY_RTN, observers, register_config
 
+MOVING_AVERAGE = "moving_average"
+HalfType = Literal["fp16", "bf16"]
+
 # Neural Compressor's untyped options that have a field here.
 _EXTRA_OPTIONS = {
     "ActivationSymmetric": "activation_symmetric",
@@ -29,6 +32,7 @@ _EXTRA_OPTIONS = {
     "AddQDQPairToWeight": "add_qdq_pair_to_weight",
     "DedicatedQDQPair": "dedicated_qdq_pair",
     "QuantizeBias": "quantize_bias",
+    "MatMulConstBOnly": "matmul_const_b_only",
 }
 
 
@@ -48,17 +52,49 @@ class LayerConfig(BaseConfig):
         "calibration_sampling_size",
         "dedicated_qdq_pair",
         "tensor_types",
+        "extra_op_types_to_quantize",
+        "input_nodes",
+        "output_nodes",
+        "subgraphs_to_exclude",
+        "min_elements",
+        "fold_batch_norm",
+        "merge_duplicate_nodes",
+        "convert_fp16_to_fp32",
+        "convert_nchw_to_nhwc",
     )
 
     op_types_to_quantize: Sequence[str] | None = None
     nodes_to_quantize: Sequence[str] | None = None
     nodes_to_exclude: Sequence[str] | None = None
     quant_last_matmul: bool = True
+    #: Only nodes on a path from one of the first to one of the second are quantized.
+    input_nodes: Sequence[str] | None = None
+    output_nodes: Sequence[str] | None = None
+    #: Pairs of start nodes and end nodes.
+    subgraphs_to_exclude: tuple[Sequence[Sequence[str]], ...] | None = None
+    #: Layers with fewer weights stay float.
+    min_elements: int = 0
+    # How the float model is prepared. One config of a sum sets these for all.
+    fold_batch_norm: bool | None = None
+    merge_duplicate_nodes: bool | None = None
+    convert_fp16_to_fp32: bool | None = None
+    convert_nchw_to_nhwc: bool | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.subgraphs_to_exclude, list):  # or it would list alternatives
+            self.subgraphs_to_exclude = tuple(self.subgraphs_to_exclude)
+        super().__post_init__()
+        paired = all(len(pair) == 2 and all(pair) for pair in self.subgraphs_to_exclude or ())
+        self.require(paired, "subgraphs_to_exclude", "pairs of ([start nodes], [end nodes])")
+        sizes = self.min_elements if isinstance(self.min_elements, list) else [self.min_elements]
+        self.require(min(sizes) >= 0, "min_elements", "0 or more")
 
     def resolve(self, nodes: Mapping[str, str]) -> dict[str, Self | str]:
         chosen = super().resolve(nodes)
-        if self.op_types_to_quantize:
-            chosen = {n: c for n, c in chosen.items() if nodes[n] in self.op_types_to_quantize}
+        extra = getattr(self, "extra_op_types_to_quantize", None) or ()
+        if self.op_types_to_quantize and "*" not in extra:
+            types = {*self.op_types_to_quantize, *extra}
+            chosen = {name: config for name, config in chosen.items() if nodes[name] in types}
         if self.nodes_to_quantize:
             named = {n for s in self.nodes_to_quantize for n in select(s, nodes, whole=True)}
             chosen = {name: config for name, config in chosen.items() if name in named}
@@ -73,6 +109,10 @@ class IntegerConfig(LayerConfig):
 
     weight_type: QuantType = QuantType.QInt8
     weight_symmetric: bool | None = None
+    #: Use only the levels of this many bits, within `weight_type`.
+    weight_range_bits: Literal[2, 4] | None = None
+    #: Whether products of two activations stay float. They do, unless asked for by name or type.
+    matmul_const_b_only: bool | None = None
     per_channel: bool | None = None
     reduce_range: bool | None = None
     power_of_two: PowerOfTwo | None = None
@@ -93,6 +133,8 @@ class IntegerConfig(LayerConfig):
         self.require(self.weight_type.bits >= 4, "weight_type", "a 4-, 8- or 16-bit type")
         eight_bits = self.weight_type.bits == 8
         self.require(eight_bits or not self.reduce_range, "reduce_range", "off unless 8-bit")
+        narrowed = self.weight_range_bits is not None
+        self.require(not (narrowed and self.reduce_range), "reduce_range", "off for fewer bits")
 
 
 @register_config(algo_name="static_quant", priority=40)
@@ -111,10 +153,15 @@ class StaticQuantConfig(IntegerConfig):
     calibration_sampling_size: int | None = None
     quantize_bias: bool | None = None
     quantize_all: bool | None = None
-    fold_activations: bool = True
+    #: Whether Relu and Clip, or which of the two, share the scale of the operator before them.
+    fold_activations: bool | Sequence[Literal["Relu", "Clip"]] = True
     dedicated_qdq_pair: bool | None = None
     add_qdq_pair_to_weight: bool | None = None
-    tensor_types: Mapping[str, QuantType] | None = None
+    tensor_types: Mapping[str, QuantType | HalfType] | None = None
+    #: Off, a quantized bias has the weight's type and a scale of its own.
+    int32_bias: bool | None = None
+    #: Types to quantize even where that fuses nothing; "*" is every type that can be.
+    extra_op_types_to_quantize: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,7 +180,7 @@ class StaticQuantConfig(IntegerConfig):
         self.require(size is None or size > 0, "calibration_sampling_size", "positive")
         activations = [
             self.activation_type or QuantType.QUInt8,
-            *(self.tensor_types or {}).values(),
+            *(t for t in (self.tensor_types or {}).values() if isinstance(t, QuantType)),
         ]
         self.require(all(t.bits >= 4 for t in activations), "activation_type", "4 bits or wider")
         if self.quant_format is QuantFormat.QOperator:
@@ -144,7 +191,8 @@ class StaticQuantConfig(IntegerConfig):
         self.require(all_bytes, "quant_format", "'qdq' for 4- and 16-bit types")
         for name in ("add_qdq_pair_to_weight", "dedicated_qdq_pair"):
             self.require(not getattr(self, name), name, "off in the QOperator format")
-        self.require(self.quantize_bias is not False, "quantize_bias", "on in the QOperator format")
+        for name in ("quantize_bias", "int32_bias"):
+            self.require(getattr(self, name) is not False, name, "on in the QOperator format")
         has_kernel = self.weight_type.signed or not activations[0].signed
         self.require(has_kernel, "weight_type", "int8 for integer operators on int8 activations")
 
@@ -153,6 +201,8 @@ def _observer_name(method: str) -> str:
     spelling = "entropy" if method.lower() == "kl" else method
     if spelling.lower() in set(CalibrationMethod):
         return CalibrationMethod(spelling.lower())
+    if spelling.lower() == MOVING_AVERAGE:
+        return MOVING_AVERAGE
     if spelling not in observers:
         choices = dict.fromkeys([*map(str, CalibrationMethod), *observers])
         raise ConfigError(f"Unknown calibrate_method {method!r}. {suggest(method, choices)}")
@@ -184,8 +234,13 @@ class WeightOnlyConfig(LayerConfig):
     per_channel: bool = True
     weight_format: WeightFormat = WeightFormat.Auto
     tied_bits: Literal[2, 4, 8] = 8
+    #: The type that holds the levels. By default it has `weight_bits`, and is signed if symmetric.
+    storage_type: Literal["int8", "uint8", "int4", "uint4"] | None = None
 
     def validate(self) -> None:
+        if self.storage_type is not None:
+            is_wide = QuantType(self.storage_type).bits >= self.weight_bits
+            self.require(is_wide, "storage_type", "as wide as weight_bits")
         size = self.weight_group_size
         self.require(size == -1 or size > 1, "weight_group_size", "-1 (no groups) or above 1")
         ungrouped = size in (-1, WeightOnlyConfig.weight_group_size)

@@ -1,4 +1,4 @@
-"""What each deployment target runs well, and what it refuses."""
+"""What each deployment target runs well, and what it refuses. docs/targets.md has the sources."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _DEFAULTS: dict[str, Any] = {
     "reduce_range": False,
     "power_of_two": PowerOfTwo.Off,
     "quantize_bias": True,
+    "int32_bias": True,
     "quantize_all": False,
     "dedicated_qdq_pair": False,
     "add_qdq_pair_to_weight": False,
@@ -37,6 +38,12 @@ class Target:
     dynamic: bool = True
     #: Whether onnxruntime's CPU provider, whose fusions decide where Q/DQ pay off, runs the model.
     onnxruntime_cpu: bool = True
+    #: Whether a float model's own custom operators may stay, for the user to supply kernels.
+    has_plugins: bool = True
+    #: Whether a layer absorbs the Add after it, given that only the other addend is quantized.
+    fuses_residuals: bool = False
+    #: Whether embedding tables and recurrent weights may be stored as integers.
+    stores_any_weight: bool = True
 
     def setting(self, config: object, name: str) -> Any:
         """A config field's value on this target: the user's if allowed, else the default."""
@@ -46,41 +53,50 @@ class Target:
         self.allow(name, value)
         return value
 
-    def allow(self, name: str, value: object) -> None:
-        """Raise unless the target takes this value of a config field."""
-        allowed = self.allows.get(name)
-        if allowed and value not in allowed:
+    def takes(self, name: str, value: object) -> bool:
+        """Whether a config field may have this value."""
+        return name not in self.allows or value in self.allows[name]
+
+    def allow(self, name: str, value: object, field_name: str = "") -> None:
+        """Raise unless the target takes this value. `field_name` is the user's word for it."""
+        if not self.takes(name, value):
             raise ConfigError(
-                f"{name}={value} contradicts the target {self.name!r}, which needs "
-                f"{' or '.join(map(str, allowed))}. Leave the field unset, or change the target."
+                f"{field_name or name}={value} contradicts the target {self.name!r}, which needs "
+                f"{' or '.join(map(str, self.allows[name]))}. Change the field or the target."
             )
 
 
 _SYMMETRIC_QDQ: dict[str, tuple[Any, ...]] = {
     "quant_format": (QuantFormat.QDQ,),
-    "activation_type": (QuantType.QInt8,),
     "activation_symmetric": (True,),
     "weight_type": (QuantType.QInt8,),
     "weight_symmetric": (True,),
-    "quantize_bias": (False,),
 }
 
 TARGETS = {
     target.name: target
     for target in (
         Target("cpu", "onnxruntime on any x86 or Arm processor", prefers={"reduce_range": True}),
-        Target("cpu-vnni", "onnxruntime on processors with VNNI or Arm dot-product instructions"),
+        Target("cpu-vnni", "onnxruntime on x86 processors with VNNI, and on Arm"),
         Target(
             "onnx",
             "any runtime: standard operators only",
             prefers={"reduce_range": True},
             contrib_ops=False,
+            has_plugins=False,
         ),
         Target(
             "tensorrt",
             "NVIDIA TensorRT's explicit quantization",
-            prefers={"add_qdq_pair_to_weight": True},
-            allows={**_SYMMETRIC_QDQ, "dedicated_qdq_pair": (True,)},
+            allows={
+                **_SYMMETRIC_QDQ,
+                "activation_type": (QuantType.QInt8,),
+                "storage_type": (QuantType.QInt8, QuantType.QInt4),
+                "quantize_bias": (False,),
+                "dedicated_qdq_pair": (True,),
+            },
+            fuses_residuals=True,
+            stores_any_weight=False,
             contrib_ops=False,
             dynamic=False,
             onnxruntime_cpu=False,
@@ -88,9 +104,12 @@ TARGETS = {
         Target(
             "npu",
             "fixed-point accelerators: symmetric, per-tensor, power-of-two scales",
-            prefers={"quantize_all": True},
+            prefers={"quantize_all": True, "int32_bias": False},
             allows={
                 **_SYMMETRIC_QDQ,
+                "activation_type": (QuantType.QInt8, QuantType.QUInt8),
+                "storage_type": (QuantType.QInt8,),
+                "quantize_bias": (True,),
                 "per_channel": (False,),
                 "reduce_range": (False,),
                 "power_of_two": (PowerOfTwo.MinMSE, PowerOfTwo.NonOverflow),

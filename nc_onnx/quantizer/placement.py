@@ -7,9 +7,11 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from nc_onnx.calibration.calibrator import Calibrator
+from nc_onnx.calibration.moving_average import averaged_ranges
 from nc_onnx.config import WeightFormat
+from nc_onnx.config.builtin import MOVING_AVERAGE
 from nc_onnx.errors import ConfigError, suggest
-from nc_onnx.graph.values import array_of, clamp_bounds, name_of, sole_consumer
+from nc_onnx.graph.values import array_of, clamp_bounds, input_at, name_of, sole_consumer
 from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.summaries import Range
@@ -17,8 +19,9 @@ from nc_onnx.ops.layers import LayerKind, layer_at, layers_of
 from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
-# With inputs this far apart, a Concat's one scale leaves the smallest of them 8 levels or fewer.
-_CONCAT_SPREAD = 32
+# With inputs this far apart, the output's one scale leaves the smallest of them 8 levels or fewer
+# in a Concat, and a quarter of a level in a sum.
+_SPREADS = {"Concat": 32, "Add": 1024}
 
 
 class Placement:
@@ -39,13 +42,42 @@ class Placement:
         for node in list(self.nodes):
             if (last := next(iter(self._outputs[node]), None)) and last.producer() is not node:
                 self.nodes.pop(last.producer() or node, None)  # a MatMul's bias is part of it
-        self._drop_unfed()
-        self._drop_unwanted()
+        if plan.target.fuses_residuals:
+            self._keep_residuals()
+        else:
+            self._drop_unfed()
+            self._drop_unwanted()
         #: For each integer activation, the tensor that it takes its range from.
         self.range_of: dict[str, str] = {}
         self.specs: dict[str, ActivationSpec] = {}
         for node, entry in self.nodes.items():
             self._assign_ranges(node, entry)
+
+    def _keep_residuals(self) -> None:
+        """Pairs go on the inputs of layers and on skip connections. The runtime spreads them."""
+        products = {
+            value
+            for node, entry in self.nodes.items()
+            if not entry.optional and operator_of(node).role is Role.WEIGHTED
+            for value in self._outputs[node]
+        }
+        paired = {v for node, e in self.nodes.items() if not e.optional for v in _arguments(node)}
+        for node, entry in list(self.nodes.items()):
+            if not entry.optional:
+                is_layer = operator_of(node).role is Role.WEIGHTED
+                wanted = entry.always_quantize_output or not is_layer
+                self.nodes[node] = replace(entry, quantize_output=wanted)
+                continue
+            addends = _arguments(node) if node.op_type == "Add" else []
+            fused = [i for i, v in enumerate(addends) if v in products and sole_consumer(v)][:1]
+            skip = addends[1 - fused[0]] if fused and len(addends) == 2 else None
+            # A transformer's residual stream is no layer's input, and is too wide for 8 bits.
+            if skip in paired or skip in products:
+                self.nodes[node] = replace(
+                    entry, optional=False, quantize_output=False, float_inputs=tuple(fused)
+                )
+            else:
+                del self.nodes[node]
 
     def _drop_unfed(self) -> None:
         fixed = [node for node, entry in self.nodes.items() if not entry.optional]
@@ -96,7 +128,8 @@ class Placement:
     def _assign_ranges(self, node: ir.Node, entry: NodePlan) -> None:
         role, arguments = operator_of(node).role, _arguments(node)
         if role is not Role.CLAMP:
-            for value in arguments:
+            unpaired = [node.inputs[index] for index in getattr(entry, "float_inputs", ())]
+            for value in (value for value in arguments if value not in unpaired):
                 self._take_range(value, name_of(value), entry)
         for value in self._outputs[node] if entry.quantize_output else ():
             if role is Role.MOVER and arguments:
@@ -122,10 +155,16 @@ class Placement:
                 return f"no calibration sample gave {tensor!r} a value"
             if not Range(*ranges[tensor]).usable:
                 return f"the range of {tensor!r} is not finite"
-        if node.op_type == "Concat":
-            peaks = [max(map(abs, ranges[self.range_of[name_of(v)]])) for v in _arguments(node)]
-            if any(0 < peak * _CONCAT_SPREAD < max(peaks) for peak in peaks):
+        sources = (self.range_of.get(name_of(value)) for value in _arguments(node))
+        spans = [ranges[source] for source in sources if source is not None]
+        if (spread := _SPREADS.get(node.op_type)) is not None:
+            peaks = [max(map(abs, span)) for span in spans]
+            if any(0 < peak * spread < max(peaks) for peak in peaks):
                 return "its inputs have very different ranges"
+        if node.op_type == "Pad" and spans and input_at(node, 2) is not None:
+            fill, (low, high) = array_of(node.inputs[2]), spans[0]
+            if fill is None or not min(low, 0) <= fill.item() <= max(high, 0):
+                return "it pads with a value outside its input's range"
         return ""
 
 
@@ -150,6 +189,7 @@ def _has_only_scalar_constants(node: ir.Node) -> bool:
 
 def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> None:
     """Settle the static part of `plan`: drop what cannot or need not be integer, and fix scales."""
+    storage = WeightFormat.Cast if plan.target.onnxruntime_cpu else WeightFormat.DequantizeLinear
     while True:
         placement = Placement(model, plan)
         ranges = calibrator.thresholds(placement.specs)
@@ -161,9 +201,11 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
         for node, why in problems.items():
             entry = plan.nodes[name_of(node)]
             mode = Mode.WEIGHT_ONLY if layers_of(node) else Mode.FLOAT
-            plan.nodes[name_of(node)] = replace(
-                entry, mode=mode, storage=WeightFormat.Cast, reason=why
-            )
+            plan.nodes[name_of(node)] = replace(entry, mode=mode, storage=storage, reason=why)
+
+    averaged = [name for name, spec in placement.specs.items() if spec.method == MOVING_AVERAGE]
+    for name, average in averaged_ranges(calibrator, averaged).items():
+        ranges[name] = placement.specs[name].choose(average)
 
     plan.nodes = {name: e for name, e in plan.nodes.items() if e.mode is not Mode.STATIC}
     plan.nodes.update((name_of(node), entry) for node, entry in placement.nodes.items())

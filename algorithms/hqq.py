@@ -1,0 +1,85 @@
+"""Half-quadratic quantization: fit each group's grid to a norm that forgives outliers. No data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nc_onnx import PowerOfTwo, register_config
+from nc_onnx.plugin import (
+    Array,
+    Context,
+    Stage,
+    WeightOnlyConfig,
+    WeightSpec,
+    fit_scales,
+    register_stage,
+    round_weight,
+    track,
+)
+
+from ._planning import plan_weight_only, require_effect
+
+_NORM = 0.7
+_PENALTY, _PENALTY_GROWTH = 10.0, 1.01
+_ROWS_AT_ONCE = 256
+
+
+@register_config(algo_name="hqq", priority=55)
+@dataclass
+class HQQConfig(WeightOnlyConfig):
+    """Weight-only quantization whose scales and zero points are fitted to the weights alone."""
+
+    weight_sym: bool = False
+    iterations: int = 10
+
+    def validate(self) -> None:
+        super().validate()
+        self.require(self.iterations > 0, "iterations", "positive")
+        self.require(self.per_channel, "per_channel", "on")
+
+
+def _solve(matrix: Array, spec: WeightSpec, iterations: int) -> tuple[Array, Array]:
+    """The paper moves a real-valued zero point. Ours are integers, so the scale moves too."""
+    grid, width = spec.grid, spec.group_width(matrix.shape[1])
+    groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width))).reshape(len(matrix), -1, width)
+    scale, zero = (part[..., None].astype(np.float32) for part in fit_scales(matrix, spec))
+    best_scale, best_zero, least = scale, zero, np.full(scale.shape, np.inf)
+    for step in range(iterations + 1):
+        levels = grid.round(groups, scale, zero)
+        error = groups - (levels - zero) * scale
+        size = np.maximum(np.abs(error), 1e-20)
+        norm = (size**_NORM).sum(axis=2, keepdims=True)
+        better, least = norm < least, np.minimum(norm, least)
+        best_scale = np.where(better, scale, best_scale)
+        best_zero = np.where(better, zero, best_zero)
+        shrinkage = size ** (_NORM - 1) / (_PENALTY * _PENALTY_GROWTH**step)
+        inliers = groups - np.sign(error) * np.maximum(size - shrinkage, 0)
+        if not grid.symmetric:
+            offset = (levels - inliers / scale).mean(axis=2, keepdims=True)
+            zero = np.clip(np.rint(offset), *grid.limits)
+        centred = levels - zero
+        energy = np.maximum((centred**2).sum(axis=2, keepdims=True), 1)
+        fitted = (centred * inliers).sum(axis=2, keepdims=True) / energy
+        scale = np.where(fitted > scale / 2, fitted, scale)
+    return best_scale[..., 0].astype(np.float32), best_zero[..., 0].astype(grid.storage)
+
+
+@register_stage("hqq", Stage.ROUND)
+def fit_weights(context: Context, config: HQQConfig) -> None:
+    for layer, local in track(context.select(config), "HQQ"):
+        spec = context.plan.weight_spec(layer)
+        if spec is None or not spec.per_channel or spec.grid.power_of_two is not PowerOfTwo.Off:
+            continue
+        matrix = layer.matrix()
+        solved = [
+            _solve(matrix[start : start + _ROWS_AT_ONCE], spec, local.iterations)
+            for start in range(0, len(matrix), _ROWS_AT_ONCE)
+        ]
+        scale, zero_point = (np.concatenate(part) for part in zip(*solved, strict=True))
+        context.plan.set_weight(layer, round_weight(matrix, spec, (scale, zero_point)))
+
+
+register_stage("hqq", Stage.PLAN)(plan_weight_only)
+register_stage("hqq", Stage.ADJUST)(require_effect)

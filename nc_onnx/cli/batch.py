@@ -1,0 +1,36 @@
+"""nc-onnx batch"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from nc_onnx.cli import options
+from nc_onnx.cli.recipe import add_recipe_options, recipe_from
+from nc_onnx.cli.tasks import Task, add_task_options, find_models, name_outputs, run_tasks
+
+
+def register(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "batch", "Quantize many models with one recipe.")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="a file, folder or wildcard")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="FOLDER", help="where NAME_intBITS.onnx go"
+    )
+    parser.add_argument("--no-verify", action="store_true", help="do not run the results")
+    add_task_options(parser)
+    add_recipe_options(parser)
+    options.add_data_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from nc_onnx.ops.targets import get_target
+
+    config, data, target = recipe_from(args), options.data_source(args), get_target(args.target)
+    models = [model for pattern in args.models for model in find_models(pattern)]
+    switches = (not args.no_verify, args.skip_existing, args.continue_on_error)
+    tasks = [
+        Task(model, output, config, target.name, data, *switches)
+        for model, output in name_outputs(models, Path(args.output), config).items()
+    ]
+    return run_tasks(tasks, args)

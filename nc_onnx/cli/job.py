@@ -1,0 +1,31 @@
+"""nc-onnx job"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nc_onnx.cli import options
+from nc_onnx.cli.tasks import add_task_options, run_tasks
+
+
+def register(commands: options.Commands) -> None:
+    summaries = {
+        "job": "Quantize the models that a TOML or YAML file lists.",
+        "config": "Another name for job.",
+    }
+    for name, summary in summaries.items():
+        parser = options.add_command(commands, name, summary)
+        parser.add_argument("file", metavar="FILE", help="a .toml, .yaml or .yml job file")
+        add_task_options(parser)
+        parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from nc_onnx.cli.job_file import read_job
+
+    flags = ("skip_existing", "continue_on_error")
+    forced: dict[str, Any] = {flag: True for flag in flags if getattr(args, flag)}
+    return run_tasks([replace(task, **forced) for task in read_job(Path(args.file))], args)

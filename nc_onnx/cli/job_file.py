@@ -1,0 +1,133 @@
+"""Read a job file: settings, a list of models, and a batch."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nc_onnx.cli.recipe import build_recipe
+from nc_onnx.cli.tasks import Task, find_models, name_outputs
+from nc_onnx.config import as_config
+from nc_onnx.config._fields import coerce
+from nc_onnx.errors import ConfigError, MissingExtraError, suggest
+from nc_onnx.files import read_text
+from nc_onnx.ops.targets import get_target
+
+FORMAT_VERSION = 1
+
+#: What the top level sets for all, and each model or the batch for itself.
+_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(("bits", "group_size", "min_elements"), int),
+    **dict.fromkeys(("method", "format", "target", "data"), str),
+    **dict.fromkeys(("per_channel", "verify", "skip_existing", "continue_on_error"), bool),
+    **dict.fromkeys(("algo", "exclude"), str | list[str]),
+    "recipe": dict,
+    "set": dict,
+}
+_TOP = {**_SETTINGS, "version": int, "models": list, "batch": dict}
+
+
+def read_job(path: Path) -> list[Task]:
+    """The job's tasks, all checked. Relative paths start at the file's folder."""
+    try:
+        document = _parse(path)
+        if isinstance(document, dict) and document.get("version", 1) != FORMAT_VERSION:
+            raise ConfigError(
+                f"this release reads job files of version {FORMAT_VERSION}, not "
+                f"{document['version']!r}. Upgrade nc-onnx."
+            )
+        top = _checked(document, _TOP, "the top level")
+        tasks = []
+        for number, item in enumerate(top.get("models", ()), 1):
+            entry = _entry(item, f"model {number}", "input", "output")
+            tasks.append(_task({**top, **entry}, path.parent, entry["input"], entry["output"]))
+        if "batch" in top:
+            entry = _entry(top["batch"], "batch", "input_dir", "output_dir")
+            task = _task({**top, **entry}, path.parent, entry["input_dir"], entry["output_dir"])
+            models = find_models(entry["input_dir"], path.parent)
+            outputs = name_outputs(models, task.output, task.config)
+            tasks.extend(replace(task, input=m, output=output) for m, output in outputs.items())
+        if not tasks:
+            raise ConfigError("there is nothing to do. List models, or describe a batch.")
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return tasks
+
+
+def _parse(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
+        raise ConfigError("a job file's name ends in .toml, .yaml or .yml.")
+    text = read_text(path)
+    try:
+        return tomllib.loads(text) if suffix == ".toml" else _parse_yaml(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"this is not valid {suffix[1:].upper()}: {error}") from None
+
+
+def _parse_yaml(text: str) -> Any:
+    try:
+        import yaml
+    except ImportError:
+        raise MissingExtraError(
+            "A YAML job file needs PyYAML: pip install 'nc-onnx[yaml]', or write it in TOML."
+        ) from None
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            # PyYAML would silently keep the last of two equal keys.
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                    raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}.")
+                seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
+            return super().construct_mapping(node, deep)
+
+    try:
+        return yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(error) from None
+
+
+def _checked(table: Any, schema: Mapping[str, Any], where: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ConfigError(f"{where} must hold keys and values, not {table!r:.40}.")
+    values = {}
+    for key, value in table.items():
+        if key not in schema:
+            raise ConfigError(f"{where} has the unknown key {key!r}. {suggest(str(key), schema)}")
+        try:
+            if value is not None:
+                values[key] = coerce(value, schema[key])
+        except ConfigError as error:
+            raise ConfigError(f"{key} in {where}: {error}") from None
+    return values
+
+
+def _entry(table: Any, where: str, *paths: str) -> dict[str, Any]:
+    entry = _checked(table, {**dict.fromkeys(paths, str), **_SETTINGS}, where)
+    for key in paths:
+        if not entry.get(key) or "\0" in entry[key]:
+            raise ConfigError(f"{where} needs a path as its {key!r}.")
+        entry[key] = os.path.expanduser(entry[key])
+    return entry
+
+
+def _task(settings: dict[str, Any], base: Path, source: str, destination: str) -> Task:
+    lists = {key: [v] for key in ("algo", "exclude") if isinstance(v := settings.get(key), str)}
+    recipe = as_config(settings["recipe"]) if "recipe" in settings else None
+    data = settings.get("data")
+    return Task(
+        base / source,
+        base / destination,
+        build_recipe({**settings, **lists}, recipe, settings.get("set", {})),
+        get_target(settings.get("target", "cpu")).name,
+        data if data is None or data.lower() == "random" else base / os.path.expanduser(data),
+        settings.get("verify", True),
+        settings.get("skip_existing", False),
+        settings.get("continue_on_error", False),
+    )

@@ -1,0 +1,147 @@
+"""Quantize several models in turn: what `batch` and `job` share."""
+
+from __future__ import annotations
+
+import argparse
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import nc_onnx
+from nc_onnx.cli import options
+from nc_onnx.cli.output import complain, show
+from nc_onnx.errors import ConfigError, MissingFileError, NcOnnxError
+from nc_onnx.report.text import printable
+
+if TYPE_CHECKING:
+    from nc_onnx.config import BaseConfig
+
+
+@dataclass(frozen=True)
+class Task:
+    """One model to quantize."""
+
+    input: Path
+    output: Path
+    config: BaseConfig | None
+    target: str = "cpu"
+    data: Any = None
+    verify: bool = True
+    skip_existing: bool = False
+    continue_on_error: bool = False
+
+
+def add_task_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--skip-existing", action="store_true", help="keep outputs that exist")
+    parser.add_argument("--continue-on-error", action="store_true", help="go on after a failure")
+    parser.add_argument("--dry-run", action="store_true", help="check and list; write nothing")
+    options.add_runtime_options(parser)
+
+
+def find_models(pattern: str, base: Path = Path()) -> list[Path]:
+    """The file, the .onnx files of the folder, or the matches of the wildcards."""
+    path = base / pattern
+    if os.path.isdir(path):
+        found = [file for file in path.glob("*") if file.suffix.lower() == ".onnx"]
+    elif os.path.exists(path) or glob.escape(pattern) == pattern:
+        return [path]
+    else:
+        found = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]
+    if not (files := sorted(file for file in found if file.is_file())):
+        raise MissingFileError(f"No model matches {path}. Check the path.")
+    return files
+
+
+def name_outputs(
+    models: Sequence[Path], folder: Path, config: BaseConfig | None
+) -> dict[Path, Path]:
+    """Each model's output in `folder`. What an earlier run wrote there is not an input."""
+    unique = {os.path.realpath(model): model for model in models}
+    bits = _weight_bits(config)
+    outputs = {model: folder / f"{model.stem}_int{bits}.onnx" for model in unique.values()}
+    written = set(map(os.path.realpath, outputs.values()))
+    return {
+        model: path for model, path in outputs.items() if os.path.realpath(model) not in written
+    }
+
+
+def _weight_bits(config: BaseConfig | None) -> int:
+    from nc_onnx.config import IntegerConfig, WeightOnlyConfig
+
+    parts = [part.expand()[0] for part in config.parts] if config else []
+    widths = [part.weight_type.bits for part in parts if isinstance(part, IntegerConfig)]
+    widths += [part.weight_bits for part in parts if isinstance(part, WeightOnlyConfig)]
+    return widths[0] if widths else 8
+
+
+def run_tasks(tasks: Sequence[Task], args: argparse.Namespace) -> int:
+    """Run or list the tasks. The exit status is 1 if any failed."""
+    _check_outputs(tasks)
+    entries: list[dict[str, Any]] = []
+    for task in tasks:
+        entry: dict[str, Any] = {"input": str(task.input), "output": str(task.output)}
+        entries.append(entry)
+        try:
+            detail = _run_task(task, args, entry)
+        except NcOnnxError as error:
+            entry.update(status="failed", error=str(error))
+            complain("error", f"{task.input}: {error}")
+            detail = ""
+        if not args.json:
+            line = f"{entry['status']:<8} {task.input} -> {task.output}{detail}"
+            show(args, None, printable(line))
+        if entry["status"] == "failed" and not (task.continue_on_error or args.dry_run):
+            break
+    statuses = [entry["status"] for entry in entries] + ["not run"] * (len(tasks) - len(entries))
+    counts = {status: statuses.count(status) for status in dict.fromkeys(statuses)}
+    summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+    show(args, {"version": 1, "models": entries, "counts": counts}, summary)
+    return int("failed" in counts)
+
+
+def _check_outputs(tasks: Sequence[Task]) -> None:
+    inputs = {os.path.realpath(task.input) for task in tasks}
+    writers: dict[str, Task] = {}
+    for task in tasks:
+        output = os.path.realpath(task.output)
+        if output in inputs:
+            raise ConfigError(f"The output {task.output} is also an input. Choose another path.")
+        if (first := writers.setdefault(output, task)) is not task:
+            raise ConfigError(
+                f"{first.input} and {task.input} would both be written to {task.output}. Give "
+                "them different outputs."
+            )
+
+
+def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> str:
+    """Record the outcome in `entry`, and return the rest of its line."""
+    if task.skip_existing and os.path.isfile(task.output):
+        entry["status"] = "skipped"
+        return " (exists)"
+    if args.dry_run:
+        is_path = isinstance(task.data, str | Path) and str(task.data).lower() != "random"
+        for path in (task.input, *([task.data] if is_path else [])):
+            if not os.path.exists(path):
+                raise MissingFileError(f"{path} does not exist. Check the path.")
+        recipe = task.config.to_recipe() if task.config else {"auto": {}}
+        entry.update(status="planned", recipe=recipe, target=task.target)
+        return f" ({' + '.join(recipe)} for {task.target})"
+    report = nc_onnx.quantize(
+        task.input,
+        task.output,
+        task.config,
+        data=task.data,
+        target=task.target,
+        verify=task.verify,
+        **options.runtime_arguments(args),
+    ).report
+    entry["status"] = "done"
+    if args.json:
+        entry["report"] = report.to_dict()
+    for warning in report.warnings:
+        complain("warning", f"{task.input}: {warning}")
+    sqnr = "" if report.worst_sqnr_db is None else f", SQNR {report.worst_sqnr_db:.1f} dB"
+    return f" ({report.shrink:.2f}x smaller{sqnr})"

@@ -1,0 +1,131 @@
+"""ModelQuantizer, and what it says while it works."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+
+from nc_onnx.compat.quark._config import Config, QuantizationConfig
+from nc_onnx.compat.quark._options import Options
+from nc_onnx.compat.quark._translate import Translation, translate
+from nc_onnx.errors import ConfigError, DataError, NcOnnxWarning
+from nc_onnx.files import check_writable
+from nc_onnx.graph.loading import ModelSource
+from nc_onnx.pipeline.dispatch import jobs_for
+from nc_onnx.pipeline.run import QuantizationResult, run
+from nc_onnx.pipeline.settings import runtime_options
+from nc_onnx.pipeline.two_precisions import quantize_mixed
+from nc_onnx.report.model import Report
+from nc_onnx.report.text import printable
+
+_Path = str | os.PathLike[str]
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+
+class ModelQuantizer:
+    """Quantizes models as a Quark `Config` says. `report` describes the latest one."""
+
+    def __init__(self, config: Config) -> None:
+        if not isinstance(getattr(config, "global_quant_config", None), QuantizationConfig):
+            raise ConfigError("Pass Config(global_quant_config=QuantizationConfig(...)).")
+        self.config = config.global_quant_config
+        self.report: Report | None = None
+
+    def quantize_model(
+        self,
+        model_input: ModelSource,
+        model_output: _Path | None = None,
+        calibration_data_reader: Any = None,
+        calibration_data_path: _Path | None = None,
+    ) -> onnx.ModelProto | None:
+        """Write the quantized model; or return it, without a path or in crypto mode."""
+        quark, options = self.config, Options(self.config.extra_options)
+        translation, log = translate(quark, options), _logger(quark)
+        output = None if quark.crypto_mode else model_output
+        if quark.use_external_data_format and output is None:
+            raise ConfigError("use_external_data_format needs model_output, and no crypto_mode.")
+        data = calibration_data_path if calibration_data_reader is None else calibration_data_reader
+        if options.get("UseRandomData") and data is None:
+            data = "random"
+        names = [part.name for part in translation.config.parts]
+        if data is None and "static_quant" in names:
+            raise DataError(
+                "Static quantization needs samples: pass calibration_data_reader or "
+                "calibration_data_path, or set extra_options['UseRandomData']."
+            )
+        unused = [f"{name} has no effect with this configuration." for name in options.unread()]
+
+        log.info("Quantizing with %s for the target %s.", " + ".join(names), translation.target)
+        log.debug("Recipe: %s", translation.config.to_recipe())
+        with _onnx_logs_hidden() if quark.crypto_mode else contextlib.nullcontext():
+            result = self._run(translation, model_input, output, data)
+            model = result.model if output is None else None
+        self.report = result.report
+        self.report.warnings.extend(unused)
+        if not quark.crypto_mode:
+            self._tell(self.report, log)
+        return model
+
+    def _run(
+        self, translation: Translation, model: ModelSource, output: _Path | None, data: Any
+    ) -> QuantizationResult:
+        quark, config = self.config, translation.config
+        runtime = runtime_options(config, quark.execution_providers or None, (), quark.crypto_mode)
+        external = quark.use_external_data_format or None
+        arguments: dict[str, Any] = {"data": data, "target": translation.target, "runtime": runtime}
+        if translation.search is None:
+            return run(jobs_for(config), model, output, external_data=external, **arguments)
+        if output is not None:
+            check_writable(output)
+        result = quantize_mixed(model, config, translation.search, **arguments)
+        if output is not None:
+            result.save(output, external_data=external)
+        return result
+
+    def _tell(self, report: Report, log: logging.Logger) -> None:
+        for layer in report.layers:
+            log.debug("%s (%s): %s", printable(layer.name), layer.op_type, layer.form)
+        for message in report.warnings:
+            log.warning("%s", printable(message))
+            if not self.config.ignore_warnings:
+                warnings.warn(message, NcOnnxWarning, stacklevel=3)
+        if self.config.print_summary:
+            print(report)  # noqa: T201  (the field asks for exactly this)
+
+
+def _logger(quark: QuantizationConfig) -> logging.Logger:
+    """A logger for one run. It is not registered, so its level and handler affect no other."""
+    if quark.log_severity_level not in range(len(_LEVELS)):
+        raise ConfigError(f"log_severity_level must be 0 to 4, not {quark.log_severity_level!r}.")
+    level = _LEVELS[0 if quark.debug_mode else int(quark.log_severity_level)]
+    log = logging.Logger("nc_onnx.compat.quark", level)
+    log.parent, log.disabled = logging.getLogger("nc_onnx"), quark.crypto_mode
+    if not log.hasHandlers():
+        log.addHandler(logging.StreamHandler())
+    return log
+
+
+@contextlib.contextmanager
+def _onnx_logs_hidden() -> Iterator[None]:
+    """Drop what the ONNX libraries log from this thread: their messages name nodes."""
+    thread = threading.get_ident()
+
+    def is_another_thread(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith("onnx")]
+    loggers = [logging.getLogger(name) for name in names]
+    for logger in loggers:
+        logger.addFilter(is_another_thread)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_another_thread)

@@ -1,0 +1,72 @@
+"""Pick nodes by their place in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import onnx_ir as ir
+
+from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.graph.values import name_of, reads, subgraphs_of
+
+
+class Regions:
+    """Reachability among a model's named nodes. A body belongs wherever its If or Loop does."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
+        self._fed = {value for value in model.graph.inputs if not value.is_initializer()}
+        self._before: dict[ir.Node, list[ir.Node]] = {}
+        self._after: dict[ir.Node, list[ir.Node]] = {node: [] for node in self.nodes.values()}
+        for node in self.nodes.values():
+            self._before[node] = [p for value in reads(node) if (p := value.producer()) is not None]
+            for producer in self._before[node]:
+                self._after[producer].append(node)
+
+    def outside(self, first: Sequence[str], last: Sequence[str]) -> set[str]:
+        """The nodes that do not follow one of `first` and lead to one of `last`, ends included."""
+        inside = set(self.nodes.values())
+        if first:
+            inside &= _reach(self._named(first, "input_nodes"), self._after.__getitem__)
+        if last:
+            inside &= _reach(self._named(last, "output_nodes"), self._before.__getitem__)
+        if not inside:
+            raise ConfigError("No path leads from input_nodes to output_nodes. Check their order.")
+        return set(self.nodes) - _with_bodies(inside)
+
+    def between(self, starts: Sequence[str], ends: Sequence[str]) -> set[str]:
+        """The subgraph that `ends` close and `starts` cut off from the model's inputs."""
+        border = set(self._named(starts, "subgraphs_to_exclude"))
+        found = _reach(
+            self._named(ends, "subgraphs_to_exclude"),
+            lambda node: () if node in border else self._before[node],
+        )
+        leaks = [name_of(node) for node in found - border if not self._fed.isdisjoint(reads(node))]
+        if leaks:
+            raise ConfigError(
+                f"The subgraph from {list(starts)} to {list(ends)} is open: {min(leaks)!r} leads "
+                "into it from a model input. Add a start node on that path."
+            )
+        return _with_bodies(found)
+
+    def _named(self, names: Sequence[str], field: str) -> list[ir.Node]:
+        for name in names:
+            if name not in self.nodes:
+                hint = suggest(name, self.nodes)
+                raise ConfigError(f"{field} names {name!r}, which is not a node. {hint}")
+        return [self.nodes[name] for name in names]
+
+
+def _reach(start: list[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
+    found, stack = set(start), list(start)
+    while stack:
+        for neighbour in step(stack.pop()):
+            if neighbour not in found:
+                found.add(neighbour)
+                stack.append(neighbour)
+    return found
+
+
+def _with_bodies(nodes: set[ir.Node]) -> set[str]:
+    nested = _reach(list(nodes), lambda node: (n for body in subgraphs_of(node) for n in body))
+    return set(map(name_of, nested))

@@ -1,0 +1,151 @@
+"""Check a finished model against its target, whichever algorithm wrote it."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.config import PowerOfTwo, QuantFormat
+from nc_onnx.errors import ConfigError, ModelError
+from nc_onnx.graph.values import array_of, input_at, is_op
+from nc_onnx.ops.targets import TARGETS, Target
+
+_STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
+_INTEGER_OPERATORS = (
+    "QLinearConv",
+    "QLinearMatMul",
+    "ConvInteger",
+    "MatMulInteger",
+    "DynamicQuantizeLinear",
+)
+_CONTRIB_INTEGER_PREFIXES = ("QLinear", "QGemm", "QEmbed", "DynamicQuantize")
+_FLOAT_GPU_PROVIDERS = ("CUDAExecutionProvider", "ROCMExecutionProvider")
+_TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+
+
+def custom_operators(model: ir.Model) -> set[str]:
+    """The operators outside the ONNX standard, as "domain.type"."""
+    return {name for node in model.graph.all_nodes() if (name := _custom_name(node))}
+
+
+def _custom_name(node: ir.Node) -> str:
+    return "" if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def check_source(model: ir.Model, target: Target) -> list[str]:
+    """Refuse, or return a warning about, a float model's operators that the target may lack."""
+    found = "" if target.contrib_ops else ", ".join(sorted(custom_operators(model)))
+    if found and not target.has_plugins:
+        raise ModelError(
+            f"The target {target.name!r} takes standard operators only, and the float model has "
+            f"{found}. Export the model without them, or change the target."
+        )
+    return [f"The target {target.name!r} needs its own kernels for {found}."] if found else []
+
+
+def check_result(model: ir.Model, target: Target, inherited: Container[str] = ()) -> None:
+    """Raise unless the target can run `model`. `inherited` operators were the float model's."""
+    if found := list(violations(model, target, inherited)):
+        more = f", and {len(found) - 1} more such problems" if len(found) > 1 else ""
+        raise ConfigError(
+            f"The result contradicts the target {target.name!r}: {found[0]}{more}. Use "
+            "static_quant with the target's defaults, or change the target."
+        )
+
+
+def violations(model: ir.Model, target: Target, inherited: Container[str] = ()) -> Iterator[str]:
+    """Each way in which `model` departs from the target's row."""
+    pairs_only = not target.takes("quant_format", QuantFormat.QOperator)
+    for node in model.graph.all_nodes():
+        problem = ""
+        if (custom := _custom_name(node)) and not target.contrib_ops and custom not in inherited:
+            problem = "is not a standard operator"
+        elif pairs_only and is_op(node, *_INTEGER_OPERATORS):
+            problem = "is an integer operator, where Q/DQ pairs are needed"
+        elif pairs_only and is_op(node, "QuantizeLinear", "DequantizeLinear"):
+            problem = _grid_problem(node, target) or _sharing_problem(node, target)
+        if problem:
+            yield f"{node.op_type} {node.name!r} {problem}"
+
+
+def _is_weight(value: ir.Value | None) -> bool:
+    while value is not None and array_of(value) is None:
+        producer = value.producer()
+        if producer is None or not is_op(producer, "QuantizeLinear", "Transpose", "Cast", "Gather"):
+            return False
+        value = producer.inputs[0]
+    return value is not None
+
+
+def _integer_type(node: ir.Node) -> ir.DataType:
+    if (zero_point := array_of(input_at(node, 2))) is not None:
+        return ir.DataType.from_numpy(zero_point.dtype)
+    source = node.inputs[0]
+    if node.op_type == "QuantizeLinear" or source is None:
+        return ir.DataType(node.attributes.get_int("output_dtype", 0) or ir.DataType.UINT8)
+    if (levels := array_of(source)) is not None:
+        return ir.DataType.from_numpy(levels.dtype)
+    if (producer := source.producer()) is not None and is_op(producer, "QuantizeLinear"):
+        return _integer_type(producer)
+    return source.dtype or ir.DataType.UNDEFINED
+
+
+def _grid_problem(node: ir.Node, target: Target) -> str:
+    scale, zero_point = array_of(input_at(node, 1)), array_of(input_at(node, 2))
+    if scale is None or (zero_point is None and input_at(node, 2) is not None):
+        return "" if target.dynamic else "computes its scale or zero point at run time"
+    dtype, is_weight = _integer_type(node), _is_weight(node.inputs[0])
+    kind, name = "weight" if is_weight else "activation", dtype.name.lower()
+    if is_weight and dtype == ir.DataType.INT32:
+        if not target.takes("quantize_bias", True):
+            return "reads an int32 bias, where a float one is needed"
+    elif not target.takes("storage_type" if is_weight else "activation_type", name):
+        return f"has {kind}s of type {name}"
+    centre = 1 << dtype.bitwidth - 1 if name.startswith("uint") else 0
+    level = np.zeros(1) if zero_point is None else zero_point.astype(np.float64)
+    if not target.takes(f"{kind}_symmetric", False) and (level != centre).any():
+        return "has an asymmetric zero point"
+    if scale.size > 1 and not (is_weight and target.takes("per_channel", True)):
+        return "has more than one scale"
+    scale = scale.astype(np.float64)
+    if not (np.isfinite(scale) & (scale > 0)).all():
+        return "has a scale that is not positive and finite"
+    if not target.takes("power_of_two", PowerOfTwo.Off) and (np.frexp(scale)[0] != 0.5).any():
+        return "has a scale that is not a power of two"
+    return ""
+
+
+def _sharing_problem(node: ir.Node, target: Target) -> str:
+    if target.takes("dedicated_qdq_pair", False) or _is_weight(node.inputs[0]):
+        return ""
+    shared = len(node.outputs[0].consumers()) > 1
+    return "feeds several nodes, where each needs a pair of its own" if shared else ""
+
+
+def provider_warnings(model: ir.Model, providers: Sequence[str]) -> list[str]:
+    """What the preferred GPU provider, if there is one, cannot run as it is written."""
+    provider = providers[0]
+    if provider in _TENSORRT_PROVIDERS:
+        problem = next(violations(model, TARGETS["tensorrt"]), None)
+        advice = "Quantize with target='tensorrt' to run it there."
+        return [f"{provider} cannot take this model: {problem}. {advice}"] if problem else []
+    if provider not in _FLOAT_GPU_PROVIDERS:
+        return []
+    nodes = list(model.graph.all_nodes())
+    on_cpu = {
+        node.op_type
+        for node in nodes
+        if is_op(node, *_INTEGER_OPERATORS) or node.op_type.startswith(_CONTRIB_INTEGER_PREFIXES)
+    }
+    if on_cpu:
+        effect = f"leaves integer operators ({', '.join(sorted(on_cpu))}) to the CPU"
+    elif any(is_op(node, "QuantizeLinear") for node in nodes):
+        effect = "computes in float between Q/DQ pairs"
+    else:
+        return []
+    return [
+        f"{provider} {effect}, so expect this model to be slower there than the float one. For "
+        "a GPU use target='tensorrt', or weight-only quantization."
+    ]

@@ -1,0 +1,112 @@
+"""From the model as it was given to the float graph that algorithms work on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes.common import CommonSubexpressionEliminationPass
+
+from nc_onnx.config import BaseConfig, LayerConfig
+from nc_onnx.errors import AlreadyQuantizedError
+from nc_onnx.graph.editor import GraphEditor
+from nc_onnx.graph.fused import split_fused_convs
+from nc_onnx.graph.interface import use_channels_last, use_float32
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.normalize import name_everything, normalize
+from nc_onnx.graph.normalize._functions import inline_functions
+from nc_onnx.graph.normalize._precision import FROM_FLOAT16
+from nc_onnx.graph.regions import Regions
+from nc_onnx.ops.layers import Layer, find_layers
+from nc_onnx.ops.roles import integer_weight_count
+from nc_onnx.pipeline.settings import agreed
+
+
+@dataclass
+class Prepared:
+    """`working` is a normalised copy of `reference`: `source` with the interface asked for."""
+
+    source: ir.Model
+    reference: ir.Model
+    working: ir.Model
+    #: The inputs that became NHWC.
+    transposed: list[str]
+    #: The run's configs, with what they exclude by place or size now excluded by name.
+    configs: list[BaseConfig]
+    notices: list[str]
+
+
+def prepare(source: ir.Model, configs: list[BaseConfig]) -> Prepared:
+    float32 = agreed(configs, "convert_fp16_to_fp32")
+    nhwc = agreed(configs, "convert_nchw_to_nhwc")
+    reference = _copy(source) if float32 or nhwc else source
+    if float32:
+        use_float32(reference)
+    transposed = use_channels_last(reference) if nhwc else []
+
+    working = _copy(reference)
+    # Before normalising, because a selector may name a node that is about to be folded away.
+    outside = [_outside_regions(working, config) for config in configs]
+    normalize(working, fold_batch_norm=agreed(configs, "fold_batch_norm") is not False)
+    split_fused_convs(GraphEditor(working))
+    if agreed(configs, "merge_duplicate_nodes"):
+        CommonSubexpressionEliminationPass()(working)
+        name_everything(working)
+    for graph in working.graphs() if float32 else ():
+        for value in graph.initializers.values():
+            value.meta.pop(FROM_FLOAT16, None)
+
+    layers = find_layers(working)
+    notices = _refuse_quantized(working, layers)
+    narrowed = [
+        _excluding(config, names | _too_small(layers, config))
+        for config, names in zip(configs, outside, strict=True)
+    ]
+    return Prepared(source, reference, working, transposed, narrowed, notices)
+
+
+def _copy(model: ir.Model) -> ir.Model:
+    copy = load_model(model, check_weights=False)
+    copy.meta.update(model.meta)
+    return copy
+
+
+def _refuse_quantized(model: ir.Model, layers: list[Layer]) -> list[str]:
+    integers = integer_weight_count(model)
+    if integers > sum(layer.size for layer in layers):
+        raise AlreadyQuantizedError(
+            "The model is already quantized: its weights are stored as integers. Quantizing it "
+            "again would only add error. Start from the float model."
+        )
+    partly = "Some weights of the model are already quantized. Those are left as they are."
+    return [partly] if integers else []
+
+
+def _outside_regions(model: ir.Model, config: BaseConfig) -> set[str]:
+    if not isinstance(config, LayerConfig) or not (
+        config.input_nodes or config.output_nodes or config.subgraphs_to_exclude
+    ):
+        return set()
+    inline_functions(model)
+    name_everything(model)
+    regions = Regions(model)
+    names = regions.outside(config.input_nodes or (), config.output_nodes or ())
+    for starts, ends in config.subgraphs_to_exclude or ():
+        names |= regions.between(starts, ends)
+    return names
+
+
+def _too_small(layers: list[Layer], config: BaseConfig) -> set[str]:
+    least = config.min_elements if isinstance(config, LayerConfig) else 0
+    return {layer.name for layer in layers if layer.size < least}
+
+
+def _excluding(config: BaseConfig, names: set[str]) -> BaseConfig:
+    if not names or not isinstance(config, LayerConfig):
+        return config
+    excluded = list(dict.fromkeys([*(config.nodes_to_exclude or ()), *sorted(names)]))
+    narrowed = config.replace(nodes_to_exclude=excluded)
+    for selector, local in config.local_config.items():
+        is_fallback = isinstance(local, str)
+        narrowed.set_local(selector, local if is_fallback else local.replace(nodes_to_exclude=None))
+    return narrowed

@@ -1,0 +1,44 @@
+"""What quantize() returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.graph.saving import check_output_path, save_model, to_proto
+from nc_onnx.report.model import Report
+
+PathLike = str | os.PathLike[str]
+
+
+class QuantizationResult:
+    """The quantized model, the evidence for it, and the statistics that calibration collected."""
+
+    def __init__(
+        self, model: ir.Model, report: Report, statistics: Callable[[], Statistics]
+    ) -> None:
+        self._model, self._statistics = model, statistics
+        self.report = report
+        #: Where the model was last saved.
+        self.path: Path | None = None
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        return to_proto(self._model)
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        """Pass these to a later `quantize` of the same model, to spare it the calibration."""
+        return self._statistics()
+
+    def save(self, path: PathLike, *, external_data: bool | None = None) -> None:
+        """Write the model atomically; with external data, by default, only if it needs any."""
+        check_output_path(path, self._model)
+        self.report.quantized_bytes = save_model(self._model, path, external_data=external_data)
+        self.path = Path(path)
