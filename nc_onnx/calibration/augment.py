@@ -20,8 +20,7 @@ from nc_onnx.errors import ConfigError, DataError, suggest
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.graph.model import ONNXModel
-from nc_onnx.graph.normalize import convert_opset, name_everything
-from nc_onnx.graph.normalize._shapes import infer_shapes
+from nc_onnx.graph.normalize import convert_opset, infer_shapes, name_everything
 from nc_onnx.graph.saving import to_proto
 from nc_onnx.graph.values import array_of, name_of, sole_consumer
 from nc_onnx.numerics.grid import Grid
@@ -143,6 +142,8 @@ class ONNXRTAugment:
         name_everything(model)
         if quantized := dequantized.is_quantized(model):
             convert_opset(model, 13)  # for DequantizeLinear with a scale per channel
+        elif any(node.op_type == "Scan" for node in model.graph.all_nodes()):
+            convert_opset(model, 9)  # before that, Scan had a batch axis
         editor = GraphEditor(model)
         names: dict[str, str] = {}
         self._activations, self._weights = {}, {}

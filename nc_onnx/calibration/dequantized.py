@@ -54,13 +54,18 @@ def original_tensor_name(name: str) -> str:
 
 def real_output(editor: GraphEditor, value: ir.Value) -> tuple[str, str]:
     """The original name of a node's output, and a float tensor with its content."""
-    # An integer kernel may be followed by the nodes that rescale its result and add the bias.
-    while _PARTIAL_RESULT.search(name_of(value)) and len(readers := value.consumers()) == 1:
-        value = readers[0].outputs[0]
+    value = _complete(value)
     name, readers = original_tensor_name(name_of(value)), value.consumers()
     if readers and all(is_op(reader, "QuantizeLinear") for reader in readers):
         value = readers[0].outputs[0]
     return name, _real(editor, value)
+
+
+def _complete(value: ir.Value) -> ir.Value:
+    """An integer kernel's result, after the nodes that rescale it and add the bias."""
+    while _PARTIAL_RESULT.search(name_of(value)) and (reader := sole_consumer(value)):
+        value = reader.outputs[0]
+    return value
 
 
 def _real(editor: GraphEditor, value: ir.Value) -> str:
@@ -119,6 +124,10 @@ def real_weights(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
         real = name_of(value) if is_decoded else _real_constant(editor, node, index, scales)
         if real:
             found[original_tensor_name(name_of(stored))] = real
+    last = _complete(node.outputs[0]).producer()
+    adds_bias = last is not None and last is not node and is_op(last, "Add")
+    if last is not None and adds_bias and (bias := _stored(last.inputs[1])) is not None:
+        found[name_of(bias)] = name_of(bias)
     return found
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from nc_onnx.errors import ConfigError, ModelError
 from nc_onnx.graph.values import array_of, input_at, name_of
+from nc_onnx.numerics.grid import Grid
 from nc_onnx.numerics.weights import WeightSpec
 from nc_onnx.ops.layers import Layer, layer_at
 from nc_onnx.quantizer.storage import QuantizedValue
@@ -31,6 +32,12 @@ class BiasQuantizer(TensorQuantizer):
         widened = weight.with_smallest_scale(layer.matrix(), smallest)
         if widened is not weight:
             self._widened[layer.name] = widened
+
+    def _narrow_bias(self, node: ir.Node, index: int, grid: Grid, pair: bool) -> None:
+        """For accelerators without int32: the bias in the weight's type, with its own scale."""
+        if bias := layer_at(node, index):
+            spec = WeightSpec(replace(grid, reduced=False, steps=None), per_channel=False)
+            self._connect(node, index, self._weight(bias, spec, pair))
 
     def quantize_bias_tensor(self, node: NodeLike) -> None:
         """Queue an int32 bias behind a DQ. The node's input and weight must be quantized first."""

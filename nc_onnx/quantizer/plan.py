@@ -42,6 +42,10 @@ class NodePlan:
     #: Quantize the output even where no integer node reads it.
     always_quantize_output: bool = False
     quantize_bias: bool = True
+    #: Store the bias in the weight's type, with one scale of its own, in place of int32.
+    narrow_bias: bool = False
+    #: The inputs of a node without weights that get no pair.
+    float_inputs: tuple[int, ...] = ()
     #: Keep the float weight, behind a Q/DQ pair.
     pair_on_weight: bool = False
     #: For Relu and Clip: vanish if the producer's saturation does the same job.

@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.fused import split_fused_conv
-from nc_onnx.graph.normalize._initializers import drop_initializer_inputs, lift_constants
-from nc_onnx.graph.normalize._shapes import infer_shapes
+from nc_onnx.graph.normalize import drop_initializer_inputs, infer_shapes, lift_constants
 from nc_onnx.graph.values import array_of, clamp_bounds, input_at, name_of, sole_consumer
 from nc_onnx.numerics.grid import Array
 from nc_onnx.ops.layers import Layer, layers_of

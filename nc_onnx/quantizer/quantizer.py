@@ -201,7 +201,8 @@ class Quantizer(BiasQuantizer):
             return self._insert_clamp(node, plan)
         if operator.role is Role.MOVER and not self._can_move_integers(node):
             return False
-        self.quantize_inputs(node, activation_indices(node), initializer_use_weight_qType=False)
+        indices = [index for index in activation_indices(node) if index not in plan.float_inputs]
+        self.quantize_inputs(node, indices, initializer_use_weight_qType=False)
         if plan.quantize_output:
             self.quantize_outputs(node, direct_int8=operator.role is Role.MOVER)
         return True
@@ -240,6 +241,7 @@ class Quantizer(BiasQuantizer):
         integer_bias = (
             plan.mode is Mode.STATIC
             and plan.quantize_bias
+            and not plan.narrow_bias
             and slot is not None
             and (slot[0] is node or (self._owns_bias(layer) and not plan.operator_form))
             and node.op_type != "ConvTranspose"
@@ -254,6 +256,8 @@ class Quantizer(BiasQuantizer):
             self.quantize_inputs(node, [1])
         if integer_bias:
             self.quantize_bias_tensor(node)
+        elif plan.narrow_bias and slot and (slot[0] is node or self._owns_bias(layer)):
+            self._narrow_bias(*slot, grid, plan.pair_on_weight)
 
     def _owns_bias(self, layer: Layer) -> bool:
         slot = layer.bias_slot

@@ -59,6 +59,8 @@ def is_blocked(layer: Layer, spec: WeightSpec) -> bool:
 
 def needs_matrix_layout(layer: Layer, spec: WeightSpec) -> bool:
     """Whether DequantizeLinear cannot express the scales in the weight's own shape."""
+    if layer.is_tied and spec.grid.dtype.bits == 2:
+        return True  # onnxruntime cannot transpose the 2-bit table that the layer shares
     if is_blocked(layer, spec):
         return len(layer.shape) != 2
     return spec.per_channel and len(layer.axes) > 1
@@ -136,7 +138,7 @@ class Storage:
             )
         elif layer.is_tied and shareable and len(layer.shape) == 2:
             levels = self.table(layer, weight)
-            if layer.axes != (0,):
+            if layer.axes != (0,) and not as_matrix:
                 levels = editor.add("Transpose", [levels], f"{stem}_transposed", perm=[1, 0])
         else:
             levels = editor.constant(

@@ -1,0 +1,105 @@
+"""rtn: the runtime computes with exactly the rounded weights, and the file is really smaller."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+
+import nc_onnx
+from tests.models.builder import GraphBuilder, op_types, run, value
+
+ROWS, COLUMNS = 12, 45
+LAYOUTS = {
+    "groups": {"weight_group_size": 16},
+    "odd-groups": {"weight_group_size": 7},
+    "channels": {"weight_group_size": -1},
+    "tensor": {"weight_group_size": -1, "per_channel": False},
+}
+FORMATS = ["matmul_nbits", "dequantize_linear", "cast"]
+
+
+def revealing_model(kind, matrix):
+    """A model whose outputs are `matrix` itself, one row per output channel, and its input."""
+    g, (rows, columns) = GraphBuilder(), matrix.shape
+    feed, outputs = {}, []
+    if kind in ("table", "tied"):
+        feed["ids"] = np.arange(rows)
+        outputs.append(g.op("Gather", [g.const("w", matrix), "ids"], "rows"))
+    if kind != "table":
+        feed["x"] = np.eye(columns, dtype=np.float32)
+        if kind == "Conv":
+            feed["x"] = feed["x"].reshape(columns, -1, 3, 1)
+            kernel = g.const("w", matrix.reshape(rows, -1, 3, 1))
+            product = g.op("Flatten", [g.op("Conv", ["x", kernel], "c")], "p")
+        elif kind == "Gemm":
+            product = g.op("Gemm", ["x", g.const("w", matrix)], "p", transB=1)
+        else:
+            weight = g.op("Transpose", ["w"], "t") if kind == "tied" else g.const("w", matrix.T)
+            product = g.op("MatMul", ["x", weight], "p")
+        outputs.append(g.op("Transpose", [product], "y"))
+    types = {"ids": TensorProto.INT64, "x": TensorProto.FLOAT}
+    inputs = [value(name, array.shape, types[name]) for name, array in feed.items()]
+    return g.model(inputs, [value(name, matrix.shape) for name in outputs]), feed
+
+
+def rounded(matrix, bits, symmetric, layout):
+    """The textbook formulas, group by group."""
+    width = COLUMNS if layout["weight_group_size"] < 0 else layout["weight_group_size"]
+    axis, parts = 1 if layout.get("per_channel", True) else None, []
+    for start in range(0, COLUMNS, width):
+        group = matrix[:, start : start + width].astype(np.float64)
+        low, high = (
+            group.min(axis, keepdims=True, initial=0),
+            group.max(axis, keepdims=True, initial=0),
+        )
+        span = 254 if symmetric and bits == 8 else 2**bits - 1
+        scale = (2 * np.maximum(high, -low) if symmetric else high - low) / span
+        zero = (span + 1) // 2 if symmetric else np.rint(-low / scale)
+        parts.append(
+            (
+                (np.clip(np.rint(group / scale) + zero, 0, span) - zero) * scale,
+                np.broadcast_to(scale, group.shape),
+            )
+        )
+    return (np.hstack(part) for part in zip(*parts, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["MatMul", "Gemm", "Conv", "table", "tied"])
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_the_runtime_sees_the_rounded_weights(bits, form, kind):
+    matrix = GraphBuilder().normal(ROWS, COLUMNS)
+    model, feed = revealing_model(kind, matrix)
+    for name, layout in LAYOUTS.items():
+        if (name, form) == ("odd-groups", "matmul_nbits"):
+            continue
+        for symmetric in (True, False):
+            config = nc_onnx.RTNConfig(
+                weight_bits=bits, tied_bits=bits, weight_sym=symmetric, weight_format=form, **layout
+            )
+            quantized = nc_onnx.quantize(model, config=config, verify=False).model
+            onnx.checker.check_model(quantized, full_check=True)
+            expected, step = rounded(matrix, bits, symmetric, layout)
+            for actual in run(quantized, feed):
+                # A symmetric group's lowest value lies on a tie, which may round either way.
+                on_tie = np.abs(np.abs(expected - matrix) / step - 0.5) < 1e-3
+                assert (np.abs(actual - matrix) < 0.501 * step).all(), (name, symmetric)
+                np.testing.assert_allclose(
+                    actual[~on_tie], expected[~on_tie], atol=1e-5, err_msg=name
+                )
+            assert ("MatMulNBits" in op_types(quantized)) == (
+                form == "matmul_nbits" and kind in ("MatMul", "Gemm", "tied")
+            )
+
+
+@pytest.mark.parametrize("kind", ["MatMul", "Conv", "table", "tied"])
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_the_file_holds_packed_weights_once(bits, form, kind, tmp_path):
+    matrix = GraphBuilder().normal(256, 384)
+    config = nc_onnx.RTNConfig(
+        weight_bits=bits, tied_bits=bits, weight_group_size=128, weight_format=form
+    )
+    nc_onnx.quantize(revealing_model(kind, matrix)[0], tmp_path / "out.onnx", config, verify=False)
+    payload = matrix.size * bits / 8 + matrix.size / 128 * 4
+    assert payload < (tmp_path / "out.onnx").stat().st_size < 1.05 * payload + 6000
