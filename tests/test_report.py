@@ -89,6 +89,15 @@ def test_names_stay_text_and_the_snippet_runs():
     assert better.worst_sqnr_db > report.worst_sqnr_db + 6
 
 
+@pytest.mark.parametrize("config", [None, {"rtn": {"weight_bits": 8, "weight_group_size": 16}}])
+def test_the_page_s_short_recipe_makes_the_same_model(config):
+    model, samples = networks.mlp()
+    result = nc_onnx.quantize(model, None, config, data=samples)
+    snippet = Page(result.report.to_html()).texts["pre"][0]
+    assert "null" not in snippet
+    assert nc_onnx.quantize(model, None, json.loads(snippet), data=samples).model == result.model
+
+
 def test_without_data_the_page_claims_nothing():
     report = nc_onnx.quantize(networks.mlp()[0], None, "dynamic_quant").report
     assert report.layer_errors == []

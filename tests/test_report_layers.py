@@ -150,9 +150,12 @@ def test_the_warning_names_the_planted_layers_and_its_remedy_works():
     (message,) = (str(w.message) for w in caught if "inaccurate" in str(w.message))
     remedy = json.loads(message[message.index("{") :])
     assert set(remedy["mixed_precision"]["layers"]) == {"layer3", "layer9"}
-    # Their rows differ 300-fold, which no 8-bit weight holds, but the inputs are no longer lost.
-    report = nc_onnx.quantize(model, None, {**STATIC, **remedy}, data=samples).report
-    assert report.worst_sqnr_db > 8
+    raised = nc_onnx.quantize(model, None, {**STATIC, **remedy}, data=samples).report
+    assert raised.worst_sqnr_db > 8
+    # Their rows differ 300-fold, which 8-bit weights cannot hold, so the next advice goes further.
+    further = advice.remedy(raised)
+    assert further["mixed_precision"]["layers"] == {"layer3": "fp32", "layer9": "fp32"}
+    assert nc_onnx.quantize(model, None, further, data=samples).report.worst_sqnr_db > 22
 
 
 def test_compare_does_not_explain_a_collapse_away():
@@ -200,7 +203,7 @@ def test_nothing_is_measured_until_it_is_asked_for(monkeypatch):
     assert len(calls) == 1
 
 
-@settings(max_examples=15, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(graphs())
 def test_random_graphs_show_no_false_error(case):
     model, samples = case

@@ -6,8 +6,11 @@ import json
 import statistics
 from typing import TYPE_CHECKING, Any
 
+from nc_onnx.config import as_config
+from nc_onnx.errors import NcOnnxError
+
 if TYPE_CHECKING:
-    from nc_onnx.report.model import LayerErrorReport, OutputReport, Report
+    from nc_onnx.report.model import LayerErrorReport, LayerReport, OutputReport, Report
 
 INACCURATE_DB = 15.0
 #: Above this, a layer differs from float by no more than the order of a sum can explain.
@@ -32,9 +35,8 @@ def worst_layers(errors: list[LayerErrorReport]) -> list[LayerErrorReport]:
 
 
 def culprits(report: Report) -> list[LayerErrorReport]:
-    """The worst layers that are not raised yet: those that stand out, if any do."""
-    raised = {*report.raised_layers, *_already_raised(report)}
-    errors = [e for e in report.layer_errors if e.name not in raised]
+    """The worst layers: those that stand out, if any do."""
+    errors = report.layer_errors
     if not (worst := worst_layers(errors)):
         return []
     typical = statistics.median_high(_own_db(e) for e in errors if _own_db(e) < UNQUANTIZED_DB)
@@ -57,16 +59,33 @@ def unexplained_drop(report: Report) -> str:
     return ""
 
 
-def _already_raised(report: Report) -> dict[str, str]:
-    return dict(report.recipe.get("mixed_precision", {}).get("layers") or {})
+def _safer_form(layer: LayerReport) -> str:
+    """float_compute keeps 8-bit weights, so it cannot help a layer that has only those."""
+    is_weight_only = layer.op_type == "Gather" or layer.form.startswith("weight_only")
+    return (
+        "fp32" if is_weight_only and (not layer.form or "int8" in layer.form) else "float_compute"
+    )
+
+
+def short_recipe(report: Report) -> dict[str, Any]:
+    """The report's recipe without the fields that have their default values."""
+    recipe = {}
+    for name, fields in report.recipe.items():
+        try:
+            defaults = as_config({name: {}}).to_recipe()[name]
+        except NcOnnxError:  # a stored report may name a plugin that is not installed
+            defaults = {}
+        recipe[name] = {k: v for k, v in fields.items() if k not in defaults or defaults[k] != v}
+    return recipe
 
 
 def remedy(report: Report) -> dict[str, Any]:
     """The report's recipe with the culprits raised too; empty if there are none."""
-    if not (blamed := culprits(report)):
+    if not (blamed := {entry.name for entry in culprits(report)}):
         return {}
-    layers = {**_already_raised(report), **{entry.name: "float_compute" for entry in blamed}}
-    recipe = report.recipe or {"auto": {}}
+    layers = dict(report.recipe.get("mixed_precision", {}).get("layers") or {})
+    layers.update((each.name, _safer_form(each)) for each in report.layers if each.name in blamed)
+    recipe = short_recipe(report) or {"auto": {}}
     return {**recipe, "mixed_precision": {**recipe.get("mixed_precision", {}), "layers": layers}}
 
 
@@ -121,7 +140,7 @@ def _next_step(report: Report) -> str:
     named = ", ".join(f"{entry.name!r} ({entry.own_sqnr_db:.1f} dB)" for entry in blamed)
     raised = {"mixed_precision": remedy(report)["mixed_precision"]}
     return (
-        f"The layers with the most error of their own are {named}. Use tune, or raise them "
+        f"The most error arises in {named}. Use tune, or raise the precision there "
         f"{PASTE}{json.dumps(raised)}"
     )
 

@@ -55,7 +55,7 @@ def error_chart(errors: Sequence[LayerErrorReport], blamed: Container[str]) -> s
     values = [v for e in errors for v in (e.own_sqnr_db, e.accumulated_sqnr_db) if v is not None]
     low = max(_SHOWN_DB[0], min(0, 10 * math.floor(min(values) / 10)))
     high = min(_SHOWN_DB[1], max(30, 10 * math.ceil(max(values) / 10)))
-    x, y = _Axis(0.5, len(errors) + 0.5, 58, 912), _Axis(low, high, 256, 14)
+    x, y = _Axis(0.5, len(errors) + 0.5, 58, 900), _Axis(low, high, 256, 14)
     parts = []
     for level in range(low, high + 1, 10):
         parts.append(_line(x.start, y(level), x.end, y(level), "grid"))
@@ -87,7 +87,7 @@ def error_chart(errors: Sequence[LayerErrorReport], blamed: Container[str]) -> s
             f'class="{"blamed" if is_blamed else "own"}"><title>{tip}</title></circle>'
         )
         if is_blamed and (left - labelled[0] > 28 or abs(top - labelled[1]) > 14):
-            parts.append(_text(left, top + (19 if top < 236 else -10), number, style="marked"))
+            parts.append(_text(left, top + (-10 if top > 30 else 19), number, style="marked"))
             labelled = left, top
     return _svg(920, 302, "SQNR by layer", parts)
 

@@ -22,7 +22,7 @@ _NONE = "&ndash;"
 
 def render(report: Report) -> str:
     tone, headline, detail = _verdict(report)
-    recipe = f'<p class="soft">{escape(report.description)}</p>' if report.description else ""
+    recipe = report.description and f'<p class="soft">Recipe: {escape(report.description)}</p>'
     notices = "".join(f"<li>{escape(_without_snippet(text))}</li>" for text in report.warnings)
     sections = {
         "Error by layer": _errors(report),
@@ -55,7 +55,7 @@ def _without_snippet(warning: str) -> str:
 def _verdict(report: Report) -> tuple[str, str, str]:
     if report.goal_met is not None:
         tone, word = ("good", "met") if report.goal_met else ("bad", "missed")
-        return tone, f"The goal was {word}", f"Tuning: goal {describe_goal(report)}."
+        return tone, f"The goal was {word}", f"{describe_goal(report).capitalize()}."
     if not report.outputs:
         return "unsure", "Accuracy was not measured", "That needs data, and verification on."
     checked = f"Checked {checked_on(report)}"
@@ -143,8 +143,10 @@ def _errors(report: Report) -> str:
 def _clipping(seen: InputDistribution) -> str:
     if seen.clipped is None:
         return "No fixed range: the input stays float, or is scaled on each run."
-    share = f"{100 * seen.clipped:.3g}%" if seen.clipped else "None"
-    return f"{share} of the values are clipped; one step is {seen.step:.3g}."
+    share = f"{100 * seen.clipped:.2g}%" if seen.clipped else "none"
+    if seen.clipped > 0.1:
+        share = f"{seen.clipped:.0%}"
+    return f"Step {seen.step:.3g}. Clipped: {share}."
 
 
 def _distributions(report: Report) -> str:
@@ -154,14 +156,18 @@ def _distributions(report: Report) -> str:
         title = f"<b>{numbers[entry.name]}.</b> {_name(entry.name)}"
         own = f"Own SQNR {_decibels(entry.own_sqnr_db)}."
         plot = distribution_chart(entry.input) if entry.input else ""
-        remark = _clipping(entry.input) if entry.input else "Its input has no range to plot."
+        remark = (
+            _clipping(entry.input)
+            if entry.input
+            else "It reads indices, or values that are not finite: nothing to plot."
+        )
         figures.append(
             f"<figure><div>{title}</div>{plot}<figcaption>{own} {remark}</figcaption></figure>"
         )
     if not figures:
         return ""
     return (
-        '<p class="soft">Counts of non-zero values, on a logarithmic scale. The shaded band is the '
+        '<p class="soft">Counts of non-zero values, on a logarithmic scale. A shaded band is the '
         f'range that the integers cover.</p><div class="figures">{"".join(figures)}</div>'
     )
 
@@ -195,11 +201,11 @@ def _config(report: Report) -> str:
     usage = "Save it as a JSON file for <code>nc-onnx quantize --config</code>."
     blocks = []
     if report.recipe:
-        blocks.append(("The recipe that made this model", report.recipe))
+        blocks.append(("The recipe that made this model", advice.short_recipe(report)))
     if remedy := advice.remedy(report):
         recipe = "The same recipe" if report.recipe else "The default recipe"
         is_needed = report.goal_met is False or advice.inaccurate_outputs(report)
-        title = f"{recipe} with the layers marked in red computing in float"
+        title = f"{recipe}, with the red layers raised"
         blocks.insert(0 if is_needed and not report.goal_met else 1, (title, remedy))
     shown = [f"<p>{title}. {usage}</p>{_snippet(recipe)}" for title, recipe in blocks[:1]]
     folded = [f"<details><summary>{t}</summary>{_snippet(r)}</details>" for t, r in blocks[1:]]

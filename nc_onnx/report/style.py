@@ -42,7 +42,9 @@ td small { display: block }
 b.good, b.bad { color: var(--tone) }
 svg { display: block; width: 100% }
 text { fill: var(--soft); font-size: 12px }
-.marked { fill: var(--ink); font-weight: 600 }
+.marked { fill: var(--ink); font-weight: 600; stroke: var(--page); stroke-width: 3;
+  paint-order: stroke }
+figure .marked { stroke: none }
 .grid { stroke: var(--rule) }
 .limit { stroke: var(--soft); stroke-dasharray: 5 5 }
 .own { fill: var(--own); color: var(--own) }

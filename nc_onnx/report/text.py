@@ -16,6 +16,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def counted(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count} {noun}{ending * (count != 1)}"
+
+
 def format_bytes(count: int) -> str:
     unit, size = next(
         (u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= s or s == 1e3
@@ -31,16 +35,16 @@ def describe_length(output: OutputReport) -> str:
 
 
 def describe_goal(report: Report) -> str:
-    trials = f" after {len(report.trials)} trial(s)" if report.trials else ""
+    trials = f" after {counted(len(report.trials), 'trial')}" if report.trials else ""
     if not report.goal_met:
         return f"missed{trials}; this is the best model found"
-    raised = f", with {len(report.raised_layers)} layer(s) raised" if report.raised_layers else ""
-    return f"met{trials}{raised}"
+    raised = f", with {counted(len(report.raised_layers), 'layer')} raised"
+    return f"met{trials}{raised if report.raised_layers else ''}"
 
 
 def checked_on(report: Report) -> str:
     unseen = " held out of calibration" if report.held_out else ""
-    return f"on {report.samples} batch(es){unseen}"
+    return f"on {counted(report.samples, 'batch', 'es')}{unseen}"
 
 
 def _describe(output: OutputReport) -> str:
