@@ -51,6 +51,16 @@ if TYPE_CHECKING:
     from nc_onnx.report.compare import compare
     from nc_onnx.report.model import Report
     from nc_onnx.runtime.data import CalibrationDataReader, ImageFolder, RandomData, TextFile
+    from nc_onnx.tuning import (
+        TuningConfig,
+        TuningError,
+        TuningResult,
+        autotune,
+        rank_layers,
+        register_strategy,
+        tune,
+    )
+    from nc_onnx.tuning.adaptor import ONNXRTAdaptor
 
 __version__ = "0.1.0"
 
@@ -71,6 +81,7 @@ __all__ = [
     "NcOnnxWarning",
     "NothingToQuantizeError",
     "ONNXModel",
+    "ONNXRTAdaptor",
     "ONNXRTAugment",
     "OutputError",
     "PluginError",
@@ -86,15 +97,22 @@ __all__ = [
     "StaticQuantConfig",
     "Statistics",
     "TextFile",
+    "TuningConfig",
+    "TuningError",
+    "TuningResult",
     "WeightFormat",
     "algos_mapping",
+    "autotune",
     "compare",
     "load_plugins",
     "quantize",
+    "rank_layers",
     "register_algo",
     "register_config",
     "register_observer",
+    "register_strategy",
     "registered_configs",
+    "tune",
 ]
 
 # Searched in order, the light ones first.
@@ -111,6 +129,8 @@ _MODULES = (
     "report.compare",
     "report.model",
     "runtime.data",
+    "tuning",
+    "tuning.adaptor",
 )
 
 
@@ -118,7 +138,7 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         modules = (importlib.import_module(f"nc_onnx.{module}") for module in _MODULES)
         return next(getattr(module, name) for module in modules if hasattr(module, name))
-    if name in ("plugin", "utility"):
+    if name in ("plugin", "tuning", "utility"):
         return importlib.import_module(f"nc_onnx.{name}")
     if name.endswith("Config"):
         # The config classes of installed algorithms, such as GPTQConfig, come from the registry.
@@ -129,4 +149,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "plugin", "utility", "__version__"]
+    return [*__all__, "plugin", "tuning", "utility", "__version__"]

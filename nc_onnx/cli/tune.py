@@ -1,0 +1,125 @@
+"""nc-onnx tune"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import nc_onnx
+from nc_onnx.cli import options
+from nc_onnx.cli.output import complain, show
+from nc_onnx.cli.recipe import add_recipe_options, recipe_from
+from nc_onnx.errors import ConfigError
+from nc_onnx.report.text import printable
+
+GOAL_MISSED = 3
+
+
+def register(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "tune", "Search for a model that meets a goal.")
+    parser.epilog = f"A missed goal still writes the best model, and exits with {GOAL_MISSED}."
+    parser.add_argument("model", metavar="MODEL", help="the float .onnx file")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
+    parser.add_argument("--save-recipe", metavar="FILE", help="default: OUT with .recipe.json")
+    parser.add_argument(
+        "--external-data", action="store_true", default=None, help="put weights in their own file"
+    )
+    options.add_report_option(parser)
+
+    add = parser.add_argument_group("goal").add_argument
+    add("--eval", metavar="MODULE:FUNCTION", help="takes a model's path and returns its score")
+    add("--eval-data", metavar="PATH", help="samples to score on, in place of --data")
+    add(
+        "--metric",
+        choices=("closeness", "accuracy"),
+        help="default: accuracy if the samples have labels, and otherwise closeness to float",
+    )
+    add("--tolerable-loss", type=loss, default=0.01, metavar="X", help="or 'none'; default: 0.01")
+    add("--loss", choices=("relative", "absolute"), default="relative", help="default: relative")
+    add("--lower-is-better", action="store_true", help="the score is an error")
+    add("--max-bytes", type=int, metavar="N", help="the largest model to accept")
+    add(
+        "--objective",
+        choices=("first", "smallest", "most_accurate"),
+        default="first",
+        help="which of the models that meet the goal to find",
+    )
+
+    add = parser.add_argument_group("search").add_argument
+    add("--strategy", default="mixed_precision", metavar="NAME", help="mixed_precision or grid")
+    add("--max-trials", type=int, default=100, metavar="N", help="default: 100")
+    add("--time-budget", type=float, metavar="SECONDS", help="the time for trials")
+    add("--work-dir", metavar="FOLDER", help="keeps finished trials; the same command resumes")
+    add("--scheduler", metavar="ADDRESS", help="run the trials on this Dask cluster")
+
+    add_recipe_options(parser)
+    options.add_data_options(parser)
+    options.add_runtime_options(parser)
+    parser.set_defaults(run=run)
+
+
+def loss(text: str) -> float | None:
+    return None if text.lower() == "none" else float(text)
+
+
+def _import_function(reference: str) -> Any:
+    if ":" not in reference.strip(":"):
+        raise ConfigError(f"--eval takes MODULE:FUNCTION, such as scoring:top1, not {reference!r}.")
+    # As `python -m` would, but last, so that no file here can stand in for a library.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(reference)
+    except Exception as error:  # importing runs the user's code
+        raise ConfigError(
+            f"Cannot import --eval {reference} ({type(error).__name__}: {error}). The module must "
+            "be installed, or in the current folder."
+        ) from error
+
+
+def run(args: argparse.Namespace) -> int:
+    inputs = args.model, args.data, args.eval_data, args.config
+    options.check_side_output(args.output, *inputs)
+    recipe_path = args.save_recipe or str(Path(args.output).with_suffix(".recipe.json"))
+    options.check_side_output(recipe_path, args.output, *inputs)
+    options.check_side_output(args.report, args.output, recipe_path, *inputs)
+    # The text and image options describe both sets of samples.
+    eval_args = argparse.Namespace(**{**vars(args), "data": args.eval_data})
+    result = nc_onnx.tune(
+        args.model,
+        args.output,
+        recipe_from(args),
+        data=options.data_source(args) if args.data or not args.eval_data else None,
+        eval_fn=None if args.eval is None else _import_function(args.eval),
+        eval_data=options.data_source(eval_args) if args.eval_data else None,
+        metric=args.metric or ("auto" if args.eval is None else None),
+        tolerable_loss=args.tolerable_loss,
+        loss=args.loss,
+        higher_is_better=not args.lower_is_better,
+        objective=args.objective,
+        max_bytes=args.max_bytes,
+        strategy=args.strategy,
+        max_trials=args.max_trials,
+        time_budget=args.time_budget,
+        work_dir=args.work_dir,
+        cluster=args.scheduler,
+        recipe_path=recipe_path,
+        target=args.target,
+        external_data=args.external_data,
+        **options.runtime_arguments(args),
+    )
+    if args.report:
+        result.report.save(args.report)
+    lines = [
+        str(result.report),
+        f"Score    {result.best.score:.6g}, against the float model's {result.baseline:.6g}",
+        f"Saved    {printable(args.output)}, and its recipe as {printable(recipe_path)}",
+    ]
+    show(args, result.report.to_dict() if args.json else None, "\n".join(lines))
+    if not result.goal_met:
+        complain("error", "The goal was not met. The best model that was found has been saved.")
+    return 0 if result.goal_met else GOAL_MISSED

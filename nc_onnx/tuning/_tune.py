@@ -1,0 +1,170 @@
+"""tune(): search for a quantized model that meets a goal."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import onnx_ir as ir
+
+from nc_onnx.config import BaseConfig, ConfigLike
+from nc_onnx.errors import ConfigError, NcOnnxWarning, OutputError
+from nc_onnx.graph.loading import ModelSource, load_model, source_size
+from nc_onnx.graph.model import ONNXModel
+from nc_onnx.graph.saving import check_output_path
+from nc_onnx.graph.source import SOURCE_KEY, source_of
+from nc_onnx.pipeline.run import PathLike, QuantizationResult
+from nc_onnx.report.compare import compare
+from nc_onnx.report.model import Report, TrialReport
+from nc_onnx.report.verify import VERIFIED_BATCHES, spread
+from nc_onnx.runtime.session import Provider
+from nc_onnx.tuning.goal import Goal, LossKind, Objective
+from nc_onnx.tuning.recipes import given_configs
+from nc_onnx.tuning.runner import Evaluate
+from nc_onnx.tuning.session import Ending, Problem, explore
+from nc_onnx.tuning.strategies import Strategy
+from nc_onnx.tuning.trial import Trial
+from nc_onnx.tuning.workload import Workload
+
+
+class TuningResult(QuantizationResult):
+    """The best model that was found, whether or not it meets the goal."""
+
+    def __init__(self, model: ir.Model, report: Report, ending: Ending) -> None:
+        super().__init__(model, report, lambda: ending.statistics)
+        self.goal_met: bool = ending.best.met
+        #: The float model's score.
+        self.baseline: float = ending.baseline
+        self.best: Trial = ending.best
+        self.trials: list[Trial] = ending.trials
+        #: The config from which `quantize` makes this model again.
+        self.config: BaseConfig = ending.config
+        #: Where that config was saved as JSON.
+        self.recipe_path: Path | None = None
+
+
+def tune(
+    model: ModelSource | ONNXModel,
+    output: PathLike | None = None,
+    config: ConfigLike | Iterable[ConfigLike] | None = None,
+    *,
+    data: Any = None,
+    eval_fn: Evaluate | None = None,
+    eval_data: Any = None,
+    metric: Literal["closeness", "accuracy", "auto"] | None = None,
+    tolerable_loss: float | None = 0.01,
+    loss: LossKind = "relative",
+    higher_is_better: bool = True,
+    objective: Objective = "first",
+    max_bytes: int | None = None,
+    strategy: str | Strategy = "mixed_precision",
+    max_trials: int = 100,
+    time_budget: float | None = None,
+    work_dir: PathLike | None = None,
+    cluster: Any = None,
+    recipe_path: PathLike | None = None,
+    target: str = "cpu",
+    providers: Sequence[Provider] | None = None,
+    custom_op_libraries: Sequence[PathLike] = (),
+    external_data: bool | None = None,
+) -> TuningResult:
+    """Search for a quantized model that meets a goal. Check the result's `goal_met`.
+
+    Args:
+        model: A path or a ModelProto. It is never changed.
+        output: Where to save the best model, if anywhere.
+        config: A config or a list of them, with list-valued fields as alternatives. By default,
+            the automatic recipe and its variations.
+        data: Samples for calibration, for ranking layers, and for `metric`.
+        eval_fn: Takes a model's path and returns its score.
+        eval_data: Samples for `metric`, in place of `data`.
+        metric: The score without `eval_fn`: "closeness" to the float model (the default),
+            "accuracy" on labels, or "auto", which is accuracy if there are labels.
+        tolerable_loss: How much worse than the float model's the score may be.
+        loss: Whether that is "relative" to the float model's score, or "absolute".
+        higher_is_better: False if `eval_fn` returns an error, such as perplexity.
+        objective: Of the models that meet the goal: "first", "smallest" or "most_accurate".
+        max_bytes: The largest model that meets the goal.
+        strategy: "mixed_precision", "grid", another registered name, or `fn(search)`.
+        max_trials: The most configs to try.
+        time_budget: The seconds within which trials must fit.
+        work_dir: A folder that keeps finished trials, so that the same call resumes.
+        cluster: A Dask client, or a scheduler's address, to run the trials on.
+        recipe_path: Where to save the best config. By default, OUTPUT's name with .recipe.json.
+        target, providers, custom_op_libraries, external_data: As for `quantize`.
+    """
+    if output is not None and not isinstance(output, str | os.PathLike):
+        raise ConfigError(f"output must be a path, not {output!r}. Pass configs as config=.")
+    goal = Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes)
+    problem = Problem(
+        model,
+        None if config is None else [c for given in given_configs(config) for c in given.expand()],
+        goal,
+        data=data,
+        eval_fn=eval_fn,
+        eval_data=eval_data,
+        metric=metric,
+        strategy=strategy,
+        max_trials=max_trials,
+        time_budget=time_budget,
+        settings=(target, providers, custom_op_libraries, external_data),
+    )
+    recipe_path = _checked_outputs(output, recipe_path, problem.workload.model)
+    with explore(problem, work_dir, cluster, confirm=True) as ending:
+        best = load_model(ending.path, check_weights=False)
+        best.meta[SOURCE_KEY] = source_of(problem.workload.model)
+        result = TuningResult(best, _report(problem.workload, best, ending), ending)
+        if output is not None:
+            result.save(output, external_data=len(list(ending.path.parent.glob("*.data"))) > 0)
+    if recipe_path is not None:
+        result.config.to_json_file(recipe_path)
+        result.recipe_path = Path(recipe_path)
+    for message in result.report.warnings:
+        warnings.warn(message, NcOnnxWarning, stacklevel=2)
+    return result
+
+
+def _checked_outputs(
+    output: PathLike | None, recipe_path: PathLike | None, model: ir.Model
+) -> PathLike | None:
+    """The recipe's path. Fails before the search if either file could not be written after it."""
+    if output is not None:
+        check_output_path(output, model)
+        recipe_path = recipe_path or Path(output).with_suffix(".recipe.json")
+        if os.path.realpath(recipe_path) == os.path.realpath(output):
+            raise OutputError("The recipe would overwrite the output. Choose another path.")
+    if recipe_path is not None:
+        check_output_path(recipe_path, model)
+    return recipe_path
+
+
+def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:
+    runtime, built = workload.runtime(ending.config), Report.from_dict(ending.report)
+    report = compare(
+        workload.model,
+        best,
+        data=workload.samples and spread(workload.samples, VERIFIED_BATCHES),
+        providers=runtime.providers,
+        custom_op_libraries=runtime.custom_op_libraries,
+    )
+    planned = {layer.name: layer for layer in built.layers}
+    for index, layer in enumerate(report.layers):
+        if (plan := planned.get(layer.name)) is not None:
+            reason = "" if layer.integer else plan.reason or layer.reason
+            report.layers[index] = replace(layer, form=plan.form, reason=reason)
+    report.float_bytes, report.quantized_bytes = source_size(workload.model), built.quantized_bytes
+    report.recipe, report.description, report.target = built.recipe, built.description, built.target
+    # The goal says what is accurate enough here, and the report has it.
+    measured = [text for text in report.warnings if "use tune" not in text and workload.samples]
+    report.warnings = list(dict.fromkeys([*ending.warnings, *built.warnings, *measured]))
+    report.trials = [
+        TrialReport(t.number, t.description, t.score, t.loss, t.bytes, t.met, t.error, t.seconds)
+        for t in ending.trials
+    ]
+    report.goal_met = ending.best.met
+    report.raised_layers = ending.raised_layers
+    return report

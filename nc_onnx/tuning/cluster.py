@@ -1,0 +1,194 @@
+"""Run trials on a Dask cluster. Models travel as bytes, so no file system need be shared."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import tempfile
+import time
+import uuid
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nc_onnx.errors import ConfigError, MissingExtraError
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.saving import save_model
+from nc_onnx.runtime.data import Samples
+from nc_onnx.runtime.session import private_folder
+from nc_onnx.tuning.runner import MODEL_FILE, Attempt, Order, Runner, explain
+from nc_onnx.tuning.trial import TuningError
+from nc_onnx.tuning.workload import Workload
+
+_WAIT_FOR_WORKERS_SECONDS = 120
+_POLL_SECONDS = 1.0
+
+Files = dict[str, bytes]
+
+
+def _read(folder: Path) -> Files:
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def _write(files: Files, scratch: Path) -> Path:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for name, content in files.items():
+        (folder / Path(name).name).write_bytes(content)
+    return folder
+
+
+def _in_memory(samples: Samples | None) -> Samples | None:
+    if samples is None:
+        return None
+    labels = samples.labels and [{"label": label} for label in samples.labels]
+    return Samples(
+        list(samples), labels=labels or None, notices=samples.notices, synthetic=samples.synthetic
+    )
+
+
+class _Shipment:
+    """A runner in a form that can be sent. Not a dataclass, since Dask would take it apart."""
+
+    def __init__(self, runner: Runner) -> None:
+        work = runner.workload
+        with private_folder() as folder:
+            save_model(work.model, folder / MODEL_FILE)
+            self.files = _read(folder)
+        self.samples = _in_memory(work.samples)
+        is_same = runner.eval_samples is work.samples
+        self.eval_samples = self.samples if is_same else _in_memory(runner.eval_samples)
+        self.settings = work.target, work.providers, work.custom_op_libraries, work.external_data
+        self.evaluate = runner.evaluate
+
+    def arrive(self) -> _Shipment:
+        return self
+
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[Runner]:
+        with private_folder() as scratch:
+            path = _write(self.files, scratch) / MODEL_FILE
+            workload = Workload(load_model(path), self.samples, *self.settings)
+            yield Runner(workload, self.evaluate, self.eval_samples, scratch, str(path))
+
+
+class _Task:
+    """An order, or with None the baseline."""
+
+    def __init__(self, order: Order | None) -> None:
+        self.order = order
+
+    def __call__(self, shipment: _Shipment) -> Any:
+        with shipment.unpacked() as runner:
+            if self.order is None:
+                return runner.baseline()
+            attempt = runner.attempt(self.order)
+            files = _read(attempt.folder) if attempt.folder and attempt.score is not None else {}
+            return replace(attempt, folder=None), files
+
+
+class Cluster:
+    """The Dask executor. Dask itself moves a trial to another worker if its own dies."""
+
+    def __init__(self, client: Any, runner: Runner) -> None:
+        self._client, self._scratch = client, runner.scratch
+        # Scattered data dies with its worker. A task's result is made again by the scheduler.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            try:
+                self._shipment = self._submit(_Shipment.arrive, _Shipment(runner))
+            except Exception as error:  # each serialiser has its own errors
+                raise ConfigError(
+                    f"The evaluation cannot be sent to the workers ({explain(error)}). Open "
+                    "sessions, files and locks inside eval_fn, not outside it."
+                ) from error
+
+    def _submit(self, function: Any, *arguments: Any) -> Any:
+        return self._client.submit(function, *arguments, key=f"nc-onnx-{uuid.uuid4().hex}")
+
+    def width(self) -> int:
+        return max(1, int(sum(self._client.nthreads().values())))
+
+    def _wait(self, future: Any, deadline: float) -> None:
+        last_seen = time.monotonic()
+        while not future.done():
+            now = time.monotonic()
+            if now > deadline:
+                raise TimeoutError("the time budget ran out")
+            if self._client.nthreads():
+                last_seen = now
+            elif now > last_seen + _WAIT_FOR_WORKERS_SECONDS:
+                raise TuningError("The cluster has no workers. Start some, and run again.")
+            with contextlib.suppress(TimeoutError):
+                future.exception(timeout=min(_POLL_SECONDS, deadline - now))
+
+    def _result(self, future: Any, deadline: float) -> Any:
+        self._wait(future, deadline)
+        return future.result()
+
+    def _retry_alone(self, order: Order, others: list[Any], deadline: float) -> Any:
+        """Dask blames every task on a dead worker, those that only waited there too."""
+        for future in others:
+            self._wait(future, deadline)
+        if self._shipment.status == "error":
+            self._shipment.retry()
+        return self._result(self._submit(_Task(order), self._shipment), deadline)
+
+    def baseline(self) -> float:
+        return float(self._result(self._submit(_Task(None), self._shipment), math.inf))
+
+    def run(self, orders: Sequence[Order], deadline: float) -> Iterator[Attempt]:
+        from distributed import KilledWorker
+
+        start = time.monotonic()
+        futures = [self._submit(_Task(order), self._shipment) for order in orders]
+        try:
+            for order, future in zip(orders, futures, strict=True):
+                try:
+                    try:
+                        attempt, files = self._result(future, deadline)
+                    except KilledWorker:
+                        attempt, files = self._retry_alone(order, futures, deadline)
+                except TimeoutError:
+                    return
+                except KilledWorker:
+                    error = "Every worker that ran this trial died. It may need more memory."
+                    yield Attempt(error=error, seconds=time.monotonic() - start)
+                except TuningError:
+                    raise
+                except Exception as error:  # not the trial's fault, so it must not be recorded
+                    raise TuningError(
+                        f"The cluster could not run a trial ({explain(error)}). Check that the "
+                        "workers have nc-onnx, its plugins and the evaluation's modules."
+                    ) from error
+                else:
+                    yield replace(attempt, folder=_write(files, self._scratch))
+        finally:
+            for future in futures:
+                future.release()
+
+
+@contextlib.contextmanager
+def connected(cluster: Any) -> Iterator[Any]:
+    """A client for `cluster`, which is one already or a scheduler's address. Starts no server."""
+    try:
+        import distributed
+    except ImportError as error:
+        raise MissingExtraError(
+            'Running trials on a cluster needs Dask: pip install "nc-onnx[dask]".'
+        ) from error
+    if isinstance(cluster, distributed.Client):
+        yield cluster
+        return
+    # Given no address, a Client would start a cluster of its own, with a public dashboard.
+    if not isinstance(cluster, str) or not cluster.strip():
+        raise ConfigError(f"cluster must be a Dask Client or an address, not {cluster!r}.")
+    try:
+        client = distributed.Client(cluster, set_as_default=False)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise TuningError(
+            f"Cannot reach the scheduler at {cluster} ({error}). Check the address."
+        ) from error
+    with client:
+        yield client

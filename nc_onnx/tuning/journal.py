@@ -1,0 +1,138 @@
+"""The work folder: what a run has finished, so that a later run can take it up."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.errors import ConfigError, DataError
+from nc_onnx.files import atomic_write, check_writable, output_errors, read_text
+from nc_onnx.tuning.runner import MODEL_FILE
+from nc_onnx.tuning.sensitivity import LayerSensitivity
+
+FORMAT_VERSION = 1
+STATE_FILE = "tuning.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A finished trial, apart from any goal."""
+
+    #: The report of the model as it was built, or nothing if it could not be.
+    report: dict[str, Any] = field(default_factory=dict)
+    digest: str = ""
+    score: float | None = None
+    error: str = ""
+    seconds: float = 0.0
+    #: Whether it was given the statistics of earlier trials.
+    reused: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"([0-9a-f]{64})?", self.digest):
+            raise ValueError(f"{self.digest!r} is not a digest")
+        if self.score is not None:
+            size, recipe = self.report["quantized_bytes"], self.report["recipe"]
+            if not isinstance(self.score + size, float) or not isinstance(recipe, dict):
+                raise TypeError("a trial's score, size or recipe is damaged")
+
+
+class Journal:
+    """Without a folder of the user's, nothing is written but the best model, under `scratch`."""
+
+    def __init__(self, folder: Path | None, scratch: Path, identity: dict[str, str]) -> None:
+        self._is_kept = folder is not None
+        self._folder = folder or scratch
+        self._identity = identity
+        self.baseline: float | None = None
+        #: By the JSON form of the config that was asked for.
+        self.entries: dict[str, Entry] = {}
+        self.rankings: dict[str, list[LayerSensitivity]] = {}
+        self._statistics: dict[str, Statistics] = {}
+        check_writable(self._folder / STATE_FILE)
+        if (self._folder / STATE_FILE).exists():
+            self._load(self._folder / STATE_FILE)
+
+    def _load(self, path: Path) -> None:
+        text = read_text(path)
+        try:
+            state = json.loads(text)
+            version = state["version"]
+            if version == FORMAT_VERSION:
+                other = [k for k, v in self._identity.items() if state["made_for"][k] != v]
+                self.baseline = float(state["baseline"])
+                self.entries = {key: Entry(**entry) for key, entry in state["trials"].items()}
+                self.rankings = {
+                    key: [LayerSensitivity(**layer) for layer in ranking]
+                    for key, ranking in state["rankings"].items()
+                }
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DataError(
+                f"{path} is not the state of a tuning run ({error!r}). Choose another work folder."
+            ) from error
+        if version != FORMAT_VERSION:
+            raise DataError(
+                f"{path} has format version {version!r}, and this release reads version "
+                f"{FORMAT_VERSION}. Upgrade nc-onnx, or choose another work folder."
+            )
+        if other:
+            raise ConfigError(
+                f"The work folder {path.parent} belongs to a run with different "
+                f"{' and '.join(other)}. Choose another folder, or empty this one."
+            )
+
+    def save(self) -> None:
+        if self._is_kept:
+            state = {
+                "version": FORMAT_VERSION,
+                "made_for": self._identity,
+                "baseline": self.baseline,
+                "trials": self.entries,
+                "rankings": self.rankings,
+            }
+            text = json.dumps(state, default=dataclasses.asdict, allow_nan=False)
+            atomic_write(self._folder / STATE_FILE, text + "\n")
+
+    def statistics(self, scope: str) -> Statistics | None:
+        path = self._folder / f"statistics-{scope}.json"
+        # Statistics without a finished trial may be left over from another run.
+        if scope not in self._statistics and self.entries and path.exists():
+            self._statistics[scope] = Statistics.load(path)
+        return self._statistics.get(scope)
+
+    def keep_statistics(self, scope: str, statistics: Statistics | None) -> None:
+        if statistics and len(statistics) > len(self._statistics.get(scope, ())):
+            self._statistics[scope] = statistics
+            if self._is_kept:
+                statistics.save(self._folder / f"statistics-{scope}.json")
+
+    def start(self, baseline: float) -> None:
+        """Begin a new run in this folder."""
+        with output_errors(self._folder):
+            for stale in self._folder.glob(f"statistics-{'[0-9a-f]' * 16}.json"):
+                stale.unlink()
+        self.baseline = baseline
+        self.save()
+
+    def model_path(self, digest: str) -> Path:
+        return self._folder / f"model-{digest[:16]}" / MODEL_FILE
+
+    def keep_model(self, digest: str, built: Path) -> None:
+        """Move a model's files in. The model goes last, so that it is never there without data."""
+        target = self.model_path(digest)
+        with output_errors(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            for file in sorted(built.iterdir(), key=lambda file: file.name == MODEL_FILE):
+                draft = target.with_name("draft")
+                shutil.move(file, draft)
+                draft.replace(target.with_name(file.name))
+
+    def drop_models(self, digests: Iterable[str]) -> None:
+        for digest in filter(None, digests):
+            shutil.rmtree(self.model_path(digest).parent, ignore_errors=True)

@@ -1,0 +1,104 @@
+"""Scores for when the user brings no evaluation function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.errors import DataError
+from nc_onnx.graph.loading import load_model
+from nc_onnx.report.closeness import Closeness
+from nc_onnx.runtime.data import Samples
+from nc_onnx.runtime.session import RuntimeOptions, Session
+from nc_onnx.runtime.spool import Spool
+
+# A NaN output counts as this many times the signal, so that errors stay finite and sortable.
+_WORST = 1e6
+
+
+class OutputDistance:
+    """Measures how far a model's outputs are from those of a reference, which runs only once."""
+
+    def __init__(self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions) -> None:
+        session = Session(reference, runtime)
+        self._samples, self._runtime = samples, runtime
+        self._names = list(dict.fromkeys(session.output_names))
+        self._expected = Spool(in_memory=runtime.in_memory)
+        for sample in samples:
+            outputs = map(_comparable, session.run(sample, self._names))
+            self._expected.append(dict(zip(self._names, outputs, strict=True)))
+
+    def __call__(self, model: ir.Model) -> list[float]:
+        """For each output: noise power over signal power, or the share of unequal elements."""
+        session = Session(model, self._runtime)
+        closeness = {name: Closeness() for name in self._names}
+        for sample, expected in zip(self._samples, self._expected, strict=True):
+            for name, found in zip(self._names, session.run(sample, self._names), strict=True):
+                closeness[name].update(expected[name], _comparable(found))
+        return [_error(measure) for measure in closeness.values()]
+
+
+def _comparable(output: Any) -> Any:
+    if isinstance(output, dict):
+        return np.array(list(output.values()))
+    return [_comparable(item) for item in output] if isinstance(output, list) else output
+
+
+def _error(measure: Closeness) -> float:
+    if measure.floats:
+        return min(measure.noise / (measure.signal or measure.floats), _WORST)
+    return 1 - measure.equal / measure.discrete if measure.discrete else 0.0
+
+
+class ClosenessMetric:
+    """One minus the error of the worst output, so that the float model scores 1."""
+
+    def __init__(self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions) -> None:
+        self._errors = OutputDistance(reference, samples, runtime)
+
+    def __call__(self, path: str) -> float:
+        return 1 - max(self._errors(load_model(path, check_weights=False)))
+
+
+class AccuracyMetric:
+    """The share of labels that the first output predicts."""
+
+    def __init__(self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions) -> None:
+        self._samples, self._runtime = samples, runtime
+        self._labels: Sequence[Any] = samples.labels or ()
+
+    def __call__(self, path: str) -> float:
+        session = Session(load_model(path, check_weights=False), self._runtime)
+        right = total = 0
+        for sample, label in zip(self._samples, self._labels, strict=True):
+            if label is not None:
+                hits = _hits(session.run(sample, session.output_names[:1])[0], np.asarray(label))
+                right, total = right + int(hits.sum()), total + hits.size
+        return right / total
+
+
+def _hits(output: Any, labels: Any) -> Any:
+    predicted = np.asarray(output)
+    if predicted.dtype.kind == "f":
+        if predicted.size == labels.size or np.any(labels != np.round(labels)):
+            raise DataError(
+                "Accuracy needs whole-number labels, and a first output with a score for each "
+                f"class; found an output {list(predicted.shape)} and {labels.dtype} labels "
+                f"{list(labels.shape)}. Use the closeness metric, or an evaluation function."
+            )
+        # Classes lie on the last axis, except in a segmentation map [N, C, H, W].
+        is_map = predicted.ndim > 2 and predicted.shape[:-1] != labels.shape
+        is_map = is_map and (*predicted.shape[:1], *predicted.shape[2:]) == labels.shape
+        predicted = predicted.argmax(1 if is_map else -1)
+    if predicted.size != labels.size:
+        raise DataError(
+            f"The first output gives {predicted.size} predictions for {labels.size} labels. "
+            "Give one class index for each, or use an evaluation function."
+        )
+    return predicted.reshape(-1) == labels.reshape(-1)
+
+
+METRICS: dict[str, Any] = {"closeness": ClosenessMetric, "accuracy": AccuracyMetric}

@@ -1,0 +1,103 @@
+"""Make, change and describe the configs that trials run."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from nc_onnx.config import BaseConfig, as_config
+from nc_onnx.config._fields import to_plain
+from nc_onnx.errors import ConfigError
+from nc_onnx.pipeline.dispatch import jobs_for
+from nc_onnx.pipeline.stages import StagedAlgorithm
+
+_MIXED = "mixed_precision"
+
+
+def given_configs(configs: Any) -> list[BaseConfig]:
+    """From one config or several, each in any form that `quantize` takes."""
+    several = isinstance(configs, Iterable) and not isinstance(configs, str | Mapping)
+    listed = [as_config(config) for config in (configs if several else [configs])]
+    if not listed:
+        raise ConfigError("The list of configs is empty. Give one, or None for the defaults.")
+    return listed
+
+
+def without_readers(config: BaseConfig) -> tuple[BaseConfig, list[Any]]:
+    """The config without its data, and that data: the tuner reads it once for all trials."""
+    parts, readers = [], []
+    for part in config.parts:
+        if (reader := getattr(part, "calibration_data_reader", None)) is not None:
+            readers.append(reader)
+            part = part.replace(calibration_data_reader=None)
+        parts.append(part)
+    return (sum(parts[1:], parts[0]) if readers else config), readers
+
+
+def key_of(config: BaseConfig) -> str:
+    try:
+        return json.dumps(config.to_recipe())
+    except TypeError as error:
+        raise ConfigError(
+            f"A tuned config must have a JSON form ({error}). Put live objects in the class's "
+            "transient_fields."
+        ) from None
+
+
+def is_staged(config: BaseConfig) -> bool:
+    """Whether every part fills the plan, as opposed to being a function from model to model."""
+    return all(isinstance(algorithm, StagedAlgorithm) for algorithm, _ in jobs_for(config))
+
+
+def raised_layers(recipe: Mapping[str, Any]) -> dict[str, str]:
+    return dict(recipe.get(_MIXED, {}).get("layers") or {})
+
+
+def precision_cost(recipe: Mapping[str, Any]) -> int:
+    """How many steps up the recipe's layers have taken: one to a safer form, two to float."""
+    local = [form for fields in recipe.values() for form in fields.get("local", {}).values()]
+    forms = list(raised_layers(recipe).values())
+    return len(forms) + forms.count("fp32") + 2 * local.count("fp32")
+
+
+def with_raised(config: BaseConfig, layers: Mapping[str, str]) -> BaseConfig:
+    """A copy in which `layers` take the given safer forms."""
+    if not is_staged(config):
+        return with_float(config, layers)
+    parts = [part for part in config.parts if part.name != _MIXED]
+    fields = config.to_recipe().get(_MIXED, {})
+    merged = {**(fields.get("layers") or {}), **layers}
+    return sum([*parts[1:], as_config({_MIXED: {**fields, "layers": merged}})], parts[0])
+
+
+def with_float(config: BaseConfig, names: Iterable[str]) -> BaseConfig:
+    """A copy that excludes the named nodes: all that a plain function can be asked for."""
+    parts = [part.replace() for part in config.parts]
+    for name in names:
+        for part in parts:
+            part.set_local(f"{re.escape(name)}$", "fp32")
+    return sum(parts[1:], parts[0])
+
+
+def describe(config: BaseConfig) -> str:
+    """The algorithms' names, each with the fields that differ from its defaults."""
+    return " + ".join(
+        f"{part.name}({changes})" if (changes := ", ".join(_changes(part))) else part.name
+        for part in config.parts
+    )
+
+
+def _changes(config: BaseConfig) -> Iterator[str]:
+    for name in config._fields():
+        value = getattr(config, name)
+        if name in config.transient_fields or value == getattr(type(config), name, None):
+            continue
+        if config.name == _MIXED and name == "layers":
+            forms = list(value.values())
+            yield from (f"{forms.count(form)} {form}" for form in dict.fromkeys(forms))
+        else:
+            yield f"{name}={to_plain(value)}"
+    if config.local_config:
+        yield f"{len(config.local_config)} override(s)"

@@ -1,0 +1,267 @@
+"""The search that a strategy drives: it runs trials, keeps to budgets and remembers the best."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import shutil
+import time
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.config import BaseConfig, ConfigLike, as_config
+from nc_onnx.errors import NcOnnxError
+from nc_onnx.pipeline.dispatch import jobs_for
+from nc_onnx.tuning.goal import Goal
+from nc_onnx.tuning.journal import Entry, Journal
+from nc_onnx.tuning.recipes import describe, is_staged, key_of, raised_layers, with_raised
+from nc_onnx.tuning.runner import TOO_LARGE, Attempt, Executor, Order, explain
+from nc_onnx.tuning.sensitivity import LayerSensitivity, measure_layers
+from nc_onnx.tuning.trial import Trial, TuningError
+from nc_onnx.tuning.workload import Workload
+
+# Trials share statistics only if they agree on these, which change what calibration sees.
+_CALIBRATION_FIELDS = ("calibration_sampling_size", "providers", "execution_provider")
+
+
+class OutOfBudget(BaseException):
+    """Ends the strategy. Not an Exception, so that a strategy cannot swallow it by accident."""
+
+
+class Search:
+    """What a strategy is given. A call that would exceed a budget ends the strategy."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        executor: Executor,
+        journal: Journal,
+        goal: Goal,
+        configs: list[BaseConfig] | None,
+        max_trials: int,
+        deadline: float,
+    ) -> None:
+        self.goal = goal
+        #: The user's configs, expanded, or None if they gave none.
+        self.configs = configs
+        self.has_data = workload.samples is not None
+        self.trials: list[Trial] = []
+        #: Sentences for the report's warnings.
+        self.warnings: list[str] = []
+        self._workload, self._executor, self._journal = workload, executor, journal
+        self._max_trials, self._deadline = max_trials, deadline
+        self._keys: dict[str, int] = {}
+        self._configs: list[BaseConfig] = []
+        self._raised: dict[str, list[str]] = {}
+        #: The float model's score.
+        self.baseline = self._find_baseline()
+
+    @property
+    def best(self) -> Trial | None:
+        scored = (trial for trial in self.trials if trial.score is not None)
+        return min(scored, key=self.goal.order, default=None)
+
+    def run(self, config: ConfigLike, description: str | None = None) -> Trial:
+        """Build and score one config. A repeated config gives its earlier trial."""
+        return next(self._wave([as_config(config)], description))
+
+    def run_all(self, configs: Iterable[ConfigLike]) -> Iterator[Trial]:
+        """The trials of `configs`, in order. On a cluster, several run at once."""
+        waiting = map(as_config, configs)
+        while True:
+            # The first trial goes alone, so that the others can use its calibration.
+            alone = self.has_data and not self._journal.entries
+            wave = list(islice(waiting, 1 if alone else self._executor.width()))
+            if not wave:
+                return
+            yield from self._wave(wave)
+
+    def config_of(self, trial: Trial) -> BaseConfig:
+        """The config that a trial ran, with any automatic choices made."""
+        asked = self._configs[trial.number - 1]
+        return asked if asked.to_recipe() == trial.recipe else as_config(trial.recipe)
+
+    def raised(self, trial: Trial, layers: dict[str, str]) -> BaseConfig:
+        """A trial's config, with layers given the forms "blockwise", "float_compute" or "fp32"."""
+        config = with_raised(self.config_of(trial), layers)
+        self._raised[key_of(config)] = list(layers)
+        return config
+
+    def rank(
+        self, config: ConfigLike, only: Collection[str] | None = None
+    ) -> list[LayerSensitivity]:
+        """The layers that `config` quantizes, the most harmful first. Costs no evaluation."""
+        config = as_config(config)
+        key = json.dumps([key_of(config), only and sorted(only)])
+        if key not in self._journal.rankings:
+            self._require_budget()
+            statistics = self._journal.statistics(_scope(config))
+            try:
+                ranking = measure_layers(self._workload, config, statistics, only, self._deadline)
+            except TimeoutError:
+                raise OutOfBudget("the time budget ran out") from None
+            except NcOnnxError as error:
+                self.warnings.append(f"The layers could not be ranked: {error}")
+                return []
+            self._journal.rankings[key] = ranking
+            self._journal.save()
+        if not self.has_data:
+            self.warnings.append("Layers were ranked on random inputs. Give data to do better.")
+        return self._journal.rankings[key]
+
+    def _find_baseline(self) -> float:
+        if self._journal.baseline is None:
+            try:
+                baseline = self._executor.baseline()
+            except Exception as error:  # the evaluation may raise anything
+                message = f"The float model could not be evaluated. {explain(error)}"
+                raise TuningError(message) from error
+            self._journal.start(baseline)
+            return baseline
+        return self._journal.baseline
+
+    def _require_budget(self, *, free: bool = False) -> None:
+        if len(self.trials) >= self._max_trials:
+            raise OutOfBudget(f"max_trials ({self._max_trials}) was reached")
+        took = [trial.seconds for trial in self.trials if trial.score is not None]
+        # Until a trial has given a model, there would be nothing to return.
+        if took and not free and time.monotonic() + min(took) > self._deadline:
+            raise OutOfBudget("the time budget ran out")
+
+    def _wave(self, configs: list[BaseConfig], description: str | None = None) -> Iterator[Trial]:
+        keys = [key_of(config) for config in configs]
+        new = {k: c for k, c in zip(keys, configs, strict=True) if k not in self._keys}
+        affordable = list(new)[: self._max_trials - len(self.trials)]
+        orders = {k: self._order(new[k]) for k in affordable if not self._is_finished(k)}
+        deadline = self._deadline if self.best else math.inf
+        attempts = self._executor.run(list(orders.values()), deadline)
+        started = False
+        for key, config in zip(keys, configs, strict=True):
+            if key not in self._keys:
+                self._require_budget(free=started or key not in orders)
+                if key in orders:
+                    started = True
+                    if (attempt := next(attempts, None)) is None:
+                        raise OutOfBudget("the time budget ran out")
+                    self._record(key, config, orders[key], attempt)
+                self._keys[key] = len(self.trials)
+                self._configs.append(config)
+                entry = self._journal.entries[key]
+                self.trials.append(self._trial(len(self.trials) + 1, config, entry, description))
+            yield self.trials[self._keys[key]]
+
+    def _is_finished(self, key: str) -> bool:
+        entry = self._journal.entries.get(key)
+        if entry is not None and entry.error == TOO_LARGE:  # perhaps under an earlier limit
+            return not self.goal.fits(entry.report["quantized_bytes"])
+        return entry is not None
+
+    def _scores(self) -> dict[str, float]:
+        entries = self._journal.entries.values()
+        return {entry.digest: entry.score for entry in entries if entry.score is not None}
+
+    def _order(self, config: BaseConfig) -> Order:
+        has_fit = any(t.score is not None and self.goal.fits(t.bytes) for t in self.trials)
+        return Order(
+            jobs_for(config),
+            self._journal.statistics(_scope(config)),
+            self._scores(),
+            (has_fit and self.goal.max_bytes) or math.inf,
+        )
+
+    def _trial(self, number: int, config: BaseConfig, entry: Entry, text: str | None) -> Trial:
+        loss = None if entry.score is None else self.goal.loss_of(entry.score, self.baseline)
+        size, recipe = entry.report.get("quantized_bytes"), config.to_recipe()
+        ran = entry.report.get("recipe", recipe)
+        text = text or describe(config) + ("" if ran == recipe else f": {' + '.join(ran)}")
+        met = self.goal.is_met(loss, size)
+        return Trial(number, text, ran, entry.score, loss, size, met, entry.error, entry.seconds)
+
+    def _standing(self, entry: Entry) -> tuple[float, ...]:
+        assert entry.score is not None
+        loss, size = self.goal.loss_of(entry.score, self.baseline), entry.report["quantized_bytes"]
+        met = self.goal.is_met(loss, size)
+        return self.goal.order(Trial(0, "", entry.report["recipe"], entry.score, loss, size, met))
+
+    def _record(self, key: str, config: BaseConfig, order: Order, attempt: Attempt) -> None:
+        """Write the trial down, and keep its model only if it is the best so far."""
+        journal = self._journal
+        journal.keep_statistics(_scope(config), attempt.statistics)
+        reused = bool(order.statistics) and is_staged(config)
+        entry = journal.entries[key] = _entry(attempt, reused)
+        scored = [entry for entry in journal.entries.values() if entry.score is not None]
+        best = min(scored, key=self._standing, default=None)
+        if attempt.folder is not None:
+            if best is entry:
+                journal.keep_model(entry.digest, attempt.folder)
+            shutil.rmtree(attempt.folder, ignore_errors=True)
+        journal.save()
+        journal.drop_models(e.digest for e in scored if best and e.digest != best.digest)
+
+    def _conclude(self, *, confirm: bool) -> tuple[Trial, Path, dict[str, Any]]:
+        """The winner, its model's path and its report."""
+        while (best := self.best) is not None:
+            key = list(self._keys)[best.number - 1]
+            entry = self._journal.entries[key]
+            path = self._journal.model_path(entry.digest)
+            if path.exists() and not (confirm and entry.reused):
+                return best, path, entry.report
+            if not self._rebuild(best, key, is_lost=not path.exists()):
+                return best, path, entry.report
+        causes = "; ".join(dict.fromkeys(trial.error for trial in self.trials))
+        raise TuningError(
+            f"None of the {len(self.trials)} trial(s) gave a model. {causes or 'Try a config.'}",
+            self.trials,
+        )
+
+    def _rebuild(self, trial: Trial, key: str, *, is_lost: bool) -> bool:
+        """Replace a trial by what `quantize` makes of its recipe alone. False if it must stay.
+
+        Which tensors a calibration run exposes changes onnxruntime's fusions, and so the last
+        bits of a range. A model made from other trials' statistics may differ by that much.
+        """
+        config, journal = self.config_of(trial), self._journal
+        evaluate = is_lost or len(self.trials) < self._max_trials
+        order = Order(jobs_for(config), None, self._scores(), evaluate=evaluate)
+        attempt = next(self._executor.run([order], math.inf))
+        entry = _entry(attempt, reused=False, seconds=trial.seconds)
+        again = self._trial(trial.number, config, entry, trial.description)
+        if not is_lost and (again.score is None or again.met < trial.met):
+            self.warnings.append(
+                "The recipe gives a model whose scales differ slightly from this one's, which "
+                "shared its calibration with other trials. Evaluate that model before using it."
+            )
+            return False
+        if attempt.folder is not None and again.score is not None:
+            journal.keep_model(entry.digest, attempt.folder)
+        replaced, journal.entries[key] = journal.entries[key], entry
+        self.trials[trial.number - 1] = again
+        journal.save()
+        journal.drop_models({replaced.digest} - {entry.digest})
+        return True
+
+    def _raised_layers(self, trial: Trial) -> list[str]:
+        by_search = self._raised.get(key_of(self._configs[trial.number - 1]), [])
+        return list(dict.fromkeys([*by_search, *raised_layers(trial.recipe)]))
+
+    def _statistics(self, trial: Trial) -> Statistics:
+        return self._journal.statistics(_scope(self.config_of(trial))) or Statistics()
+
+
+def _entry(attempt: Attempt, reused: bool, seconds: float | None = None) -> Entry:
+    seconds = attempt.seconds if seconds is None else seconds
+    return Entry(attempt.report, attempt.digest, attempt.score, attempt.error, seconds, reused)
+
+
+def _scope(config: BaseConfig) -> str:
+    settings = {
+        f"{name}={value!r}"
+        for part in config.parts
+        for name in _CALIBRATION_FIELDS
+        if (value := getattr(part, name, None)) is not None
+    }
+    return hashlib.sha256(repr(sorted(settings)).encode()).hexdigest()[:16]

@@ -1,0 +1,49 @@
+"""A deep model with a few layers that quantization ruins, and ways to score it."""
+
+import numpy as np
+import onnx
+
+from tests.models.builder import GraphBuilder, run_all
+
+WIDTH = 64
+
+
+def planted(depth=40, sensitive=(7, 19, 33)):
+    """Residual blocks. A sensitive one carries one channel at 1000 times the others' scale."""
+    g, x = GraphBuilder(), "x"
+    for index in range(depth):
+        name, weight, source = f"layer{index}", g.matrix(WIDTH, WIDTH) * 0.2, x
+        if index in sensitive:
+            scales = np.where(np.arange(WIDTH) == index, 1000, 1).astype(np.float32)
+            source = g.op("Mul", [x, g.const(f"{name}_scales", scales)], f"{name}_in")
+            weight = weight / scales[:, None]
+        product = g.op("MatMul", [source, g.const(f"{name}_w", weight)], f"{name}_y", name=name)
+        x = g.op("Add", [x, g.op("Tanh", [product], f"{name}_tanh")], f"{name}_out")
+    return g.case([8, WIDTH], {x: [8, WIDTH]})
+
+
+class Fidelity:
+    """An eval_fn: one minus the relative squared error. It counts its calls."""
+
+    def __init__(self, model, samples):
+        self.samples, self.calls = samples, 0
+        self.expected = np.array(run_all(model, samples))
+
+    def __call__(self, path):
+        self.calls += 1
+        found = np.array(run_all(onnx.load(path), self.samples))
+        return 1 - np.sum((found - self.expected) ** 2) / np.sum(self.expected**2)
+
+
+def scripted(*scores):
+    """An eval_fn that returns or raises each of `scores` in turn."""
+    remaining = list(scores)
+
+    def evaluate(path):
+        onnx.checker.check_model(path)
+        if isinstance(score := remaining.pop(0), BaseException):
+            raise score
+        return score
+
+    evaluate.remaining = remaining
+    return evaluate
