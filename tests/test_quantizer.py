@@ -382,3 +382,12 @@ def test_gather_output_is_read_with_the_tables_scale():
     parameters = {"y": [np.uint8(3), np.float32(5)]}
     quantizer = quantizer_for(model, samples, "qlinearops", parameters=parameters)
     check(model, quantizer.quantize_model(), samples, floor=30)
+
+
+def test_a_gathered_constant_that_another_node_also_reads():
+    g = GraphBuilder()
+    weight = g.const("w", g.normal(2, 4, 6, 6))
+    rows = g.op("Gather", [weight, g.const("order", [1, 0], np.int64)], "rows")
+    g.op("Add", [g.op("Add", ["x", weight], "sum"), rows], "y")
+    model, samples = g.case(IMAGE, {"y": IMAGE})
+    check(model, quantizer_for(model, samples, "qlinearops").quantize_model(), samples)

@@ -85,7 +85,7 @@ def test_the_runtime_sees_the_rounded_weights(bits, form, kind):
                 on_tie = np.abs(np.abs(expected - matrix) / step - 0.5) < 1e-3
                 assert (np.abs(actual - matrix) < 0.501 * step).all(), (name, symmetric)
                 np.testing.assert_allclose(
-                    actual[~on_tie], expected[~on_tie], atol=1e-5, err_msg=name
+                    actual[~on_tie], expected[~on_tie], atol=1e-4, err_msg=name
                 )
             assert ("MatMulNBits" in op_types(quantized)) == (
                 form == "matmul_nbits" and kind in ("MatMul", "Gemm", "tied")

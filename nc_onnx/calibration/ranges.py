@@ -32,6 +32,6 @@ def with_constants(proto: onnx.NodeProto, values: Mapping[str, ir.Value]) -> ir.
     """A detached node whose inputs hold the data of the constants among `values`."""
     node = ir.serde.deserialize_node(proto)
     for value in node.inputs:
-        if value is not None and value.name in values:
+        if value is not None and value.name and value.name in values:
             value.const_value = ir.convenience.get_const_tensor(values[value.name])
     return node

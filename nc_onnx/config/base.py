@@ -350,7 +350,7 @@ def config_class(algorithm: str) -> type[BaseConfig]:
     return found
 
 
-def _annotated(algorithm: str) -> type[BaseConfig]:
+def _annotated(algorithm: str) -> type:
     function = algos_mapping[algorithm]
     for parameter in list(inspect.signature(function).parameters.values())[1:2]:
         annotation = parameter.annotation
@@ -363,7 +363,7 @@ def _annotated(algorithm: str) -> type[BaseConfig]:
 
 
 @functools.cache
-def _derived(name: str, base: type[BaseConfig]) -> type[BaseConfig]:
+def _derived(name: str, base: type) -> type[BaseConfig]:
     return type(f"The config of {name}", (base,), {"name": name})
 
 

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
 from nc_onnx.config import BaseConfig, ComposableConfig, WeightFormat
-from nc_onnx.errors import NothingToQuantizeError, PluginError
+from nc_onnx.errors import NothingToQuantizeError
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.normalize import normalize
-from nc_onnx.graph.saving import to_proto
 from nc_onnx.ops.layers import LayerKind
 from nc_onnx.pipeline.context import Context
+from nc_onnx.pipeline.plain import run_function
 from nc_onnx.pipeline.stages import Stage, StagedAlgorithm
 from nc_onnx.quantizer.placement import place_activations
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
@@ -25,7 +23,6 @@ from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.registry import algos_mapping
 from nc_onnx.report.compare import weighted_nodes
 from nc_onnx.report.model import LayerReport
-from nc_onnx.runtime.data import CalibrationDataReader, Samples
 
 Job = tuple[Callable[..., Any], BaseConfig]
 
@@ -53,7 +50,7 @@ def dispatch(context: Context, jobs: list[Job]) -> Outcome:
     staged = [(job[0], job[1]) for job in jobs if isinstance(job[0], StagedAlgorithm)]
     before = list(itertools.takewhile(lambda job: not isinstance(job[0], StagedAlgorithm), jobs))
     for function, config in before:
-        _run_function(context, function, config)
+        run_function(context, function, config)
     if staged:
         if before:
             normalize(context.model)
@@ -64,7 +61,7 @@ def dispatch(context: Context, jobs: list[Job]) -> Outcome:
         outcome.origins = apply_plan(context.model, context.plan)
     for function, config in jobs[len(before) :]:
         if not isinstance(function, StagedAlgorithm):
-            _run_function(context, function, config)
+            run_function(context, function, config)
     return outcome
 
 
@@ -142,38 +139,3 @@ def _describe(layer: LayerReport, plan: Plan) -> LayerReport:
     form = f"{entry.mode.value} {entry.weight.grid.dtype.value}"
     groups = f", groups of {entry.weight.group_size}" if entry.weight.group_size else ""
     return replace(layer, form=form + groups, reason=entry.reason)
-
-
-class _Reader(CalibrationDataReader):
-    def __init__(self, samples: Samples) -> None:
-        self._samples = samples
-        self.rewind()
-
-    def get_next(self) -> dict[str, Any] | None:
-        return next(self._remaining, None)
-
-    def rewind(self) -> None:
-        self._remaining = iter(self._samples)
-
-
-def _run_function(context: Context, function: Callable[..., Any], config: BaseConfig) -> None:
-    parameters = inspect.signature(function).parameters
-    reader = parameters.get("calibration_data_reader")
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    options: dict[str, Any] = {}
-    if (reader is not None and reader.default is reader.empty) or (
-        context.samples is not None and (reader is not None or takes_any)
-    ):
-        options["calibration_data_reader"] = _Reader(context.require_samples(config.name))
-    context.resolve(config)
-    result = function(to_proto(context.model), config, **options)
-    result = getattr(result, "model", result)
-    if not isinstance(result, onnx.ModelProto):
-        raise PluginError(
-            f"The algorithm {config.name!r} returned {type(result).__name__}. "
-            "It must return an onnx.ModelProto."
-        )
-    model: ir.Model = load_model(result, check_weights=False)
-    model.meta.update(context.model.meta)
-    context.model = context.calibrator.model = model
-    context.calibrator.changed(repr(config.to_recipe()))

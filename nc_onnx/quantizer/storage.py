@@ -59,8 +59,6 @@ def is_blocked(layer: Layer, spec: WeightSpec) -> bool:
 
 def needs_matrix_layout(layer: Layer, spec: WeightSpec) -> bool:
     """Whether DequantizeLinear cannot express the scales in the weight's own shape."""
-    if layer.is_tied and spec.grid.dtype.bits == 2:
-        return True  # onnxruntime cannot transpose the 2-bit table that the layer shares
     if is_blocked(layer, spec):
         return len(layer.shape) != 2
     return spec.per_channel and len(layer.axes) > 1
@@ -123,7 +121,11 @@ class Storage:
         else:
             parameters = [p.reshape(()) for p in parameters]
         scale = editor.constant(f"{stem}_scale", parameters[0])
-        zero_point = editor.constant(f"{stem}_zero_point", parameters[1], onnx_type(spec.grid))
+        shares_table = layer.is_tied and shareable and not pair and len(layer.shape) == 2
+        # onnxruntime cannot transpose 2-bit integers, so those are widened at load.
+        widen = shares_table and layer.axes != (0,) and spec.grid.dtype.bits == 2
+        dtype = ir.DataType.INT8 if widen else onnx_type(spec.grid)
+        zero_point = editor.constant(f"{stem}_zero_point", parameters[1], dtype)
 
         def layout(matrix: Array) -> Array:
             return np.asarray(matrix if as_matrix else layer.from_matrix(matrix), order="C")
@@ -136,9 +138,11 @@ class Storage:
             levels = editor.add(
                 "QuantizeLinear", inputs, f"{stem}_quantized", axis=axis, block_size=block_size
             )
-        elif layer.is_tied and shareable and len(layer.shape) == 2:
+        elif shares_table:
             levels = self.table(layer, weight)
-            if layer.axes != (0,) and not as_matrix:
+            if widen:
+                levels = editor.add("Cast", [levels], f"{stem}_bytes", to=int(dtype))
+            if layer.axes != (0,):
                 levels = editor.add("Transpose", [levels], f"{stem}_transposed", perm=[1, 0])
         else:
             levels = editor.constant(
