@@ -270,10 +270,18 @@ def test_ranges_of_a_raw_model_hold_for_its_normalised_form(case):
     measured = result.statistics.ranges()
     for name in raw.keys() & measured.keys():
         assert raw[name] == pytest.approx(measured[name], rel=0.01, abs=1e-3), name
-    reused = nc_onnx.quantize(
-        model, config="static_quant", data=samples[:2], verify=False, statistics=augment.statistics
+
+
+@pytest.mark.parametrize("build", [networks.resnet, batch_norm_after_matmul])
+def test_statistics_from_before_batch_norm_folding_give_the_same_model(build):
+    model, samples = build()
+    augment = augment_of(model, samples, op_types(model))
+    augment.dump_minmax()
+    fresh, reused = (
+        nc_onnx.quantize(model, config="static_quant", data=samples, verify=False, statistics=known)
+        for known in (None, augment.statistics)
     )
-    assert min(sqnr(result.model, reused.model, samples[:2])) > 30
+    assert min(sqnr(fresh.model, reused.model, samples)) > 35
 
 
 def test_statistics_of_format_version_1_still_load(tmp_path):

@@ -42,8 +42,11 @@ def reads_integers(model, op_type):
     return any(writers.get(s, "").startswith("Q") or stored.get(s) in (2, 3) for s in sources)
 
 
-@pytest.mark.parametrize("types", TYPES)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "types"),
+    # Those with a dynamic form have weights of their own, whose type is worth varying.
+    [(case, types) for case in CASES for types in TYPES if CASES[case][2] or types != "u8u8"],
+)
 def test_static_forms_are_close_to_float_and_to_each_other(case, types):
     _, pairs, samples = quantize(case, "qdq", *TYPES[types])
     assert not any(name.startswith("QLinear") for name in op_types(pairs))

@@ -37,7 +37,7 @@ def keep_pairs_runnable(model: ir.Model, plan: Plan) -> None:
     """Step back to an opset with Q/DQ kernels, or else use onnxruntime's own Q/DQ operators."""
     opset, nodes = model.opset_imports[""], list(model.graph.all_nodes())
     pairs = [node for node in nodes if is_op(node, "QuantizeLinear", "DequantizeLinear")]
-    if opset <= _LAST_QDQ_OPSET or not pairs or not plan.target.onnxruntime_cpu:
+    if opset <= _LAST_QDQ_OPSET or not pairs:
         return
     newer = sorted(
         op_type
