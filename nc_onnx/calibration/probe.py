@@ -54,7 +54,12 @@ class Probe:
         self._chosen = [value for value in values if value not in inside]
         self._driven = [node for node in nested if is_op(node, "If", "Loop", "Scan")]
         results = [] if graph is None else list(graph.outputs)
-        arguments = [value for node in self._driven for value in reads(node)]
+        arguments = [
+            value
+            for node in self._driven
+            for value in reads(node)
+            if value in node.inputs or not _is_transposed_weight(value)
+        ]
         self._fetched = list(dict.fromkeys([*self._chosen, *arguments, *results]))
         self._bodies: dict[ir.Graph, Probe] = {}
         for node in self._driven:
@@ -122,6 +127,13 @@ class Probe:
         for items in zip(*sequences, strict=True):
             slices = [np.array(item, order="C") for item in items]
             state = self._step(body, [*state, *slices], tensors, readings)[: len(state)]
+
+
+def _is_transposed_weight(value: ir.Value) -> bool:
+    """A body computes these for itself, so that its layers keep their weights."""
+    node = value.producer()
+    source = node.inputs[0] if node is not None and is_op(node, "Transpose") else None
+    return source is not None and source.is_initializer() and not value.is_graph_output()
 
 
 def _read(value: ir.Value | None, tensors: Mapping[str, Any]) -> Any:

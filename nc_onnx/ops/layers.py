@@ -128,7 +128,7 @@ class Layer:
             slot = self.node, index
         elif self.kind is LayerKind.LINEAR:
             add = sole_consumer(self.node.outputs[0])
-            if add is not None and is_op(add, "Add"):
+            if add is not None and is_op(add, "Add") and add.graph is self.node.graph:
                 slot = add, int(add.inputs[0] is self.node.outputs[0])
         bias = array_of(input_at(*slot)) if slot else None
         return slot if bias is not None and bias.shape == (self.rows,) else None

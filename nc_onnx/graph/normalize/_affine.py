@@ -92,9 +92,12 @@ def _fold_followers(editor: Editor, node: ir.Node, fold_batch_norm: bool) -> Non
         _write(editor, node, 1, _scaled(node, weight, total.scale))
     if bias is not None or total.shift.any():
         _write(editor, node, 2, total.shift.astype(np.float32))
+    # Statistics are kept by tensor name, so a name must go on meaning the same values.
+    name = followers[-1].outputs[0].name
     for follower in followers:
         follower.replace_input_with(0, node.outputs[0])
         bypass(follower)
+    node.outputs[0].name = name
 
 
 def _batch_norm_after_matmul(node: ir.Node) -> ir.Node | None:
@@ -124,7 +127,10 @@ def _fold_into_matmul(editor: Editor, node: ir.Node, norm: ir.Node) -> None:
         norm.resize_inputs(2)
         norm.resize_outputs(1)
     else:
+        name = norm.outputs[0].name
         bypass(norm)
+        add.outputs[0].name = name
+    node.outputs[0].name = editor.value_name(f"{node.outputs[0].name}_scaled")
     bias_index = 1 - add.inputs.index(node.outputs[0])
     _write(editor, add, bias_index, (bias.shift * step.scale + step.shift).astype(np.float32))
 
