@@ -70,7 +70,7 @@ def test_job(command, name, tmp_path, monkeypatch, capsys):
     four, eight = (sqnr(MLP, onnx.load(f"../out/{n}.onnx"), SAMPLES)[0] for n in ("a4", "a_int8"))
     assert four < 25 < eight
     static = Pairs(onnx.load("../out/b_static.onnx"))
-    assert static.of("QuantizeLinear") and "Gemm_fc2" not in static.quantized_layers()
+    assert static.of("QuantizeLinear") and "MatMul_fc2" not in static.quantized_layers()
 
 
 @pytest.mark.parametrize(

@@ -46,11 +46,11 @@ def test_later_keywords(paths, function):
     function(*paths, bits=4, native_int4=True, symmetric=True)
     levels, _, zero_point = first_weight(paths[1])
     assert (levels.dtype.name, int(zero_point)) == ("int4", 0)
-    function(*paths, layer_bits={"fc1_w": 4}, excluded_layers=["Gemm_fc2"])
+    function(*paths, layer_bits={"fc1_w": 4}, excluded_layers=["MatMul_fc2"])
     assert len(np.unique(first_weight(paths[1])[0])) == 16
-    assert "Gemm_fc2" not in Pairs(onnx.load(paths[1])).quantized_layers()
+    assert "MatMul_fc2" not in Pairs(onnx.load(paths[1])).quantized_layers()
     function(*paths, min_elements=32 * 64 + 1)
-    assert Pairs(onnx.load(paths[1])).quantized_layers() == {"Gemm_fc2"}
+    assert Pairs(onnx.load(paths[1])).quantized_layers() == {"MatMul_fc2"}
 
 
 def test_each_method_really_quantizes_activations(paths, tmp_path):

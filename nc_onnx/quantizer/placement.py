@@ -16,6 +16,7 @@ from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.summaries import Range
 from nc_onnx.ops.layers import LayerKind, layer_at, layers_of
+from nc_onnx.ops.roles import becomes_float_gemm
 from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
@@ -106,8 +107,9 @@ class Placement:
                 del self.nodes[node]
                 continue
             wanted.update(_arguments(node))
-            needs_no_pair = (
-                node.op_type in ("MatMul", "Gemm") or not self._plan.target.onnxruntime_cpu
+            needs_no_pair = not self._plan.target.onnxruntime_cpu or (
+                node.op_type in ("MatMul", "Gemm")
+                and (entry.operator_form or not becomes_float_gemm(node))
             )
             keeps_float = needs_no_pair and not is_wanted and not entry.always_quantize_output
             self.nodes[node] = replace(entry, optional=False, quantize_output=not keeps_float)
@@ -128,7 +130,7 @@ class Placement:
     def _assign_ranges(self, node: ir.Node, entry: NodePlan) -> None:
         role, arguments = operator_of(node).role, _arguments(node)
         if role is not Role.CLAMP:
-            unpaired = [node.inputs[index] for index in getattr(entry, "float_inputs", ())]
+            unpaired = [node.inputs[index] for index in entry.float_inputs]
             for value in (value for value in arguments if value not in unpaired):
                 self._take_range(value, name_of(value), entry)
         for value in self._outputs[node] if entry.quantize_output else ():
