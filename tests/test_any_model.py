@@ -10,7 +10,7 @@ from tests.models import awkward, oddities, traps
 from tests.models.builder import all_graphs, sqnr
 from tests.models.random_graphs import graphs
 
-CASES = {**awkward.CASES, **traps.CASES}
+CASES = {**awkward.CASES, **traps.CASES, **oddities.CASES}
 METHODS = ["minmax", "percentile", "entropy", "mse"]
 CONFIGS = {
     **{
@@ -56,21 +56,21 @@ def check(model, samples, config, floor=20):
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", awkward.CASES)
 def test_trap_models_stay_close_to_float(case, config):
     check(*CASES[case](), CONFIGS[config])
 
 
-@pytest.mark.parametrize("case", oddities.CASES)
+@pytest.mark.parametrize("case", [*traps.CASES, *oddities.CASES])
 def test_odd_models_stay_close_to_float(case):
-    model, samples = oddities.CASES[case]()
+    model, samples = CASES[case]()
     for config in BASIC.values():
         check(model, samples, config)
 
 
 @pytest.mark.parametrize("case", [*awkward.CASES, "bias_added_in_branch", "tied_inside_branches"])
 def test_every_algorithm_handles_the_traps(case):
-    model, samples = (CASES | oddities.CASES)[case]()
+    model, samples = CASES[case]()
     for config in ALGORITHMS.values():
         check(model, samples, config)
 

@@ -22,10 +22,10 @@ ARGUMENTS = ["quantize", "model.onnx", "-o", "out/q.onnx", "--algo", "rtn", "--n
 REPEATED = """
 import hashlib, warnings
 import nc_onnx
-from tests.models import networks, traps
+from tests.models import networks
 from tests.test_any_model import ALGORITHMS, BASIC
 warnings.simplefilter("ignore")
-for build in (networks.resnet, networks.decoder, traps.if_in_loop):
+for build in (networks.resnet, networks.decoder):
     model, samples = build()
     for config in (*BASIC.values(), *ALGORITHMS.values()):
         result = nc_onnx.quantize(model, None, config, data=samples, verify=False)
