@@ -358,8 +358,7 @@ def test_include_auto_mp():
 
 
 def test_include_auto_mp_without_options():
-    case = networks.encoder()
-    assert accuracy(case, include_auto_mp=True) > accuracy(case) + 1
+    assert distance(quantize(include_auto_mp=True)) <= distance(quantize()) / 2
 
 
 @pytest.mark.parametrize("activations", [QuantType.QInt8, QuantType.QUInt8])

@@ -34,7 +34,8 @@ class TwoPrecisions:
     low: Precision
     high: Precision
     loss: Callable[[Outputs, Outputs], float]
-    limit: float
+    #: None is half the loss of the model with every layer at the lower precision.
+    limit: float | None = None
 
 
 def mean_distance(wanted: Outputs, got: Outputs) -> float:
@@ -84,11 +85,16 @@ def quantize_mixed(
     def outputs(network: ir.Model) -> Outputs:
         return list(map(Session(network, runtime).run, samples))
 
+    def loss(result: QuantizationResult) -> float:
+        return search.loss(wanted, outputs(result._model))
+
     def misses(result: QuantizationResult) -> bool:
-        return not search.loss(wanted, outputs(result._model)) <= search.limit
+        return not loss(result) <= limit
 
     wanted, lowest = outputs(prepared.reference), quantized(search.low, (), verify=True)
-    if not misses(lowest):
+    most = loss(lowest)
+    limit = most / 2 if search.limit is None else search.limit
+    if most <= limit:
         return lowest
     statistics, errors = lowest.statistics, lowest.report.layer_errors
     own = {e.name: math.inf if e.own_sqnr_db is None else e.own_sqnr_db for e in errors}
@@ -101,6 +107,6 @@ def quantize_mixed(
     result.report.goal_met = bool(count) or not misses(result)
     if not result.report.goal_met:
         result.report.warnings.append(
-            f"The loss exceeds {search.limit:g} even with every layer at the higher precision."
+            f"The loss exceeds {limit:g} even with every layer at the higher precision."
         )
     return result

@@ -60,8 +60,7 @@ def translate(quark: QuantizationConfig, options: Options) -> Translation:
     all_half = recipe.get("half_precision", {"weights": False}).get("weights", True)
     if all_half and recipe.keys() - {"half_precision", "cle", "rotation"}:
         raise ConfigError(
-            "include_sq, include_fast_ft, include_auto_mp and BiasCorrection need an integer "
-            "weight type."
+            "include_sq, include_fast_ft and BiasCorrection need an integer weight type."
         )
     return Translation(as_config(recipe), "npu" if quark.enable_npu_cnn else "cpu", search)
 
@@ -217,16 +216,15 @@ def _refinements(quark: QuantizationConfig, options: Options) -> dict[str, Field
 
 def _mix_precisions(
     quark: QuantizationConfig, options: Options, recipe: dict[str, Fields]
-) -> TwoPrecisions | None:
-    """The search that AutoMixprecision describes. Without one, our own rule picks the layers."""
+) -> TwoPrecisions:
+    """The search that AutoMixprecision describes: by default, between 8 and 16 bits."""
     section = options.section("AutoMixprecision")
     base = [quark.activation_type, quark.weight_type]
     other = [section.get("ActTargetQuantType"), section.get("WeightTargetQuantType")]
-    if other == [None, None]:
-        if section.get("L2Target") is not None or section.get("Top1AccTarget") is not None:
-            raise ConfigError("AutoMixprecision needs ActTargetQuantType or WeightTargetQuantType.")
-        recipe["mixed_precision"] = {}
-        return None
+    is_open = other == [None, None]
+    if is_open:
+        is_wide = _bits(_precision(*base)) > 16
+        other = [QuantType.QInt8 if is_wide else QuantType.QInt16] * 2
     given = _precision(*base)
     wanted = _precision(
         *(old if new is None else new for old, new in zip(base, other, strict=True))
@@ -240,7 +238,7 @@ def _mix_precisions(
     low, high = sorted([wanted, given], key=_bits)
     distance, accuracy = section.get("L2Target"), section.get("Top1AccTarget")
     if accuracy is None:
-        if distance is None:
+        if distance is None and not is_open:
             return TwoPrecisions(wanted, given, mean_distance, math.inf)
         return TwoPrecisions(low, high, mean_distance, distance)
     evaluate = section.get("EvaluateFunction")
