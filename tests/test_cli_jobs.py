@@ -82,6 +82,8 @@ def test_job(command, name, tmp_path, monkeypatch, capsys):
         ("bitz: 8", "Did you mean 'bits'"),
         ("bits: 8\nbits: 4", "line 2 repeats 'bits'"),
         ("bits: many", "expected int"),
+        ("version: '1'", "expected int"),
+        ("method:", "has no value"),
         ("models: [", "not valid YAML"),
         ("models: !!python/name:os.getcwd", "not valid YAML"),
         ("models: [{input: models/a.onnx}]", "'output'"),

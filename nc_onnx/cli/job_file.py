@@ -35,10 +35,11 @@ def read_job(path: Path) -> list[Task]:
     """The job's tasks, all checked. Relative paths start at the file's folder."""
     try:
         document = _parse(path)
-        if isinstance(document, dict) and document.get("version", 1) != FORMAT_VERSION:
+        version = document.get("version") if isinstance(document, dict) else None
+        if isinstance(version, int) and version != FORMAT_VERSION:
             raise ConfigError(
                 f"this release reads job files of version {FORMAT_VERSION}, not "
-                f"{document['version']!r}. Upgrade nc-onnx."
+                f"{version}. Upgrade nc-onnx."
             )
         top = _checked(document, _TOP, "the top level")
         tasks = []
@@ -100,6 +101,8 @@ def _checked(table: Any, schema: Mapping[str, Any], where: str) -> dict[str, Any
     for key, value in table.items():
         if key not in schema:
             raise ConfigError(f"{where} has the unknown key {key!r}. {suggest(str(key), schema)}")
+        if value is None and key not in ("models", "batch"):
+            raise ConfigError(f"{key} in {where} has no value. Give it one, or remove it.")
         try:
             if value is not None:
                 values[key] = coerce(value, schema[key])
