@@ -7,6 +7,8 @@ from .awq import AWQConfig
 from .bias_correction import BiasCorrectionConfig
 from .cle import CLEConfig
 from .gptq import GPTQConfig
+from .half_precision import HalfPrecisionConfig
+from .hqq import HQQConfig
 from .mixed_precision import MixedPrecisionConfig
 from .rotation import RotationConfig
 from .smooth_quant import SmoothQuantConfig
@@ -18,6 +20,8 @@ __all__ = [
     "BiasCorrectionConfig",
     "CLEConfig",
     "GPTQConfig",
+    "HQQConfig",
+    "HalfPrecisionConfig",
     "MixedPrecisionConfig",
     "RotationConfig",
     "SmoothQuantConfig",

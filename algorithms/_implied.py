@@ -16,6 +16,7 @@ _STORAGE_FIELDS = (
     "weight_format",
     "accuracy_level",
     "tied_bits",
+    "storage_type",
 )
 
 

@@ -26,7 +26,7 @@ from nc_onnx.plugin import (
 _BLOCK_BYTES = 96 << 20
 # Rows wait until there are this many, because BLAS is slow on few.
 _BUFFERED_ROWS = 2048
-_ROWS_PER_COLUMN = 12
+_ROWS_PER_COLUMN = 4
 _FEWEST_ROWS = 8192
 
 
@@ -98,13 +98,16 @@ def _reading(context: Context, layer: Layer, quantized: bool) -> Hashable:
     return layer.input, layer.shape[2:], tuple(geometry), mode
 
 
-def _by_memory(layers: list[Layer], block_bytes: int) -> Iterator[list[Layer]]:
+def blocks_by_memory(
+    layers: list[Layer], second_order: bool = True, block_bytes: int = _BLOCK_BYTES
+) -> Iterator[list[Layer]]:
+    """Runs of layers whose weights and Hessians fit in `block_bytes`, or that share one input."""
     block: list[Layer] = []
     size = 0
     for layer in layers:
         is_new_input = not block or block[-1].input is not layer.input
         hessian = layer.groups * layer.columns * (layer.columns + _BUFFERED_ROWS)
-        cost = 4 * (layer.size + hessian * is_new_input)
+        cost = 4 * (layer.size + hessian * (is_new_input and second_order))
         if block and is_new_input and size + cost > block_bytes:
             yield block
             block, size = [], 0
@@ -148,9 +151,9 @@ def layer_moments(
     blocks = list(
         _by_depth(context, layers)
         if quantized
-        else _by_memory(layers, 0 if one_at_a_time else _BLOCK_BYTES)
+        else blocks_by_memory(layers, second_order, 0 if one_at_a_time else _BLOCK_BYTES)
     )
-    sweeps = [context.sweep(algorithm), *([context.sweep(algorithm, quantized=True)] * quantized)]
+    sweeps = [context.sweep(algorithm, quantized=q) for q in (False, True)[: 1 + quantized]]
     sample_count = len(context.require_samples(algorithm))
     uses = Counter(() if quantized else ((layer.key, layer.groups) for layer in layers))
     shared = {key: Moments(second_order) for key, count in uses.items() if count > 1}

@@ -241,8 +241,8 @@ class Rescaler:
         self._editor.commit()
 
 
-#: Given layers that take the same factors, and whether a Mul would be added: the factors or None.
-ChooseFactors = Callable[[list[Layer], bool], Array | None]
+#: Given layers that take the same factors, and their region unless a Mul is added: the factors.
+ChooseFactors = Callable[[list[Layer], Region | None], Array | None]
 
 
 def rescale_inputs(
@@ -267,11 +267,11 @@ def rescale_inputs(
         for reader in region.readers:
             del waiting[reader.node]
         if (
-            factors := choose([by_node[reader.node] for reader in region.readers], False)
+            factors := choose([by_node[reader.node] for reader in region.readers], region)
         ) is not None:
             rescaler.fold(region, factors)
     for group in unfolded.values():
-        if (factors := choose(group, True)) is not None:
+        if (factors := choose(group, None)) is not None:
             rescaler.insert(group, factors)
     rescaler.finish()
 

@@ -3,24 +3,129 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
 
-from nc_onnx import BaseConfig, DynamicQuantConfig, StaticQuantConfig, register_config
-from nc_onnx.plugin import Context, LayerConfig, LayerKind, Stage, register_stage
+import onnx_ir as ir
+
+from nc_onnx import BaseConfig, DynamicQuantConfig, RTNConfig, StaticQuantConfig, register_config
+from nc_onnx.plugin import (
+    Context,
+    Layer,
+    LayerConfig,
+    LayerKind,
+    Role,
+    Stage,
+    is_op,
+    operator_of,
+    register_stage,
+)
+
+from .gptq import GPTQConfig
+from .mixed_precision import MixedPrecisionConfig
+from .smooth_quant import SmoothQuantConfig
+
+_Config = TypeVar("_Config", bound=LayerConfig)
+
+# Measured on samples that the weights were fitted to, so unseen ones come out a little lower.
+_OUTPUT_FLOOR_DB = 18.0
+_MOBILE_FLOOR_DB = 24.0
+_LAYER_FLOOR_DB = 25.0
+_SMALLEST_VOCABULARY = 1000
+# Integer convolutions pay off only if this share of them hands integers straight to the next.
+_CHAINED_SHARE = 0.75
 
 
 @register_config(algo_name="auto", priority=100)
 @dataclass(kw_only=True)
 class AutoConfig(LayerConfig):
-    """What `quantize` uses when it is given no config."""
+    """The default: a recipe chosen from the graph, the data and the target."""
+
+    holds_out_samples: ClassVar[bool] = True
+
+    def derive(self, cls: type[_Config], **fields: Any) -> _Config:
+        """A config of another class that selects the same nodes."""
+        own = self.to_dict()
+        derived = cls(**own.get("global", own), **fields)
+        for selector, local in self.local_config.items():
+            derived.set_local(selector, local if isinstance(local, str) else {})
+        return derived
+
+
+def _predicts_tokens(layers: list[Layer]) -> bool:
+    vocabularies = {layer.rows for layer in layers if layer.kind is LayerKind.TABLE}
+    widths = {layer.rows for layer in layers if layer.kind is LayerKind.LINEAR}
+    return max(vocabularies & widths, default=0) >= _SMALLEST_VOCABULARY
+
+
+def _convolutions_chain(model: ir.Model, convs: list[Layer]) -> bool:
+    """Whether only operators with integer kernels lie between most Convs and those before."""
+    after_conv: set[ir.Node] = set()
+    broken: set[ir.Node] = set()
+    # Depthwise kernels gain so little from integers that any gating around them undoes the gain.
+    gated = ("Mul",) if any(layer.is_depthwise for layer in convs) else ()
+    for node in model.graph.all_nodes():
+        operator = operator_of(node)
+        before = node.predecessors()
+        if is_op(node, "Conv") or not after_conv.isdisjoint(before):
+            after_conv.add(node)
+        if node in after_conv and not is_op(node, "Conv", "Shape"):
+            is_float = operator.role is Role.WEIGHTED or not operator.fuses(node)
+            data = [
+                v.producer() for v in node.inputs[: 1 if operator.role is Role.MOVER else None] if v
+            ]
+            if is_float or is_op(node, *gated) or not broken.isdisjoint(data):
+                broken.add(node)
+        elif is_op(node, "Shape"):
+            after_conv.discard(node)
+    chained = sum(layer.input.producer() not in broken for layer in convs)
+    return chained >= _CHAINED_SHARE * len(convs)
+
+
+def _fitted(config: AutoConfig, *quantizers: BaseConfig, op_types: tuple[str, ...]) -> BaseConfig:
+    smoothing = config.derive(SmoothQuantConfig, alpha="per_channel", op_types=op_types)
+    guard = MixedPrecisionConfig(
+        min_layer_sqnr_db=_LAYER_FLOOR_DB, min_output_sqnr_db=_OUTPUT_FLOOR_DB
+    )
+    return sum((*quantizers, config.derive(GPTQConfig), guard), smoothing)
+
+
+def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
+    layers = [layer for layer, _ in context.select(config)]
+    convs = [layer for layer in layers if layer.kind is LayerKind.CONV]
+    products = [
+        x for x in layers if x.kind is LayerKind.LINEAR or x.node.op_type in ("Attention", "LSTM")
+    ]
+    static = config.derive(StaticQuantConfig, calibrate_method="mse")
+    dynamic, everything = config.derive(DynamicQuantConfig), ("Conv", "MatMul", "Gemm")
+    if not context.target.dynamic:
+        recipe = static if context.samples is None else _fitted(config, static, op_types=everything)
+        return recipe, "The target needs scales fixed in advance."
+    if _predicts_tokens(layers) and context.target.contrib_ops:
+        reason = "A language model has outlier tokens, so every block of values gets its own scale."
+        return config.derive(RTNConfig, weight_bits=8), reason
+    if context.samples is None:
+        hint = " With data, convolutions get integer kernels." if len(convs) > len(products) else ""
+        return dynamic, f"Without data, scales are measured at run time.{hint}"
+
+    mostly_convs = bool(convs) and len(convs) >= len(products)
+    if (len(convs) > 1 or mostly_convs) and _convolutions_chain(context.model, convs):
+        if mostly_convs and len(products) <= 3:
+            return _fitted(
+                config, static, op_types=everything
+            ), "Its convolutions can pass integers on."
+        dynamic.set_local(op_type="Conv", config="fp32")
+        reason = "Its convolutions get fixed scales, and its matrix products run-time ones."
+        return _fitted(config, dynamic, static, op_types=everything), reason
+    if mostly_convs:
+        stored = config.derive(GPTQConfig, weight_bits=8, weight_group_size=-1)
+        reason = "Float operators divide its convolutions, so integer kernels would be slower."
+        return stored + MixedPrecisionConfig(min_output_sqnr_db=_MOBILE_FLOOR_DB), reason
+    reason = "Its matrix products keep most accuracy with scales measured at run time."
+    return _fitted(config, dynamic, op_types=("MatMul", "Gemm")), reason
 
 
 @register_stage("auto", Stage.RECIPE)
 def choose_recipe(context: Context, config: AutoConfig) -> BaseConfig:
-    layers = context.layers()
-    conv = sum(layer.size for layer in layers if layer.kind is LayerKind.CONV)
-    linear = sum(layer.size for layer in layers if layer.kind is LayerKind.LINEAR)
-    if not context.target.dynamic or (context.samples is not None and conv > linear):
-        context.notes.append("Most weights are in convolutions, which need fixed scales.")
-        return StaticQuantConfig.from_dict(config.to_dict())
-    context.notes.append("Matrix products keep most accuracy with scales measured at run time.")
-    return DynamicQuantConfig.from_dict(config.to_dict())
+    recipe, reason = _choose(context, config)
+    context.notes.append(reason)
+    return recipe

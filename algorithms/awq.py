@@ -26,7 +26,7 @@ from nc_onnx.utility import PRIORITY_AWQ
 from ._implied import check_storage_choices, plan_remaining_layers, storage_choices
 from ._moments import fittable
 from ._planning import weight_only_plan
-from ._rescaling import channel_need, is_private, rescale_inputs, tamed
+from ._rescaling import Region, channel_need, is_private, rescale_inputs, tamed
 
 _EXPONENTS = np.linspace(0, 1, 11)
 _SAMPLED_ROWS = 256
@@ -86,7 +86,7 @@ def search_scales(context: Context, config: AWQConfig) -> None:
     peers = [c for c in context.configs if isinstance(c, WeightOnlyConfig) and storage_choices(c)]
     planner = peers[0] if peers and not storage_choices(config) else None
 
-    def choose(layers: list[Layer], adds_mul: bool) -> Array | None:
+    def choose(layers: list[Layer], region: Region | None) -> Array | None:
         seen = [summaries[channel_need(layer)] for layer in layers]
         if not all(summary.usable for summary in seen):
             return None
@@ -100,7 +100,7 @@ def search_scales(context: Context, config: AWQConfig) -> None:
             for factors in candidates
         ]
         best = int(np.argmin(losses))
-        return candidates[best] if losses[best] < losses[0] * (0.95 if adds_mul else 1) else None
+        return candidates[best] if losses[best] < losses[0] * (1 if region else 0.95) else None
 
     rescale_inputs(context, list(chosen), choose, folding=True)
 

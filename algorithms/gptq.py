@@ -32,6 +32,8 @@ class GPTQConfig(WeightOnlyConfig):
     holds_out_samples: ClassVar[bool] = True
 
     percdamp: float = 0.01
+    #: More damping, times columns over rows seen: on few rows the correlations are mostly chance.
+    shrinkage: float = 0.5
     blocksize: int = 128
     actorder: bool = True
     mse: bool = True
@@ -49,6 +51,7 @@ class GPTQConfig(WeightOnlyConfig):
     def validate(self) -> None:
         super().validate()
         self.require(0 <= self.percdamp < np.inf, "percdamp", "zero or more")
+        self.require(0 <= self.shrinkage < np.inf, "shrinkage", "zero or more")
         self.require(self.blocksize > 0, "blocksize", "positive")
 
 
@@ -71,9 +74,10 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
         local, spec, hessian = chosen[layer], plan.weight_spec(layer), moments.hessian
         if hessian is None or spec is None:
             continue
-        if factored != (moments, local.percdamp, local.actorder):
-            factored = moments, local.percdamp, local.actorder
-            factor = factorize(hessian, local.percdamp, local.actorder)
+        damping = local.percdamp + local.shrinkage * min(layer.columns / moments.count, 1)
+        if factored != (moments, damping, local.actorder):
+            factored = moments, damping, local.actorder
+            factor = factorize(hessian, damping, local.actorder)
         matrix = layer.matrix()
         # With 7 bits and more, clipping gains nothing.
         clips = local.mse and not plan.has_weight(layer, spec) and spec.grid.dtype.bits < 8

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +12,7 @@ import numpy as np
 from nc_onnx import ConfigError, StaticQuantConfig, register_config
 from nc_onnx.errors import suggest
 from nc_onnx.plugin import (
+    ActivationNoise,
     Array,
     ChannelSummary,
     Context,
@@ -19,15 +21,23 @@ from nc_onnx.plugin import (
     LayerKind,
     Need,
     Stage,
+    WeightNoise,
+    balance,
     is_listed,
+    is_op,
+    name_of,
     register_stage,
+    sole_consumer,
+    total_noise,
 )
 from nc_onnx.utility import PRIORITY_SMOOTH_QUANT
 
 from ._planning import integer_weight
 from ._rescaling import (
+    Region,
     by_input_channel,
     channel_need,
+    find_region,
     input_channel_peaks,
     is_private,
     rescale_inputs,
@@ -43,11 +53,10 @@ _SEARCH: dict[str, Any] = {
 }
 _COMBINE = {"min": np.min, "max": np.max, "mean": np.mean}
 _OP_TYPES = ("Gemm", "Conv", "MatMul", "FusedConv")
-_SAMPLED_ROWS = 128
 # A Mul costs time in every run, so it must remove this share of a layer's noise.
 _WORTH_A_MUL = 0.2
 # The share of nearest rounding's noise that is left after rounding fitted to data.
-_NOISE_AFTER_FITTING = 0.35
+_NOISE_AFTER_FITTING = 0.5
 
 
 @register_config(algo_name="smooth_quant", priority=PRIORITY_SMOOTH_QUANT)
@@ -61,7 +70,8 @@ class SmoothQuantConfig(StaticQuantConfig):
         *("folding", "op_types", "calib_iter", "scales_per_op"),
     )
 
-    alpha: float | Literal["auto"] = 0.5
+    #: "auto" searches one exponent for each tensor; "per_channel" optimises every factor freely.
+    alpha: float | Literal["auto", "per_channel"] = 0.5
     folding: bool = True
     op_types: Sequence[str] = _OP_TYPES
     #: Neural Compressor's spelling of `calibration_sampling_size`.
@@ -76,7 +86,7 @@ class SmoothQuantConfig(StaticQuantConfig):
 
     def validate(self) -> None:
         super().validate()
-        self.require(self.alpha == "auto" or 0 <= self.alpha <= 1, "alpha", "in 0..1, or 'auto'")
+        self.require(isinstance(self.alpha, str) or 0 <= self.alpha <= 1, "alpha", "within 0..1")
         self.require(set(self.op_types) <= set(_OP_TYPES), "op_types", f"among {_OP_TYPES}")
         for key in (self.auto_alpha_args or {}).keys() - _SEARCH.keys():
             raise ConfigError(f"auto_alpha_args has no key {key!r}. {suggest(key, _SEARCH)}")
@@ -97,68 +107,84 @@ def _layers(context: Context, config: SmoothQuantConfig) -> dict[Layer, SmoothQu
     }
 
 
+def _unclamped_outputs(region: Region | None) -> list[Need]:
+    """The region's tensors that are rounded too: the Conv results that go into a sum."""
+    writers = region.writers if region else []
+    return [
+        Need(name_of(layer.output), "channels", 1)
+        for layer in writers
+        if layer.kind is LayerKind.CONV and not is_op(sole_consumer(layer.output), "Relu")
+    ]
+
+
 def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
-    return [channel_need(layer) for layer in _layers(context, config)]
+    layers = _layers(context, config)
+    needs = [channel_need(layer) for layer in layers]
+    covered: set[object] = set()
+    for layer in layers:
+        if layer.kind is LayerKind.CONV and layer.input not in covered and config.folding:
+            region = find_region(layer)
+            covered.update(region.tensors if region else ())
+            needs.extend(_unclamped_outputs(region))
+    return needs
 
 
-class _NoiseModel:
-    """Predicts a layer's relative output noise from its input's summary, for any factors."""
+def _noise_sources(
+    context: Context, layer: Layer, summary: ChannelSummary
+) -> tuple[ActivationNoise, WeightNoise]:
+    """Both relative to the layer's output."""
+    planners = [c for c in context.configs if isinstance(c, IntegerConfig)]
+    planner = next((c for c in planners if c.name != "smooth_quant"), planners[0])
+    spec, weight = integer_weight(layer, planner, context.target), by_input_channel(layer)
+    gains = np.einsum("goik,goik->gi", weight, weight).ravel().astype(np.float64)
+    variance = np.maximum(summary.mean_square - summary.mean**2, 0)
+    signal = float(gains @ variance) + 1e-30
+    energy = summary.mean_square
+    if any(config.name in ("gptq", "adaround") for config in context.configs):
+        energy = variance * _NOISE_AFTER_FITTING  # fitting cancels a constant input's share
+    peaks = functools.reduce(np.maximum, np.moveaxis(np.abs(weight), 3, 0))
+    if not spec.per_channel:
+        energy, peaks = energy * peaks.shape[1], peaks.max(axis=1, keepdims=True)
+    from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, spec.grid.span)
+    return ActivationNoise(summary, gains / signal), from_weights
 
-    def __init__(self, context: Context, layer: Layer, summary: ChannelSummary) -> None:
-        planners = [c for c in context.configs if isinstance(c, IntegerConfig)]
-        planner = next((c for c in planners if c.name != "smooth_quant"), planners[0])
-        self._spec = integer_weight(layer, planner, context.target)
-        fitted = any(config.name in ("gptq", "adaround") for config in context.configs)
-        self._kept_noise = _NOISE_AFTER_FITTING if fitted else 1.0
-        weight = by_input_channel(layer)
-        weight = weight[:, :: -(-weight.shape[1] // _SAMPLED_ROWS)]
-        self._peaks, self._positions = np.abs(weight).max(axis=3), weight.shape[3]
-        self._gains = np.square(weight).sum(axis=(1, 3)).ravel()
-        self._summary = summary
-        variance = np.maximum(summary.mean_square - summary.mean**2, 0)
-        self._signal = float(self._gains @ variance) + 1e-30
-        # Fitted rounding cancels whatever a constant input contributes.
-        self._energy = variance if fitted else summary.mean_square
 
-    def noise(self, factors: Array) -> float:
-        summary, groups = self._summary, len(self._peaks)
-        span = max((summary.high / factors).max(), 0) - min((summary.low / factors).min(), 0)
-        from_inputs = (span / 255) ** 2 * (self._gains @ factors**2)
-        peaks = (self._peaks * factors.astype(np.float32).reshape(groups, 1, -1)).max(axis=2)
-        if not self._spec.per_channel:
-            peaks = np.full_like(peaks, peaks.max())
-        steps = np.square(2.0 * peaks / self._spec.grid.span).sum(axis=1)
-        energy = (self._energy / factors**2).reshape(groups, -1).sum(axis=1) * self._positions
-        return float(from_inputs + self._kept_noise * (steps @ energy)) / self._signal
+def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[float], Array]:
+    """SmoothQuant's factors, as a function of alpha."""
+    inputs = np.max([s.peak / max(s.peak.max(), 1e-30) for s in seen], axis=0)
+    weights = np.max([p / max(p.max(), 1e-30) for p in map(input_channel_peaks, layers)], axis=0)
+    # A channel that was silent in calibration may speak later, so it is not amplified much.
+    inputs = np.maximum(inputs, np.median(inputs) / 4)
+    live = (inputs > 1e-12) & (weights > 1e-12)
+    inputs, weights = np.where(live, inputs, 1), np.where(live, weights, 1)
+    return lambda alpha: tamed(inputs**alpha / weights ** (1 - alpha), live)
 
 
 @register_stage("smooth_quant", Stage.REWRITE, needs=_needs)
 def smooth(context: Context, config: SmoothQuantConfig) -> None:
     chosen = _layers(context, config)
-    summaries = context.statistics(map(channel_need, chosen))
+    summaries = context.statistics(_needs(context, config))
 
-    def choose(layers: list[Layer], adds_mul: bool) -> Array | None:
+    def choose(layers: list[Layer], region: Region | None) -> Array | None:
         local, seen = chosen[layers[0]], [summaries[channel_need(layer)] for layer in layers]
+        adds_mul = region is None
         if not all(summary.usable for summary in seen):
             return None
         if adds_mul and config.folding and _would_split_integer_run(layers[0]):
             return None
-        inputs = np.max([s.peak / max(s.peak.max(), 1e-30) for s in seen], axis=0)
-        weights = np.max([p / max(p.max(), 1e-30) for p in map(input_channel_peaks, layers)], 0)
-        # A channel that was silent in calibration may speak later, so it is not amplified much.
-        inputs = np.maximum(inputs, np.median(inputs) / 4)
-
-        def factors(alpha: float) -> Array:
-            live = (inputs > 1e-12) & (weights > 1e-12)
-            return tamed(
-                np.where(live, inputs, 1) ** alpha / np.where(live, weights, 1) ** (1 - alpha), live
-            )
-
-        if local.alpha != "auto":
-            return factors(local.alpha)
-        models = [_NoiseModel(context, *pair) for pair in zip(layers, seen, strict=True)]
-        best = factors(_best_alpha(local, lambda alpha: [m.noise(factors(alpha)) for m in models]))
-        before, after = (sum(m.noise(f) for m in models) for f in (np.ones(len(best)), best))
+        if not isinstance(local.alpha, str):
+            return _power_law(layers, seen)(local.alpha)
+        by_layer = [_noise_sources(context, *pair) for pair in zip(layers, seen, strict=True)]
+        gains = np.mean([from_input.gains for from_input, _ in by_layer], axis=0)
+        others = (summaries[need] for need in _unclamped_outputs(region))
+        sources = [source for pair in by_layer for source in pair]
+        sources.extend(ActivationNoise(summary, gains) for summary in others if summary.usable)
+        if local.alpha == "auto":
+            law = _power_law(layers, seen)
+            best = law(_best_alpha(local, lambda a: [total_noise(s, law(a)) for s in by_layer]))
+        else:
+            best = balance(sources, len(gains))
+        before, after = (total_noise(sources, factors) for factors in (np.ones(len(best)), best))
         return best if after < before * (1 - _WORTH_A_MUL * adds_mul) else None
 
     rescale_inputs(context, list(chosen), choose, config.folding, config.scales_per_op)
@@ -169,7 +195,7 @@ def _would_split_integer_run(layer: Layer) -> bool:
     return layer.kind is LayerKind.CONV and producer is not None and is_listed(producer)
 
 
-def _best_alpha(config: SmoothQuantConfig, noises: Any) -> float:
+def _best_alpha(config: SmoothQuantConfig, noises: Callable[[float], list[float]]) -> float:
     low, high, step, method = {**_SEARCH, **(config.auto_alpha_args or {})}.values()
     alphas = np.arange(low, high + step / 2, step).clip(max=high)
     table = np.array([noises(alpha) for alpha in alphas])

@@ -15,6 +15,7 @@ from nc_onnx.graph.values import (
     sole_consumer,
     subgraphs_of,
 )
+from nc_onnx.numerics.balancing import ActivationNoise, WeightNoise, balance, total_noise
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.solvers import adaround, factorize, gptq, hadamard_rotation
@@ -30,12 +31,14 @@ from nc_onnx.ops.roles import (
 from nc_onnx.ops.table import Operator, Role, is_listed, operator_of
 from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.context import Claim, Context
+from nc_onnx.pipeline.meter import OutputMeter
 from nc_onnx.pipeline.stages import Stage, register_stage
 from nc_onnx.progress import track
 from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
 __all__ = [
+    "ActivationNoise",
     "ActivationSpec",
     "Array",
     "Calibrator",
@@ -53,6 +56,7 @@ __all__ = [
     "Need",
     "NodePlan",
     "Operator",
+    "OutputMeter",
     "Plan",
     "QuantizedWeight",
     "Range",
@@ -61,11 +65,13 @@ __all__ = [
     "Sweep",
     "Target",
     "TensorScale",
+    "WeightNoise",
     "WeightOnlyConfig",
     "WeightSpec",
     "activation_specs",
     "adaround",
     "array_of",
+    "balance",
     "before_last_layer",
     "clamp_bounds",
     "factorize",
@@ -87,5 +93,6 @@ __all__ = [
     "shape_arithmetic",
     "sole_consumer",
     "subgraphs_of",
+    "total_noise",
     "track",
 ]

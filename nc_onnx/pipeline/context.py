@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -25,10 +25,9 @@ from nc_onnx.ops.targets import Target
 from nc_onnx.quantizer.placement import place_activations
 from nc_onnx.quantizer.plan import NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
-from nc_onnx.report.closeness import Closeness
+from nc_onnx.quantizer.ties import keep_tied
 from nc_onnx.runtime.data import Samples
-from nc_onnx.runtime.session import RuntimeOptions, Session
-from nc_onnx.runtime.spool import Spool
+from nc_onnx.runtime.session import RuntimeOptions
 
 _Config = TypeVar("_Config", bound=BaseConfig)
 
@@ -63,6 +62,7 @@ class Context:
         #: Sentences for the report: what was chosen and why, and what the user must know.
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self._unsettled: Plan | None = None
         self._claims: dict[str, tuple[Claim, str]] = {}
 
     def scratch(self) -> Context:
@@ -131,30 +131,19 @@ class Context:
         step = -(-len(samples) // count)
         return samples.subset(range(0, len(samples), step))
 
-    def output_meter(self, samples: Samples) -> Callable[[], float]:
-        """A function that gives the worst output's SQNR in dB, with the plan as it then stands."""
-        reference, session = (
-            Spool(in_memory=self.runtime.in_memory),
-            Session(self.model, self.runtime),
-        )
-        for sample in samples:
-            reference.append(dict(zip(session.output_names, session.run(sample), strict=True)))
+    def settle(self, changes: Mapping[str, NodePlan] | None = None) -> None:
+        """Fix which activations are integers, and their scales. The ADJUST stage ends with this.
 
-        def measure() -> float:
-            model, plan = self.model.clone(), copy.copy(self.plan)
-            model.meta.update(self.model.meta)
-            plan.nodes, plan.activations = dict(plan.nodes), dict(plan.activations)
-            place_activations(self.model, plan, self.calibrator)
-            apply_plan(model, plan)
-            quantized = Session(model, self.runtime)
-            outputs = {name: Closeness() for name in quantized.output_names}
-            for sample, wanted in zip(samples, reference, strict=True):
-                for name, got in zip(quantized.output_names, quantized.run(sample), strict=True):
-                    if isinstance(got, np.ndarray) and got.shape == wanted[name].shape:
-                        outputs[name].update(wanted[name], got)
-            return min(output.sqnr_db for output in outputs.values())
-
-        return measure
+        A later step may settle again with `changes`, which replace those of earlier calls.
+        """
+        if self._unsettled is None:
+            self._unsettled = copy.copy(self.plan)
+        first, plan = self._unsettled, self.plan
+        plan.nodes, plan.activations = {**first.nodes, **(changes or {})}, dict(first.activations)
+        # Corrections were fitted to the noise of the plan as it was.
+        plan.bias_shifts = {} if changes else first.bias_shifts
+        place_activations(self.model, plan, self.calibrator)
+        keep_tied(self.model, plan)
 
     def sweep(
         self, algorithm: str, *, quantized: bool = False, samples: Samples | None = None

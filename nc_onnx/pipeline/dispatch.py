@@ -9,15 +9,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from nc_onnx.config import BaseConfig, ComposableConfig, WeightFormat
+from nc_onnx.config import BaseConfig, ComposableConfig
 from nc_onnx.errors import NothingToQuantizeError
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.normalize import normalize
-from nc_onnx.ops.layers import LayerKind
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.plain import run_function
 from nc_onnx.pipeline.stages import Stage, StagedAlgorithm
-from nc_onnx.quantizer.placement import place_activations
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.registry import algos_mapping
@@ -93,8 +91,7 @@ def _run_stages(context: Context, jobs: list[tuple[StagedAlgorithm, BaseConfig]]
         if stage is Stage.PLAN and any(stage in algorithm.steps for algorithm, _ in jobs):
             _require_work(context)
         if stage is Stage.ADJUST:
-            place_activations(context.model, context.plan, context.calibrator)
-            _keep_tied(context)
+            context.settle()
 
 
 def _require_work(context: Context) -> None:
@@ -112,24 +109,6 @@ def _require_work(context: Context) -> None:
         f"({'; '.join(sorted(reasons)) or 'the config selects none'}). Widen the selection, or "
         "use another algorithm."
     )
-
-
-def _keep_tied(context: Context) -> None:
-    """An embedding table follows the layer that shares its weight, so that one copy is stored."""
-    layers, nodes = context.layers(), context.plan.nodes
-    heads = {
-        layer.key: layer for layer in layers if layer.is_tied and layer.kind is LayerKind.LINEAR
-    }
-    for layer in layers:
-        if layer.kind is LayerKind.TABLE and layer.key in heads and context.plan.weight_spec(layer):
-            head = nodes.get(heads[layer.key].name)
-            if head is None or head.weight is None or head.pair_on_weight:
-                nodes[layer.name] = NodePlan(Mode.FLOAT, reason="tied to a weight stored in float")
-                continue
-            storage = (
-                head.storage if head.mode is Mode.WEIGHT_ONLY else WeightFormat.DequantizeLinear
-            )
-            nodes[layer.name] = replace(nodes[layer.name], weight=head.weight, storage=storage)
 
 
 def _describe(layer: LayerReport, plan: Plan) -> LayerReport:

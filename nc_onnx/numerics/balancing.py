@@ -1,0 +1,105 @@
+"""Predict the noise that rounding adds to a layer's output, and find the factors that minimise it.
+
+Dividing input channel c by s[c], and multiplying its weights by s[c], leaves the float result
+alone. The noise is then a convex function of log s, once each maximum is taken as a p-norm.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nc_onnx.numerics.grid import Array
+from nc_onnx.numerics.summaries import ChannelSummary
+
+_NORM = 12
+_LOG_LIMIT = 3.0  # keeps s ** _NORM within float32
+_ITERATIONS = 60
+_ACTIVATION_STEPS = 255
+
+#: A value, and its gradient with respect to log s.
+Term = tuple[float, Array]
+
+
+def _soft_peak(values: Array) -> Term:
+    """The p-norm of values that are inversely proportional to s."""
+    peak = values.max()
+    if peak <= 0:
+        return 0.0, np.zeros_like(values)
+    powers = (values / peak) ** _NORM
+    norm = peak * powers.sum() ** (1 / _NORM)
+    return float(norm), -norm * powers / powers.sum()
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationNoise:
+    """From rounding one tensor, whose channels reach the output with squared gains `gains`."""
+
+    summary: ChannelSummary
+    gains: Array
+
+    def __call__(self, factors: Array) -> Term:
+        summary = self.summary
+        # A channel that was quiet in calibration may be loud later.
+        floor = np.median(summary.peak) / 2
+        sides = (side for side in (summary.high, -summary.low) if side.max() > 0)
+        peaks = [_soft_peak(np.maximum(side, min(floor, side.max())) / factors) for side in sides]
+        step = sum(value for value, _ in peaks) / _ACTIVATION_STEPS
+        slope = sum(gradient for _, gradient in peaks) / _ACTIVATION_STEPS
+        gains = self.gains * factors**2
+        return step**2 * gains.sum(), 2 * step * (slope * gains.sum() + step * gains)
+
+
+class WeightNoise:
+    """From rounding a weight with magnitudes `peaks`, as [groups, rows, channels], per row.
+
+    `energy` is each channel's mean square, times all that the caller wants the noise scaled by.
+    """
+
+    def __init__(self, peaks: Array, energy: Array, steps: int) -> None:
+        largest = np.maximum(peaks.max(axis=2), 1e-30)
+        self._row_steps = np.square(2.0 * largest / steps, dtype=np.float64)
+        # The floor keeps denormals, which are slow, out of the powers.
+        cubes = np.maximum(peaks / largest[..., None], np.float32(2e-3))
+        cubes *= cubes * cubes
+        self._powers = np.ascontiguousarray(np.square(np.square(cubes)))
+        self._energy = energy.reshape(len(peaks), -1)
+
+    def __call__(self, factors: Array) -> Term:
+        factors = factors.reshape(self._energy.shape)
+        lifted = (factors**_NORM).astype(np.float32)
+        sums = (self._powers @ lifted[..., None])[..., 0].astype(np.float64)
+        steps = self._row_steps * sums ** (2 / _NORM)
+        shares = steps / sums
+        unit = shares.max(axis=1, keepdims=True)
+        pulled = ((shares / unit).astype(np.float32)[:, None] @ self._powers)[:, 0] * unit * lifted
+        energy = self._energy / factors**2
+        total_steps, total_energy = steps.sum(1, keepdims=True), energy.sum(1, keepdims=True)
+        gradient = 2 * (pulled * total_energy - energy * total_steps)
+        return float((total_steps * total_energy).sum()), gradient.ravel()
+
+
+Noise = ActivationNoise | WeightNoise
+
+
+def total_noise(sources: Sequence[Noise], factors: Array) -> float:
+    return sum(source(factors)[0] for source in sources)
+
+
+def balance(sources: Sequence[Noise], channels: int) -> Array:
+    """The factors with the least total noise."""
+    # Resilient propagation: each coordinate's step grows while its slope keeps its sign.
+    logs, steps, previous = np.zeros(channels), np.full(channels, 0.1), np.zeros(channels)
+    best, least = logs, np.inf
+    for _ in range(_ITERATIONS):
+        terms = [source(np.exp(logs)) for source in sources]
+        if (noise := sum(value for value, _ in terms)) < least:
+            best, least = logs, noise
+        direction = np.sign(sum(gradient for _, gradient in terms))
+        agreement = direction * previous
+        steps = np.minimum(steps * np.select([agreement > 0, agreement < 0], [1.2, 0.5], 1), 0.3)
+        previous = np.where(agreement < 0, 0, direction)
+        logs = np.clip(logs - steps * previous, -_LOG_LIMIT, _LOG_LIMIT)
+    return np.exp(best)
