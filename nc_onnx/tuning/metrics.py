@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from nc_onnx.errors import DataError
 from nc_onnx.graph.loading import load_model
-from nc_onnx.report.closeness import Closeness
+from nc_onnx.report.closeness import EXACT_DB
+from nc_onnx.report.model import OutputReport
+from nc_onnx.report.outputs import OutputComparison
 from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.session import RuntimeOptions, Session
 from nc_onnx.runtime.spool import Spool
@@ -24,8 +26,8 @@ class OutputDistance:
 
     def __init__(self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions) -> None:
         session = Session(reference, runtime)
-        self._samples, self._runtime = samples, runtime
-        self._names = list(dict.fromkeys(session.output_names))
+        self._reference, self._samples, self._runtime = reference, samples, runtime
+        self._names = OutputComparison(reference).names
         self._expected = Spool(in_memory=runtime.in_memory)
         for sample in samples:
             outputs = map(_comparable, session.run(sample, self._names))
@@ -34,11 +36,11 @@ class OutputDistance:
     def __call__(self, model: ir.Model) -> list[float]:
         """For each output: noise power over signal power, or the share of unequal elements."""
         session = Session(model, self._runtime)
-        closeness = {name: Closeness() for name in self._names}
+        comparison = OutputComparison(self._reference)
         for sample, expected in zip(self._samples, self._expected, strict=True):
-            for name, found in zip(self._names, session.run(sample, self._names), strict=True):
-                closeness[name].update(expected[name], _comparable(found))
-        return [_error(measure) for measure in closeness.values()]
+            found = [_comparable(output) for output in session.run(sample, self._names)]
+            comparison.update(sample, [expected[name] for name in self._names], found)
+        return [_error(output) for output in comparison.reports()]
 
 
 def _comparable(output: Any) -> Any:
@@ -47,10 +49,14 @@ def _comparable(output: Any) -> Any:
     return [_comparable(item) for item in output] if isinstance(output, list) else output
 
 
-def _error(measure: Closeness) -> float:
-    if measure.floats:
-        return min(measure.noise / (measure.signal or measure.floats), _WORST)
-    return 1 - measure.equal / measure.discrete if measure.discrete else 0.0
+def _error(output: OutputReport) -> float:
+    wanted, found = output.float_length or 0, output.quantized_length or 0
+    if output.sqnr_db is not None:
+        error = 0.0 if output.sqnr_db >= EXACT_DB else 10 ** (-output.sqnr_db / 10)
+    else:
+        error = float(wanted > 0) if output.agreement is None else 1 - output.agreement
+    # A detector's outputs are also wrong by the items that they lose or gain.
+    return min(max(error, abs(found - wanted) / max(wanted, 1)), _WORST)
 
 
 class ClosenessMetric:
