@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install test lint demo benchmark
+.PHONY: install test lint demo benchmark data-folder
 
 # One stamp per extra, so that a target installs only what it needs, and only once.
 $(VENV)/installed-%: setup.py
@@ -25,3 +25,18 @@ lint: install
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py build/demo
+
+# The models are exported once, with torch in an environment of its own.
+ZOO ?= build/zoo
+
+$(ZOO)/smollm2.onnx:
+	$(PYTHON) -m venv build/export-venv
+	build/export-venv/bin/pip install --quiet torch==2.13.0
+	build/export-venv/bin/pip install --quiet transformers onnx onnxscript safetensors
+	build/export-venv/bin/python benchmarks/export.py "$(ZOO)"
+
+benchmark: data-folder $(VENV)/installed-benchmark $(ZOO)/smollm2.onnx
+	$(BIN)/python benchmarks/run.py "$(DATA)" "$(ZOO)" $(ARGS)
+
+data-folder:
+	@test -d "$(DATA)" || { echo "Usage: make benchmark DATA=folder (see docs/benchmarks.md)"; exit 2; }

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from nc_onnx import BaseConfig, register_config
-from nc_onnx.plugin import Array, Context, LayerKind, Stage, register_stage
+from nc_onnx.plugin import Array, Context, Layer, LayerKind, Stage, register_stage
 
 from ._implied import plan_static_if_alone
 from ._moments import layer_moments
@@ -25,6 +25,13 @@ class BiasCorrectionConfig(BaseConfig):
 register_stage("bias_correction", Stage.PLAN)(plan_static_if_alone)
 
 
+def _takes_shift(layer: Layer) -> bool:
+    """A computed or broadcasting bias has no per-channel constant to shift."""
+    has_bias_input = any(value is not None for value in layer.node.inputs[2:])
+    is_product = layer.kind in (LayerKind.CONV, LayerKind.LINEAR)
+    return is_product and (layer.bias is not None or not has_bias_input)
+
+
 def _outputs(matrix: Array, inputs: Array) -> Array:
     grouped = matrix.reshape(len(inputs), -1, matrix.shape[1])
     result: Array = (grouped @ inputs[:, :, None].astype(np.float32)).ravel()
@@ -37,7 +44,7 @@ def correct_biases(context: Context, config: BiasCorrectionConfig) -> None:
     layers = [
         layer
         for layer, _ in context.select(config)
-        if layer.kind in (LayerKind.CONV, LayerKind.LINEAR) and context.plan.weight_spec(layer)
+        if _takes_shift(layer) and context.plan.weight_spec(layer)
     ]
     for layer, sums in layer_moments(
         context, "bias_correction", layers, quantized=True, second_order=False

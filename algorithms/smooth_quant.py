@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from nc_onnx import ConfigError, StaticQuantConfig, register_config
+from nc_onnx import ConfigError, DynamicQuantConfig, StaticQuantConfig, register_config
 from nc_onnx.errors import suggest
 from nc_onnx.plugin import (
     ActivationNoise,
@@ -55,6 +55,8 @@ _COMBINE = {"min": np.min, "max": np.max, "mean": np.mean}
 _OP_TYPES = ("Gemm", "Conv", "MatMul", "FusedConv")
 # A Mul costs time in every run, so it must remove this share of a layer's noise.
 _WORTH_A_MUL = 0.2
+# Smaller predicted gains are within the error of the prediction.
+_WORTH_FOLDING = 0.1
 # The share of nearest rounding's noise that is left after rounding fitted to data.
 _NOISE_AFTER_FITTING = 0.5
 
@@ -146,7 +148,8 @@ def _noise_sources(
     if not spec.per_channel:
         energy, peaks = energy * peaks.shape[1], peaks.max(axis=1, keepdims=True)
     from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, spec.grid.span)
-    return ActivationNoise(summary, gains / signal), from_weights
+    is_dynamic = isinstance(planner, DynamicQuantConfig) and layer.kind is not LayerKind.CONV
+    return ActivationNoise(summary, gains / signal, fixed=not is_dynamic), from_weights
 
 
 def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[float], Array]:
@@ -178,14 +181,18 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
         gains = np.mean([from_input.gains for from_input, _ in by_layer], axis=0)
         others = (summaries[need] for need in _unclamped_outputs(region))
         sources = [source for pair in by_layer for source in pair]
-        sources.extend(ActivationNoise(summary, gains) for summary in others if summary.usable)
+        sources.extend(
+            ActivationNoise(summary, gains, True) for summary in others if summary.usable
+        )
         if local.alpha == "auto":
             law = _power_law(layers, seen)
             best = law(_best_alpha(local, lambda a: [total_noise(s, law(a)) for s in by_layer]))
         else:
             best = balance(sources, len(gains))
         before, after = (total_noise(sources, factors) for factors in (np.ones(len(best)), best))
-        return best if after < before * (1 - _WORTH_A_MUL * adds_mul) else None
+        return (
+            best if after < before * (1 - (_WORTH_A_MUL if adds_mul else _WORTH_FOLDING)) else None
+        )
 
     rescale_inputs(context, list(chosen), choose, config.folding, config.scales_per_op)
 

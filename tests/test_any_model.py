@@ -68,7 +68,17 @@ def test_odd_models_stay_close_to_float(case):
         check(model, samples, config)
 
 
-@pytest.mark.parametrize("case", [*awkward.CASES, "bias_added_in_branch", "tied_inside_branches"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *awkward.CASES,
+        "bias_added_in_branch",
+        "tied_inside_branches",
+        "gemm_column_bias",
+        "gemm_computed_bias",
+        "conv_computed_bias",
+    ],
+)
 def test_every_algorithm_handles_the_traps(case):
     model, samples = CASES[case]()
     for config in ALGORITHMS.values():

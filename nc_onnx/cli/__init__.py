@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Sequence
 
 import nc_onnx
-from nc_onnx.cli import algorithms, compare, info, quantize
+from nc_onnx.cli import algorithms, batch, compare, info, job, quantize, tune
 from nc_onnx.cli.output import complain
 from nc_onnx.errors import NcOnnxError, NcOnnxWarning
 from nc_onnx.progress import show_progress
 
 __all__ = ["main"]
 
-_COMMANDS = (quantize, compare, info, algorithms)
+_COMMANDS = (quantize, tune, compare, batch, job, info, algorithms)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -7,7 +7,6 @@ alone. The noise is then a convex function of log s, once each maximum is taken 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +17,7 @@ _NORM = 12
 _LOG_LIMIT = 3.0  # keeps s ** _NORM within float32
 _ITERATIONS = 60
 _ACTIVATION_STEPS = 255
+_CREST_THAT_DOUBLES = 8
 
 #: A value, and its gradient with respect to log s.
 Term = tuple[float, Array]
@@ -33,19 +33,27 @@ def _soft_peak(values: Array) -> Term:
     return float(norm), -norm * powers / powers.sum()
 
 
-@dataclass(frozen=True, eq=False)
 class ActivationNoise:
-    """From rounding one tensor, whose channels reach the output with squared gains `gains`."""
+    """From rounding one tensor, whose channels reach the output with squared gains `gains`.
 
-    summary: ChannelSummary
-    gains: Array
+    A `fixed` range clips whatever later exceeds it, so channels are then given headroom: the more,
+    the further their peak stands out from their usual size, since such a peak is mostly chance.
+    """
 
-    def __call__(self, factors: Array) -> Term:
-        summary = self.summary
+    def __init__(self, summary: ChannelSummary, gains: Array, fixed: bool) -> None:
+        self.gains = gains
+        crest = summary.peak / (np.sqrt(summary.mean_square) + 1e-30)
+        headroom = 1 + crest / _CREST_THAT_DOUBLES if fixed else 1
         # A channel that was quiet in calibration may be loud later.
         floor = np.median(summary.peak) / 2
-        sides = (side for side in (summary.high, -summary.low) if side.max() > 0)
-        peaks = [_soft_peak(np.maximum(side, min(floor, side.max())) / factors) for side in sides]
+        self._sides = [
+            np.minimum(np.maximum(side, floor) * headroom, side.max())
+            for side in (summary.high, -summary.low)
+            if side.max() > 0
+        ]
+
+    def __call__(self, factors: Array) -> Term:
+        peaks = [_soft_peak(side / factors) for side in self._sides]
         step = sum(value for value, _ in peaks) / _ACTIVATION_STEPS
         slope = sum(gradient for _, gradient in peaks) / _ACTIVATION_STEPS
         gains = self.gains * factors**2

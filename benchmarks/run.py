@@ -1,0 +1,88 @@
+"""Quantize the reference models with nc_onnx and its peers, and print the figures side by side."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import scoring
+
+HERE = Path(__file__).parent
+METHODS = ["nc-minmax", "nc-percentile", "nc-entropy", "nc-mse"]
+RECIPES = {
+    "resnet18": ["nc-default", "nc-minmax", "ort-minmax", "nncf"],
+    "resnet50": ["float-pass", "nc-default", *METHODS, "ort-minmax", "ort-percentile", "nncf"],
+    "vit": ["nc-default", "ort-dynamic", "nncf-transformer"],
+    "minilm": ["nc-default", "ort-dynamic", "nncf-transformer"],
+    "distilbert": ["nc-default", "ort-dynamic", "nncf-transformer"],
+    "smollm2": ["float-pass", "nc-default", "nc-rtn4", "nc-gptq4", "ort-dynamic", "ort-int4"],
+}
+SCALING = {"samples": (100, 1000), "nodes": (2000, 20000)}
+
+
+def in_fresh_process(script: str, *arguments: object) -> dict[str, Any] | None:
+    command = [sys.executable, str(HERE / script), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        print(f"{command[2:]} failed: {done.stderr[-500:]}", file=sys.stderr)
+        return None
+    costs: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+    return costs
+
+
+def benchmark(args: argparse.Namespace, name: str) -> None:
+    reference, folder = args.zoo / f"{name}.onnx", args.zoo / "quantized"
+    folder.mkdir(exist_ok=True)
+    costs, paths = {}, {}
+    for recipe in RECIPES[name]:
+        path = folder / f"{name}.{recipe}.onnx"
+        if not args.recipes or recipe in args.recipes:
+            costs[recipe] = in_fresh_process("tools.py", args.data, args.zoo, name, recipe, path)
+            if costs[recipe] and recipe != "float-pass":
+                paths[recipe] = path
+    feed = next(scoring.batches(args.data, name, "eval"))[0]
+    feeds = [feed, {key: value[:, :1] for key, value in feed.items()}][: 1 + (name == "smollm2")]
+    timings = [scoring.speedups(reference, list(paths.values()), each) for each in feeds]
+    speeds = dict(zip(paths, zip(*timings, strict=True), strict=True))
+    for recipe, cost in costs.items():
+        cells = ["", "", ""]
+        if recipe in paths:
+            scored = not args.score or recipe in args.score
+            cells = [
+                f"{scoring.error(args.data, args.zoo, name, paths[recipe]):.4g}" if scored else "",
+                f"{scoring.size(reference) / scoring.size(paths[recipe]):.2f}",
+                " / ".join(f"{speed:.2f}" for speed in speeds[recipe]),
+            ]
+        cells += [f"{cost['seconds']:.1f}", str(cost["peak_mb"])] if cost else ["failed", ""]
+        print(f"| {name} | {recipe} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with imagenet, sst2 and wikitext2")
+    parser.add_argument("zoo", type=Path, help="the folder that export.py wrote the models to")
+    parser.add_argument("--models", nargs="+", choices=[*RECIPES, *SCALING], help="default: all")
+    parser.add_argument("--recipes", nargs="+", help="default: all")
+    parser.add_argument("--score", nargs="+", help="measure the error of these recipes only")
+    args = parser.parse_args()
+    for part in ("imagenet", "sst2", "wikitext2"):
+        if not (args.data / part).is_dir():
+            parser.error(f"{args.data / part} is missing; docs/benchmarks.md describes the layout")
+    print("| Model | Recipe | Error | Shrink | Speed | Seconds | Peak MB |\n" + "|---" * 7 + "|")
+    for name in args.models or [*RECIPES, *SCALING]:
+        for size in SCALING.get(name, ()):
+            if cost := in_fresh_process("scaling.py", name, size):
+                print(
+                    f"| {size} {name} | | | | | {cost['seconds']:.1f} | {cost['peak_mb']} |",
+                    flush=True,
+                )
+        if name in RECIPES:
+            benchmark(args, name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Quantize a generated model with the default recipe or minmax: python scaling.py CASE SIZE"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from tools import cost
+
+import nc_onnx
+
+
+def chain(op_type: str, layers: int, weight: tuple[int, ...], shape: list[int]) -> onnx.ModelProto:
+    """`layers` times a weighted node and a Relu."""
+    random, nodes, weights = np.random.default_rng(0), [], []
+    for index in range(layers):
+        if op_type == "Conv":
+            values, options = (
+                random.normal(0, (2 / np.prod(weight[1:])) ** 0.5, weight),
+                {"pads": [1] * 4},
+            )
+        else:  # near the identity, so that values survive ten thousand layers
+            values, options = np.eye(weight[0]) + random.normal(0, 1e-3, weight), {}
+        weights.append(numpy_helper.from_array(values.astype(np.float32), f"w{index}"))
+        nodes.append(
+            helper.make_node(op_type, [f"x{index}", f"w{index}"], [f"y{index}"], **options)
+        )
+        nodes.append(helper.make_node("Relu", [f"y{index}"], [f"x{index + 1}"]))
+    ends = [
+        helper.make_tensor_value_info(f"x{i}", onnx.TensorProto.FLOAT, shape) for i in (0, layers)
+    ]
+    graph = helper.make_graph(nodes, "chain", ends[:1], ends[1:], weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def samples(count: int, shape: list[int]) -> Iterator[np.ndarray]:
+    random = np.random.default_rng(1)
+    return (random.random(shape, np.float32) for _ in range(count))
+
+
+if __name__ == "__main__":
+    case, size = sys.argv[1], int(sys.argv[2])
+    if case == "nodes":
+        model, data = chain("MatMul", size // 2, (16, 16), [4, 16]), samples(8, [4, 16])
+        print(cost(lambda: nc_onnx.quantize(model, None, "static_quant", data=data, verify=False)))
+    else:
+        shape = [1, 64, 48, 48]
+        model, data = chain("Conv", 4, (64, 64, 3, 3), shape), samples(size, shape)
+        print(cost(lambda: nc_onnx.quantize(model, data=data)))

@@ -1,0 +1,231 @@
+"""Each algorithm beats its plain baseline, and each float rewrite keeps the float function."""
+
+import functools
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+import nc_onnx
+from nc_onnx import ConfigError, DataError, DynamicQuantConfig, RTNConfig, StaticQuantConfig
+from nc_onnx.calibration.calibrator import Calibrator
+from nc_onnx.plugin import Stage, register_stage
+from nc_onnx_algorithms import (
+    AdaRoundConfig,
+    AWQConfig,
+    BiasCorrectionConfig,
+    CLEConfig,
+    GPTQConfig,
+    MixedPrecisionConfig,
+    RotationConfig,
+    SmoothQuantConfig,
+)
+from tests.models import networks
+from tests.models.builder import GraphBuilder, op_types, sqnr
+
+PER_TENSOR = StaticQuantConfig(per_channel=False)
+
+
+def uneven_convs():
+    """Depthwise channels of very different size, and a bias that its Relu never cuts."""
+    g = GraphBuilder()
+    spread = np.geomspace(0.02, 5, 8)
+    first = ["x", g.const("w0", g.kernel(8, 4, 1)), g.const("b0", [20.0] + [0.1] * 7)]
+    hidden = g.op("Relu", [g.op("Conv", first, "a")], "ra")
+    depthwise = g.kernel(8, 1) * spread[:, None, None, None]
+    depthwise[0] -= depthwise[0].mean()
+    second = [hidden, g.const("w1", depthwise), g.const("b1", 0.1 * spread)]
+    hidden = g.op("Relu", [g.op("Conv", second, "b", group=8)], "rb")
+    g.op("Conv", [hidden, g.const("w2", g.kernel(4, 8, 1) / spread[:, None, None])], "y")
+    return g.case((1, 4, 10, 10), {"y": (1, 4, 8, 8)})
+
+
+def pre_norm():
+    """A LayerNorm stream from input to output, whose channel 3 is huge."""
+    g, stream = GraphBuilder(), "x"
+    for block in "abc":
+        affine = [
+            g.const(f"{block}_gain", g.rng.uniform(0.5, 2, 64)),
+            g.const(f"{block}_shift", g.normal(64, std=0.1)),
+        ]
+        normed = g.op("LayerNormalization", [stream, *affine], f"{block}_normed")
+        hidden = g.op("Tanh", [g.linear(normed, f"{block}_up", 64, 64)], f"{block}_hidden")
+        stream = g.op("Add", [stream, g.linear(hidden, f"{block}_down", 64, 64)], f"{block}_sum")
+    affine = [g.const("gain", np.where(np.arange(64) == 3, 0.01, 1.0))]
+    g.linear(g.op("LayerNormalization", [stream, *affine], "normed"), "y", 64, 16)
+    model, samples = g.case((16, 64), {"y": (16, 16)})
+    for sample in samples:
+        sample["x"][:, 3] = 60
+    return model, samples
+
+
+@functools.cache
+def case(name):
+    return (globals().get(name) or getattr(networks, name))()
+
+
+def quantized(name, config, **options):
+    model, samples = case(name)
+    return nc_onnx.quantize(model, None, config, data=samples, verify=False, **options)
+
+
+def score(name, config):
+    model, samples = case(name)
+    return min(sqnr(model, quantized(name, config).model, samples))
+
+
+@pytest.mark.parametrize(
+    ("name", "baseline", "better", "gain_db"),
+    [
+        ("resnet", RTNConfig(), GPTQConfig(), 6),
+        ("mobilenet", RTNConfig(), GPTQConfig(), 3),
+        ("decoder", RTNConfig(), GPTQConfig(), 1.5),
+        ("mlp", RTNConfig(), GPTQConfig(), 1),
+        ("resnet", StaticQuantConfig(), StaticQuantConfig() + GPTQConfig(), 4),
+        ("pre_norm", RTNConfig(), AWQConfig(enable_mse_search=False), 2),
+        ("decoder", RTNConfig(), AWQConfig(enable_auto_scale=False), 0.2),
+        ("resnet", RTNConfig(), RTNConfig() + AdaRoundConfig(iterations=100), 5),
+        ("resnet", StaticQuantConfig(), BiasCorrectionConfig(), 4),
+        ("uneven_convs", PER_TENSOR, CLEConfig() + PER_TENSOR, 8),
+        ("uneven_convs", CLEConfig(absorb_bias=False) + PER_TENSOR, CLEConfig() + PER_TENSOR, 1),
+        ("encoder", StaticQuantConfig(), SmoothQuantConfig(), 3),
+        ("encoder", SmoothQuantConfig(alpha=0.1), SmoothQuantConfig(alpha="auto"), 1),
+        ("uneven_convs", StaticQuantConfig(), SmoothQuantConfig(alpha="per_channel"), 8),
+        ("pre_norm", DynamicQuantConfig(), RotationConfig() + DynamicQuantConfig(), 1),
+        (
+            "encoder",
+            DynamicQuantConfig(),
+            DynamicQuantConfig() + MixedPrecisionConfig(max_share=0.5, min_layer_sqnr_db=40),
+            1,
+        ),
+    ],
+)
+def test_beats_the_baseline(name, baseline, better, gain_db):
+    assert score(name, better) > score(name, baseline) + gain_db
+
+
+def test_gptq_rounds_the_weights_of_dynamic_quantization():
+    both = DynamicQuantConfig() + GPTQConfig()
+    assert "MatMulNBits" not in op_types(quantized("mlp", both).model)
+    assert score("mlp", both) > score("mlp", DynamicQuantConfig())
+
+
+@pytest.fixture
+def unquantized(monkeypatch):
+    """An algorithm that discards the plan, which leaves the float rewrites alone."""
+    monkeypatch.setitem(nc_onnx.algos_mapping, "discard", None)
+
+    @register_stage("discard", Stage.CORRECT)
+    def discard(context, config):
+        context.plan.nodes.clear()
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet", "mobilenet", "encoder", "decoder", "pre_norm", "uneven_convs"]
+)
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        {"cle": {}},
+        {"rotation": {}},
+        {"awq": {}},
+        {"smooth_quant": {"alpha": 0.6}},
+        {"smooth_quant": {"folding": False, "scales_per_op": True}},
+    ],
+    ids=str,
+)
+def test_rewrites_keep_the_float_function(name, rewrite, unquantized):
+    assert score(name, {**rewrite, "discard": {}}) > 90
+
+
+def test_smoothing_folds_into_a_norm_where_that_is_exact():
+    folded, unfolded = (
+        {
+            n.output[0]
+            for n in quantized("pre_norm", SmoothQuantConfig(folding=folding)).model.graph.node
+        }
+        for folding in (True, False)
+    )
+    assert "a_normed_smooth_output" in unfolded - folded
+    assert "a_hidden_smooth_output" in folded  # nothing passes through Tanh
+
+
+def test_rotation_changes_a_tied_decoder_and_keeps_it_tied():
+    result = quantized("decoder", RotationConfig())
+    table = max(
+        int(np.prod(t.dims))
+        for t in case("decoder")[0].graph.initializer
+        if "table" in t.name or "embed" in t.name
+    )
+    assert not result.report.warnings or "no smaller" in result.report.warnings[0]
+    assert result.report.quantized_bytes < result.report.float_bytes + 4 * table
+    assert any(tensor.name == "rotation" for tensor in result.model.graph.initializer)
+
+
+def test_rotation_says_when_it_does_not_apply():
+    warnings = quantized("resnet", RotationConfig()).report.warnings
+    assert any("rotation changed nothing" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"percdamp": 5.0},
+        {"shrinkage": 50.0},
+        {"actorder": False},
+        {"mse": False},
+        {"perchannel": False},
+    ],
+    ids=str,
+)
+def test_gptq_fields_change_the_result(change):
+    assert quantized("mlp", GPTQConfig(**change)).model != quantized("mlp", GPTQConfig()).model
+
+
+def test_gptq_in_the_smallest_blocks_is_as_good():
+    smallest = GPTQConfig(layer_wise_quant=True, blocksize=1)
+    assert score("decoder", smallest) == pytest.approx(score("decoder", GPTQConfig()), abs=1)
+
+
+def test_composed_algorithms_share_one_calibration(monkeypatch):
+    runs, collect = [], Calibrator._collect
+    monkeypatch.setattr(Calibrator, "_collect", lambda *args: runs.append(collect(*args)))
+    quantized("encoder", SmoothQuantConfig() + StaticQuantConfig() + GPTQConfig())
+    assert len(runs) == 1
+
+
+def test_a_field_that_the_sum_overrides_is_refused():
+    with pytest.raises(ConfigError, match="weight_bits=2 would have no effect"):
+        quantized("mlp", StaticQuantConfig() + GPTQConfig(weight_bits=2))
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "smooth_quant", "adaround", "bias_correction"])
+def test_fitting_without_data_is_refused(name):
+    with pytest.raises(DataError, match="data="):
+        nc_onnx.quantize(case("mlp")[0], None, name)
+
+
+def test_sixteen_bit_activations_beat_eight():
+    assert (
+        score("encoder", StaticQuantConfig(activation_type="uint16"))
+        > score("encoder", StaticQuantConfig()) + 3
+    )
+
+
+@pytest.mark.parametrize("method", ["non_overflow", "min_mse"])
+def test_scales_stay_powers_of_two_under_gptq(method):
+    config = StaticQuantConfig(power_of_two=method) + GPTQConfig()
+    graph = quantized("resnet", config).model.graph
+    names = {node.input[1] for node in graph.node if node.op_type == "DequantizeLinear"}
+    scales = [numpy_helper.to_array(t).ravel() for t in graph.initializer if t.name in names]
+    assert (np.frexp(np.concatenate(scales))[0] == 0.5).all()
+    assert score("resnet", config) > 25
+
+
+def test_the_output_floor_is_reached_with_few_layers_raised():
+    floor = score("encoder", StaticQuantConfig()) + 4
+    config = StaticQuantConfig() + MixedPrecisionConfig(min_output_sqnr_db=floor)
+    assert score("encoder", config) > floor - 1
+    assert any(
+        layer.form.startswith("static") for layer in quantized("encoder", config).report.layers
+    )

@@ -1,0 +1,65 @@
+"""What quantize() does with no config."""
+
+import pytest
+
+import nc_onnx
+from tests.models import networks
+from tests.models.builder import sqnr
+
+
+@pytest.mark.parametrize(
+    ("build", "quantizer", "plain"),
+    [(networks.resnet, "static_quant", 4), (networks.encoder, "dynamic_quant", 3)],
+)
+def test_it_beats_the_plain_algorithm_on_integer_kernels(build, quantizer, plain):
+    model, samples = build()
+    result = nc_onnx.quantize(model, data=samples)
+    baseline = nc_onnx.quantize(model, None, quantizer, data=samples, verify=False)
+    assert quantizer in result.report.recipe and quantizer in result.report.description
+    assert (
+        min(sqnr(model, result.model, samples)) > min(sqnr(model, baseline.model, samples)) + plain
+    )
+    products = [layer for layer in result.report.layers if layer.op_type != "Gather"]
+    assert sum(x.weights for x in products if x.integer) >= 0.9 * sum(x.weights for x in products)
+
+
+def test_a_mobile_network_stores_integers_and_computes_in_float():
+    model, samples = networks.mobilenet()
+    result = nc_onnx.quantize(model, data=samples)
+    convs = [layer for layer in result.report.layers if layer.op_type == "Conv"]
+    assert all(layer.form.startswith("weight_only") for layer in convs)
+    assert min(sqnr(model, result.model, samples)) > 35
+
+
+def test_held_out_samples_do_not_shape_the_model():
+    model, samples = networks.mlp()
+    changed = list(samples)
+    changed[len(samples) // 2] = {"x": 3 * samples[0]["x"]}
+    first, second = (nc_onnx.quantize(model, data=data) for data in (samples, changed))
+    assert first.report.held_out and first.model == second.model
+    assert first.report.outputs != second.report.outputs
+
+
+@pytest.mark.parametrize("build", [networks.resnet, networks.mobilenet, networks.encoder])
+def test_the_reported_recipe_makes_the_same_model(build):
+    model, samples = build()
+    result = nc_onnx.quantize(model, data=samples)
+    again = nc_onnx.quantize(model, None, result.report.recipe, data=samples, verify=False)
+    assert again.model == result.model
+
+
+def test_exclusions_reach_every_part_of_the_recipe():
+    model, samples = networks.resnet()
+    name = next(node.name for node in model.graph.node if node.op_type == "Conv")
+    report = nc_onnx.quantize(
+        model, None, {"auto": {"nodes_to_exclude": [name]}}, data=samples
+    ).report
+    assert [layer.name for layer in report.layers if layer.form == "fp32"] == [name]
+
+
+def test_without_data_it_says_that_nothing_was_measured():
+    model, samples = networks.encoder()
+    with pytest.warns(nc_onnx.NcOnnxWarning, match="not measured"):
+        result = nc_onnx.quantize(model)
+    assert list(result.report.recipe) == ["dynamic_quant"]
+    assert min(sqnr(model, result.model, samples)) > 20
