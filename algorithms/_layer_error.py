@@ -51,7 +51,7 @@ def _measure(
 
 
 def layer_errors(context: Context, layers: list[Layer]) -> dict[Layer, LayerError]:
-    """For a settled plan. Layers that the samples do not reach are left out."""
+    """Layers that the samples do not reach are left out."""
     sweep = context.sweep(
         "mixed_precision", samples=context.few_samples("mixed_precision", _SAMPLES)
     )
@@ -68,5 +68,5 @@ def layer_errors(context: Context, layers: list[Layer]) -> dict[Layer, LayerErro
                             rows = input_rows(layer, array, _ROWS_PER_SAMPLE, seed)
                             taken[layer].append((rows, as_quantized(context, layer, array, rows)))
         errors.update({x: _measure(context, x, taken[x], work[x]) for x in block if taken[x]})
-    sweep.close()
+    sweep.finish()
     return errors

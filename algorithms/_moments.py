@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,11 +23,13 @@ from nc_onnx.plugin import (
     track,
 )
 
-_BLOCK_BYTES = 96 << 20
-# Rows wait until there are this many, because BLAS is slow on few.
-_BUFFERED_ROWS = 2048
+_BLOCK_BYTES = 160 << 20
+# Rows wait until there are this many. BLAS's threads spin after each call, and would slow
+# onnxruntime down if the two took turns often.
+_BUFFERED_ROWS = 8500
 _ROWS_PER_COLUMN = 4
 _FEWEST_ROWS = 8192
+_FEWEST_PATCHES = 6000
 
 
 @dataclass(eq=False)
@@ -80,14 +82,14 @@ def fittable(context: Context, layer: Layer) -> bool:
 def as_quantized(context: Context, layer: Layer, whole: Array, rows: Array) -> Array:
     """`rows`, taken from the input `whole`, as the layer's kernel will see them."""
     plan = context.plan.nodes[layer.name]
-    if plan.mode is Mode.DYNAMIC:
-        scale = TensorScale.covering(plan.activation.grid, whole.min(), whole.max())
-    elif plan.mode is Mode.STATIC:
-        scale = context.plan.activations[name_of(layer.input)]
-    else:
+    if plan.mode not in (Mode.STATIC, Mode.DYNAMIC):
         return rows
+    # Until the plan is settled, this one sample's range stands in for a calibrated one.
+    fixed = context.plan.activations.get(name_of(layer.input)) if plan.mode is Mode.STATIC else None
+    scale = fixed or TensorScale.covering(plan.activation.grid, whole.min(), whole.max())
     levels = scale.grid.round(rows, scale.scale, scale.zero_point)
-    return (levels - scale.zero_point) * scale.scale
+    rounded: Array = (levels - scale.zero_point) * scale.scale
+    return rounded
 
 
 def _reading(context: Context, layer: Layer, quantized: bool) -> Hashable:
@@ -132,6 +134,18 @@ def _by_depth(context: Context, layers: list[Layer]) -> Iterator[list[Layer]]:
         yield list(wave)
 
 
+def _rows(
+    context: Context, layer: Layer, arrays: list[list[Array]], limit: int, seed: int
+) -> Iterator[list[Array]]:
+    """For each run of the layer: the float model's rows, then any quantized model's same ones."""
+    for exact, *seen in zip(*arrays, strict=False):
+        if exact.size and all(array.shape == exact.shape for array in seen):
+            rounded = (
+                as_quantized(context, layer, a, input_rows(layer, a, limit, seed)) for a in seen
+            )
+            yield [input_rows(layer, exact, limit, seed), *rounded]
+
+
 def layer_moments(
     context: Context,
     algorithm: str,
@@ -140,12 +154,13 @@ def layer_moments(
     quantized: bool = False,
     second_order: bool = True,
     one_at_a_time: bool = False,
+    slices: Callable[[Layer], int] = lambda layer: 1,
 ) -> Iterator[tuple[Layer, Moments]]:
     """Each layer with the moments of its input. Layers that read the same rows share them.
 
     With `quantized`, the inputs are those of the model as planned so far, so what the caller does
     about one layer reaches the next. Without, all uses of a shared weight add to one Moments,
-    which comes with the last of them.
+    which comes with the last of them. `slices` cuts an ungrouped layer's columns into groups.
     """
     layers = list(layers)
     blocks = list(
@@ -155,34 +170,32 @@ def layer_moments(
     )
     sweeps = [context.sweep(algorithm, quantized=q) for q in (False, True)[: 1 + quantized]]
     sample_count = len(context.require_samples(algorithm))
-    uses = Counter(() if quantized else ((layer.key, layer.groups) for layer in layers))
+    weight_of = {layer: (layer.key, layer.groups, slices(layer)) for layer in layers}
+    uses = Counter(() if quantized else weight_of.values())
     shared = {key: Moments(second_order) for key, count in uses.items() if count > 1}
     for block in track(blocks, algorithm):
         readers: dict[Hashable, tuple[Layer, Moments]] = {}
         moments = {}
         for layer in block:
-            own = shared.get((layer.key, layer.groups))
-            key = layer if own else _reading(context, layer, quantized)
+            own = shared.get(weight_of[layer])
+            key = layer if own else (_reading(context, layer, quantized), slices(layer))
             moments[layer] = readers.setdefault(key, (layer, own or Moments(second_order)))[1]
         values = [layer.input for layer in block]
         for seed, readings in enumerate(zip(*(s.advance(values) for s in sweeps), strict=True)):
             for layer, sums in readers.values():
-                limit = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * layer.columns) // sample_count + 1
-                arrays = (reading.get(name_of(layer.input), ()) for reading in readings)
-                for exact, *seen in zip(*arrays, strict=False):
-                    if exact.size and all(array.shape == exact.shape for array in seen):
-                        rows = float_rows = input_rows(layer, exact, limit, seed)
-                        for array in seen:
-                            rows = as_quantized(
-                                context, layer, array, input_rows(layer, array, limit, seed)
-                            )
-                        sums.add(rows, float_rows)
+                fewest = _FEWEST_PATCHES if layer.kind is LayerKind.CONV else _FEWEST_ROWS
+                wanted = max(fewest, _ROWS_PER_COLUMN * layer.columns // slices(layer))
+                arrays = [reading.get(name_of(layer.input), []) for reading in readings]
+                for rows in _rows(context, layer, arrays, wanted // sample_count + 1, seed):
+                    if (count := slices(layer)) > 1:
+                        rows = [np.stack(np.hsplit(part[0], count)) for part in rows]
+                    sums.add(rows[-1], rows[0])
         readers.clear()
         for layer in block:
-            uses[layer.key, layer.groups] -= 1
+            uses[weight_of[layer]] -= 1
             sums = moments.pop(layer)
-            if uses[layer.key, layer.groups] <= 0:
-                shared.pop((layer.key, layer.groups), None)
+            if uses[weight_of[layer]] <= 0:
+                shared.pop(weight_of[layer], None)
                 yield layer, sums
     for sweep in sweeps:
-        sweep.close()
+        sweep.finish()

@@ -52,7 +52,8 @@ class CLEConfig(BaseConfig):
 
 def _regions(context: Context, config: CLEConfig) -> list[Region]:
     layers = [layer for layer, _ in context.select(config) if is_private(layer)]
-    allowed, covered, regions = {layer.node for layer in layers}, set(), []
+    allowed, regions = {layer.node for layer in layers}, []
+    covered: set[object] = set()
     for layer in layers:
         if layer.node not in covered and (region := find_region(layer)) and region.writers:
             covered.update(reader.node for reader in region.readers)
@@ -69,7 +70,8 @@ def _factors(region: Region) -> Array:
         if layer.bias is not None:
             written = np.maximum(written, np.abs(layer.bias) / layer.columns)
     live = (written > 1e-6 * written.max()) & (read > 1e-6 * read.max())
-    return np.sqrt(np.divide(written, read, out=np.ones_like(read), where=live))
+    factors: Array = np.sqrt(np.divide(written, read, out=np.ones_like(read), where=live))
+    return factors
 
 
 @register_stage("cle", Stage.REWRITE)

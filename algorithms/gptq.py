@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -10,6 +11,10 @@ import numpy as np
 from nc_onnx import register_config
 from nc_onnx.plugin import (
     Context,
+    Factor,
+    Layer,
+    LayerKind,
+    QuantizedWeight,
     Stage,
     WeightOnlyConfig,
     factorize,
@@ -23,6 +28,8 @@ from nc_onnx.utility import PRIORITY_GPTQ
 from ._implied import check_storage_choices, plan_remaining_layers
 from ._moments import fittable, layer_moments
 
+_SLICE_COLUMNS = 1024
+
 
 @register_config(algo_name="gptq", priority=PRIORITY_GPTQ)
 @dataclass(kw_only=True)
@@ -33,7 +40,7 @@ class GPTQConfig(WeightOnlyConfig):
 
     percdamp: float = 0.01
     #: More damping, times columns over rows seen: on few rows the correlations are mostly chance.
-    shrinkage: float = 0.5
+    shrinkage: float = 1.0
     blocksize: int = 128
     actorder: bool = True
     mse: bool = True
@@ -61,7 +68,6 @@ register_stage("gptq", Stage.ADJUST)(check_storage_choices)
 
 @register_stage("gptq", Stage.ROUND)
 def round_with_gptq(context: Context, config: GPTQConfig) -> None:
-    plan = context.plan
     chosen = {
         layer: local
         for layer, local in context.select(config)
@@ -69,19 +75,54 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
     }
     factored: tuple[object, ...] = ()
     for layer, moments in layer_moments(
-        context, "gptq", chosen, one_at_a_time=config.layer_wise_quant
+        context,
+        "gptq",
+        chosen,
+        one_at_a_time=config.layer_wise_quant,
+        slices=partial(_slices, context),
     ):
-        local, spec, hessian = chosen[layer], plan.weight_spec(layer), moments.hessian
-        if hessian is None or spec is None:
+        local, hessian = chosen[layer], moments.hessian
+        if hessian is None:
             continue
-        damping = local.percdamp + local.shrinkage * min(layer.columns / moments.count, 1)
+        damping = local.percdamp + local.shrinkage * min(hessian.shape[1] / moments.count, 0.5)
         if factored != (moments, damping, local.actorder):
             factored = moments, damping, local.actorder
-            factor = factorize(hessian, damping, local.actorder)
-        matrix = layer.matrix()
-        # With 7 bits and more, clipping gains nothing.
-        clips = local.mse and not plan.has_weight(layer, spec) and spec.grid.dtype.bits < 8
-        if clips:
-            scales = fit_scales(matrix, spec, np.einsum("gkk->k", hessian))
-        start = round_weight(matrix, spec, scales) if clips else plan.weight(layer)
-        context.set_weight(layer, gptq(matrix, start, factor, local.blocksize))
+            parts = np.split(hessian, _slices(context, layer))
+            factors = [factorize(part, damping, local.actorder) for part in parts]
+        context.set_weight(layer, _solve(context, layer, local, factors))
+
+
+def _slices(context: Context, layer: Layer) -> int:
+    """Into how many independent ranges of input channels to cut a wide 8-bit Conv.
+
+    The cost falls by that factor, and so few rows say little about distant channels anyway.
+    """
+    spec = context.plan.weight_spec(layer)
+    is_fine = spec is not None and spec.grid.dtype.bits >= 8 and spec.group_size is None
+    if layer.kind is not LayerKind.CONV or layer.groups > 1 or not is_fine:
+        return 1
+    counts = range(max(layer.columns // _SLICE_COLUMNS, 1), 0, -1)
+    return next(count for count in counts if layer.shape[1] % count == 0)
+
+
+def _solve(
+    context: Context, layer: Layer, config: GPTQConfig, factors: list[Factor]
+) -> QuantizedWeight:
+    matrix, spec = layer.matrix(), context.plan.weight_spec(layer)
+    assert spec is not None
+    # With 7 bits and more, clipping gains nothing.
+    if (
+        config.mse
+        and spec.grid.span < 100
+        and len(factors) == 1
+        and not context.plan.has_weight(layer, spec)
+    ):
+        start = round_weight(matrix, spec, fit_scales(matrix, spec, factors[0].importance))
+    else:
+        start = context.plan.weight(layer)
+    pieces = (np.hsplit(array, len(factors)) for array in (matrix, start.levels))
+    solved = [
+        gptq(weights, replace(start, levels=levels), factor, config.blocksize).levels
+        for weights, levels, factor in zip(*pieces, factors, strict=True)
+    ]
+    return replace(start, levels=solved[0] if len(solved) == 1 else np.hstack(solved))

@@ -104,10 +104,7 @@ def raise_layers(context: Context, config: MixedPrecisionConfig) -> None:
 
 
 def _raise_noisy_layers(context: Context, config: MixedPrecisionConfig, floor: float) -> None:
-    trial = context.scratch()
-    trial.plan = replace(context.plan, nodes=dict(context.plan.nodes), activations={})
-    trial.settle()
-    errors = layer_errors(trial, _measurable(trial, config))
+    errors = layer_errors(context, _measurable(context, config))
     budget = config.max_share * sum(error.work for error in errors.values())
     for layer, error in sorted(errors.items(), key=lambda item: -item[1].from_input):
         if error.from_input > 10 ** (-floor / 10) and error.work <= budget:

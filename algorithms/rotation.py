@@ -118,11 +118,11 @@ def _cross_borders(
                 editor.rewire(node, index, rotated_names[value])
     for slots, back in ((stream.foreign_sources, False), (stream.foreign_readers, True)):
         for node, index in slots:
-            value = node.inputs[index]
-            if back and value in rotated_names:
+            source = node.inputs[index]
+            if back and source in rotated_names:
                 continue
-            if (key := (value, node.graph)) not in products:
+            if (key := (source, node.graph)) not in products:
                 editor.beside(node)
-                products[key] = editor.unique(f"{name_of(value)}_{'un' * back}rotated")
-                multiply(name_of(value), products[key], back)
+                products[key] = editor.unique(f"{name_of(source)}_{'un' * back}rotated")
+                multiply(name_of(source), products[key], back)
             editor.rewire(node, index, products[key])

@@ -51,10 +51,12 @@ _SEARCH: dict[str, Any] = {
     "alpha_step": 0.05,
     "attn_method": "sum",
 }
-_COMBINE = {"min": np.min, "max": np.max, "mean": np.mean}
+_COMBINE: dict[str, Callable[[Array], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
 _OP_TYPES = ("Gemm", "Conv", "MatMul", "FusedConv")
 # A Mul costs time in every run, so it must remove this share of a layer's noise.
 _WORTH_A_MUL = 0.2
+# Balancing leaves headroom for the peaks that more samples would show.
+_SAMPLES_FOR_BALANCING = 24
 # Smaller predicted gains are within the error of the prediction.
 _WORTH_FOLDING = 0.1
 # The share of nearest rounding's noise that is left after rounding fitted to data.
@@ -163,10 +165,15 @@ def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[flo
     return lambda alpha: tamed(inputs**alpha / weights ** (1 - alpha), live)
 
 
-@register_stage("smooth_quant", Stage.REWRITE, needs=_needs)
+def _shared_needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
+    return [] if config.alpha == "per_channel" else _needs(context, config)
+
+
+@register_stage("smooth_quant", Stage.REWRITE, needs=_shared_needs)
 def smooth(context: Context, config: SmoothQuantConfig) -> None:
     chosen = _layers(context, config)
-    summaries = context.statistics(_needs(context, config))
+    at_most = _SAMPLES_FOR_BALANCING if config.alpha == "per_channel" else None
+    summaries = context.statistics(_needs(context, config), at_most)
 
     def choose(layers: list[Layer], region: Region | None) -> Array | None:
         local, seen = chosen[layers[0]], [summaries[channel_need(layer)] for layer in layers]

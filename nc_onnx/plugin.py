@@ -18,7 +18,7 @@ from nc_onnx.graph.values import (
 from nc_onnx.numerics.balancing import ActivationNoise, WeightNoise, balance, total_noise
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
-from nc_onnx.numerics.solvers import adaround, factorize, gptq, hadamard_rotation
+from nc_onnx.numerics.solvers import Factor, adaround, factorize, gptq, hadamard_rotation
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, fit_scales, round_weight
 from nc_onnx.ops.layers import Layer, LayerKind, layers_of
@@ -45,6 +45,7 @@ __all__ = [
     "ChannelSummary",
     "Claim",
     "Context",
+    "Factor",
     "GraphEditor",
     "Grid",
     "Histogram",

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.calibration.probe import Probe
+from nc_onnx.calibration.probe import Probe, Readings
 from nc_onnx.calibration.statistics import Key, Need, Summary
 from nc_onnx.errors import DataError, ModelError, suggest
 from nc_onnx.numerics.grid import Array
@@ -21,6 +22,13 @@ from nc_onnx.runtime.session import RuntimeOptions
 
 def need_for(tensor: str, spec: ActivationSpec) -> Need:
     return Need(tensor, "histogram" if spec.needs_histogram else "range")
+
+
+def observe(summaries: Mapping[Need, Summary], readings: Readings) -> None:
+    for need, summary in summaries.items():
+        for array in readings.get(need.tensor, ()):
+            if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size:
+                summary.update(array)
 
 
 class Calibrator:
@@ -93,18 +101,27 @@ class Calibrator:
             if need.tensor not in values:
                 hint = suggest(need.tensor, values)
                 raise ModelError(f"The model has no tensor {need.tensor!r}. {hint}")
-        declared = [n for n in self._declared if n.tensor in values and self._stored(n) is None]
-        fresh = {need: need.empty_summary() for need in (*missing, *declared)}
+        fresh = {need: need.empty_summary() for need in missing} | self.outstanding(values)
         probe = Probe(self.model, [values[need.tensor] for need in fresh], self.options)
         for sample in track(self.samples, "Calibrating"):
-            readings = probe.run(sample)
-            for need, summary in fresh.items():
-                for array in readings.get(need.tensor, ()):
-                    if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size:
-                        summary.update(array)
-            del readings  # or two samples' tensors would be alive at once
-        self._declared.clear()
-        self.summaries.update((self._key(need), summary) for need, summary in fresh.items())
+            observe(fresh, probe.run(sample))
+        self.keep(fresh)
+
+    def outstanding(self, tensors: Container[str]) -> dict[Need, Summary]:
+        """Empty summaries for what was declared of `tensors`, for a run over all the samples."""
+        needs = (need for need in self._declared if need.tensor in tensors)
+        return {need: need.empty_summary() for need in needs if self._stored(need) is None}
+
+    def keep(self, summaries: Mapping[Need, Summary]) -> None:
+        self._declared = [need for need in self._declared if need not in summaries]
+        self.summaries.update((self._key(need), summary) for need, summary in summaries.items())
+
+    def on_fewer(self, samples: Sequence[Mapping[str, Any]]) -> Calibrator:
+        """A calibrator of the same graph for a subset of the samples, evenly spaced."""
+        fewer = copy.copy(self)
+        fewer.samples, fewer._declared = samples, []
+        fewer._sample_choice += f" thinned to {len(samples)}"
+        return fewer
 
     def rescaled(self, tensor: str, factors: Array, source: str | None = None) -> None:
         """Note that `tensor` is now `source` (by default itself) times a factor per channel."""

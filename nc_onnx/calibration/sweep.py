@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from nc_onnx.calibration.calibrator import Calibrator, observe
 from nc_onnx.calibration.probe import Probe, Readings, Transform, owners
 from nc_onnx.graph.pieces import constant_nodes, upstream
 from nc_onnx.graph.values import name_of, reads
@@ -19,6 +20,7 @@ class Sweep:
 
     Only one block's weights are in a session at a time, and the tensors that later blocks need
     wait in a temporary file, so memory follows neither the model's size nor the sample count.
+    On its way it collects what was declared to `calibrator`, which spares that a pass of its own.
     """
 
     def __init__(
@@ -27,9 +29,10 @@ class Sweep:
         samples: Sequence[Mapping[str, Any]],
         options: RuntimeOptions,
         transform: Transform | None = None,
+        calibrator: Calibrator | None = None,
     ) -> None:
         self._model, self._samples = model, samples
-        self._options, self._transform = options, transform
+        self._options, self._transform, self._calibrator = options, transform, calibrator
         self._constant = constant_nodes(model.graph)
         self._waiting_readers: dict[ir.Value, set[ir.Node]] = {}
         for node in model.graph:
@@ -50,14 +53,28 @@ class Sweep:
         available = [*self._kept.values(), *(value for node in nodes for value in node.outputs)]
         kept = {name_of(value): value for value in available if self._waiting_readers.get(value)}
 
-        probe = Probe(self._model, [*values, *kept.values()], self._options, self._transform)
+        passing = {name_of(value): value for value in (*graph.inputs, *available)}
+        summaries = self._calibrator.outstanding(passing) if self._calibrator else {}
+        tapped = [*values, *kept.values(), *(passing[need.tensor] for need in summaries)]
+        probe = Probe(self._model, tapped, self._options, self._transform)
         spool = Spool(in_memory=self._options.in_memory)
         for index, sample in enumerate(self._samples):
             readings = probe.run({**sample, **(self._spool[index] if self._spool else {})})
             spool.append({name: readings[name][0] for name in kept})
+            observe(summaries, readings)
             yield readings
+        if self._calibrator:
+            self._calibrator.keep(summaries)
         self.close()
         self._kept, self._spool = kept, spool
+
+    def finish(self) -> None:
+        """Run on as far as the calibrator still has needs, and free the temporary file."""
+        values = {name_of(value): value for node in self._model.graph for value in node.outputs}
+        if self._calibrator and (needs := self._calibrator.outstanding(values)):
+            for _ in self.advance([values[need.tensor] for need in needs]):
+                pass
+        self.close()
 
     def close(self) -> None:
         if self._spool is not None:

@@ -25,6 +25,8 @@ class Factor:
 
     order: Array
     lower: Array
+    #: D, summed over groups and in the columns' own order: what each one's rounding error costs.
+    importance: Array
 
 
 def factorize(hessian: Array, damping: float, by_activation: bool) -> Factor:
@@ -40,6 +42,7 @@ def factorize(hessian: Array, damping: float, by_activation: bool) -> Factor:
         np.argsort(diagonal.sum(0), kind="stable") if by_activation else np.arange(columns)[::-1]
     )
     lower = hessian.take(order, axis=1).take(order, axis=2)
+    importance = np.zeros(columns)
     for group, matrix in enumerate(lower):
         # A few huge channels must not set the damping of all the others.
         typical = np.minimum(diagonal[group], np.quantile(diagonal[group], 0.99)).mean()
@@ -48,11 +51,12 @@ def factorize(hessian: Array, damping: float, by_activation: bool) -> Factor:
             matrix[np.diag_indices(columns)] += added
             upper, failed = spotrf(matrix.T, lower=False, clean=True, overwrite_a=True)
             if not failed:
+                importance[order] += np.diag(upper) ** 2
                 np.divide(upper.T, np.diag(upper).copy(), out=matrix)
                 break
             matrix[:] = hessian[group].take(order, axis=0).take(order, axis=1)
             added *= 10
-    return Factor(order, lower)
+    return Factor(order, lower, importance)
 
 
 def _by_column(matrix: Array, groups: int) -> Array:

@@ -116,8 +116,13 @@ class Context:
         """Fix a layer's integers. A huge model's wait on disk."""
         self.plan.set_weight(layer, replace(weight, levels=stash(self.model, weight.levels)))
 
-    def statistics(self, needs: Iterable[Need]) -> dict[Need, Any]:
-        """Summaries of float tensors. The model runs only for those not yet collected."""
+    def statistics(self, needs: Iterable[Need], at_most: int | None = None) -> dict[Need, Any]:
+        """Summaries of float tensors. The model runs only for those not yet collected.
+
+        `at_most` limits the samples, for summaries that need not be exact.
+        """
+        if at_most is not None and self.samples is not None and len(self.samples) > at_most:
+            return self.calibrator.on_fewer(self.few_samples("statistics", at_most)).get(needs)
         return self.calibrator.get(needs)
 
     def require_samples(self, algorithm: str) -> Samples:
@@ -132,7 +137,7 @@ class Context:
         return samples.subset(range(0, len(samples), step))
 
     def settle(self, changes: Mapping[str, NodePlan] | None = None) -> None:
-        """Fix which activations are integers, and their scales. The ADJUST stage ends with this.
+        """Fix which activations are integers, and their scales. The ROUND stage ends with this.
 
         A later step may settle again with `changes`, which replace those of earlier calls.
         """
@@ -156,5 +161,8 @@ class Context:
         def quantize_piece(piece: ir.Model) -> None:
             apply_plan(piece, self.plan)
 
-        samples = samples or self.require_samples(algorithm)
-        return Sweep(self.model, samples, self.runtime, quantize_piece if quantized else None)
+        if quantized or samples is not None:
+            samples = samples or self.require_samples(algorithm)
+            return Sweep(self.model, samples, self.runtime, quantize_piece if quantized else None)
+        samples = self.require_samples(algorithm)
+        return Sweep(self.model, samples, self.runtime, calibrator=self.calibrator)

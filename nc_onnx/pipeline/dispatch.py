@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from nc_onnx.calibration.calibrator import need_for
 from nc_onnx.config import BaseConfig, ComposableConfig
 from nc_onnx.errors import NothingToQuantizeError
 from nc_onnx.graph.loading import load_model
@@ -16,6 +17,7 @@ from nc_onnx.graph.normalize import normalize
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.plain import run_function
 from nc_onnx.pipeline.stages import Stage, StagedAlgorithm
+from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.registry import algos_mapping
@@ -91,6 +93,10 @@ def _run_stages(context: Context, jobs: list[tuple[StagedAlgorithm, BaseConfig]]
         if stage is Stage.PLAN and any(stage in algorithm.steps for algorithm, _ in jobs):
             _require_work(context)
         if stage is Stage.ADJUST:
+            # Rounding sweeps over the samples, and can collect the activations' ranges on its way.
+            specs = activation_specs(context.model, context.plan)
+            context.calibrator.declare(need_for(*item) for item in specs.items())
+        if stage is Stage.ROUND:
             context.settle()
 
 

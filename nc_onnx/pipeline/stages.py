@@ -27,8 +27,8 @@ class Stage(IntEnum):
     RECIPE = 0  # returns the config to run in its place
     REWRITE = 1  # changes the float graph, and not what it computes
     PLAN = 2  # says how each node is quantized
-    ADJUST = 3  # revises that; afterwards the activations' scales are fixed
-    ROUND = 4  # chooses the integer weights
+    ADJUST = 3  # revises that
+    ROUND = 4  # chooses the integer weights; afterwards the activations' scales are fixed
     CORRECT = 5  # makes up for the error that is left
 
 
