@@ -38,20 +38,26 @@ def plan_remaining_layers(context: Context, config: WeightOnlyConfig) -> None:
 
 def check_storage_choices(context: Context, config: WeightOnlyConfig) -> None:
     """Refuse storage fields that no layer follows, because other configs planned them all."""
-    choices = storage_choices(config)
-    specs = [(layer, context.plan.weight_spec(layer)) for layer, _ in context.select(config)]
-    if not choices or any(context.owner(layer.name) == config.name for layer, _ in specs):
-        return
+    selected = context.select(config)
+    groups = {tuple(storage_choices(config).items()): [layer for layer, _ in selected]}
+    for layer, local in selected:
+        if local is not config and storage_choices(local) != storage_choices(config):
+            groups.setdefault(tuple(storage_choices(local).items()), []).append(layer)
     peers = [c for c in context.configs if isinstance(c, WeightOnlyConfig) and c is not config]
-    for name, value in choices.items():
-        agreed = any(getattr(peer, name) == value for peer in peers) or (
-            name == "weight_bits" and all(s.grid.dtype.bits == value for _, s in specs if s)
-        )
-        if not agreed:
-            raise ConfigError(
-                f"{config.name}.{name}={value} would have no effect: another config in the sum "
-                "decides how the weights are stored. Set it there."
+    peers += [local for peer in peers for _, local in context.select(peer) if local is not peer]
+    for choices, layers in groups.items():
+        if any(context.owner(layer.name) == config.name for layer in layers):
+            continue
+        specs = [spec for layer in layers if (spec := context.plan.weight_spec(layer))]
+        for name, value in choices:
+            agreed = any(getattr(peer, name) == value for peer in peers) or (
+                name == "weight_bits" and all(spec.grid.dtype.bits == value for spec in specs)
             )
+            if not agreed:
+                raise ConfigError(
+                    f"{config.name}.{name}={value} would have no effect: another config in the "
+                    "sum decides how the weights are stored. Set it there."
+                )
 
 
 def plan_static_if_alone(context: Context, config: object) -> None:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from nc_onnx.plugin import Layer, LayerKind, array_of, is_op, layers_of, sole_consumer
 
-from ._rescaling import private_layer
+from ._regions import owns_weight, private_layer
 
 NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _ROW_FUNCTIONS = ("Sqrt", "Reciprocal", "Add", "Mul", "Div", "Pow", "Max", "Clip", "Cast")
@@ -59,7 +59,7 @@ def _is_per_row(value: ir.Value | None, depth: int = 5) -> bool:
     if value is None:
         return True
     constant, node = array_of(value), value.producer()
-    dims = constant.shape if constant is not None else value.shape.dims if value.shape else None
+    dims = value.shape if constant is None else constant.shape
     if dims is not None and isinstance(last := (1, *dims)[-1], int):
         return last == 1
     if node is None or _reduces_last_axis(node):
@@ -125,8 +125,8 @@ def _writer(value: ir.Value) -> Layer | None:
     node = value.producer()
     if node is None or value.is_graph_output():
         return None
-    tables = [t for t in layers_of(node) if t.kind is LayerKind.TABLE and not t.transposed]
-    if tables and len(tables[0].source.uses()) == 1:
+    tables = [t for t in layers_of(node) if t.kind is LayerKind.TABLE and owns_weight(t)]
+    if tables:
         return tables[0]
     has_computed_bias = len(node.inputs) > 2 and node.inputs[2] and array_of(node.inputs[2]) is None
     return None if has_computed_bias else _linear(node)

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import onnx_ir as ir
 
-from nc_onnx import BaseConfig, DynamicQuantConfig, RTNConfig, StaticQuantConfig, register_config
+from nc_onnx import (
+    BaseConfig,
+    DataError,
+    DynamicQuantConfig,
+    RTNConfig,
+    StaticQuantConfig,
+    register_config,
+)
 from nc_onnx.plugin import (
     Context,
     Layer,
@@ -15,6 +23,7 @@ from nc_onnx.plugin import (
     LayerKind,
     Role,
     Stage,
+    activation_specs,
     is_op,
     operator_of,
     register_stage,
@@ -23,6 +32,7 @@ from nc_onnx.plugin import (
 from .gptq import GPTQConfig
 from .mixed_precision import MixedPrecisionConfig
 from .smooth_quant import SmoothQuantConfig
+from .static_quant import plan_static
 
 _Config = TypeVar("_Config", bound=LayerConfig)
 
@@ -53,7 +63,9 @@ class AutoConfig(LayerConfig):
 
 def _predicts_tokens(layers: list[Layer]) -> bool:
     vocabularies = {layer.rows for layer in layers if layer.kind is LayerKind.TABLE}
-    widths = {layer.rows for layer in layers if layer.kind is LayerKind.LINEAR}
+    products = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
+    # A hidden width, which some layer reads, may equal the length of a position table by chance.
+    widths = {layer.rows for layer in products} - {layer.columns for layer in products}
     return max(vocabularies & widths, default=0) >= _SMALLEST_VOCABULARY
 
 
@@ -89,6 +101,20 @@ def _fitted(config: AutoConfig, *quantizers: BaseConfig, op_types: tuple[str, ..
     return sum((*quantizers, config.derive(GPTQConfig), guard), smoothing)
 
 
+def _static_from_statistics(context: Context, config: AutoConfig) -> StaticQuantConfig | None:
+    """The best static config that needs nothing but the statistics that the user gave."""
+    for method in ("mse", "minmax") if context.calibrator.summaries else ():
+        static, scratch = (
+            config.derive(StaticQuantConfig, calibrate_method=method),
+            context.scratch(),
+        )
+        plan_static(scratch, static)
+        with contextlib.suppress(DataError):
+            context.calibrator.thresholds(activation_specs(scratch.model, scratch.plan))
+            return static
+    return None
+
+
 def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
     layers = [layer for layer, _ in context.select(config)]
     convs = [layer for layer in layers if layer.kind is LayerKind.CONV]
@@ -98,16 +124,24 @@ def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
     static = config.derive(StaticQuantConfig, calibrate_method="mse")
     dynamic, everything = config.derive(DynamicQuantConfig), ("Conv", "MatMul", "Gemm")
     if not context.target.dynamic:
-        recipe = static if context.samples is None else _fitted(config, static, op_types=everything)
-        return recipe, "The target needs scales fixed in advance."
+        reason = "The target needs scales fixed in advance."
+        if context.samples is None:
+            return _static_from_statistics(context, config) or static, reason
+        return _fitted(config, static, op_types=everything), reason
     if _predicts_tokens(layers) and context.target.contrib_ops:
         reason = "A language model has outlier tokens, so every block of values gets its own scale."
         return config.derive(RTNConfig, weight_bits=8), reason
+    mostly_convs = bool(convs) and len(convs) >= len(products)
     if context.samples is None:
-        hint = " With data, convolutions get integer kernels." if len(convs) > len(products) else ""
+        suits_static = mostly_convs and _convolutions_chain(context.model, convs)
+        if suits_static and (calibrated := _static_from_statistics(context, config)):
+            return calibrated, "Its convolutions get fixed scales from the statistics."
+        hint = " With data, convolutions get integer kernels." if suits_static else ""
+        if context.calibrator.summaries:
+            why = "lack ranges of the unchanged model" if suits_static else "would not help it"
+            hint += f" The statistics were not used: they {why}."
         return dynamic, f"Without data, scales are measured at run time.{hint}"
 
-    mostly_convs = bool(convs) and len(convs) >= len(products)
     if (len(convs) > 1 or mostly_convs) and _convolutions_chain(context.model, convs):
         if mostly_convs and len(products) <= 3:
             return _fitted(

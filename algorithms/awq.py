@@ -26,7 +26,8 @@ from nc_onnx.utility import PRIORITY_AWQ
 from ._implied import check_storage_choices, plan_remaining_layers, storage_choices
 from ._moments import fittable
 from ._planning import weight_only_plan
-from ._rescaling import Region, channel_need, is_private, rescale_inputs, tamed
+from ._regions import Region, is_private
+from ._rescaling import channel_need, rescale_inputs, tamed
 
 _EXPONENTS = np.linspace(0, 1, 11)
 _SAMPLED_ROWS = 256

@@ -19,15 +19,8 @@ from nc_onnx.plugin import (
     sole_consumer,
 )
 
-from ._rescaling import (
-    Region,
-    Rescaler,
-    by_input_channel,
-    find_region,
-    input_channel_peaks,
-    is_private,
-    private_layer,
-)
+from ._regions import Region, RegionFinder, is_private, private_layer
+from ._rescaling import Rescaler, by_input_channel, input_channel_peaks
 
 _SETTLED = 1.02
 # Absorbed biases stay this many standard deviations below the mean, so the Relu never notices.
@@ -53,9 +46,9 @@ class CLEConfig(BaseConfig):
 def _regions(context: Context, config: CLEConfig) -> list[Region]:
     layers = [layer for layer, _ in context.select(config) if is_private(layer)]
     allowed, regions = {layer.node for layer in layers}, []
-    covered: set[object] = set()
+    finder, covered = RegionFinder(), set[object]()
     for layer in layers:
-        if layer.node not in covered and (region := find_region(layer)) and region.writers:
+        if layer.node not in covered and (region := finder.find(layer)) and region.writers:
             covered.update(reader.node for reader in region.readers)
             if all(other.node in allowed for other in (*region.writers, *region.readers)):
                 regions.append(region)
@@ -100,7 +93,11 @@ def _reader_past_relu(writer: Layer) -> Layer | None:
     is_padded = any(attributes.get_ints("pads", [])) or "SAME" in attributes.get_string(
         "auto_pad", ""
     )
-    return None if is_padded or reader.kind is not writer.kind else reader
+    gains = (
+        x.node.attributes.get_float(n, 1.0) for x in (writer, reader) for n in ("alpha", "beta")
+    )
+    is_scaled = any(gain != 1 for gain in gains)
+    return None if is_padded or is_scaled or reader.kind is not writer.kind else reader
 
 
 def _absorb_biases(context: Context, writers: list[Layer]) -> None:

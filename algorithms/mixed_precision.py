@@ -95,7 +95,7 @@ register_stage("mixed_precision", Stage.PLAN)(plan_static_if_alone)
 @register_stage("mixed_precision", Stage.ADJUST)
 def raise_layers(context: Context, config: MixedPrecisionConfig) -> None:
     layers, named = {layer.name: layer for layer in context.layers()}, config.layers or {}
-    for name in named.keys() - layers.keys():
+    for name in sorted(named.keys() - layers.keys()):
         raise ConfigError(f"The model has no weighted node {name!r}. {suggest(name, layers)}")
     if config.layer_floor is not None:
         _raise_noisy_layers(context, config, config.layer_floor)
@@ -158,4 +158,8 @@ def reach_output_floor(context: Context, config: MixedPrecisionConfig) -> None:
     while passing - failing > max(1, passing // 8):
         middle = (failing + passing) // 2
         failing, passing = (failing, middle) if sqnr_db(middle) >= goal else (middle, passing)
+    if (reached := sqnr_db(passing) if passing else before) < floor:
+        context.notes.append(
+            f"Raising layers brought the worst output to {reached:.1f} dB, short of {floor:g} dB."
+        )
     climb(passing)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
 from nc_onnx import BaseConfig, register_config
 from nc_onnx.plugin import (
@@ -91,6 +92,10 @@ def _fold(context: Context, stream: Stream, rotation: Array) -> None:
         context.set_constant(*found.gain, np.ones_like(gain))
 
 
+def _has_width(value: ir.Value | None, width: int) -> bool:
+    return value is not None and value.shape is not None and value.shape.dims[-1:] == (width,)
+
+
 def _cross_borders(
     context: Context, config: RotationConfig, editor: GraphEditor, stream: Stream, rotation: Array
 ) -> None:
@@ -108,14 +113,15 @@ def _cross_borders(
         plan = stay_float("it rotates the whole residual stream")
         context.assign(editor.queue[-1].name, plan, config, Claim.NAMED)
 
-    rotated_names = {}
+    rotated_names, foreign_readers = {}, set(stream.foreign_readers)
     for value in stream.tensors:
         if value.is_graph_output():
             editor.beside(value.producer())
             rotated_names[value] = editor.divert(name_of(value), "_rotated")
             multiply(rotated_names[value], name_of(value), back=True)
-            for node, index in set(value.uses()) - set(stream.foreign_readers):
-                editor.rewire(node, index, rotated_names[value])
+            for use in value.uses():
+                if use not in foreign_readers:
+                    editor.rewire(*use, rotated_names[value])
     for slots, back in ((stream.foreign_sources, False), (stream.foreign_readers, True)):
         for node, index in slots:
             source = node.inputs[index]
@@ -124,5 +130,10 @@ def _cross_borders(
             if (key := (source, node.graph)) not in products:
                 editor.beside(node)
                 products[key] = editor.unique(f"{name_of(source)}_{'un' * back}rotated")
-                multiply(name_of(source), products[key], back)
+                name = name_of(source)
+                if not back and not _has_width(source, len(rotation)):
+                    # It may be one number a row, which the sum that reads it would broadcast.
+                    zeros = editor.constant("rotation_width", np.zeros(len(rotation), np.float32))
+                    name = editor.add("Add", [name, zeros], f"{name}_widened")
+                multiply(name, products[key], back)
             editor.rewire(node, index, products[key])

@@ -33,16 +33,8 @@ from nc_onnx.plugin import (
 from nc_onnx.utility import PRIORITY_SMOOTH_QUANT
 
 from ._planning import integer_weight
-from ._rescaling import (
-    Region,
-    by_input_channel,
-    channel_need,
-    find_region,
-    input_channel_peaks,
-    is_private,
-    rescale_inputs,
-    tamed,
-)
+from ._regions import Region, RegionFinder, is_private
+from ._rescaling import by_input_channel, channel_need, input_channel_peaks, rescale_inputs, tamed
 from .static_quant import plan_static
 
 _SEARCH: dict[str, Any] = {
@@ -92,7 +84,7 @@ class SmoothQuantConfig(StaticQuantConfig):
         super().validate()
         self.require(isinstance(self.alpha, str) or 0 <= self.alpha <= 1, "alpha", "within 0..1")
         self.require(set(self.op_types) <= set(_OP_TYPES), "op_types", f"among {_OP_TYPES}")
-        for key in (self.auto_alpha_args or {}).keys() - _SEARCH.keys():
+        for key in sorted((self.auto_alpha_args or {}).keys() - _SEARCH.keys(), key=str):
             raise ConfigError(f"auto_alpha_args has no key {key!r}. {suggest(key, _SEARCH)}")
         low, high, step, method = {**_SEARCH, **(self.auto_alpha_args or {})}.values()
         are_numbers = all(isinstance(value, int | float) for value in (low, high, step))
@@ -124,10 +116,10 @@ def _unclamped_outputs(region: Region | None) -> list[Need]:
 def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
     layers = _layers(context, config)
     needs = [channel_need(layer) for layer in layers]
-    covered: set[object] = set()
+    finder, covered = RegionFinder(), set[object]()
     for layer in layers:
         if layer.kind is LayerKind.CONV and layer.input not in covered and config.folding:
-            region = find_region(layer)
+            region = finder.find(layer)
             covered.update(region.tensors if region else ())
             needs.extend(_unclamped_outputs(region))
     return needs
@@ -147,8 +139,8 @@ def _noise_sources(
     if any(config.name in ("gptq", "adaround") for config in context.configs):
         energy = variance * _NOISE_AFTER_FITTING  # fitting cancels a constant input's share
     peaks = functools.reduce(np.maximum, np.moveaxis(np.abs(weight), 3, 0))
-    if not spec.per_channel:
-        energy, peaks = energy * peaks.shape[1], peaks.max(axis=1, keepdims=True)
+    if not spec.per_channel:  # one step for all rows, of all groups
+        energy, peaks = energy * peaks.shape[1], peaks.max(axis=1).reshape(1, 1, -1)
     from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, spec.grid.span)
     is_dynamic = isinstance(planner, DynamicQuantConfig) and layer.kind is not LayerKind.CONV
     return ActivationNoise(summary, gains / signal, fixed=not is_dynamic), from_weights
@@ -225,7 +217,7 @@ def plan_if_alone(context: Context, config: SmoothQuantConfig) -> None:
         plan_static(context, config)
         return
     own, plain = config.to_dict(), StaticQuantConfig().to_dict()
-    for name in plain.keys() - set(config.model_level_fields):
+    for name in sorted(plain.keys() - set(config.model_level_fields)):
         if own.get("global", own)[name] != plain[name]:
             raise ConfigError(
                 f"smooth_quant.{name} would have no effect: another config in the sum decides "

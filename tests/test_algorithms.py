@@ -19,6 +19,7 @@ from nc_onnx_algorithms import (
     MixedPrecisionConfig,
     RotationConfig,
     SmoothQuantConfig,
+    _regions,
 )
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, sqnr
@@ -224,3 +225,115 @@ def test_the_output_floor_is_reached_with_few_layers_raised():
     assert any(
         layer.form.startswith("static") for layer in quantized("encoder", config).report.layers
     )
+
+
+def gain_beside_its_input():
+    g = GraphBuilder()
+    hidden = g.linear("x", "hidden")
+    gained = g.op("Mul", [hidden, g.const("gain", g.rng.uniform(0.5, 2, 16))], "gained")
+    g.linear(g.op("Add", [hidden, gained], "sum"), "y")
+    return g.case((4, 16), {"y": (4, 16)})
+
+
+def sum_of_two_ranks():
+    g = GraphBuilder()
+    hidden = g.conv("x", "hidden")
+    mean = g.op("ReduceMean", [hidden], "mean", axes=[2, 3], keepdims=0)
+    g.linear(mean, "y", 4, 4)
+    g.linear(g.op("Add", [hidden, mean], "sum"), "z", 4, 4)
+    return g.case((1, 4, 4, 4), {"y": (1, 4), "z": (1, 4, 4, 4)})
+
+
+def norm_of_one_channel():
+    g = GraphBuilder()
+    affine = [g.conv("x", "thin", 4, 1), g.const("gain", [2.0]), g.const("shift", [1.0])]
+    normed = g.op("InstanceNormalization", affine, "normed")
+    g.conv(g.op("Add", [g.conv("x", "wide"), normed], "sum"), "y")
+    return g.case((1, 4, 5, 5), {"y": (1, 4, 5, 5)})
+
+
+def weight_as_output():
+    g = GraphBuilder()
+    g.linear(g.op("Relu", [g.linear(g.op("Relu", [g.linear("x", "a")], "ra"), "b")], "rb"), "y")
+    return g.case((4, 16), {"y": (4, 16), "b_w": (16, 16)})
+
+
+def scaled_gemms():
+    g = GraphBuilder()
+    first = ["x", g.const("w0", g.matrix(16, 16)), g.const("b0", np.full(16, 40))]
+    hidden = g.op("Relu", [g.op("Gemm", first, "a", beta=0.5)], "hidden")
+    g.op(
+        "Gemm",
+        [hidden, g.const("w1", g.matrix(16, 16)), g.const("b1", np.ones(16))],
+        "y",
+        alpha=2.0,
+    )
+    return g.case((16, 16), {"y": (16, 16)})
+
+
+def stream_with_offset(shape, dims):
+    g = GraphBuilder()
+    stream = g.op("Add", [g.linear("x", "stream"), "offset"], "sum")
+    g.linear(g.op("LayerNormalization", [stream, g.const("gain", np.ones(16))], "normed"), "y")
+    model = g.model([g.value("x", (4, 16)), g.value("offset", dims)], [g.value("y", (4, 16))])
+    return model, [{**sample, "offset": g.normal(*shape)} for sample in g.samples((4, 16))]
+
+
+scalar_offset = functools.partial(stream_with_offset, (), ())
+offset_of_unknown_width = functools.partial(stream_with_offset, (4, 1), (4, "width"))
+
+
+@pytest.mark.parametrize(
+    ("name", "rewrite"),
+    [
+        ("gain_beside_its_input", "smooth_quant"),
+        ("sum_of_two_ranks", "smooth_quant"),
+        ("norm_of_one_channel", "cle"),
+        ("weight_as_output", "cle"),
+        ("scaled_gemms", "cle"),
+        ("scalar_offset", "rotation"),
+        ("offset_of_unknown_width", "rotation"),
+    ],
+)
+def test_rewrites_keep_the_function_of_awkward_graphs(name, rewrite, unquantized):
+    assert score(name, {rewrite: {}, "discard": {}}) > 90
+
+
+def test_a_stream_that_cannot_be_rescaled_is_searched_once(monkeypatch, unquantized):
+    g, stream, visits, absorb = GraphBuilder(), "x", [], _regions._absorb
+    for index in range(40):
+        stream = g.op("Add", [stream, g.linear(stream, f"branch{index}")], f"sum{index}")
+    model, _ = g.case((2, 16), {stream: (2, 16)})
+    monkeypatch.setattr(_regions, "_absorb", lambda *args: visits.append(1) or absorb(*args))
+    nc_onnx.quantize(model, None, {"cle": {}, "discard": {}}, verify=False)
+    assert 0 < len(visits) <= len(model.graph.node)
+
+
+def depthwise_on_uneven_channels():
+    g = GraphBuilder()
+    g.op("Conv", ["x", g.const("w", g.kernel(8, 1))], "y", group=8)
+    model, samples = g.case((1, 8, 10, 10), {"y": (1, 8, 8, 8)})
+    for sample in samples:
+        sample["x"] *= np.geomspace(0.01, 10, 8, dtype=np.float32)[:, None, None]
+    return model, samples
+
+
+def test_smoothing_knows_that_groups_share_a_per_tensor_scale():
+    coarse = StaticQuantConfig(per_channel=False, weight_range_bits=4)
+    smoothed = SmoothQuantConfig(alpha="per_channel") + coarse
+    assert (
+        score("depthwise_on_uneven_channels", smoothed)
+        > score("depthwise_on_uneven_channels", coarse) - 1
+    )
+
+
+def test_a_local_field_that_the_sum_overrides_is_refused():
+    gptq = GPTQConfig()
+    gptq.set_local(op_type="Conv", config={"weight_bits": 2})
+    with pytest.raises(ConfigError, match="weight_bits=2 would have no effect"):
+        quantized("resnet", StaticQuantConfig() + gptq)
+
+
+def test_an_output_floor_out_of_reach_is_reported():
+    config = StaticQuantConfig() + MixedPrecisionConfig(min_output_sqnr_db=120)
+    assert "short of 120 dB" in quantized("mlp", config).report.description

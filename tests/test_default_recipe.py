@@ -4,7 +4,7 @@ import pytest
 
 import nc_onnx
 from tests.models import networks
-from tests.models.builder import sqnr
+from tests.models.builder import GraphBuilder, sqnr
 
 
 @pytest.mark.parametrize(
@@ -63,3 +63,20 @@ def test_without_data_it_says_that_nothing_was_measured():
         result = nc_onnx.quantize(model)
     assert list(result.report.recipe) == ["dynamic_quant"]
     assert min(sqnr(model, result.model, samples)) > 20
+
+
+@pytest.mark.parametrize("target", ["cpu", "tensorrt"])
+def test_statistics_stand_in_for_data(target):
+    model, samples = networks.resnet()
+    options = {"target": target, "verify": False}
+    earlier = nc_onnx.quantize(model, None, "static_quant", data=samples, **options)
+    result = nc_onnx.quantize(model, statistics=earlier.statistics, **options)
+    assert result.model == earlier.model
+
+
+def test_a_table_as_long_as_a_hidden_layer_is_wide_is_no_vocabulary():
+    g = GraphBuilder()
+    looked_up = g.op("Gather", [g.const("positions", g.normal(1024, 16)), "x"], "looked_up")
+    g.linear(g.op("Relu", [g.linear(looked_up, "up", 16, 1024)], "hidden"), "y", 1024, 16)
+    model = g.model([g.value("x", (4,), 7)], [g.value("y", (4, 16))])
+    assert list(nc_onnx.quantize(model, verify=False).report.recipe) == ["dynamic_quant"]
