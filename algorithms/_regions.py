@@ -120,7 +120,7 @@ def _passes_through(node: ir.Node, index: int, trailing: int) -> int | None:
     if is_op(node, *_POINTWISE) or (trailing and is_op(node, *_SPATIAL) and len(node.outputs) == 1):
         return trailing
     source = node.inputs[0].producer() if node.inputs[0] is not None else None
-    if trailing and is_op(node, "Flatten") and is_op(source, "GlobalAveragePool", "GlobalMaxPool"):
+    if is_op(node, "Flatten") and is_op(source, "GlobalAveragePool", "GlobalMaxPool"):
         return 0 if node.attributes.get_int("axis", 1) == 1 else None
     if (
         is_op(node, "Pad")

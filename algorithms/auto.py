@@ -151,9 +151,11 @@ def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
         reason = "Its convolutions get fixed scales, and its matrix products run-time ones."
         return _fitted(config, dynamic, static, op_types=everything), reason
     if mostly_convs:
-        stored = config.derive(GPTQConfig, weight_bits=8, weight_group_size=-1)
+        # rtn holds the format, so that a gptq of the user's changes only the rounding.
+        stored = config.derive(RTNConfig, weight_bits=8, weight_group_size=-1)
+        guard = MixedPrecisionConfig(min_output_sqnr_db=_MOBILE_FLOOR_DB)
         reason = "Float operators divide its convolutions, so integer kernels would be slower."
-        return stored + MixedPrecisionConfig(min_output_sqnr_db=_MOBILE_FLOOR_DB), reason
+        return stored + config.derive(GPTQConfig) + guard, reason
     reason = "Its matrix products keep most accuracy with scales measured at run time."
     return _fitted(config, dynamic, op_types=("MatMul", "Gemm")), reason
 

@@ -117,10 +117,9 @@ def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
     layers = _layers(context, config)
     needs = [channel_need(layer) for layer in layers]
     finder, covered = RegionFinder(), set[object]()
-    for layer in layers:
-        if layer.kind is LayerKind.CONV and layer.input not in covered and config.folding:
-            region = finder.find(layer)
-            covered.update(region.tensors if region else ())
+    for layer in layers if config.folding else ():
+        if layer.node not in covered and (region := finder.find(layer)):
+            covered.update(reader.node for reader in region.readers)
             needs.extend(_unclamped_outputs(region))
     return needs
 

@@ -80,3 +80,18 @@ def test_a_table_as_long_as_a_hidden_layer_is_wide_is_no_vocabulary():
     g.linear(g.op("Relu", [g.linear(looked_up, "up", 16, 1024)], "hidden"), "y", 1024, 16)
     model = g.model([g.value("x", (4,), 7)], [g.value("y", (4, 16))])
     assert list(nc_onnx.quantize(model, verify=False).report.recipe) == ["dynamic_quant"]
+
+
+def test_adding_gptq_keeps_the_eight_bits_of_a_mobile_network():
+    model, samples = networks.mobilenet()
+    result = nc_onnx.quantize(model, None, {"auto": {}, "gptq": {}}, data=samples, verify=False)
+    assert {layer.form for layer in result.report.layers} == {"weight_only int8"}
+
+
+def test_a_classifier_may_read_the_mean_of_an_unclamped_convolution():
+    g = GraphBuilder()
+    features = g.conv(g.op("Relu", [g.conv("x", "first")], "hidden"), "features")
+    g.linear(g.op("ReduceMean", [features], "mean", axes=[2, 3], keepdims=0), "y", 4, 8)
+    model, samples = g.case((1, 4, 6, 6), {"y": (1, 8)})
+    result = nc_onnx.quantize(model, data=samples, verify=False)
+    assert min(sqnr(model, result.model, samples)) > 30
