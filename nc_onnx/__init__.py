@@ -37,7 +37,8 @@ if TYPE_CHECKING:
         PluginError,
     )
     from nc_onnx.graph.model import ONNXModel
-    from nc_onnx.pipeline.run import QuantizationResult, quantize
+    from nc_onnx.pipeline.result import QuantizationResult
+    from nc_onnx.pipeline.run import quantize
     from nc_onnx.quantizer.q_config import QuantizationMode
     from nc_onnx.quantizer.quantizer import Quantizer
     from nc_onnx.registry import (
@@ -115,15 +116,16 @@ __all__ = [
     "tune",
 ]
 
+_PUBLIC_MODULES = ("compat", "plugin", "tuning", "utility")
 # Searched in order, the light ones first.
 _MODULES = (
     "errors",
     "registry",
     "config",
-    "calibration.augment",
-    "calibration.statistics",
     "graph.model",
     "pipeline.run",
+    "calibration.augment",
+    "calibration.statistics",
     "quantizer.q_config",
     "quantizer.quantizer",
     "report.compare",
@@ -138,7 +140,7 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         modules = (importlib.import_module(f"nc_onnx.{module}") for module in _MODULES)
         return next(getattr(module, name) for module in modules if hasattr(module, name))
-    if name in ("plugin", "tuning", "utility"):
+    if name in _PUBLIC_MODULES:
         return importlib.import_module(f"nc_onnx.{name}")
     if name.endswith("Config"):
         # The config classes of installed algorithms, such as GPTQConfig, come from the registry.
@@ -149,4 +151,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "plugin", "tuning", "utility", "__version__"]
+    return [*__all__, *_PUBLIC_MODULES, "__version__"]

@@ -179,3 +179,13 @@ def test_a_bad_report_path_stops_the_command_before_the_work(files, capsys, comm
     error = capsys.readouterr().err
     assert "overwrite" in error or "no file name" in error
     assert {file: file.read_bytes() for file in files.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "command", ["quantize m.onnx -o x.npy", "tune m.onnx -o q.onnx --report m.onnx.data"]
+)
+def test_no_output_replaces_an_input(files, capsys, command):
+    before = {file: file.read_bytes() for file in files.iterdir()}
+    assert main([*command.split(), "--data=x.npy"]) == 1
+    assert "overwrite" in capsys.readouterr().err
+    assert {file: file.read_bytes() for file in files.iterdir()} == before

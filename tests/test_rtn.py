@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import nc_onnx
+from nc_onnx.graph import spill
 from tests.models.builder import GraphBuilder, op_types, run, value
 
 ROWS, COLUMNS = 12, 45
@@ -103,3 +104,19 @@ def test_the_file_holds_packed_weights_once(bits, form, kind, tmp_path):
     nc_onnx.quantize(revealing_model(kind, matrix)[0], tmp_path / "out.onnx", config, verify=False)
     payload = matrix.size * bits / 8 + matrix.size / 128 * 4
     assert payload < (tmp_path / "out.onnx").stat().st_size < 1.05 * payload + 6000
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_layer_wise_quant_keeps_the_same_integers_on_disk(bits, monkeypatch):
+    g, spilled, map_file = GraphBuilder(), [], spill.map_file
+    g.op("MatMul", ["x", g.const("w", g.matrix(256, 256))], "y")
+    model = g.model([value("x", [1, 256])], [value("y", [1, 256])])
+    monkeypatch.setattr(spill, "map_file", lambda f: spilled.append(map_file(f)) or spilled[-1])
+    config = nc_onnx.RTNConfig(weight_bits=bits)
+    usual = nc_onnx.quantize(model, None, config, verify=False).model
+    assert spilled == []
+    config = config.replace(layer_wise_quant=True)
+    assert nc_onnx.quantize(model, None, config, verify=False).model == usual
+    assert 256 * 256 * bits // 8 in [array.size for array in spilled]
+    with pytest.raises(nc_onnx.ConfigError, match="in_memory forbids"):
+        nc_onnx.quantize(model, None, config, in_memory=True)

@@ -12,7 +12,7 @@ import nc_onnx
 from nc_onnx.ops.conformance import provider_warnings, violations
 from nc_onnx.ops.targets import TARGETS
 from nc_onnx.registry import algos_mapping, config_classes
-from tests.models import networks
+from tests.models import awkward, networks
 from tests.models.builder import GraphBuilder, sqnr
 from tests.models.random_graphs import graphs
 from tests.pairs import Pairs
@@ -157,3 +157,13 @@ def test_providers_that_cannot_run_the_format(config, target, provider, expected
     model = ir.from_proto(quantized(networks.mlp(), config, target))
     found = provider_warnings(model, [f"{provider}ExecutionProvider", "CPUExecutionProvider"])
     assert [expected in text for text in found] == [True] if expected else not found
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "npu"])
+def test_an_accelerator_model_is_not_judged_by_saturating_cpu_kernels(target):
+    model, samples = awkward.saturating_products()
+    report = nc_onnx.quantize(model, None, "static_quant", data=samples, target=target).report
+    assert report.worst_sqnr_db > 35
+    assert report.layer_errors[0].own_sqnr_db > 35
+    tuned = nc_onnx.tune(model, None, "static_quant", data=samples, target=target)
+    assert tuned.goal_met and len(tuned.trials) == 1 and tuned.report.worst_sqnr_db > 35

@@ -393,3 +393,15 @@ def test_example(example, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Raised: layer3\n" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "measure", [{"min_layer_sqnr_db": 25, "max_share": 0.5}, {"min_output_sqnr_db": 25}]
+)
+def test_layers_that_a_recipe_raises_by_itself_are_reported(small, measure):
+    model, samples = small
+    recipe = {**PLAIN, "mixed_precision": measure}
+    report = nc_onnx.quantize(model, None, recipe, data=samples, verify=False).report
+    assert report.raised_layers == ["layer2"]
+    tuned = tune(model, None, recipe, data=samples)
+    assert len(tuned.trials) == 1 and tuned.report.raised_layers == ["layer2"]

@@ -21,9 +21,8 @@ def register(commands: options.Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    models = [args.float_model, args.quantized_model]
-    files = [*models, *(f"{model}.data" for model in models), args.data, args.tokenizer]
-    options.check_side_output(args.report, *files, *(args.custom_ops or ()))
+    inputs = options.input_files(args, args.float_model, args.quantized_model)
+    options.check_side_output(args.report, *inputs)
     report = nc_onnx.compare(
         args.float_model,
         args.quantized_model,

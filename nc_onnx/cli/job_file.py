@@ -11,8 +11,7 @@ from typing import Any
 
 from nc_onnx.cli.recipe import build_recipe
 from nc_onnx.cli.tasks import Task, find_models, name_outputs
-from nc_onnx.config import as_config
-from nc_onnx.config._fields import coerce
+from nc_onnx.config import as_config, coerce
 from nc_onnx.errors import ConfigError, MissingExtraError, suggest
 from nc_onnx.files import read_text
 from nc_onnx.ops.targets import get_target

@@ -75,6 +75,20 @@ def add_report_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="the float .onnx file")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
+    parser.add_argument(
+        "--external-data", action="store_true", default=None, help="put weights in their own file"
+    )
+
+
+def input_files(args: argparse.Namespace, *models: str) -> list[str | None]:
+    """The files that a command reads, which none of its outputs may replace."""
+    named = [getattr(args, flag, None) for flag in ("data", "eval_data", "config", "tokenizer")]
+    return [*models, *(f"{model}.data" for model in models), *named, *(args.custom_ops or ())]
+
+
 def check_side_output(path: str | None, *other_files: str | None) -> None:
     """Refuse, before the work starts, an extra output that is unwritable or is another file."""
     if path is None:

@@ -13,12 +13,8 @@ from nc_onnx.report.text import printable
 
 def register(commands: options.Commands) -> None:
     parser = options.add_command(commands, "quantize", "Quantize a model and measure the result.")
-    parser.add_argument("model", metavar="MODEL", help="the float .onnx file")
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
+    options.add_model_options(parser)
     parser.add_argument("--no-verify", action="store_true", help="do not run the result")
-    parser.add_argument(
-        "--external-data", action="store_true", default=None, help="put weights in their own file"
-    )
     parser.add_argument("--in-memory", action="store_true", help="write no temporary files")
     parser.add_argument("--statistics", metavar="FILE", help="reuse saved calibration statistics")
     parser.add_argument("--save-statistics", metavar="FILE", help="save calibration statistics")
@@ -30,8 +26,8 @@ def register(commands: options.Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    files = [args.model, args.output, args.data, args.config, args.tokenizer]
-    files += [f"{args.model}.data", *(args.custom_ops or ())]
+    options.check_side_output(args.output, *options.input_files(args), args.statistics)
+    files = [*options.input_files(args, args.model), args.output]
     options.check_side_output(args.save_statistics, *files)
     options.check_side_output(args.report, *files, args.statistics, args.save_statistics)
     result = nc_onnx.quantize(

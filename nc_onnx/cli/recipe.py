@@ -66,7 +66,7 @@ def build_recipe(
     flags: Mapping[str, Any], base: BaseConfig | None, fields: Mapping[str, Any]
 ) -> BaseConfig | None:
     """`base` and the algorithms that `flags` name, with the flags' and `fields`' values set."""
-    from nc_onnx.config import as_config
+    from nc_onnx.config import as_config, compose, fields_of
 
     settings = {
         field: flags[flag] for flag, field in _FIELDS.items() if flags.get(flag) is not None
@@ -79,12 +79,11 @@ def build_recipe(
         return None
     if not configs:
         configs = [as_config(_implied_algorithm(settings))]
-    parts = sum(configs[1:], configs[0]).parts
-    owned = {field for part in parts for field in part._fields()}
+    parts = compose(configs).parts
+    owned = {field for part in parts for field in fields_of(part)}
     if "weight_bits" in settings and "weight_bits" not in owned and "weight_type" in owned:
         settings["weight_type"] = f"int{settings.pop('weight_bits')}"
-    parts = _with_settings(parts, settings)
-    return sum(parts[1:], parts[0])
+    return compose(_with_settings(parts, settings))
 
 
 def _implied_algorithm(settings: dict[str, Any]) -> str:
@@ -104,12 +103,14 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
 
 
 def _with_settings(parts: list[BaseConfig], settings: dict[str, Any]) -> list[BaseConfig]:
+    from nc_onnx.config import fields_of
+
     changes: dict[str, dict[str, Any]] = {part.name: {} for part in parts}
     for key, value in settings.items():
         algorithm, _, field = key.rpartition(".")
-        owners = [p for p in parts if algorithm in ("", p.name) and field in p._fields()]
+        owners = [p for p in parts if algorithm in ("", p.name) and field in fields_of(p)]
         if not owners:
-            hint = suggest(field, [name for part in parts for name in part._fields()])
+            hint = suggest(field, [name for part in parts for name in fields_of(part)])
             raise ConfigError(
                 f"{' + '.join(changes)} has no field {key!r}. Choose the algorithm with --algo. "
                 + hint

@@ -22,12 +22,8 @@ GOAL_MISSED = 3
 def register(commands: options.Commands) -> None:
     parser = options.add_command(commands, "tune", "Search for a model that meets a goal.")
     parser.epilog = f"A missed goal still writes the best model, and exits with {GOAL_MISSED}."
-    parser.add_argument("model", metavar="MODEL", help="the float .onnx file")
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
+    options.add_model_options(parser)
     parser.add_argument("--save-recipe", metavar="FILE", help="default: OUT with .recipe.json")
-    parser.add_argument(
-        "--external-data", action="store_true", default=None, help="put weights in their own file"
-    )
     options.add_report_option(parser)
 
     add = parser.add_argument_group("goal").add_argument
@@ -82,7 +78,7 @@ def _import_function(reference: str) -> Any:
 
 
 def run(args: argparse.Namespace) -> int:
-    inputs = args.model, args.data, args.eval_data, args.config
+    inputs = options.input_files(args, args.model)
     options.check_side_output(args.output, *inputs)
     recipe_path = args.save_recipe or str(Path(args.output).with_suffix(".recipe.json"))
     options.check_side_output(recipe_path, args.output, *inputs)

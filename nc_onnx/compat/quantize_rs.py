@@ -12,8 +12,14 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from nc_onnx.config import BaseConfig, CalibrationMethod, RTNConfig, StaticQuantConfig, WeightFormat
-from nc_onnx.config._fields import coerce
+from nc_onnx.config import (
+    BaseConfig,
+    CalibrationMethod,
+    RTNConfig,
+    StaticQuantConfig,
+    WeightFormat,
+    coerce,
+)
 from nc_onnx.errors import ConfigError, NcOnnxError, NcOnnxWarning, suggest
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.normalize import name_everything

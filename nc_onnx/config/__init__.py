@@ -1,6 +1,7 @@
 """Validated, serialisable configs."""
 
-from nc_onnx.config.base import BaseConfig, ComposableConfig, ConfigLike, as_config, config_class
+from nc_onnx.config._fields import coerce, fields_of, to_plain
+from nc_onnx.config.base import FALLBACKS, BaseConfig, ComposableConfig
 from nc_onnx.config.builtin import (
     DynamicQuantConfig,
     IntegerConfig,
@@ -16,8 +17,10 @@ from nc_onnx.config.enums import (
     QuantType,
     WeightFormat,
 )
+from nc_onnx.config.recipes import ConfigLike, as_config, compose, config_class
 
 __all__ = [
+    "FALLBACKS",
     "BaseConfig",
     "CalibrationMethod",
     "ComposableConfig",
@@ -33,5 +36,9 @@ __all__ = [
     "WeightFormat",
     "WeightOnlyConfig",
     "as_config",
+    "coerce",
+    "compose",
     "config_class",
+    "fields_of",
+    "to_plain",
 ]

@@ -50,6 +50,12 @@ def field_types(cls: Any) -> dict[str, Any]:
     return types_by_name
 
 
+def fields_of(config: object) -> dict[str, Any]:
+    """The fields that a config has set, each with its type."""
+    cls: type = type(config)
+    return {name: hint for name, hint in field_types(cls).items() if hasattr(config, name)}
+
+
 def _options(hint: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return typing.get_args(hint) if is_union else (hint,)

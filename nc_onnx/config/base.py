@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 import itertools
 import json
@@ -13,11 +12,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from nc_onnx.config._fields import coerce, field_types, is_search_space, parameters_of, to_plain
+from nc_onnx.config._fields import (
+    coerce,
+    field_types,
+    fields_of,
+    is_search_space,
+    parameters_of,
+    to_plain,
+)
 from nc_onnx.config.selectors import OP_TYPE_PREFIX, select
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.files import atomic_write, read_text
-from nc_onnx.registry import algos_mapping, config_classes
 
 FORMAT_VERSION = 1
 FALLBACKS = ("fp32", "fp16", "bf16")
@@ -56,7 +61,7 @@ class BaseConfig:
         self._coerce_fields()
         # A hand-written __init__ calls ours before it sets its own attributes, then `_post_init`.
         cls: type = type(self)
-        if self._fields().keys() == field_types(cls).keys():
+        if fields_of(self).keys() == field_types(cls).keys():
             for variant in self._variants():
                 variant.validate()
 
@@ -64,12 +69,8 @@ class BaseConfig:
         """The call that ends the `__init__` of Neural Compressor's config classes."""
         self.__post_init__()
 
-    def _fields(self) -> dict[str, Any]:
-        cls: type = type(self)
-        return {name: hint for name, hint in field_types(cls).items() if hasattr(self, name)}
-
     def _coerce_fields(self) -> None:
-        for name, hint in self._fields().items():
+        for name, hint in fields_of(self).items():
             if name in self.transient_fields or hint is Any:
                 continue
             value = getattr(self, name)
@@ -98,7 +99,9 @@ class BaseConfig:
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
-        result = type(self)(**{**{name: getattr(self, name) for name in self._fields()}, **changes})
+        result = type(self)(
+            **{**{name: getattr(self, name) for name in fields_of(self)}, **changes}
+        )
         result._local = list(self._local)
         return result
 
@@ -216,7 +219,7 @@ class BaseConfig:
     def _search_space(self) -> dict[str, list[Any]]:
         return {
             name: getattr(self, name)
-            for name, hint in self._fields().items()
+            for name, hint in fields_of(self).items()
             if name not in self.transient_fields and is_search_space(getattr(self, name), hint)
         }
 
@@ -251,7 +254,7 @@ class BaseConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, or `{"global": fields, "local": {selector: fields}}` with overrides."""
-        stored = [name for name in self._fields() if name not in self.transient_fields]
+        stored = [name for name in fields_of(self) if name not in self.transient_fields]
         own = {name: to_plain(getattr(self, name)) for name in stored}
         if not self._local:
             return own
@@ -336,64 +339,7 @@ class ComposableConfig(BaseConfig):
         return self.to_recipe()
 
 
-ConfigLike = BaseConfig | Mapping[str, Any] | str | os.PathLike[str]
-
-
-def config_class(algorithm: str) -> type[BaseConfig]:
-    """The config class of an algorithm.
-
-    One that registered none gets the fields of the class that its function's second parameter is
-    annotated with, or else no fields.
-    """
-    name = algorithm if algorithm in config_classes else algos_mapping.find(algorithm)
-    found: type[BaseConfig] = config_classes.get(name) or _derived(name, _annotated(name))
-    return found
-
-
-def _annotated(algorithm: str) -> type:
-    function = algos_mapping[algorithm]
-    for parameter in list(inspect.signature(function).parameters.values())[1:2]:
-        annotation = parameter.annotation
-        if isinstance(annotation, str):
-            by_name = {cls.__name__: cls for cls in config_classes.values()}
-            annotation = by_name.get(annotation.rpartition(".")[2])
-        if isinstance(annotation, type) and issubclass(annotation, BaseConfig):
-            return annotation
-    return BaseConfig
-
-
-@functools.cache
-def _derived(name: str, base: type) -> type[BaseConfig]:
-    return type(f"The config of {name}", (base,), {"name": name})
-
-
 def _from_recipe(recipe: Mapping[str, Any]) -> BaseConfig:
-    entries = dict(recipe)
-    version = entries.pop("version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise ConfigError(
-            f"The recipe has format version {version!r}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade nc-onnx."
-        )
-    if not entries:
-        raise ConfigError('The config names no algorithm. An example: {"static_quant": {}}.')
-    configs = [
-        config_class(str(name)).from_dict({} if fields is None else fields)
-        for name, fields in entries.items()
-    ]
-    return configs[0] if len(configs) == 1 else ComposableConfig(configs)
+    from nc_onnx.config.recipes import from_recipe  # it builds on the classes above
 
-
-def as_config(config: ConfigLike) -> BaseConfig:
-    """A config from an object, its dict form, an algorithm's name or a JSON file's path."""
-    if isinstance(config, BaseConfig):
-        return config
-    if isinstance(config, Mapping):
-        return _from_recipe(config)
-    if isinstance(config, str) and not config.lower().endswith(".json"):
-        return _from_recipe({config: {}})
-    if isinstance(config, str | os.PathLike):
-        return BaseConfig.from_json_file(config)
-    raise ConfigError(
-        f"Expected a config such as StaticQuantConfig() or {{'rtn': {{}}}}, found {config!r}."
-    )
+    return from_recipe(recipe)

@@ -1,4 +1,4 @@
-"""The samples and earlier statistics that a run calibrates with."""
+"""Read what a run is given: the model, the samples and earlier statistics."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.graph.interface import TO_NHWC
-from nc_onnx.graph.loading import model_fingerprint
+from nc_onnx.graph.loading import ModelSource, load_model, model_fingerprint
+from nc_onnx.graph.model import ONNXModel
 from nc_onnx.pipeline.prepare import Prepared
 from nc_onnx.pipeline.settings import agreed
 from nc_onnx.report.verify import VERIFIED_BATCHES
@@ -22,6 +23,11 @@ from nc_onnx.runtime.data._reader import drain
 
 _HOLD_OUT_ONE_IN = 16
 _FEWEST_TO_HOLD_OUT_FROM = 4
+
+
+def load_source(model: ModelSource | ONNXModel) -> ir.Model:
+    """A checked copy of the caller's model."""
+    return load_model(model._snapshot() if isinstance(model, ONNXModel) else model)
 
 
 def load_data(

@@ -13,9 +13,7 @@ from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.fused import split_fused_convs
 from nc_onnx.graph.interface import use_channels_last, use_float32
 from nc_onnx.graph.loading import load_model
-from nc_onnx.graph.normalize import name_everything, normalize
-from nc_onnx.graph.normalize._functions import inline_functions
-from nc_onnx.graph.normalize._precision import FROM_FLOAT16
+from nc_onnx.graph.normalize import FROM_FLOAT16, inline_functions, name_everything, normalize
 from nc_onnx.graph.regions import Regions
 from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.ops.roles import integer_weight_count
@@ -39,12 +37,12 @@ class Prepared:
 def prepare(source: ir.Model, configs: list[BaseConfig]) -> Prepared:
     float32 = agreed(configs, "convert_fp16_to_fp32")
     nhwc = agreed(configs, "convert_nchw_to_nhwc")
-    reference = _copy(source) if float32 or nhwc else source
+    reference = load_model(source, check_weights=False) if float32 or nhwc else source
     if float32:
         use_float32(reference)
     transposed = use_channels_last(reference) if nhwc else []
 
-    working = _copy(reference)
+    working = load_model(reference, check_weights=False)
     # Before normalising, because a selector may name a node that is about to be folded away.
     outside = [_outside_regions(working, config) for config in configs]
     normalize(working, fold_batch_norm=agreed(configs, "fold_batch_norm") is not False)
@@ -63,12 +61,6 @@ def prepare(source: ir.Model, configs: list[BaseConfig]) -> Prepared:
         for config, names in zip(configs, outside, strict=True)
     ]
     return Prepared(source, reference, working, transposed, narrowed, notices)
-
-
-def _copy(model: ir.Model) -> ir.Model:
-    copy = load_model(model, check_weights=False)
-    copy.meta.update(model.meta)
-    return copy
 
 
 def _refuse_quantized(model: ir.Model, layers: list[Layer]) -> list[str]:

@@ -42,3 +42,8 @@ class QuantizationResult:
         check_output_path(path, self._model)
         self.report.quantized_bytes = save_model(self._model, path, external_data=external_data)
         self.path = Path(path)
+
+
+def graph_of(result: QuantizationResult) -> ir.Model:
+    """The result's model, without the cost of making a ModelProto of it."""
+    return result._model

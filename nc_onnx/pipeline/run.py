@@ -13,23 +13,24 @@ from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import ConfigError, NcOnnxWarning
-from nc_onnx.graph.loading import ModelSource, load_model, model_fingerprint, source_size
+from nc_onnx.graph.loading import ModelSource, model_fingerprint, source_size
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import finalize
 from nc_onnx.graph.saving import check_output_path, serialized_size
+from nc_onnx.graph.spill import ALWAYS_SPILL
 from nc_onnx.ops.conformance import check_result, check_source, custom_operators, provider_warnings
 from nc_onnx.ops.targets import get_target
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.dispatch import Job, dispatch, jobs_for
-from nc_onnx.pipeline.inputs import hold_out, load_data, reusable
+from nc_onnx.pipeline.inputs import hold_out, load_data, load_source, reusable
 from nc_onnx.pipeline.prepare import prepare
+from nc_onnx.pipeline.raised import raised_layers
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
-from nc_onnx.pipeline.settings import agreed, runtime_options, single
+from nc_onnx.pipeline.settings import agreed, is_layer_wise, runtime_options, single
+from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report
-from nc_onnx.report.verify import add_warnings, attach_analysis, verify_model
+from nc_onnx.report.verify import attach_analysis, verify_model
 from nc_onnx.runtime.session import Provider, RuntimeOptions
-
-__all__ = ["PathLike", "QuantizationResult", "quantize", "run", "run_alone"]
 
 
 def quantize(
@@ -104,16 +105,15 @@ def run(
     external_data = agreed(configs, "use_external_data_format", external_data)
     if external_data and output is None:
         raise ConfigError("External data needs an output path to be written beside.")
-    source = load_model(model._snapshot() if isinstance(model, ONNXModel) else model)
+    source = load_source(model)
     source.meta["in_memory"] = runtime.in_memory
+    source.meta[ALWAYS_SPILL] = is_layer_wise(configs, runtime)
     if output is not None:
         check_output_path(output, source)
     prepared = prepare(source, configs)
     original, working = prepared.reference, prepared.working
-    notices, inherited = (
-        prepared.notices + check_source(working, profile),
-        custom_operators(working),
-    )
+    notices = prepared.notices + check_source(working, profile)
+    inherited = custom_operators(working)
     samples = load_data(configs, data, prepared, runtime.in_memory)
     fitted, unseen = hold_out(samples, configs)
 
@@ -139,6 +139,7 @@ def run(
         profile.name,
         layers=outcome.layers,
         warnings=[*notices, *(samples.notices if samples else ()), *context.warnings],
+        raised_layers=raised_layers(context, outcome.layers),
     )
     if verify:
         verify_model(report, original, quantized, outcome.origins, samples, unseen, runtime)

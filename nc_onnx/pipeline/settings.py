@@ -31,6 +31,18 @@ def agreed(configs: list[BaseConfig], field: str, argument: Any = None) -> Any:
     return values[0] if values else None
 
 
+def is_layer_wise(configs: list[BaseConfig], runtime: RuntimeOptions) -> bool:
+    """Whether each layer's result goes to disk as soon as it is made."""
+    every = [c for config in configs for c in (config, *config.local_config.values())]
+    wanted = any(getattr(config, "layer_wise_quant", False) for config in every)
+    if wanted and runtime.in_memory:
+        raise ConfigError(
+            "layer_wise_quant keeps weights in temporary files, which in_memory forbids. "
+            "Turn one of them off."
+        )
+    return wanted
+
+
 def runtime_options(
     config: BaseConfig,
     providers: Sequence[Provider] | None = None,

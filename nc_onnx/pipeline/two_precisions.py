@@ -18,7 +18,9 @@ from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.pipeline.dispatch import jobs_for
 from nc_onnx.pipeline.inputs import load_data
 from nc_onnx.pipeline.prepare import prepare
-from nc_onnx.pipeline.run import QuantizationResult, run
+from nc_onnx.pipeline.result import QuantizationResult, graph_of
+from nc_onnx.pipeline.run import run
+from nc_onnx.report.emulation import faithful_optimization
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 #: Fields of StaticQuantConfig, or "fp16" or "bf16".
@@ -83,10 +85,11 @@ def quantize_mixed(
         )
 
     def outputs(network: ir.Model) -> Outputs:
-        return list(map(Session(network, runtime).run, samples))
+        level = faithful_optimization(target, runtime)
+        return list(map(Session(network, runtime, optimization=level).run, samples))
 
     def loss(result: QuantizationResult) -> float:
-        return search.loss(wanted, outputs(result._model))
+        return search.loss(wanted, outputs(graph_of(result)))
 
     def misses(result: QuantizationResult) -> bool:
         return not loss(result) <= limit

@@ -12,9 +12,10 @@ from nc_onnx.graph.loading import ModelSource, load_model, source_size
 from nc_onnx.graph.normalize import name_everything, normalize
 from nc_onnx.graph.values import name_of
 from nc_onnx.ops.layers import layers_of
+from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.matching import first_layers, match_layers
 from nc_onnx.report.model import LayerReport, Report
-from nc_onnx.report.verify import add_warnings, attach_analysis, compare_outputs, record_kernels
+from nc_onnx.report.verify import attach_analysis, compare_outputs, record_kernels
 from nc_onnx.runtime.data import load_samples
 from nc_onnx.runtime.session import Provider, RuntimeOptions
 
@@ -38,8 +39,19 @@ def compare(
 ) -> Report:
     """Compare sizes and kernels, and given `data`, outputs, latency and each layer's error."""
     options = RuntimeOptions(providers, custom_op_libraries)
+    return compare_for("", float_model, quantized_model, data, options)
+
+
+def compare_for(
+    target: str,
+    float_model: ModelSource,
+    quantized_model: ModelSource,
+    data: Any,
+    options: RuntimeOptions,
+) -> Report:
+    """As `compare`, with the outputs that `target` would compute, if one is named."""
     reference, candidate = load_model(float_model), load_model(quantized_model, check_weights=False)
-    report = Report(source_size(reference), source_size(candidate))
+    report = Report(source_size(reference), source_size(candidate), target=target)
     samples = None if data is None else load_samples(data, reference)
     if samples is None:
         report.warnings.append("Accuracy and speed were not measured: that needs data (--data).")

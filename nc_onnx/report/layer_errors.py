@@ -24,7 +24,7 @@ from nc_onnx.report.model import InputDistribution, LayerErrorReport
 from nc_onnx.report.moments import Moments
 from nc_onnx.report.padding import Padding
 from nc_onnx.report.spans import Span, find_span
-from nc_onnx.runtime.session import RuntimeOptions, Session
+from nc_onnx.runtime.session import Optimization, RuntimeOptions, Session
 from nc_onnx.runtime.spool import Spool
 
 Feed = Mapping[str, Any]
@@ -47,6 +47,7 @@ def measure_layers(
     samples: Sequence[Feed],
     options: RuntimeOptions,
     same_tensors: bool,
+    optimization: Optimization,
 ) -> list[LayerErrorReport]:
     """An entry for each weighted node of the normalised `reference`.
 
@@ -60,7 +61,7 @@ def measure_layers(
         if layer.name in kernels and (span := find_span(layer, kernels[layer.name]))
     ]
     results = {layer.name: LayerErrorReport(layer.name, note=_NOT_FOUND) for layer in layers}
-    study = _Study(reference, quantized, samples, options, same_tensors)
+    study = _Study(reference, quantized, samples, options, same_tensors, optimization)
     measured: set[str] = set()
     try:
         for block in track(list(_blocks(spans)), "Measuring layers"):
@@ -100,10 +101,11 @@ class _Study:
         samples: Sequence[Feed],
         options: RuntimeOptions,
         same_tensors: bool,
+        optimization: Optimization,
     ) -> None:
         self._quantized, self._samples, self._options = quantized, samples, options
         self._reference, self._may_differ = reference, not same_tensors
-        self._padding = Padding(reference)
+        self._padding, self._optimization = Padding(reference), optimization
         self._sweeps = Sweep(reference, samples, options), Sweep(quantized, samples, options)
 
     def close(self) -> None:
@@ -226,7 +228,9 @@ class _Study:
                     seen.update(self._rows(span, tensor, sample))
                 feed = {**sample, name_of(span.entry): _as_entry(span, tensor)}
                 session = session or Session(
-                    extract(self._quantized, [span.output.value], feed), self._options
+                    extract(self._quantized, [span.output.value], feed),
+                    self._options,
+                    optimization=self._optimization,
                 )
                 self._add_output(total, span, want, session.run(feed)[0], sample)
         return total, seen

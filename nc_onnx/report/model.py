@@ -141,7 +141,7 @@ class Report:
     trials: list[TrialReport] = field(default_factory=list)
     #: Whether tuning met its goal, or None if the model was not tuned.
     goal_met: bool | None = None
-    #: The layers that tuning moved to a higher precision.
+    #: The layers that tuning or mixed precision moved to a higher precision.
     raised_layers: list[str] = field(default_factory=list)
     _analysis: Analysis = field(default_factory=Analysis, repr=False, compare=False)
 

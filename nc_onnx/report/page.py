@@ -28,6 +28,7 @@ def render(report: Report) -> str:
         "Error by layer": _errors(report),
         "Inputs of the worst layers": _distributions(report),
         "Trials": _trials(report),
+        "Raised to a higher precision": _raised(report),
         "Config": _config(report),
         "Outputs": _outputs(report),
         "Layers and kernels": _layers(report),
@@ -188,9 +189,11 @@ def _trial_row(trial: TrialReport) -> list[str]:
 def _trials(report: Report) -> str:
     figures = dict.fromkeys(("Score", "Loss", "Size", "Time"), "number")
     columns = {"#": "number", "Recipe": "", **figures, "Goal": "word"}
-    raised = ", ".join(map(_name, report.raised_layers))
-    table = _table(columns, map(_trial_row, report.trials), "trials")
-    return table + (f"<p>Raised to a higher precision: {raised}</p>" if raised else "")
+    return _table(columns, map(_trial_row, report.trials), "trials")
+
+
+def _raised(report: Report) -> str:
+    return f"<p>{', '.join(map(_name, report.raised_layers))}</p>" if report.raised_layers else ""
 
 
 def _snippet(recipe: dict[str, Any]) -> str:

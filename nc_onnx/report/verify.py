@@ -15,7 +15,7 @@ from nc_onnx.errors import ModelError
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.progress import track
-from nc_onnx.report.advice import add_warnings as add_warnings
+from nc_onnx.report.emulation import faithful_optimization
 from nc_onnx.report.layer_errors import measure_layers
 from nc_onnx.report.model import Analysis, LayerErrorReport, Report
 from nc_onnx.report.outputs import OutputComparison
@@ -73,15 +73,14 @@ def attach_analysis(
     """
     if samples is None:
         return
-    few = spread(samples, _ANALYSED_BATCHES)
+    few, level = spread(samples, _ANALYSED_BATCHES), faithful_optimization(report.target, runtime)
 
     def measure() -> list[LayerErrorReport]:
         model = reference
         if not rewritten:
             model = load_model(reference, check_weights=False)
-            model.meta.update(reference.meta)
             normalize(model)
-        return measure_layers(model, quantized, few, runtime, same_tensors=rewritten)
+        return measure_layers(model, quantized, few, runtime, rewritten, level)
 
     report._analysis = Analysis(measure)
 
@@ -101,8 +100,11 @@ def compare_outputs(
             f"The quantized model lacks the float model's outputs {sorted(missing)}. "
             "Check that the two belong together."
         )
+    level = faithful_optimization(report.target, options)
+    judged = sessions[1] if level == "all" else Session(candidate, options, optimization=level)
     for sample in track(samples, "Verifying"):
-        comparison.update(sample, *(session.run(sample, comparison.names) for session in sessions))
+        names = comparison.names
+        comparison.update(sample, sessions[0].run(sample, names), judged.run(sample, names))
     report.outputs = comparison.reports()
     report.samples = len(samples)
     report.float_latency_ms, report.quantized_latency_ms = _latencies(sessions, samples[-1])

@@ -69,7 +69,7 @@ def autotune(
     arguments = eval_args if isinstance(eval_args, tuple | list) else (eval_args,)
     configs = None
     if tune_config.config_set is not None:
-        expanded = [c for given in given_configs(tune_config.config_set) for c in given.expand()]
+        expanded = given_configs(tune_config.config_set)
         configs = [expanded[position] for position in tune_config.sampler(expanded)]
     problem = Problem(
         model_input,

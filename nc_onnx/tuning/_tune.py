@@ -17,8 +17,8 @@ from nc_onnx.graph.loading import ModelSource, load_model, source_size
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.saving import check_output_path
 from nc_onnx.graph.source import SOURCE_KEY, source_of
-from nc_onnx.pipeline.run import PathLike, QuantizationResult
-from nc_onnx.report.compare import compare
+from nc_onnx.pipeline.result import PathLike, QuantizationResult
+from nc_onnx.report.compare import compare_for
 from nc_onnx.report.model import Report, TrialReport
 from nc_onnx.report.verify import VERIFIED_BATCHES, spread
 from nc_onnx.runtime.session import Provider
@@ -102,7 +102,7 @@ def tune(
     goal = Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes)
     problem = Problem(
         model,
-        None if config is None else [c for given in given_configs(config) for c in given.expand()],
+        None if config is None else given_configs(config),
         goal,
         data=data,
         eval_fn=eval_fn,
@@ -119,7 +119,7 @@ def tune(
         best.meta[SOURCE_KEY] = source_of(problem.workload.model)
         result = TuningResult(best, _report(problem.workload, best, ending), ending)
         if output is not None:
-            result.save(output, external_data=len(list(ending.path.parent.glob("*.data"))) > 0)
+            result.save(output, external_data=any(ending.path.parent.glob("*.data")))
     if recipe_path is not None:
         result.config.to_json_file(recipe_path)
         result.recipe_path = Path(recipe_path)
@@ -144,20 +144,15 @@ def _checked_outputs(
 
 def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:
     runtime, built = workload.runtime(ending.config), Report.from_dict(ending.report)
-    report = compare(
-        workload.model,
-        best,
-        data=workload.samples and spread(workload.samples, VERIFIED_BATCHES),
-        providers=runtime.providers,
-        custom_op_libraries=runtime.custom_op_libraries,
-    )
+    data = workload.samples and spread(workload.samples, VERIFIED_BATCHES)
+    report = compare_for(built.target, workload.model, best, data, runtime)
     planned = {layer.name: layer for layer in built.layers}
     for index, layer in enumerate(report.layers):
         if (plan := planned.get(layer.name)) is not None:
             reason = "" if layer.integer else plan.reason or layer.reason
             report.layers[index] = replace(layer, form=plan.form, reason=reason)
     report.float_bytes, report.quantized_bytes = source_size(workload.model), built.quantized_bytes
-    report.recipe, report.description, report.target = built.recipe, built.description, built.target
+    report.recipe, report.description = built.recipe, built.description
     # The goal says what is accurate enough here, and the report has it.
     measured = [text for text in report.warnings if "use tune" not in text and workload.samples]
     report.warnings = list(dict.fromkeys([*ending.warnings, *built.warnings, *measured]))
@@ -166,5 +161,5 @@ def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:
         for t in ending.trials
     ]
     report.goal_met = ending.best.met
-    report.raised_layers = ending.raised_layers
+    report.raised_layers = list(dict.fromkeys([*ending.raised_layers, *built.raised_layers]))
     return report

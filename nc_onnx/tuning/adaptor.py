@@ -14,12 +14,14 @@ import onnx_ir as ir
 
 from nc_onnx.calibration.augment import ONNXRTAugment
 from nc_onnx.calibration.dequantized import is_quantized, original_node_name
+from nc_onnx.config import FALLBACKS
 from nc_onnx.errors import ConfigError, DataError, suggest
 from nc_onnx.files import atomic_write
-from nc_onnx.graph.loading import ModelSource, load_model
+from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.graph.values import name_of
+from nc_onnx.pipeline.inputs import load_source
 from nc_onnx.quantizer.quantizer import Quantizer
 from nc_onnx.runtime.data import load_samples
 from nc_onnx.runtime.session import Session
@@ -29,17 +31,12 @@ from nc_onnx.tuning.goal import check_choice, check_positive
 from nc_onnx.tuning.requantize import set_constants
 
 FORMAT_VERSION = 1
-_FALLBACKS = ("fp32", "fp16", "bf16")
 
 Model = ModelSource | ONNXModel
 
 
-def _copy(model: Model) -> ir.Model:
-    return load_model(model._snapshot() if isinstance(model, ONNXModel) else model)
-
-
 def _prepared(model: Model) -> ir.Model:
-    prepared = _copy(model)
+    prepared = load_source(model)
     normalize(prepared)
     return prepared
 
@@ -160,7 +157,7 @@ class ONNXRTAdaptor:
             list(metrics) if isinstance(metrics, Sequence) else [metrics] * (metrics is not None)
         )
         against_float = [not getattr(metric, "compare_label", True) for metric in listed]
-        model = _copy(input_graph)
+        model = load_source(input_graph)
         limit = None if iteration == -1 else iteration
         samples = load_samples(dataloader, model, limit=limit, add_batch_axis=False)
         if fp32_baseline:
@@ -211,7 +208,7 @@ class ONNXRTAdaptor:
         folder = save_path or self._settings.workspace_path
         if save_to_disk and folder is None:
             raise ConfigError("save_to_disk needs save_path, or the adaptor's workspace_path.")
-        loaded = _copy(model)
+        loaded = load_source(model)
         present = [name_of(node) for node in loaded.graph.all_nodes()]
         listed = op_list or (quantization_cfg or getattr(model, "q_config", None) or {}).get("op")
         names = [key if isinstance(key, str) else key[0] for key in listed or ()]
@@ -234,7 +231,7 @@ class ONNXRTAdaptor:
 
     def set_tensor(self, model: Model, tensor_dict: Mapping[str, Any]) -> ONNXModel:
         """Replace constants, named as in the float model. Quantized ones keep their scales."""
-        wrapper = model if isinstance(model, ONNXModel) else ONNXModel(_copy(model))
+        wrapper = model if isinstance(model, ONNXModel) else ONNXModel(load_source(model))
         set_constants(wrapper.ir_model, tensor_dict)
         return wrapper
 
@@ -253,7 +250,7 @@ def _entry(name: str, choice: Any, default_mode: str) -> Any:
         for side in ("weight", "activation")
         if side in choice
     }
-    if (dtype := entry["activation"].get("dtype")) in _FALLBACKS:
+    if (dtype := entry["activation"].get("dtype")) in FALLBACKS:
         return dtype
     entry["activation"].setdefault("quant_mode", default_mode)
     return entry
@@ -280,7 +277,7 @@ def _build(model: ir.Model, q_config: dict[str, Any]) -> ONNXModel:
     wrapper = ONNXModel(model)
     op_types = list(dict.fromkeys(nodes.values()))
     quantizer = Quantizer(
-        wrapper, q_config["op"], mode, True, parameters, op_types, _FALLBACKS, **options
+        wrapper, q_config["op"], mode, True, parameters, op_types, FALLBACKS, **options
     )
     quantizer.quantize_model()
     wrapper.q_config = q_config

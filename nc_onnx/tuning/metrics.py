@@ -11,6 +11,7 @@ import onnx_ir as ir
 from nc_onnx.errors import DataError
 from nc_onnx.graph.loading import load_model
 from nc_onnx.report.closeness import EXACT_DB
+from nc_onnx.report.emulation import faithful_optimization
 from nc_onnx.report.model import OutputReport
 from nc_onnx.report.outputs import OutputComparison
 from nc_onnx.runtime.data import Samples
@@ -24,9 +25,12 @@ _WORST = 1e6
 class OutputDistance:
     """Measures how far a model's outputs are from those of a reference, which runs only once."""
 
-    def __init__(self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions) -> None:
+    def __init__(
+        self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions, target: str
+    ) -> None:
         session = Session(reference, runtime)
         self._reference, self._samples, self._runtime = reference, samples, runtime
+        self._level = faithful_optimization(target, runtime)
         self._names = OutputComparison(reference).names
         self._expected = Spool(in_memory=runtime.in_memory)
         for sample in samples:
@@ -35,7 +39,7 @@ class OutputDistance:
 
     def __call__(self, model: ir.Model) -> list[float]:
         """For each output: noise power over signal power, or the share of unequal elements."""
-        session = Session(model, self._runtime)
+        session = Session(model, self._runtime, optimization=self._level)
         comparison = OutputComparison(self._reference)
         for sample, expected in zip(self._samples, self._expected, strict=True):
             found = [_comparable(output) for output in session.run(sample, self._names)]
@@ -62,8 +66,10 @@ def _error(output: OutputReport) -> float:
 class ClosenessMetric:
     """One minus the error of the worst output, so that the float model scores 1."""
 
-    def __init__(self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions) -> None:
-        self._errors = OutputDistance(reference, samples, runtime)
+    def __init__(
+        self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions, target: str
+    ) -> None:
+        self._errors = OutputDistance(reference, samples, runtime, target)
 
     def __call__(self, path: str) -> float:
         return 1 - max(self._errors(load_model(path, check_weights=False)))
@@ -72,12 +78,16 @@ class ClosenessMetric:
 class AccuracyMetric:
     """The share of labels that the first output predicts."""
 
-    def __init__(self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions) -> None:
+    def __init__(
+        self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions, target: str
+    ) -> None:
         self._samples, self._runtime = samples, runtime
+        self._level = faithful_optimization(target, runtime)
         self._labels: Sequence[Any] = samples.labels or ()
 
     def __call__(self, path: str) -> float:
-        session = Session(load_model(path, check_weights=False), self._runtime)
+        model = load_model(path, check_weights=False)
+        session = Session(model, self._runtime, optimization=self._level)
         right = total = 0
         for sample, label in zip(self._samples, self._labels, strict=True):
             if label is not None:

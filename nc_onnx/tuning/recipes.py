@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from nc_onnx.config import BaseConfig, as_config
-from nc_onnx.config._fields import to_plain
+from nc_onnx.config import BaseConfig, as_config, compose, fields_of, to_plain
 from nc_onnx.errors import ConfigError
 from nc_onnx.pipeline.dispatch import jobs_for
 from nc_onnx.pipeline.stages import StagedAlgorithm
@@ -17,12 +16,12 @@ _MIXED = "mixed_precision"
 
 
 def given_configs(configs: Any) -> list[BaseConfig]:
-    """From one config or several, each in any form that `quantize` takes."""
+    """Every alternative of one config or several, each in any form that `quantize` takes."""
     several = isinstance(configs, Iterable) and not isinstance(configs, str | Mapping)
     listed = [as_config(config) for config in (configs if several else [configs])]
     if not listed:
         raise ConfigError("The list of configs is empty. Give one, or None for the defaults.")
-    return listed
+    return [alternative for config in listed for alternative in config.expand()]
 
 
 def without_readers(config: BaseConfig) -> tuple[BaseConfig, list[Any]]:
@@ -33,7 +32,7 @@ def without_readers(config: BaseConfig) -> tuple[BaseConfig, list[Any]]:
             readers.append(reader)
             part = part.replace(calibration_data_reader=None)
         parts.append(part)
-    return (sum(parts[1:], parts[0]) if readers else config), readers
+    return (compose(parts) if readers else config), readers
 
 
 def key_of(config: BaseConfig) -> str:
@@ -69,7 +68,7 @@ def with_raised(config: BaseConfig, layers: Mapping[str, str]) -> BaseConfig:
     parts = [part for part in config.parts if part.name != _MIXED]
     fields = config.to_recipe().get(_MIXED, {})
     merged = {**(fields.get("layers") or {}), **layers}
-    return sum([*parts[1:], as_config({_MIXED: {**fields, "layers": merged}})], parts[0])
+    return compose([*parts, as_config({_MIXED: {**fields, "layers": merged}})])
 
 
 def with_float(config: BaseConfig, names: Iterable[str]) -> BaseConfig:
@@ -78,7 +77,7 @@ def with_float(config: BaseConfig, names: Iterable[str]) -> BaseConfig:
     for name in names:
         for part in parts:
             part.set_local(f"{re.escape(name)}$", "fp32")
-    return sum(parts[1:], parts[0])
+    return compose(parts)
 
 
 def describe(config: BaseConfig) -> str:
@@ -90,7 +89,7 @@ def describe(config: BaseConfig) -> str:
 
 
 def _changes(config: BaseConfig) -> Iterator[str]:
-    for name in config._fields():
+    for name in fields_of(config):
         value = getattr(config, name)
         if name in config.transient_fields or value == getattr(type(config), name, None):
             continue

@@ -87,9 +87,9 @@ class Runner:
     def _scorer(self) -> Evaluate:
         if not isinstance(self.evaluate, str):
             return self.evaluate
-        workload = self.workload
-        metric = METRICS[self.evaluate](workload.model, self.eval_samples, workload.runtime())
-        return metric  # type: ignore[no-any-return]
+        work, metric = self.workload, METRICS[self.evaluate]
+        scorer: Evaluate = metric(work.model, self.eval_samples, work.runtime(), work.target)
+        return scorer
 
     def _score(self, path: str | Path) -> float:
         result = self._scorer(str(path))

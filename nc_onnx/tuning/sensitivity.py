@@ -19,7 +19,8 @@ from nc_onnx.graph.normalize import normalize
 from nc_onnx.ops.layers import Layer, LayerKind, find_layers
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.dispatch import jobs_for
-from nc_onnx.pipeline.run import PathLike
+from nc_onnx.pipeline.inputs import load_source
+from nc_onnx.pipeline.result import PathLike, graph_of
 from nc_onnx.pipeline.stages import Stage, StagedAlgorithm, Step
 from nc_onnx.progress import track
 from nc_onnx.quantizer.plan import Mode, Plan
@@ -64,7 +65,7 @@ def rank_layers(
     custom_op_libraries: Sequence[PathLike] = (),
 ) -> list[LayerSensitivity]:
     """The layers that `config` quantizes, the most harmful first, measured on a few samples."""
-    loaded = load_model(model._snapshot() if isinstance(model, ONNXModel) else model)
+    loaded = load_source(model)
     samples = load_samples(data, loaded)
     workload = Workload(loaded, samples, target, providers, custom_op_libraries)
     chosen, _ = without_readers(as_config("auto" if config is None else config))
@@ -85,7 +86,7 @@ def measure_layers(
         if is_staged(config)
         else _FunctionIsolator(workload, config)
     )
-    distance = OutputDistance(isolator.model, samples, workload.runtime(config))
+    distance = OutputDistance(isolator.model, samples, workload.runtime(config), workload.target)
 
     def error_of(group: Group) -> float:
         if time.monotonic() > deadline:
@@ -141,6 +142,7 @@ class _StopConfig(BaseConfig):
 
 
 def _stop(context: Context, config: BaseConfig) -> None:
+    context.settle()
     raise _Planned(context)
 
 
@@ -192,7 +194,7 @@ class _FunctionIsolator:
 
     def quantized(self, group: Group) -> ir.Model:
         others = [name for name in self.layers if name not in group]
-        return self._workload.quantize(jobs_for(with_float(self._config, others)))._model
+        return graph_of(self._workload.quantize(jobs_for(with_float(self._config, others))))
 
 
 def _covered(config: BaseConfig, nodes: dict[str, str]) -> list[tuple[str, str]]:

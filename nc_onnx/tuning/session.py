@@ -15,10 +15,11 @@ from typing import Any
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, DataError
-from nc_onnx.graph.loading import ModelSource, load_model, model_fingerprint
+from nc_onnx.graph.loading import ModelSource, model_fingerprint
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.ops.targets import get_target
-from nc_onnx.pipeline.run import PathLike
+from nc_onnx.pipeline.inputs import load_source
+from nc_onnx.pipeline.result import PathLike
 from nc_onnx.runtime.data import Samples, load_samples
 from nc_onnx.runtime.session import private_folder
 from nc_onnx.tuning.cluster import Cluster, connected
@@ -61,7 +62,7 @@ class Problem:
         _check_evaluation(eval_fn, metric, eval_data, goal)
         self.configs, data = _take_data(configs, data)
         _check_same_interface(self.configs or [])
-        loaded = load_model(model._snapshot() if isinstance(model, ONNXModel) else model)
+        loaded = load_source(model)
         self.path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         samples = None if data is None else load_samples(data, loaded)
         self.workload = Workload(loaded, samples, *settings)

@@ -11,7 +11,8 @@ import onnx_ir as ir
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ComposableConfig
 from nc_onnx.pipeline.dispatch import Job
-from nc_onnx.pipeline.run import PathLike, QuantizationResult, run
+from nc_onnx.pipeline.result import PathLike, QuantizationResult
+from nc_onnx.pipeline.run import run
 from nc_onnx.pipeline.settings import runtime_options
 from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.session import Provider, RuntimeOptions

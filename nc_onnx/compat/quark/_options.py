@@ -7,8 +7,7 @@ from enum import Enum
 from typing import Any
 
 from nc_onnx.compat.quark._config import ExtendedQuantType
-from nc_onnx.config import QuantType
-from nc_onnx.config._fields import coerce
+from nc_onnx.config import QuantType, coerce
 from nc_onnx.errors import ConfigError, suggest
 
 _HALF_TYPES = {"QFloat16": "fp16", "QBFloat16": "bf16"}

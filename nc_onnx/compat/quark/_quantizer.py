@@ -19,7 +19,8 @@ from nc_onnx.errors import ConfigError, DataError, NcOnnxWarning
 from nc_onnx.files import check_writable
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.pipeline.dispatch import jobs_for
-from nc_onnx.pipeline.run import QuantizationResult, run
+from nc_onnx.pipeline.result import QuantizationResult
+from nc_onnx.pipeline.run import run
 from nc_onnx.pipeline.settings import runtime_options
 from nc_onnx.pipeline.two_precisions import quantize_mixed
 from nc_onnx.report.model import Report
