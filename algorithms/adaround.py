@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nc_onnx import BaseConfig, register_config
-from nc_onnx.plugin import Context, Stage, adaround, register_stage
+from nc_onnx.plugin import Context, Stage, register_stage
 
 from ._implied import plan_static_if_alone
 from ._moments import fittable, layer_moments
+from ._solvers import adaround
 
 
 @register_config(algo_name="adaround", priority=20)

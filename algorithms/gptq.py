@@ -8,18 +8,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from nc_onnx import register_config
+from nc_onnx import PowerOfTwo, register_config
 from nc_onnx.plugin import (
     Context,
-    Factor,
     Layer,
     LayerKind,
     QuantizedWeight,
     Stage,
     WeightOnlyConfig,
-    factorize,
+    WeightSpec,
     fit_scales,
-    gptq,
     register_stage,
     round_weight,
 )
@@ -27,6 +25,7 @@ from nc_onnx.utility import PRIORITY_GPTQ
 
 from ._implied import check_storage_choices, plan_remaining_layers
 from ._moments import fittable, layer_moments
+from ._solvers import Factor, factorize, gptq, refit_scales
 
 _SLICE_COLUMNS = 1024
 
@@ -89,7 +88,19 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
             factored = moments, damping, local.actorder
             parts = np.split(hessian, _slices(context, layer))
             factors = [factorize(part, damping, local.actorder) for part in parts]
-        context.set_weight(layer, _solve(context, layer, local, factors))
+        weight = _solve(context, layer, local, factors)
+        if _searches_scales(local, weight.spec) and len(hessian) == 1 and _has_free_scales(weight):
+            damped = hessian[0] + np.diag(np.full(layer.columns, factors[0].damping, np.float32))
+            weight = refit_scales(layer.matrix(), weight, damped)
+        context.set_weight(layer, weight)
+
+
+def _searches_scales(config: GPTQConfig, spec: WeightSpec) -> bool:
+    return config.mse and spec.grid.span < 100  # with 7 bits and more it gains nothing
+
+
+def _has_free_scales(weight: QuantizedWeight) -> bool:
+    return weight.spec.per_channel and weight.spec.grid.power_of_two is PowerOfTwo.Off
 
 
 def _slices(context: Context, layer: Layer) -> int:
@@ -110,10 +121,8 @@ def _solve(
 ) -> QuantizedWeight:
     matrix, spec = layer.matrix(), context.plan.weight_spec(layer)
     assert spec is not None
-    # With 7 bits and more, clipping gains nothing.
     if (
-        config.mse
-        and spec.grid.span < 100
+        _searches_scales(config, spec)
         and len(factors) == 1
         and not context.plan.has_weight(layer, spec)
     ):

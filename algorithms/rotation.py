@@ -16,12 +16,12 @@ from nc_onnx.plugin import (
     LayerKind,
     Stage,
     array_of,
-    hadamard_rotation,
     name_of,
     register_stage,
 )
 
 from ._planning import stay_float
+from ._solvers import hadamard_rotation
 from ._stream import Slot, Stream, find_streams
 
 

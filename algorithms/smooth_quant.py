@@ -12,7 +12,6 @@ import numpy as np
 from nc_onnx import ConfigError, DynamicQuantConfig, StaticQuantConfig, register_config
 from nc_onnx.errors import suggest
 from nc_onnx.plugin import (
-    ActivationNoise,
     Array,
     ChannelSummary,
     Context,
@@ -21,17 +20,15 @@ from nc_onnx.plugin import (
     LayerKind,
     Need,
     Stage,
-    WeightNoise,
-    balance,
     is_listed,
     is_op,
     name_of,
     register_stage,
     sole_consumer,
-    total_noise,
 )
 from nc_onnx.utility import PRIORITY_SMOOTH_QUANT
 
+from ._balancing import ActivationNoise, WeightNoise, balance, total_noise
 from ._planning import integer_weight
 from ._regions import Region, RegionFinder, is_private
 from ._rescaling import by_input_channel, channel_need, input_channel_peaks, rescale_inputs, tamed

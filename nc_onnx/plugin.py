@@ -15,10 +15,8 @@ from nc_onnx.graph.values import (
     sole_consumer,
     subgraphs_of,
 )
-from nc_onnx.numerics.balancing import ActivationNoise, WeightNoise, balance, total_noise
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
-from nc_onnx.numerics.solvers import Factor, adaround, factorize, gptq, hadamard_rotation
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, fit_scales, round_weight
 from nc_onnx.ops.layers import Layer, LayerKind, layers_of
@@ -38,14 +36,12 @@ from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
 __all__ = [
-    "ActivationNoise",
     "ActivationSpec",
     "Array",
     "Calibrator",
     "ChannelSummary",
     "Claim",
     "Context",
-    "Factor",
     "GraphEditor",
     "Grid",
     "Histogram",
@@ -66,19 +62,13 @@ __all__ = [
     "Sweep",
     "Target",
     "TensorScale",
-    "WeightNoise",
     "WeightOnlyConfig",
     "WeightSpec",
     "activation_specs",
-    "adaround",
     "array_of",
-    "balance",
     "before_last_layer",
     "clamp_bounds",
-    "factorize",
     "fit_scales",
-    "gptq",
-    "hadamard_rotation",
     "input_rows",
     "is_listed",
     "is_op",
@@ -94,6 +84,5 @@ __all__ = [
     "shape_arithmetic",
     "sole_consumer",
     "subgraphs_of",
-    "total_noise",
     "track",
 ]

@@ -25,6 +25,7 @@ from tests.io_models import (
     scattered,
     weight,
 )
+from tests.models.builder import GraphBuilder
 
 
 def test_every_form_of_source_gives_the_same_model(tmp_path):
@@ -293,3 +294,15 @@ def test_declared_sizes_of_inputs_generated_and_sparse_tensors():
     ):
         with pytest.raises(ModelError, match="limit"):
             load_model(proto)
+
+
+def test_large_inline_weights_load_as_the_parser_reads_them(tmp_path):
+    g = GraphBuilder()
+    g.linear(g.linear("x", "hidden", 200, 300), "y", 300, 200)
+    model, _ = g.case((1, 200), {"y": (1, 200)})
+    model.graph.initializer[0].doc_string = "after the data on the wire"
+    onnx.save(model, path := tmp_path / "model.onnx")
+    assert to_proto(load_model(path)) == to_proto(load_model(model))
+    path.write_bytes(path.read_bytes()[:300_000])
+    with pytest.raises(ModelError, match="truncated"):
+        load_model(path)

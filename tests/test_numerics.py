@@ -8,18 +8,9 @@ from hypothesis import strategies as st
 from nc_onnx import QuantType
 from nc_onnx.graph.loading import load_model
 from nc_onnx.numerics import observers
-from nc_onnx.numerics.solvers import output_error
 from nc_onnx.ops.layers import find_layers
-from nc_onnx.plugin import (
-    Grid,
-    Histogram,
-    WeightSpec,
-    factorize,
-    gptq,
-    hadamard_rotation,
-    input_rows,
-    round_weight,
-)
+from nc_onnx.plugin import Grid, Histogram, WeightSpec, input_rows, round_weight
+from nc_onnx_algorithms._solvers import factorize, gptq, hadamard_rotation, output_error
 from tests.models.builder import GraphBuilder, run
 
 quick = settings(max_examples=30, derandomize=True, deadline=None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,14 +47,15 @@ class Calibrator:
         if samples is None:
             sample_choice = min((key.samples for key in self.summaries), default="")
         self._sample_choice = sample_choice
-        self._declared: list[Need] = []
+        self._declared: dict[str, list[Need]] = {}
         self._rewrites: dict[str, str] = {}
         self._model_rewrites = ""
         self._channel_axes: dict[str, set[int]] = {}
 
     def declare(self, needs: Iterable[Need]) -> None:
         """Have `needs` collected along with the next run, if there is one."""
-        self._declared.extend(needs)
+        for need in needs:
+            self._declared.setdefault(need.tensor, []).append(need)
 
     def get(self, needs: Iterable[Need]) -> dict[Need, Any]:
         """The summaries, collected first if need be. Check each one's `usable`."""
@@ -107,19 +108,20 @@ class Calibrator:
             observe(fresh, probe.run(sample))
         self.keep(fresh)
 
-    def outstanding(self, tensors: Container[str]) -> dict[Need, Summary]:
+    def outstanding(self, tensors: Iterable[str]) -> dict[Need, Summary]:
         """Empty summaries for what was declared of `tensors`, for a run over all the samples."""
-        needs = (need for need in self._declared if need.tensor in tensors)
+        needs = (need for tensor in tensors for need in self._declared.get(tensor, ()))
         return {need: need.empty_summary() for need in needs if self._stored(need) is None}
 
     def keep(self, summaries: Mapping[Need, Summary]) -> None:
-        self._declared = [need for need in self._declared if need not in summaries]
+        for need in summaries:
+            self._declared.pop(need.tensor, None)
         self.summaries.update((self._key(need), summary) for need, summary in summaries.items())
 
     def on_fewer(self, samples: Sequence[Mapping[str, Any]]) -> Calibrator:
         """A calibrator of the same graph for a subset of the samples, evenly spaced."""
         fewer = copy.copy(self)
-        fewer.samples, fewer._declared = samples, []
+        fewer.samples, fewer._declared = samples, {}
         fewer._sample_choice += f" thinned to {len(samples)}"
         return fewer
 

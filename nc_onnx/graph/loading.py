@@ -34,6 +34,7 @@ from nc_onnx.graph.validation import (
     check_tensor_size,
     invalid,
 )
+from nc_onnx.graph.wire import read_apart
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -53,9 +54,14 @@ def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
         if isinstance(source, ir.Model):
             model = _clone(source)
         else:
-            proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
+            proto, weights = (
+                (source, {}) if isinstance(source, onnx.ModelProto) else _parse(Path(source))
+            )
             check_structure(proto)
             model = ir.serde.deserialize_model(_without_sparse_tensors(proto, external))
+            for name, data in weights.items():
+                if (value := model.graph.initializers.get(name)) and value.const_value is not None:
+                    value.const_value = _own_tensor(value.const_value, external, data)
         nodes = _own_contents(model, external)
         # What cannot be written back, such as a name that is not UTF-8, is refused now.
         skeleton = make_skeleton(model)
@@ -75,6 +81,13 @@ def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
     return model
 
 
+def copy_model(model: ir.Model) -> ir.Model:
+    """Like `load_model`, without the checks, for a model that has passed them."""
+    copied = _clone(model)
+    _own_contents(copied, ExternalData(None))
+    return copied
+
+
 def source_size(model: ir.Model) -> int:
     """The bytes of the model as it was loaded, external data included."""
     return source_of(model).size or serialized_size(model)
@@ -89,7 +102,7 @@ def model_fingerprint(model: ir.Model) -> str:
     return digest.hexdigest()
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse(path: Path) -> tuple[onnx.ModelProto, dict[str, npt.NDArray[np.uint8]]]:
     if not os.path.exists(path):
         raise MissingFileError(f"The model {path} does not exist. Check the path.")
     if not path.is_file():
@@ -98,7 +111,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     if path.stat().st_size > MAX_PROTO_BYTES:
         raise ModelError(f"{path} is not an ONNX model: those are under 2 GB, weights aside.")
     try:
-        content = path.read_bytes()
+        content, weights = read_apart(path)
     except OSError as error:
         raise ModelError(f"Cannot read the model {path}: {reason(error)}.") from error
     if not content:
@@ -114,7 +127,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         proto = onnx.ModelProto()
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError(f"{path} is not an ONNX model, or is truncated. Export or copy it again.")
-    return proto
+    return proto, weights
 
 
 def _clone(source: ir.Model) -> ir.Model:
@@ -163,7 +176,9 @@ def _own_contents(model: ir.Model, external: ExternalData) -> list[ir.Node]:
     return nodes
 
 
-def _own_tensor(tensor: ir.TensorProtocol, external: ExternalData) -> ir.TensorProtocol:
+def _own_tensor(
+    tensor: ir.TensorProtocol, external: ExternalData, read: npt.NDArray[np.uint8] | None = None
+) -> ir.TensorProtocol:
     dtype, dims = tensor.dtype, tensor.shape.numpy()
     size = check_tensor_size(tensor.name or "", dims, dtype)
     details: dict[str, Any] = {
@@ -180,7 +195,7 @@ def _own_tensor(tensor: ir.TensorProtocol, external: ExternalData) -> ir.TensorP
     if isinstance(tensor, ir.ExternalTensor):
         data = external.read(tensor)
     elif isinstance(tensor, ir.serde.TensorProtoTensor):
-        data = np.frombuffer(tensor.tobytes(), np.uint8)
+        data = np.frombuffer(tensor.tobytes(), np.uint8) if read is None else read
     elif dtype.bitwidth < 8:
         data = tensor_bytes(tensor)
     else:

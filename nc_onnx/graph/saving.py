@@ -17,6 +17,7 @@ from nc_onnx.errors import OutputError
 from nc_onnx.files import check_writable, draft_file, output_errors, publish
 from nc_onnx.graph.skeleton import Skeleton, is_external, make_skeleton, point_at, tensor_bytes
 from nc_onnx.graph.source import source_of
+from nc_onnx.graph.wire import header
 
 # Protocol buffers stop at 2 GiB.
 MAX_PROTO_BYTES = 2**31 - 1
@@ -185,16 +186,7 @@ def _may_have_holes(message: Any) -> bool:
 
 
 def _field(number: int, content: list[_Piece]) -> list[_Piece]:
-    length_delimited = 2
-    return [_varint(number << 3 | length_delimited) + _varint(_length(content)), *content]
-
-
-def _varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*encoded, number])
+    return [header(number, _length(content)), *content]
 
 
 def _length(pieces: list[_Piece]) -> int:

@@ -1,1 +1,1 @@
-"""Scales, rounding, observers and solvers. Arrays only, no graphs."""
+"""Scales, rounding and observers. Arrays only, no graphs."""

@@ -133,8 +133,8 @@ class Context:
     def few_samples(self, algorithm: str, count: int) -> Samples:
         """At most `count` of the samples, evenly spaced."""
         samples = self.require_samples(algorithm)
-        step = -(-len(samples) // count)
-        return samples.subset(range(0, len(samples), step))
+        count = min(count, len(samples))
+        return samples.subset([index * len(samples) // count for index in range(count)])
 
     def settle(self, changes: Mapping[str, NodePlan] | None = None) -> None:
         """Fix which activations are integers, and their scales. The ROUND stage ends with this.
@@ -145,7 +145,9 @@ class Context:
             self._unsettled = copy.copy(self.plan)
         first, plan = self._unsettled, self.plan
         plan.nodes, plan.activations = {**first.nodes, **(changes or {})}, dict(first.activations)
-        # Corrections were fitted to the noise of the plan as it was.
+        stale = "Bias corrections were dropped: layers were raised after they had been fitted."
+        if changes and first.bias_shifts and stale not in self.warnings:
+            self.warnings.append(stale)
         plan.bias_shifts = {} if changes else first.bias_shifts
         place_activations(self.model, plan, self.calibrator)
         keep_tied(self.model, plan)

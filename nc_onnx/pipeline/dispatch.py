@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nc_onnx.calibration.calibrator import need_for
 from nc_onnx.config import BaseConfig, ComposableConfig
 from nc_onnx.errors import NothingToQuantizeError
-from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.plain import run_function
@@ -56,8 +56,7 @@ def dispatch(context: Context, jobs: list[Job]) -> Outcome:
             normalize(context.model)
         _run_stages(context, staged)
         outcome.layers = [_describe(layer, context.plan) for layer in weighted_nodes(context.model)]
-        outcome.reference = load_model(context.model, check_weights=False)
-        outcome.reference.meta.update(context.model.meta)
+        outcome.reference = copy_model(context.model)
         outcome.origins = apply_plan(context.model, context.plan)
     for function, config in jobs[len(before) :]:
         if not isinstance(function, StagedAlgorithm):

@@ -18,8 +18,7 @@ from nc_onnx.graph.model import ONNXModel
 from nc_onnx.pipeline.prepare import Prepared
 from nc_onnx.pipeline.settings import agreed
 from nc_onnx.report.verify import VERIFIED_BATCHES
-from nc_onnx.runtime.data import Samples, load_samples
-from nc_onnx.runtime.data._reader import drain
+from nc_onnx.runtime.data import Samples, drain, load_samples
 
 _HOLD_OUT_ONE_IN = 16
 _FEWEST_TO_HOLD_OUT_FROM = 4

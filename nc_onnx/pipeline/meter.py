@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from nc_onnx.graph.loading import copy_model
 from nc_onnx.pipeline.context import Context
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.report.closeness import EXACT_DB
+from nc_onnx.report.emulation import faithful_optimization
 from nc_onnx.report.outputs import OutputComparison
 from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.session import Session
@@ -29,10 +31,13 @@ class OutputMeter:
     def sqnr_db(self) -> float:
         """The worst output's SQNR under the plan, which must be settled."""
         context = self._context
-        model = context.model.clone()
-        model.meta.update(context.model.meta)
+        model = copy_model(context.model)
         apply_plan(model, context.plan)
-        session, comparison = Session(model, context.runtime), OutputComparison(context.model)
+        level = faithful_optimization(context.target.name, context.runtime)
+        session, comparison = (
+            Session(model, context.runtime, optimization=level),
+            OutputComparison(context.model),
+        )
         for sample, wanted in zip(self._samples, self._wanted, strict=True):
             references = [wanted.get(name) for name in self._names]
             comparison.update(sample, references, session.run(sample, self._names))

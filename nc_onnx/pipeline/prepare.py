@@ -12,7 +12,7 @@ from nc_onnx.errors import AlreadyQuantizedError
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.fused import split_fused_convs
 from nc_onnx.graph.interface import use_channels_last, use_float32
-from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import FROM_FLOAT16, inline_functions, name_everything, normalize
 from nc_onnx.graph.regions import Regions
 from nc_onnx.ops.layers import Layer, find_layers
@@ -37,12 +37,12 @@ class Prepared:
 def prepare(source: ir.Model, configs: list[BaseConfig]) -> Prepared:
     float32 = agreed(configs, "convert_fp16_to_fp32")
     nhwc = agreed(configs, "convert_nchw_to_nhwc")
-    reference = load_model(source, check_weights=False) if float32 or nhwc else source
+    reference = copy_model(source) if float32 or nhwc else source
     if float32:
         use_float32(reference)
     transposed = use_channels_last(reference) if nhwc else []
 
-    working = load_model(reference, check_weights=False)
+    working = copy_model(reference)
     # Before normalising, because a selector may name a node that is about to be folded away.
     outside = [_outside_regions(working, config) for config in configs]
     normalize(working, fold_batch_norm=agreed(configs, "fold_batch_norm") is not False)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.numerics.grid import Array
-from nc_onnx.runtime.data._inputs import Role, Signature
+from nc_onnx.runtime.data import Role, Signature
 
 
 class Padding:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
-from nc_onnx.graph.loading import ModelSource, load_model
+from nc_onnx.graph.loading import ModelSource, copy_model
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.ops.layers import Layer, LayerKind, find_layers
@@ -172,7 +172,7 @@ class _PlanIsolator:
 
     def quantized(self, group: Group) -> ir.Model:
         names = [*group, *(table for name in group for table in self._tables.get(name, ()))]
-        model = load_model(self.model, check_weights=False)
+        model = copy_model(self.model)
         apply_plan(model, replace(self._plan, nodes={n: self._plan.nodes[n] for n in names}))
         return model
 
@@ -182,7 +182,7 @@ class _FunctionIsolator:
 
     def __init__(self, workload: Workload, config: BaseConfig) -> None:
         self._workload, self._config = workload, config
-        self.model = load_model(workload.model, check_weights=False)
+        self.model = copy_model(workload.model)
         normalize(self.model)
         layers = {layer.name: layer for layer in find_layers(self.model)}
         nodes = {node.name or "": node.op_type for node in self.model.graph.all_nodes()}

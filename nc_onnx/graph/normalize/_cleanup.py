@@ -7,6 +7,7 @@ import onnx_ir as ir
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.normalize._editing import bypass, constant_of, drop_if_unused, input_at, is_op
 from nc_onnx.graph.normalize._names import is_used
+from nc_onnx.graph.values import subgraphs_of
 
 
 def sort_nodes(model: ir.Model) -> None:
@@ -28,22 +29,12 @@ def remove_dead_code(model: ir.Model) -> None:
 def _remove_dead_nodes(graph: ir.Graph) -> None:
     for node in reversed(graph):
         alive = any(is_used(output) for output in node.outputs)
-        for subgraph in _subgraphs(node):
+        for subgraph in subgraphs_of(node):
             if not alive:
                 subgraph.outputs.clear()
             _remove_dead_nodes(subgraph)
         if not alive:
             graph.remove(node, safe=True)
-
-
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
-    graphs: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            graphs.append(attribute.as_graph())
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            graphs.extend(attribute.as_graphs())
-    return graphs
 
 
 def remove_pass_throughs(model: ir.Model) -> None:

@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nc_onnx.numerics.grid import Array
-from nc_onnx.numerics.weights import QuantizedWeight
+from nc_onnx.plugin import Array, QuantizedWeight
 
 # Columns this few are rounded one by one. Wider ranges pass their error on by matrix products.
 _LEAF = 8
@@ -27,6 +26,8 @@ class Factor:
     lower: Array
     #: D, summed over groups and in the columns' own order: what each one's rounding error costs.
     importance: Array
+    #: What was added to the last group's diagonal.
+    damping: float
 
 
 def factorize(hessian: Array, damping: float, by_activation: bool) -> Factor:
@@ -56,7 +57,7 @@ def factorize(hessian: Array, damping: float, by_activation: bool) -> Factor:
                 break
             matrix[:] = hessian[group].take(order, axis=0).take(order, axis=1)
             added *= 10
-    return Factor(order, lower, importance)
+    return Factor(order, lower, importance, added)
 
 
 def _by_column(matrix: Array, groups: int) -> Array:
@@ -114,6 +115,22 @@ def gptq(
     return replace(start, levels=levels.T)
 
 
+def refit_scales(matrix: Array, weight: QuantizedWeight, hessian: Array) -> QuantizedWeight:
+    """With the levels fixed, move each scale in turn to where the output error is least."""
+    steps = weight.levels.T.astype(np.float32) - weight.per_element(weight.zero_point).T
+    error = steps * weight.per_element(weight.scale).T - matrix.T
+    scale, width = weight.scale.copy(), weight.spec.group_width(len(steps))
+    for index, start in enumerate(range(0, len(steps), width)):
+        group = slice(start, start + width)
+        slope = np.einsum("kr,kr->r", hessian[group] @ error, steps[group])
+        curvature = np.einsum("kr,kr->r", hessian[group, group] @ steps[group], steps[group])
+        limit = scale[:, index] / 4
+        change = np.clip(-slope / (curvature + np.float32(1e-30)), -limit, limit)
+        scale[:, index] += change
+        error[group] += steps[group] * change
+    return replace(weight, scale=scale)
+
+
 def output_error(difference: Array, hessian: Array) -> Array:
     """For each row of a weight's error, the squared error that it causes in the output."""
     grouped = difference.reshape(len(hessian), -1, difference.shape[1])
@@ -150,6 +167,8 @@ def adaround(
     unit = hessian / (np.einsum("gkk->g", hessian)[:, None, None] / shape[2] + np.float32(1e-30))
     factor, rest = _low_rank(unit) if shape[2] > 2 * _ADAROUND_RANK else (None, 0)
 
+    # The pull towards 0 or 1 ends stronger than each weight's own curvature, so that all decide.
+    stiffness = np.einsum("gkk->gk", unit)[:, None] * step**2
     logits = -np.log(_ADAROUND_STRETCH / (fraction + 0.1) - 1)
     momentum, energy = np.zeros_like(logits), np.zeros_like(logits)
     for iteration in range(1, iterations + 1):
@@ -161,7 +180,7 @@ def adaround(
         else:
             gradient = error @ factor @ factor.transpose(0, 2, 1) + error * rest
         gradient *= step
-        gradient -= np.float32(0.002 * 500 ** (iteration / iterations)) * (soft - 0.5)
+        gradient -= np.float32(0.01 * 150 ** (iteration / iterations)) * stiffness * (soft - 0.5)
         gradient *= gate * (1 - gate)
         momentum += 0.1 * (gradient - momentum)
         energy += 0.01 * (gradient * gradient - energy)

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nc_onnx.numerics.grid import Array
-from nc_onnx.numerics.summaries import ChannelSummary
+from nc_onnx.plugin import Array, ChannelSummary
 
 _NORM = 12
 _LOG_LIMIT = 3.0  # keeps s ** _NORM within float32

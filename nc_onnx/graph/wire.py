@@ -1,0 +1,97 @@
+"""Just enough of protobuf's wire format to keep large weights out of the parser and serialiser."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+from google.protobuf.message import DecodeError
+
+_LENGTH_DELIMITED = 2
+_FIXED_BYTES = {1: 8, 5: 4}
+_LARGE = 1 << 16
+_PATH_TO_WEIGHTS = (
+    onnx.ModelProto.GRAPH_FIELD_NUMBER,
+    onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
+    onnx.TensorProto.RAW_DATA_FIELD_NUMBER,
+)
+
+
+def header(number: int, length: int) -> bytes:
+    """What precedes the `length` bytes of a message, string or bytes field."""
+    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(length)
+
+
+def _varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])
+
+
+def _read_varint(data: mmap.mmap, position: int) -> tuple[int, int]:
+    number = 0
+    for count, byte in enumerate(data[position : position + 10]):
+        number |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return number, position + count + 1
+    raise ValueError("a number does not end")
+
+
+def _large_fields(data: mmap.mmap, start: int, end: int, number: int) -> Iterator[tuple[int, ...]]:
+    """Where each large field `number` of a message starts, where its content does, and its end."""
+    while start < end:
+        tag, content = _read_varint(data, start)
+        if tag & 7 in _FIXED_BYTES:
+            after = content + _FIXED_BYTES[tag & 7]
+        elif tag & 7 in (0, _LENGTH_DELIMITED):
+            value, content = _read_varint(data, content)
+            after = content + value * (tag & 7 == _LENGTH_DELIMITED)
+        else:
+            raise ValueError("an unknown wire type")
+        if after > end:
+            raise ValueError("a field does not end")
+        if tag >> 3 == number and after - content >= _LARGE:
+            yield start, content, after
+        start = after
+
+
+def read_apart(path: Path) -> tuple[bytes, dict[str, npt.NDArray[np.uint8]]]:
+    """A model file without its main graph's large weights, and those by name.
+
+    Parsing the whole file would copy each weight three times. A file that does not scan cleanly
+    comes back whole, for the parser to judge.
+    """
+    weights: dict[str, npt.NDArray[np.uint8]] = {}
+    if path.stat().st_size < _LARGE:
+        return path.read_bytes(), weights
+
+    def without_weights(start: int, end: int, depth: int) -> bytes:
+        number, kept, array = _PATH_TO_WEIGHTS[depth], [], None
+        for field, content, after in _large_fields(data, start, end, number):
+            kept.append(data[start:field])
+            start = after
+            if depth + 1 < len(_PATH_TO_WEIGHTS):
+                inner = without_weights(content, after, depth + 1)
+                kept += [header(number, len(inner)), inner]
+            else:
+                array = np.empty(after - content, np.uint8)
+                file.seek(content)
+                file.readinto(array.data)
+        message = b"".join([*kept, data[start:end]])
+        if array is not None:
+            array.flags.writeable = False
+            weights[onnx.TensorProto.FromString(message).name] = array
+        return message
+
+    with path.open("rb") as file:
+        try:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return without_weights(0, len(data), 0), weights
+        except (ValueError, OSError, DecodeError):
+            return path.read_bytes(), {}
