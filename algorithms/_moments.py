@@ -58,7 +58,8 @@ class Moments:
     def _flush(self) -> None:
         rows = np.concatenate(self._waiting, axis=1)
         self._waiting.clear()
-        products = rows.transpose(0, 2, 1) @ rows
+        with np.errstate(over="ignore", invalid="ignore"):  # `hessian` checks the outcome
+            products = rows.transpose(0, 2, 1) @ rows
         if self._products is None:
             self._products = products
         else:

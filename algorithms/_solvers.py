@@ -16,6 +16,7 @@ from nc_onnx.plugin import Array, QuantizedWeight
 _LEAF = 8
 _ADAROUND_RANK = 256
 _ADAROUND_STRETCH = 1.2
+_ADAROUND_FLIPS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,11 +189,28 @@ def adaround(
         logits -= rate * momentum / (np.sqrt(energy) + 1e-12)
         np.clip(logits, -2.5, 2.5, out=logits)
 
-    levels = np.minimum(below + (logits > 0).reshape(below.shape), start.spec.grid.limits[1])
+    up = _flip_greedily((logits > 0) & (fraction > 0), fraction, step, unit)
+    levels = np.minimum(below + up.reshape(below.shape), start.spec.grid.limits[1])
     learned = replace(start, levels=levels.astype(start.levels.dtype))
     errors = [output_error(w.dequantize() - matrix, hessian) for w in (learned, start)]
     better = (errors[0] < errors[1])[:, None]
     return replace(start, levels=np.where(better, learned.levels, start.levels))
+
+
+def _flip_greedily(up: Array, fraction: Array, step: Array, hessian: Array) -> Array:
+    """Mend what the last undecided weights left: in each row, take the best flip, repeatedly."""
+    slope = ((up - fraction) * step).astype(np.float32) @ hessian
+    cost = np.where(fraction > 0, np.einsum("gkk->gk", hessian)[:, None] * step**2, np.inf)
+    for _ in range(_ADAROUND_FLIPS):
+        move = np.where(up, -step, step)
+        change = 2 * move * slope + cost
+        group, row = np.nonzero(change.min(axis=2) < 0)
+        if not len(row):
+            break
+        column = change.argmin(axis=2)[group, row]
+        slope[group, row] += move[group, row, column][:, None] * hessian[group, column]
+        up[group, row, column] ^= True
+    return up
 
 
 def hadamard_rotation(width: int, seed: int) -> Array:

@@ -60,6 +60,15 @@ def pre_norm():
     return model, samples
 
 
+def loud_channels():
+    g = GraphBuilder()
+    g.linear("x", "y", 64, 32)
+    model, samples = g.case((16, 64), {"y": (16, 32)})
+    for sample in samples:
+        sample["x"][:, [3, 40]] *= 30
+    return model, samples
+
+
 @functools.cache
 def case(name):
     return (globals().get(name) or getattr(networks, name))()
@@ -83,7 +92,7 @@ def score(name, config):
         ("decoder", RTNConfig(), GPTQConfig(), 1.5),
         ("mlp", RTNConfig(), GPTQConfig(), 1),
         ("resnet", StaticQuantConfig(), StaticQuantConfig() + GPTQConfig(), 4),
-        ("pre_norm", RTNConfig(), AWQConfig(enable_mse_search=False), 1),
+        ("loud_channels", RTNConfig(), AWQConfig(enable_mse_search=False), 3),
         ("decoder", RTNConfig(), AWQConfig(enable_auto_scale=False), 0.2),
         ("resnet", RTNConfig(), RTNConfig() + AdaRoundConfig(), 3),
         ("resnet", StaticQuantConfig(), BiasCorrectionConfig(), 4),
