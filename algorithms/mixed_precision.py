@@ -100,7 +100,8 @@ def raise_layers(context: Context, config: MixedPrecisionConfig) -> None:
     if config.layer_floor is not None:
         _raise_noisy_layers(context, config, config.layer_floor)
     for name, form in named.items():
-        context.plan.nodes[name] = _safer(context, layers[name], form, "raised for accuracy")
+        plan = _safer(context, layers[name], form, "raised for accuracy")
+        context.plan.nodes[name] = replace(plan, raised=True)
 
 
 def _raise_noisy_layers(context: Context, config: MixedPrecisionConfig, floor: float) -> None:
@@ -110,7 +111,9 @@ def _raise_noisy_layers(context: Context, config: MixedPrecisionConfig, floor: f
         if error.from_input > 10 ** (-floor / 10) and error.work <= budget:
             budget -= error.work
             reason = "raised for accuracy: rounding its input adds too much noise"
-            context.plan.nodes[layer.name] = _safer(context, layer, "blockwise", reason)
+            context.plan.nodes[layer.name] = replace(
+                _safer(context, layer, "blockwise", reason), raised=True
+            )
 
 
 def _ladder(context: Context, errors: dict[Layer, LayerError]) -> list[tuple[Layer, NodePlan]]:
@@ -144,7 +147,7 @@ def reach_output_floor(context: Context, config: MixedPrecisionConfig) -> None:
     ladder = _ladder(context, layer_errors(context, _measurable(context, config)))
 
     def climb(count: int) -> None:
-        context.settle({layer.name: plan for layer, plan in ladder[:count]})
+        context.settle({layer.name: replace(plan, raised=True) for layer, plan in ladder[:count]})
 
     @functools.cache
     def sqnr_db(count: int) -> float:

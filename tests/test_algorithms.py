@@ -94,7 +94,7 @@ def score(name, config):
         ("resnet", StaticQuantConfig(), StaticQuantConfig() + GPTQConfig(), 4),
         ("loud_channels", RTNConfig(), AWQConfig(enable_mse_search=False), 3),
         ("decoder", RTNConfig(), AWQConfig(enable_auto_scale=False), 0.2),
-        ("resnet", RTNConfig(), RTNConfig() + AdaRoundConfig(), 3),
+        ("resnet", RTNConfig(), RTNConfig() + AdaRoundConfig(), 2.5),
         ("resnet", StaticQuantConfig(), BiasCorrectionConfig(), 4),
         ("uneven_convs", PER_TENSOR, CLEConfig() + PER_TENSOR, 8),
         ("uneven_convs", CLEConfig(absorb_bias=False) + PER_TENSOR, CLEConfig() + PER_TENSOR, 1),

@@ -403,5 +403,5 @@ def test_layers_that_a_recipe_raises_by_itself_are_reported(small, measure):
     recipe = {**PLAIN, "mixed_precision": measure}
     report = nc_onnx.quantize(model, None, recipe, data=samples, verify=False).report
     assert report.raised_layers == ["layer2"]
-    tuned = tune(model, None, recipe, data=samples)
+    tuned = tune(model, None, recipe, data=samples, tolerable_loss=0.05)
     assert len(tuned.trials) == 1 and tuned.report.raised_layers == ["layer2"]

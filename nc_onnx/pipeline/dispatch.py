@@ -33,6 +33,7 @@ class Outcome:
 
     recipe: BaseConfig
     layers: list[LayerReport] = field(default_factory=list)
+    raised: list[str] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)
     #: The float graph after the algorithms' rewrites, which per-layer errors are measured against.
     reference: ir.Model | None = None
@@ -56,6 +57,8 @@ def dispatch(context: Context, jobs: list[Job]) -> Outcome:
             normalize(context.model)
         _run_stages(context, staged)
         outcome.layers = [_describe(layer, context.plan) for layer in weighted_nodes(context.model)]
+        raised = {name for name, entry in context.plan.nodes.items() if entry.raised}
+        outcome.raised = [layer.name for layer in outcome.layers if layer.name in raised]
         outcome.reference = copy_model(context.model)
         outcome.origins = apply_plan(context.model, context.plan)
     for function, config in jobs[len(before) :]:

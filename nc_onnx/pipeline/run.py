@@ -24,7 +24,6 @@ from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.dispatch import Job, dispatch, jobs_for
 from nc_onnx.pipeline.inputs import hold_out, load_data, load_source, reusable
 from nc_onnx.pipeline.prepare import prepare
-from nc_onnx.pipeline.raised import raised_layers
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.pipeline.settings import agreed, is_layer_wise, runtime_options, single
 from nc_onnx.report.advice import add_warnings
@@ -139,7 +138,7 @@ def run(
         profile.name,
         layers=outcome.layers,
         warnings=[*notices, *(samples.notices if samples else ()), *context.warnings],
-        raised_layers=raised_layers(context, outcome.layers),
+        raised_layers=outcome.raised,
     )
     if verify:
         verify_model(report, original, quantized, outcome.origins, samples, unseen, runtime)

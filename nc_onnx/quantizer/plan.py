@@ -52,6 +52,8 @@ class NodePlan:
     foldable: bool = True
     #: Quantize only if that saves conversions between its integer neighbours.
     optional: bool = False
+    #: Whether the node was given a safer form than its config asks for.
+    raised: bool = False
     #: Why the node does not get an integer kernel, for the report.
     reason: str = ""
 
