@@ -111,6 +111,9 @@ def integer_weight(layer: Layer | None, config: IntegerConfig, target: Target) -
     grid = Grid(dtype, symmetric, reduced, target.setting(config, "power_of_two"))
     if config.weight_range_bits is not None:
         grid = replace(grid, reduced=False, steps=2**config.weight_range_bits - 1)
+    is_linear = layer is not None and layer.kind is LayerKind.LINEAR
+    if getattr(config, "safe_pairs", False) and reduced and is_linear:
+        return WeightSpec(replace(grid, reduced=False), safe_pairs=True)
     return WeightSpec(grid, per_channel and not stacked)
 
 

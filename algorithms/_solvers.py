@@ -14,6 +14,7 @@ from nc_onnx.plugin import Array, QuantizedWeight
 
 # Columns this few are rounded one by one. Wider ranges pass their error on by matrix products.
 _LEAF = 8
+_NEAR_TIE = 0.45
 _ADAROUND_RANK = 256
 _ADAROUND_STRETCH = 1.2
 _ADAROUND_FLIPS = 32
@@ -114,6 +115,23 @@ def gptq(
     levels = np.empty((columns, rows), start.levels.dtype)
     levels[order] = steps.reshape(columns, rows)
     return replace(start, levels=levels.T)
+
+
+def cancel_drift(matrix: Array, weight: QuantizedWeight) -> QuantizedWeight:
+    """Round the other way each row's few nearest ties, so that its errors sum to zero.
+
+    Inputs that come from a Relu are all positive, so that sum would shift every output.
+    """
+    error = weight.levels - (matrix / weight.scale + weight.zero_point)
+    drift = np.rint(error.sum(axis=1, keepdims=True))
+    direction, (low, high) = np.sign(drift), weight.spec.grid.limits
+    moved = weight.levels - direction
+    nearness = np.where((moved >= low) & (moved <= high), error * direction, 0)
+    most = min(int(np.abs(drift).max()), matrix.shape[1] - 1)
+    nearest = -np.sort(np.partition(-nearness, most, axis=1)[:, : most + 1], axis=1)
+    cut = np.take_along_axis(nearest, np.minimum(np.abs(drift), most).astype(int), axis=1)
+    levels = np.where(nearness > np.maximum(cut, _NEAR_TIE), moved, weight.levels)
+    return replace(weight, levels=levels.astype(weight.levels.dtype))
 
 
 def refit_scales(matrix: Array, weight: QuantizedWeight, hessian: Array) -> QuantizedWeight:

@@ -122,7 +122,10 @@ def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
         x for x in layers if x.kind is LayerKind.LINEAR or x.node.op_type in ("Attention", "LSTM")
     ]
     static = config.derive(StaticQuantConfig, calibrate_method="mse")
-    dynamic, everything = config.derive(DynamicQuantConfig), ("Conv", "MatMul", "Gemm")
+    dynamic, everything = (
+        config.derive(DynamicQuantConfig, safe_pairs=True),
+        ("Conv", "MatMul", "Gemm"),
+    )
     if not context.target.dynamic:
         reason = "The target needs scales fixed in advance."
         if context.samples is None:

@@ -44,6 +44,8 @@ _COMBINE: dict[str, Callable[[Array], Any]] = {"min": np.min, "max": np.max, "me
 _OP_TYPES = ("Gemm", "Conv", "MatMul", "FusedConv")
 # A Mul costs time in every run, so it must remove this share of a layer's noise.
 _WORTH_A_MUL = 0.2
+# A row's largest weight typically lands near level 105 when pairs are limited to 128.
+_STEPS_WITH_SAFE_PAIRS = 210
 # Balancing leaves headroom for the peaks that more samples would show.
 _SAMPLES_FOR_BALANCING = 24
 # Smaller predicted gains are within the error of the prediction.
@@ -137,7 +139,8 @@ def _noise_sources(
     peaks = functools.reduce(np.maximum, np.moveaxis(np.abs(weight), 3, 0))
     if not spec.per_channel:  # one step for all rows, of all groups
         energy, peaks = energy * peaks.shape[1], peaks.max(axis=1).reshape(1, 1, -1)
-    from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, spec.grid.span)
+    steps = _STEPS_WITH_SAFE_PAIRS if spec.safe_pairs else spec.grid.span
+    from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, steps)
     is_dynamic = isinstance(planner, DynamicQuantConfig) and layer.kind is not LayerKind.CONV
     return ActivationNoise(summary, gains / signal, fixed=not is_dynamic), from_weights
 

@@ -35,12 +35,15 @@ from nc_onnx.plugin import (
 )
 
 from ._planning import integer_weight, plan_nodes, require_effect, stored_only
+from ._solvers import cancel_drift
 
 # Their float inputs are not data to round: they are exponents, variances, sizes or loop state.
 _NEVER_PAIRED = {
     *("Pow", "BatchNormalization", "Cast", "CastLike", "Shape", "Size", "Range", "Dropout"),
     *("If", "Loop", "Scan", "ConstantOfShape", "Identity"),
 }
+
+_WIDE_CONV_COLUMNS = 256
 
 
 def _activation(
@@ -180,3 +183,15 @@ def static_needs(context: Context, config: StaticQuantConfig) -> Iterable[Need]:
 
 register_stage("static_quant", Stage.PLAN, needs=static_needs)(plan_static)
 register_stage("static_quant", Stage.ADJUST)(require_effect)
+
+
+@register_stage("static_quant", Stage.ROUND)
+def balance_rounding(context: Context, config: StaticQuantConfig) -> None:
+    """For wide convolutions that no other algorithm has rounded. Narrow ones have too few ties."""
+    plan = context.plan
+    for layer in context.layers():
+        spec = plan.weight_spec(layer)
+        is_wide = layer.kind is LayerKind.CONV and layer.columns >= _WIDE_CONV_COLUMNS
+        is_ours = context.owner(layer.name) == config.name and is_wide
+        if is_ours and spec is not None and not (spec.group_size or plan.has_weight(layer, spec)):
+            context.set_weight(layer, cancel_drift(layer.matrix(), plan.weight(layer)))

@@ -346,3 +346,16 @@ def test_a_local_field_that_the_sum_overrides_is_refused():
 def test_an_output_floor_out_of_reach_is_reported():
     config = StaticQuantConfig() + MixedPrecisionConfig(min_output_sqnr_db=120)
     assert "short of 120 dB" in quantized("mlp", config).report.description
+
+
+def test_static_rounding_of_a_wide_conv_leaves_no_drift():
+    g = GraphBuilder()
+    g.conv("x", "y", 64, 16)
+    model, samples = g.case((1, 64, 4, 4), {"y": (1, 16, 4, 4)})
+    graph = nc_onnx.quantize(model, None, "static_quant", data=samples, verify=False).model.graph
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    exact = (
+        numpy_helper.to_array(model.graph.initializer[0]) / stored["y_w_scale"][:, None, None, None]
+    )
+    error = (stored["y_w_quantized"] - exact).reshape(16, -1)
+    assert np.abs(error.sum(axis=1)).max() <= 0.51 and np.abs(error).max() <= 0.55

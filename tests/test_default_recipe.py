@@ -1,6 +1,8 @@
 """What quantize() does with no config."""
 
+import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import nc_onnx
 from tests.models import networks
@@ -95,3 +97,15 @@ def test_a_classifier_may_read_the_mean_of_an_unclamped_convolution():
     model, samples = g.case((1, 4, 6, 6), {"y": (1, 8)})
     result = nc_onnx.quantize(model, data=samples, verify=False)
     assert min(sqnr(model, result.model, samples)) > 30
+
+
+def test_safe_pairs_use_more_than_seven_bits_and_never_saturate():
+    g = GraphBuilder()
+    g.linear("x", "y", 65, 32)
+    model, _ = g.case((8, 65), {"y": (8, 32)})
+    samples = [{"x": g.rng.uniform(0.9, 1, (8, 65)).astype("f")} for _ in range(8)]
+    result = nc_onnx.quantize(model, data=samples, verify=False)
+    tensors = map(numpy_helper.to_array, result.model.graph.initializer)
+    levels = next(array for array in tensors if array.shape == (65, 32)).astype(int)
+    assert np.abs(levels).max() > 100 and np.abs(levels[:64:2] + levels[1::2]).max() <= 128
+    assert min(sqnr(model, result.model, samples)) > 45

@@ -214,9 +214,21 @@ def _observer_name(method: str) -> str:
 class DynamicQuantConfig(IntegerConfig):
     """Integer weights, and uint8 activations whose range is measured on every run."""
 
+    #: Where the target limits weights to ±64, limit each adjacent pair's sum to ±128 instead.
+    safe_pairs: bool = False
+
     def validate(self) -> None:
         super().validate()
         self.require(self.weight_type.bits == 8, "weight_type", "int8 or uint8 (see rtn for less)")
+        chosen = (self.reduce_range, self.power_of_two, self.weight_range_bits)
+        is_plain = self.weight_type.signed and False not in (
+            self.per_channel,
+            self.weight_symmetric,
+        )
+        usable = is_plain and all(value is None for value in chosen)
+        self.require(
+            usable or not self.safe_pairs, "safe_pairs", "off unless weights are the default kind"
+        )
 
 
 @dataclass

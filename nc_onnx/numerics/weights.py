@@ -21,6 +21,9 @@ class WeightSpec:
     grid: Grid
     per_channel: bool = True
     group_size: int | None = None
+    #: For symmetric int8 rows: keep each even column plus the next within ±128. Kernels without
+    #: VNNI add those two products in 16 bits, and 255 x 128 still fits.
+    safe_pairs: bool = False
 
     def group_width(self, columns: int) -> int:
         return min(self.group_size or columns, columns) if self.per_channel else columns
@@ -82,6 +85,10 @@ def fit_scales(
     the range wherever that lowers the weighted squared error.
     """
     grid = spec.grid
+    if spec.safe_pairs:
+        sums = matrix[:, : matrix.shape[1] - 1 : 2] + matrix[:, 1::2]
+        peak = np.maximum(np.abs(matrix).max(axis=1), np.abs(sums).max(axis=1, initial=0))
+        return fit_scales(peak[:, None], WeightSpec(grid))
     if importance is None and grid.power_of_two is PowerOfTwo.MinMSE:
         importance = np.ones(matrix.shape[1], np.float32)
     width = spec.group_width(matrix.shape[1])
@@ -146,6 +153,19 @@ def round_weight(
         rounded = spec.grid.round(groups, scale[shared, :, None], zero_point[shared, :, None])
         levels[rows] = rounded.astype(levels.dtype).reshape(len(groups), -1)[:, :columns]
     return QuantizedWeight(spec, levels, scale, zero_point)
+
+
+def within_pair_limit(weight: QuantizedWeight) -> QuantizedWeight:
+    """`weight`, with any pair that a solver pushed over the limit of `safe_pairs` pulled back."""
+    if not weight.spec.safe_pairs:
+        return weight
+    levels = weight.levels.copy(order="K")
+    even, odd = levels[:, : levels.shape[1] - 1 : 2], levels[:, 1::2]
+    sums = even.astype(np.int16) + odd
+    excess = sums - sums.clip(-128, 128)
+    even -= (excess // 2).astype(np.int8)
+    odd -= (excess - excess // 2).astype(np.int8)
+    return replace(weight, levels=levels)
 
 
 def pack_bits(levels: Array, bits: int) -> Array:

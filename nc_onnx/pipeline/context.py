@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from enum import IntEnum
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -114,7 +114,7 @@ class Context:
 
     def set_weight(self, layer: Layer, weight: QuantizedWeight) -> None:
         """Fix a layer's integers. A huge model's wait on disk."""
-        self.plan.set_weight(layer, replace(weight, levels=stash(self.model, weight.levels)))
+        self.plan.set_weight(layer, weight, partial(stash, self.model))
 
     def statistics(self, needs: Iterable[Need], at_most: int | None = None) -> dict[Need, Any]:
         """Summaries of float tensors. The model runs only for those not yet collected.

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+
+import numpy as np
 
 from nc_onnx.config import WeightFormat
 from nc_onnx.numerics.grid import Array, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
-from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, round_weight
+from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, round_weight, within_pair_limit
 from nc_onnx.ops.layers import Layer
 from nc_onnx.ops.targets import Target
 
@@ -92,6 +95,9 @@ class Plan:
     def has_weight(self, layer: Layer, spec: WeightSpec) -> bool:
         return (layer.key, spec) in self._weights
 
-    def set_weight(self, layer: Layer, weight: QuantizedWeight) -> None:
+    def set_weight(
+        self, layer: Layer, weight: QuantizedWeight, store: Callable[[Array], Array] = np.asarray
+    ) -> None:
         """Fix the integers of `layer`, and of every layer with the same matrix and spec."""
-        self._weights[layer.key, weight.spec] = weight
+        levels = store(within_pair_limit(weight).levels)
+        self._weights[layer.key, weight.spec] = replace(weight, levels=levels)

@@ -227,8 +227,9 @@ class TensorQuantizer:
         plan = self._node_plan(node) if node is not None else None
         asked = grid_of({"dtype": dtype, "scheme": scheme}, QuantType.QInt8)
         unplanned = replace(asked, reduced=bool(self.reduce_range))
-        base = plan.weight.grid if plan and plan.weight else unplanned
-        return WeightSpec(replace(base, dtype=asked.dtype, symmetric=asked.symmetric))
+        base = plan.weight if plan and plan.weight else WeightSpec(unplanned)
+        grid = replace(base.grid, dtype=asked.dtype, symmetric=asked.symmetric)
+        return replace(base, grid=grid, per_channel=True)
 
     def quantize_weights_per_channel(
         self, node: NodeLike, indices: Iterable[int], weight_qType: Any, scheme: str, axis: int
