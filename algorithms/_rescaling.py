@@ -78,14 +78,22 @@ class Rescaler:
 ChooseFactors = Callable[[list[Layer], Region | None], Array | None]
 
 
+#: Layers that would get one Mul, and its factors.
+Proposal = tuple[list[Layer], Array]
+
+
 def rescale_inputs(
     context: Context,
     layers: list[Layer],
     choose: ChooseFactors,
     folding: bool,
     per_layer: bool = False,
+    instead: Callable[[list[Proposal]], list[Proposal]] = list,
 ) -> None:
-    """Rescale the layers' inputs: in the operators before where that is exact, else with a Mul."""
+    """Rescale the layers' inputs: in the operators before where that is exact, else with a Mul.
+
+    `instead` sees the proposed Muls, and returns those that it has not served in another way.
+    """
     rescaler, finder = Rescaler(context), RegionFinder()
     waiting = {layer.node: layer for layer in layers}
     refused: set[ir.Node] = set()
@@ -104,9 +112,11 @@ def rescale_inputs(
     for layer in waiting.values():
         key = layer if per_layer else (layer.input, layer.input_axis, layer.node.graph)
         unfolded.setdefault(key, []).append(layer)
-    for group in unfolded.values():
-        if (factors := choose(group, None)) is not None:
-            rescaler.insert(group, factors)
+    proposed = [(g, f) for g in unfolded.values() if (f := choose(g, None)) is not None]
+    remaining = instead(proposed)
+    rescaler = Rescaler(context)  # `instead` may have edited the graph
+    for group, factors in remaining:
+        rescaler.insert(group, factors)
     rescaler.finish()
 
 

@@ -123,7 +123,7 @@ def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
     ]
     static = config.derive(StaticQuantConfig, calibrate_method="mse")
     dynamic, everything = (
-        config.derive(DynamicQuantConfig, safe_pairs=True),
+        config.derive(DynamicQuantConfig, safe_pairs=context.target.contrib_ops),
         ("Conv", "MatMul", "Gemm"),
     )
     if not context.target.dynamic:

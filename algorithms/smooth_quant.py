@@ -31,7 +31,15 @@ from nc_onnx.utility import PRIORITY_SMOOTH_QUANT
 from ._balancing import ActivationNoise, WeightNoise, balance, total_noise
 from ._planning import integer_weight
 from ._regions import Region, RegionFinder, is_private
-from ._rescaling import by_input_channel, channel_need, input_channel_peaks, rescale_inputs, tamed
+from ._rescaling import (
+    Proposal,
+    by_input_channel,
+    channel_need,
+    input_channel_peaks,
+    rescale_inputs,
+    tamed,
+)
+from ._token_scaling import scale_tokens
 from .static_quant import plan_static
 
 _SEARCH: dict[str, Any] = {
@@ -123,13 +131,20 @@ def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
     return needs
 
 
+def _planner(context: Context) -> IntegerConfig:
+    planners = [c for c in context.configs if isinstance(c, IntegerConfig)]
+    return next((c for c in planners if c.name != "smooth_quant"), planners[0])
+
+
+def _is_dynamic(context: Context, layer: Layer) -> bool:
+    return isinstance(_planner(context), DynamicQuantConfig) and layer.kind is not LayerKind.CONV
+
+
 def _noise_sources(
     context: Context, layer: Layer, summary: ChannelSummary
 ) -> tuple[ActivationNoise, WeightNoise]:
     """Both relative to the layer's output."""
-    planners = [c for c in context.configs if isinstance(c, IntegerConfig)]
-    planner = next((c for c in planners if c.name != "smooth_quant"), planners[0])
-    spec, weight = integer_weight(layer, planner, context.target), by_input_channel(layer)
+    spec, weight = integer_weight(layer, _planner(context), context.target), by_input_channel(layer)
     gains = np.einsum("goik,goik->gi", weight, weight).ravel().astype(np.float64)
     variance = np.maximum(summary.mean_square - summary.mean**2, 0)
     signal = float(gains @ variance) + 1e-30
@@ -141,8 +156,9 @@ def _noise_sources(
         energy, peaks = energy * peaks.shape[1], peaks.max(axis=1).reshape(1, 1, -1)
     steps = _STEPS_WITH_SAFE_PAIRS if spec.safe_pairs else spec.grid.span
     from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, steps)
-    is_dynamic = isinstance(planner, DynamicQuantConfig) and layer.kind is not LayerKind.CONV
-    return ActivationNoise(summary, gains / signal, fixed=not is_dynamic), from_weights
+    return ActivationNoise(
+        summary, gains / signal, fixed=not _is_dynamic(context, layer)
+    ), from_weights
 
 
 def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[float], Array]:
@@ -192,7 +208,18 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             best if after < before * (1 - (_WORTH_A_MUL if adds_mul else _WORTH_FOLDING)) else None
         )
 
-    rescale_inputs(context, list(chosen), choose, config.folding, config.scales_per_op)
+    def try_tokens(proposed: list[Proposal]) -> list[Proposal]:
+        candidates = {}
+        for (layer, *others), factors in proposed:
+            summary = summaries[channel_need(layer)]
+            low, high = summary.low.min(), summary.high.max()
+            suits = layer.node.op_type == "MatMul" and not others and -low < high / 8
+            if suits and chosen[layer].alpha == "per_channel" and _is_dynamic(context, layer):
+                candidates[layer] = factors, float(max(-low, high * 1e-3))
+        served = scale_tokens(context, candidates)
+        return [proposal for proposal in proposed if proposal[0][0] not in served]
+
+    rescale_inputs(context, list(chosen), choose, config.folding, config.scales_per_op, try_tokens)
 
 
 def _would_split_integer_run(layer: Layer) -> bool:

@@ -22,7 +22,7 @@ from nc_onnx_algorithms import (
     _regions,
 )
 from tests.models import networks
-from tests.models.builder import GraphBuilder, op_types, sqnr
+from tests.models.builder import GraphBuilder, op_types, run, sqnr
 
 PER_TENSOR = StaticQuantConfig(per_channel=False)
 
@@ -359,3 +359,20 @@ def test_static_rounding_of_a_wide_conv_leaves_no_drift():
     )
     error = (stored["y_w_quantized"] - exact).reshape(16, -1)
     assert np.abs(error.sum(axis=1)).max() <= 0.51 and np.abs(error).max() <= 0.55
+
+
+@pytest.mark.parametrize("opset", [17, 18])
+def test_outlier_tokens_get_scales_of_their_own(opset, unquantized):
+    g = GraphBuilder()
+    g.linear(g.op("Relu", ["x"], "hidden"), "y", 64, 32)
+    model, samples = g.case((16, 64), {"y": (16, 32)}, opset=opset)
+    for sample in samples:
+        sample["x"][0, :24] *= 60
+    config = {"smooth_quant": {"alpha": "per_channel"}, "dynamic_quant": {}}
+    exact, rounded = (
+        nc_onnx.quantize(model, None, recipe, data=samples, verify=False).model
+        for recipe in ({**config, "discard": {}}, config)
+    )
+    assert op_types(exact)["ReduceMax"] == 1 and min(sqnr(model, exact, samples)) > 90
+    want, got = (run(each, samples[0])[0][1:] for each in (model, rounded))
+    assert np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)

@@ -1,0 +1,70 @@
+"""Even out a tensor's rows, where its outliers are whole tokens and not channels.
+
+Each row is divided by its own peak before a matrix product, and the result multiplied by it again.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nc_onnx.plugin import Array, Context, GraphEditor, Layer, name_of
+
+from ._moments import blocks_by_memory
+
+_SAMPLES = 4
+# It costs a pass more than a Mul by channel factors, so it must leave under this share of noise.
+_WORTH_IT = 0.5
+
+
+def _span(array: Array) -> float:
+    return float(max(array.max(), 0) - min(array.min(), 0))
+
+
+def _is_better(layer: Layer, arrays: list[Array], factors: Array, floor: float) -> bool:
+    matrix = layer.matrix()
+    gains = np.einsum("rc,rc->c", matrix, matrix)
+    by_channel = by_token = 0.0
+    for array in arrays:
+        peaks = np.maximum(array.max(axis=-1, keepdims=True), floor)
+        by_channel += _span(array / factors) ** 2 * float(gains @ factors**2)
+        by_token += (_span(array / peaks) * float(np.median(peaks))) ** 2 * float(gains.sum())
+    return by_token < _WORTH_IT * by_channel
+
+
+def scale_tokens(context: Context, proposals: dict[Layer, tuple[Array, float]]) -> set[Layer]:
+    """Rewrite the layers that this serves better than their proposed channel factors.
+
+    Each proposal also has the size of the input's most negative value. The rows' peaks are kept
+    above it, which spares computing their absolute values.
+    """
+    if not proposals or context.samples is None:
+        return set()
+    sweep = context.sweep("smooth_quant", samples=context.few_samples("smooth_quant", _SAMPLES))
+    chosen = []
+    for block in blocks_by_memory(list(proposals), second_order=False):
+        readings = list(sweep.advance([layer.input for layer in block]))
+        for layer in block:
+            arrays = [a for one in readings for a in one.get(name_of(layer.input), ()) if a.size]
+            if _is_better(layer, arrays, *proposals[layer]):
+                chosen.append(layer)
+    sweep.finish()
+    editor = GraphEditor(context.model)
+    for layer in chosen:
+        _rewrite(editor, layer, proposals[layer][1])
+    editor.commit()
+    return set(chosen)
+
+
+def _rewrite(editor: GraphEditor, layer: Layer, floor: float) -> None:
+    source, output = name_of(layer.input), name_of(layer.node.outputs[0])
+    editor.beside(layer.node)
+    if editor.model.opset_imports[""] >= 18:
+        peak = editor.add(
+            "ReduceMax", [source, editor.constant("last_axis", [-1])], f"{source}_peak"
+        )
+    else:
+        peak = editor.add("ReduceMax", [source], f"{source}_peak", axes=[-1])
+    peak = editor.add("Max", [peak, editor.constant(f"{source}_floor", np.float32(floor))], peak)
+    inverse = editor.add("Reciprocal", [peak], f"{source}_inverse_peak")
+    editor.rewire(layer.node, 0, editor.add("Mul", [source, inverse], f"{source}_by_token"))
+    editor.write("Mul", [editor.divert(output, "_by_token"), peak], [output])
