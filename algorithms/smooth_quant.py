@@ -51,7 +51,7 @@ _SEARCH: dict[str, Any] = {
 _COMBINE: dict[str, Callable[[Array], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
 _OP_TYPES = ("Gemm", "Conv", "MatMul", "FusedConv")
 # A Mul costs time in every run, so it must remove this share of a layer's noise.
-_WORTH_A_MUL = 0.2
+_WORTH_A_MUL = 0.5
 # A row's largest weight typically lands near level 105 when pairs are limited to 128.
 _STEPS_WITH_SAFE_PAIRS = 210
 # Balancing leaves headroom for the peaks that more samples would show.
