@@ -19,7 +19,8 @@ setup(
         "numpy>=2.0",
         "onnx>=1.22",
         "onnx-ir>=1.2,<2",
-        "onnxruntime>=1.30",
+        # Older releases get some QLinearMatMul and QLinearSoftmax shapes wrong.
+        "onnxruntime>=1.32",
         "packaging>=23",
         "scipy>=1.13",
         "tqdm>=4.66",
