@@ -140,7 +140,7 @@ def test_bad_text_is_explained(text):
 def test_missing_extras_are_named(images, text, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(MissingExtraError, match=r"\[images\]"):
+    with pytest.raises(MissingExtraError, match="images extra"):
         load(images, IMAGE)
-    with pytest.raises(MissingExtraError, match=r"\[text\]"):
+    with pytest.raises(MissingExtraError, match="text extra"):
         load(TextFile(text, text.parent), ENCODER)

@@ -74,7 +74,7 @@ def _parse_yaml(text: str) -> Any:
         import yaml
     except ImportError:
         raise MissingExtraError(
-            "A YAML job file needs PyYAML: pip install 'nc-onnx[yaml]', or write it in TOML."
+            "A YAML job file needs PyYAML: pip install pyyaml (the yaml extra), or use TOML."
         ) from None
 
     class Loader(yaml.SafeLoader):

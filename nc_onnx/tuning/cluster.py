@@ -176,7 +176,7 @@ def connected(cluster: Any) -> Iterator[Any]:
         import distributed
     except ImportError as error:
         raise MissingExtraError(
-            'Running trials on a cluster needs Dask: pip install "nc-onnx[dask]".'
+            "Running trials on a cluster needs Dask: pip install distributed (the dask extra)."
         ) from error
     if isinstance(cluster, distributed.Client):
         yield cluster

@@ -146,7 +146,7 @@ def _decode(file: Path, mode: str, height: int, width: int) -> np.ndarray:
         from PIL import Image, ImageOps
     except ImportError as error:
         raise MissingExtraError(
-            "Reading images needs pillow: pip install 'nc-onnx[images]'."
+            "Reading images needs pillow: pip install pillow (the images extra)."
         ) from error
     try:
         with Image.open(file) as stored:

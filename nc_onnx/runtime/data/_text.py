@@ -94,7 +94,7 @@ def _load_tokenizer(file: Path, max_length: int) -> tuple[Any, int]:
         from tokenizers import Tokenizer
     except ImportError as error:
         raise MissingExtraError(
-            "Reading text needs tokenizers: pip install 'nc-onnx[text]'."
+            "Reading text needs tokenizers: pip install tokenizers (the text extra)."
         ) from error
     if file.is_dir():
         file = existing(file / "tokenizer.json", "tokenizer")
