@@ -12,8 +12,11 @@ from numpy.typing import ArrayLike
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from nc_onnx.errors import ModelError, suggest
+from nc_onnx.graph.edits import set_input, take_over
+from nc_onnx.graph.names import Namer
 from nc_onnx.graph.spill import stash
-from nc_onnx.graph.values import name_of
+from nc_onnx.graph.traversal import all_graphs, all_nodes, sort_nodes
+from nc_onnx.graph.values import graph_of, name_of
 
 
 class GraphEditor:
@@ -32,22 +35,21 @@ class GraphEditor:
         self._renamed: dict[str, str] = {}
         self._diverted: dict[str, str] = {}
         self._rewired: list[tuple[str, int, str]] = []
-        self._taken: set[str] = set()
-        self._suffixes: dict[str, int] = {}
+        self._namer = Namer()
         self.attach(model)
 
     def attach(self, model: ir.Model) -> None:
         """Index `model` afresh. Queued edits are kept."""
         self.model = model
-        self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
+        self.nodes = {name_of(node): node for node in all_nodes(model)}
         self.values = {
             name_of(value): value for node in self.nodes.values() for value in node.outputs
         }
-        for graph in model.graphs():
+        for graph in all_graphs(model):
             owned = (*graph.inputs, *graph.initializers.values())
             self.values.update((name_of(value), value) for value in owned)
         self.values.pop("", None)
-        self._taken.update(self.nodes, self.values)
+        self._namer.taken.update(self.nodes, self.values)
 
     def value(self, name: str) -> ir.Value:
         if name not in self.values:
@@ -56,12 +58,7 @@ class GraphEditor:
 
     def unique(self, wanted: str) -> str:
         """Reserve `wanted`, or the nearest name that is still free."""
-        name = wanted
-        while name in self._taken:
-            self._suffixes[wanted] = self._suffixes.get(wanted, 0) + 1
-            name = f"{wanted}_{self._suffixes[wanted]}"
-        self._taken.add(name)
-        return name
+        return self._namer(wanted)
 
     def constant(self, name: str, data: ArrayLike, dtype: ir.DataType | None = None) -> str:
         """Add an initializer, at once, where every scope sees it. Returns its name."""
@@ -122,7 +119,8 @@ class GraphEditor:
         self.nodes[node.name] = self.nodes.pop(old)
         self._renamed[old] = node.name
 
-    def _queued_node(self, name: str) -> ir.Node:
+    def _node_once_named(self, name: str) -> ir.Node:
+        """The node that had this name when an edit was queued."""
         return self.nodes[self._renamed.get(name, name)]
 
     def divert(self, tensor: str, suffix: str) -> str:
@@ -139,7 +137,7 @@ class GraphEditor:
         replaced = self._create_outputs()
         for proto in self.queue:
             beside = self._anchors.get(proto.name)
-            anchor = self._queued_node(beside) if beside else None
+            anchor = self._node_once_named(beside) if beside else None
             node = ir.Node(
                 proto.domain,
                 proto.op_type,
@@ -148,23 +146,19 @@ class GraphEditor:
                 outputs=[self.values[name] if name else ir.Value(name="") for name in proto.output],
                 name=proto.name or self.unique(proto.op_type),
             )
-            graph = anchor.graph if anchor is not None else self.model.graph
-            assert graph is not None
             if anchor is not None:
-                graph.insert_before(anchor, node)
+                anchor.prepend(node)
             else:
-                graph.append(node)
+                self.model.graph.append(node)
             self.nodes[name_of(node)] = node
             if proto.domain:
                 self.model.opset_imports.setdefault(proto.domain, 1)
         for name, index, tensor in self._rewired:
-            node = self._queued_node(name)
-            node.resize_inputs(max(len(node.inputs), index + 1))
-            node.replace_input_with(index, self.value(tensor) if tensor else None)
+            set_input(self._node_once_named(name), index, self.value(tensor) if tensor else None)
         for node in replaced:
             self.remove(node)
         if self.queue:
-            self.model.graph.sort()
+            sort_nodes(self.model)
         for pending in (self.queue, self._anchors, self._renamed, self._diverted, self._rewired):
             pending.clear()
         self._anchor = ""
@@ -176,9 +170,7 @@ class GraphEditor:
             self.values[name] = new
             if old is None:
                 continue
-            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-            new.metadata_props.update(old.metadata_props)
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            take_over(old, new)
             if name in self._diverted:
                 old.name, old.type, old.shape = self._diverted[name], None, None
                 self.values[self._diverted[name]] = old
@@ -195,8 +187,7 @@ class GraphEditor:
 
     def remove(self, node: ir.Node) -> None:
         """Remove, at once, a node whose outputs nothing reads."""
-        assert node.graph is not None
-        node.graph.remove(node, safe=True)
+        graph_of(node).remove(node, safe=True)
         self.nodes.pop(name_of(node), None)
         for output in node.outputs:
             if self.values.get(name_of(output)) is output:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor, attributes_of
-from nc_onnx.graph.values import input_at, name_of
+from nc_onnx.graph.values import MICROSOFT, input_at, name_of
 
 
 def split_fused_conv(editor: GraphEditor, node: ir.Node) -> None:
@@ -33,6 +33,6 @@ def split_fused_conv(editor: GraphEditor, node: ir.Node) -> None:
 
 def split_fused_convs(editor: GraphEditor) -> None:
     for node in list(editor.nodes.values()):
-        if (node.domain, node.op_type) == ("com.microsoft", "FusedConv"):
+        if (node.domain, node.op_type) == (MICROSOFT, "FusedConv"):
             split_fused_conv(editor, node)
     editor.commit()

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from nc_onnx.errors import ModelError, suggest
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.saving import check_output_path, save_model, to_proto
-from nc_onnx.graph.values import is_op
+from nc_onnx.graph.traversal import all_graphs
+from nc_onnx.graph.values import is_op, is_used
 
 
 class ONNXModel:
@@ -163,10 +164,10 @@ class ONNXModel:
 
     def remove_unused_constant(self) -> None:
         """Remove the initializers and Constant nodes that nothing reads."""
-        for graph in self.ir_model.graphs():
+        for graph in all_graphs(self.ir_model):
             constants = [node.outputs[0] for node in graph if is_op(node, "Constant")]
             for value in (*constants, *graph.initializers.values()):
-                if value.uses() or value.is_graph_output():
+                if is_used(value):
                     continue
                 if (producer := value.producer()) is not None:
                     graph.remove(producer)

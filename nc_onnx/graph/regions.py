@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import onnx_ir as ir
 
 from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import name_of, reads, subgraphs_of
 
 
@@ -14,7 +15,7 @@ class Regions:
     """Reachability among a model's named nodes. A body belongs wherever its If or Loop does."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.nodes = {name_of(node): node for node in model.graph.all_nodes()}
+        self.nodes = {name_of(node): node for node in all_nodes(model)}
         self._fed = {value for value in model.graph.inputs if not value.is_initializer()}
         self._before: dict[ir.Node, list[ir.Node]] = {}
         self._after: dict[ir.Node, list[ir.Node]] = {node: [] for node in self.nodes.values()}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 import numpy as np
 import onnx_ir as ir
 
@@ -9,6 +11,10 @@ from nc_onnx.numerics.grid import Array
 
 #: Constants this low are added to switch a position off, and are not data.
 MASK_LEVEL = -1e4
+#: The domain of onnxruntime's own operators.
+MICROSOFT = "com.microsoft"
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
 def name_of(item: ir.Node | ir.Value | None) -> str:
@@ -30,6 +36,31 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def graph_of(node: ir.Node) -> ir.Graph:
+    assert isinstance(node.graph, ir.Graph)
+    return node.graph
+
+
+def dims_of(tensor: ir.TensorProtocol) -> tuple[int, ...]:
+    """A constant's shape, without the checks that make `shape.numpy()` slow."""
+    return cast("tuple[int, ...]", tensor.shape.dims)
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor behind an initializer that no feed can override."""
+    if value is None or not value.is_initializer() or value.is_graph_input():
+        return None
+    return value.const_value
+
+
+def is_used(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
+
+
 def array_of(value: ir.Value | None) -> Array | None:
     """A constant's data, or None for anything else."""
     tensor = ir.convenience.get_const_tensor(value) if value is not None else None
@@ -47,11 +78,12 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
     """The bodies of an If, Loop, Scan or other operator that has any."""
     graphs: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            graphs.append(attribute.as_graph())
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            graphs.extend(attribute.as_graphs())
+    # Every walk over a model comes through here, and the plain dict is the quick way in.
+    for item in node.attributes.data.values():
+        if item.type == _GRAPH:
+            graphs.append(item.as_graph())
+        elif item.type == _GRAPHS:
+            graphs.extend(item.as_graphs())
     return graphs
 
 
@@ -77,3 +109,9 @@ def clamp_bounds(node: ir.Node) -> tuple[float, float] | None:
                 return None
             bounds[index] = float(bound.item())
     return bounds[0], bounds[1]
+
+
+def integer_pool_differs(node: ir.Node) -> bool:
+    """QLinearAveragePool has no dilations, and counts what ceil_mode adds as padding."""
+    overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
+    return bool(overhangs) or "dilations" in node.attributes

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from nc_onnx.config import PowerOfTwo, QuantFormat
 from nc_onnx.errors import ConfigError, ModelError
+from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import array_of, input_at, is_op
 from nc_onnx.ops.targets import TARGETS, Target
 
@@ -27,7 +28,7 @@ _TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvi
 
 def custom_operators(model: ir.Model) -> set[str]:
     """The operators outside the ONNX standard, as "domain.type"."""
-    return {name for node in model.graph.all_nodes() if (name := _custom_name(node))}
+    return {name for node in all_nodes(model) if (name := _custom_name(node))}
 
 
 def _custom_name(node: ir.Node) -> str:
@@ -58,7 +59,9 @@ def check_result(model: ir.Model, target: Target, inherited: Container[str] = ()
 def violations(model: ir.Model, target: Target, inherited: Container[str] = ()) -> Iterator[str]:
     """Each way in which `model` departs from the target's row."""
     pairs_only = not target.takes("quant_format", QuantFormat.QOperator)
-    for node in model.graph.all_nodes():
+    if target.contrib_ops and not pairs_only:
+        return
+    for node in all_nodes(model):
         problem = ""
         if (custom := _custom_name(node)) and not target.contrib_ops and custom not in inherited:
             problem = "is not a standard operator"
@@ -133,7 +136,7 @@ def provider_warnings(model: ir.Model, providers: Sequence[str]) -> list[str]:
         return [f"{provider} cannot take this model: {problem}. {advice}"] if problem else []
     if provider not in _FLOAT_GPU_PROVIDERS:
         return []
-    nodes = list(model.graph.all_nodes())
+    nodes = all_nodes(model)
     on_cpu = {
         node.op_type
         for node in nodes

@@ -9,7 +9,16 @@ from enum import Enum, auto
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.values import MASK_LEVEL, array_of, input_at, is_op, name_of, sole_consumer
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import (
+    MASK_LEVEL,
+    array_of,
+    dims_of,
+    input_at,
+    is_op,
+    name_of,
+    sole_consumer,
+)
 from nc_onnx.numerics.grid import Array
 from nc_onnx.ops.table import operator_of
 
@@ -44,7 +53,7 @@ class Layer:
     def shape(self) -> tuple[int, ...]:
         """The weight's shape as the node sees it."""
         assert self.source.const_value is not None
-        stored = tuple(self.source.const_value.shape.numpy())
+        stored = dims_of(self.source.const_value)
         return stored[::-1] if self.transposed else stored
 
     @property
@@ -59,7 +68,8 @@ class Layer:
     @property
     def order(self) -> tuple[int, ...]:
         """The permutation that brings the channel axes to the front."""
-        return (*self.axes, *(axis for axis in range(len(self.shape)) if axis not in self.axes))
+        axes = self.axes
+        return (*axes, *(axis for axis in range(len(self.shape)) if axis not in axes))
 
     @property
     def rows(self) -> int:
@@ -166,17 +176,18 @@ def layer_at(node: ir.Node, index: int) -> Layer | None:
         swaps = list(producer.attributes.get_ints("perm", [1, 0])) == [1, 0]
         value = producer.inputs[0] if swaps else None
     tensor = value.const_value if value is not None else None
-    if value is None or tensor is None or tensor.dtype != ir.DataType.FLOAT or not tensor.size:
+    if value is None or tensor is None or tensor.dtype != ir.DataType.FLOAT:
         return None
-    if transposed and len(tensor.shape) != 2:
+    if 0 in (dims := dims_of(tensor)) or (transposed and len(dims) != 2):
         return None
     return Layer(node, index, value, transposed)
 
 
 def layers_of(node: ir.Node) -> list[Layer]:
     """The node's quantizable weights. Most operators have one at most."""
-    operator = operator_of(node)
-    layers = [layer for index in operator.weights if (layer := layer_at(node, index))]
+    if not (weights := operator_of(node).weights):
+        return []
+    layers = [layer for index in weights if (layer := layer_at(node, index))]
     if node.op_type == "Gather":
         return [layer for layer in layers if _is_embedding(layer)]
     return layers[:1] if node.op_type in ("MatMul", "Gemm") else layers
@@ -184,7 +195,7 @@ def layers_of(node: ir.Node) -> list[Layer]:
 
 def find_layers(model: ir.Model) -> list[Layer]:
     """Every layer of the model, subgraphs included, in graph order."""
-    return [layer for node in model.graph.all_nodes() for layer in layers_of(node)]
+    return [layer for node in all_nodes(model) for layer in layers_of(node)]
 
 
 def _is_embedding(layer: Layer) -> bool:

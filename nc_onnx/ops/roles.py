@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.pieces import upstream
+from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import is_op, is_random, reads, sole_consumer
 from nc_onnx.ops.layers import Layer, LayerKind, find_layers
 from nc_onnx.ops.table import Role, operator_of
@@ -30,7 +31,7 @@ _INTEGER_WEIGHT_OPS = {
 def shape_arithmetic(model: ir.Model) -> set[ir.Node]:
     """The nodes that compute from shapes and constants, and never from the inputs' values."""
     found: set[ir.Node] = set()
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model):
         independent = (v.is_initializer() or v.producer() in found for v in reads(node))
         if is_op(node, "Shape", "Size") or (all(independent) and not is_random(node)):
             found.add(node)
@@ -40,7 +41,7 @@ def shape_arithmetic(model: ir.Model) -> set[ir.Node]:
 def mask_arithmetic(model: ir.Model) -> set[ir.Node]:
     """The nodes that prepare a Softmax's input, where masks of -inf or -10000 come in."""
     found: set[ir.Node] = set()
-    stack = [node for node in model.graph.all_nodes() if is_op(node, "Softmax", "LogSoftmax")]
+    stack = [node for node in all_nodes(model) if is_op(node, "Softmax", "LogSoftmax")]
     while stack:
         node = stack.pop()
         for before in node.predecessors():
@@ -68,12 +69,12 @@ def becomes_float_gemm(node: ir.Node) -> bool:
 
 def mixed_scale_heads(model: ir.Model) -> set[ir.Node]:
     """The final Convs that emit quantities of different size, such as pixels beside scores."""
-    inner = before_last_layer(model)
+    convs = [layer for layer in find_layers(model) if layer.kind is LayerKind.CONV]
+    inner = before_last_layer(model) if convs else set()
     return {
         layer.node
-        for layer in find_layers(model)
-        if layer.kind is LayerKind.CONV
-        and inner.isdisjoint(layer.output.consumers())
+        for layer in convs
+        if inner.isdisjoint(layer.output.consumers())
         and _channels_differ(layer)
         and _is_taken_apart(layer.output)
     }
@@ -98,7 +99,7 @@ def _is_taken_apart(value: ir.Value) -> bool:
 def integer_weight_count(model: ir.Model) -> int:
     """How many weights are already stored, or fake-quantized, as integers."""
     weights: set[ir.Value] = set()
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model):
         if is_op(node, "QuantizeLinear"):
             weights.update(_constants(node.inputs[:1]))
         elif node.op_type in _INTEGER_WEIGHT_OPS or is_op(node, *_DECODING_OPS):

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-MICROSOFT = "com.microsoft"
+from nc_onnx.graph.values import MICROSOFT, input_at, integer_pool_differs
 
 
 class Role(Enum):
@@ -51,7 +51,7 @@ class Operator:
 
 
 def _has_input(node: ir.Node, *indices: int) -> bool:
-    return any(node.inputs[index] is not None for index in indices if index < len(node.inputs))
+    return any(input_at(node, index) is not None for index in indices)
 
 
 def _gemm_axes(node: ir.Node, index: int) -> tuple[int, ...]:
@@ -69,8 +69,7 @@ def _plain_embedding(node: ir.Node) -> bool:
 
 
 def _plain_pool(node: ir.Node) -> bool:
-    overhangs = all(node.attributes.get_int(name, 0) for name in ("ceil_mode", "count_include_pad"))
-    return "dilations" not in node.attributes and not overhangs
+    return not integer_pool_differs(node)
 
 
 def _recurrent(op_type: str, dynamic_form: str | None = None) -> Operator:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.config import WeightFormat
-from nc_onnx.graph.values import array_of, clamp_bounds, input_at, name_of
+from nc_onnx.graph.values import array_of, clamp_bounds, input_at, is_op, name_of
 from nc_onnx.ops.layers import Layer, layer_at, layers_of
 from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
 from nc_onnx.quantizer.biases import BiasQuantizer
@@ -52,7 +52,7 @@ class NodeQuantizer(BiasQuantizer):
 
     def _insert_weighted(self, node: ir.Node, plan: NodePlan, layers: list[Layer]) -> bool:
         operator = operator_of(node)
-        if len(operator.weights) == 2 and operator.outputs == 0:  # recurrent
+        if is_op(node, "LSTM", "GRU", "RNN"):
             return _has_recurrent_kernel(node, plan) or self._store_weights(layers, plan)
         if plan.mode is Mode.DYNAMIC and not operator.dynamic_form:
             return False

@@ -8,10 +8,18 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.editor import attributes_of
-from nc_onnx.graph.values import array_of, input_at, is_op, name_of, sole_consumer
+from nc_onnx.graph.values import (
+    MICROSOFT,
+    array_of,
+    input_at,
+    is_op,
+    is_used,
+    name_of,
+    sole_consumer,
+)
 from nc_onnx.numerics.weights import WeightSpec
 from nc_onnx.ops.layers import layers_of
-from nc_onnx.ops.table import MICROSOFT, Role, activation_indices, data_outputs, operator_of
+from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
 from nc_onnx.quantizer.chain import Chain, left_operand
 from nc_onnx.quantizer.pairs import parameters_of
 from nc_onnx.quantizer.storage import Storage, onnx_type
@@ -86,9 +94,7 @@ class OperatorWriter:
 
     def _mover(self, node: ir.Node) -> None:
         before, outputs = _dequantizer(node, 0), data_outputs(node)
-        after = {
-            value: _quantizer(value) for value in outputs if value.uses() or value.is_graph_output()
-        }
+        after = {value: _quantizer(value) for value in outputs if is_used(value)}
         if before is None or any(
             q is None or parameters_of(q) != parameters_of(before) for q in after.values()
         ):

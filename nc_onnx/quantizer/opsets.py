@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from nc_onnx.config import WeightFormat
 from nc_onnx.errors import ModelError
-from nc_onnx.graph.values import is_op
-from nc_onnx.ops.table import MICROSOFT
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import MICROSOFT, is_op
 from nc_onnx.quantizer.plan import Mode, Plan
 
 # onnxruntime 1.32 runs opset 28, but has no kernel for its QuantizeLinear and DequantizeLinear.
@@ -35,14 +35,17 @@ def required_opset(plan: Plan) -> int:
 
 def keep_pairs_runnable(model: ir.Model, plan: Plan) -> None:
     """Step back to an opset with Q/DQ kernels, or else use onnxruntime's own Q/DQ operators."""
-    opset, nodes = model.opset_imports[""], list(model.graph.all_nodes())
+    if (opset := model.opset_imports[""]) <= _LAST_QDQ_OPSET:
+        return
+    nodes = all_nodes(model)
     pairs = [node for node in nodes if is_op(node, "QuantizeLinear", "DequantizeLinear")]
-    if opset <= _LAST_QDQ_OPSET or not pairs:
+    if not pairs:
         return
     newer = sorted(
         op_type
         for op_type in {node.op_type for node in nodes if not node.domain} - {*_ONLY_GAINED_TYPES}
-        if onnx.defs.get_schema(op_type, opset).since_version > _LAST_QDQ_OPSET
+        if onnx.defs.has(op_type, opset)
+        and onnx.defs.get_schema(op_type, opset).since_version > _LAST_QDQ_OPSET
     )
     if not newer:
         model.opset_imports[""] = _LAST_QDQ_OPSET
@@ -76,5 +79,5 @@ def has_channel_pairs(model: ir.Model) -> bool:
     """Whether any Q or DQ node has a scale per channel, which takes opset 13."""
     return any(
         is_op(node, "QuantizeLinear", "DequantizeLinear") and "axis" in node.attributes
-        for node in model.graph.all_nodes()
+        for node in all_nodes(model)
     )

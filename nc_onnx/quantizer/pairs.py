@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor, attributes_of
+from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import array_of, is_op, name_of
 
 
@@ -31,16 +32,15 @@ def _bypass(editor: GraphEditor, node: ir.Node, sources: list[ir.Value]) -> None
 
 def remove_round_trips(editor: GraphEditor, half_tensors: Mapping[str, int]) -> None:
     """Drop each Q that undoes a DQ, and each Cast that undoes a Cast to float32."""
-    for node in list(editor.model.graph.all_nodes()):
+    for node in all_nodes(editor.model):
         if not is_op(node, "QuantizeLinear", "Cast") or node.inputs[0] is None:
             continue
         before = node.inputs[0].producer()
         if before is None or (source := before.inputs[0] if before.inputs else None) is None:
             continue
         if node.op_type == "QuantizeLinear":
-            undoes = is_op(before, "DequantizeLinear") and parameters_of(before) == parameters_of(
-                node
-            )
+            dequantizes = is_op(before, "DequantizeLinear")
+            undoes = dequantizes and parameters_of(before) == parameters_of(node)
         else:
             widened = is_op(before, "Cast") and before.attributes["to"].value == ir.DataType.FLOAT
             undoes = widened and half_tensors.get(name_of(source)) == node.attributes["to"].value
@@ -51,7 +51,7 @@ def remove_round_trips(editor: GraphEditor, half_tensors: Mapping[str, int]) -> 
 def merge_siblings(editor: GraphEditor) -> None:
     """Keep one of each set of equal Q or DQ nodes that read the same activation."""
     first: dict[Hashable, ir.Node] = {}
-    for node in list(editor.model.graph.all_nodes()):
+    for node in all_nodes(editor.model):
         mergeable = is_op(node, "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
         if mergeable and array_of(node.inputs[0]) is None:
             key = node.graph, node.op_type, node.inputs[0], parameters_of(node)
@@ -61,7 +61,7 @@ def merge_siblings(editor: GraphEditor) -> None:
 
 def dedicate_pairs(editor: GraphEditor) -> None:
     """Give each consumer of a quantized activation a Q and a DQ of its own."""
-    for quantize in list(editor.model.graph.all_nodes()):
+    for quantize in all_nodes(editor.model):
         if not is_op(quantize, "QuantizeLinear"):
             continue
         readers = [n for n in quantize.outputs[0].consumers() if is_op(n, "DequantizeLinear")]

@@ -11,7 +11,15 @@ from nc_onnx.calibration.moving_average import averaged_ranges
 from nc_onnx.config import WeightFormat
 from nc_onnx.config.builtin import MOVING_AVERAGE
 from nc_onnx.errors import ConfigError, suggest
-from nc_onnx.graph.values import array_of, clamp_bounds, input_at, name_of, sole_consumer
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import (
+    MASK_LEVEL,
+    array_of,
+    clamp_bounds,
+    input_at,
+    name_of,
+    sole_consumer,
+)
 from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.summaries import Range
@@ -36,9 +44,10 @@ class Placement:
         self._plan = plan
         self.nodes: dict[ir.Node, NodePlan] = {
             node: entry
-            for node in model.graph.all_nodes()
+            for node in all_nodes(model)
             if (entry := plan.nodes.get(name_of(node))) and entry.mode is Mode.STATIC
         }
+        self._inputs = {node: _arguments(node) for node in self.nodes}
         self._outputs = {node: _results(node) for node in self.nodes}
         for node in list(self.nodes):
             if (last := next(iter(self._outputs[node]), None)) and last.producer() is not node:
@@ -62,14 +71,14 @@ class Placement:
             if not entry.optional and operator_of(node).role is Role.WEIGHTED
             for value in self._outputs[node]
         }
-        paired = {v for node, e in self.nodes.items() if not e.optional for v in _arguments(node)}
+        paired = {v for node, e in self.nodes.items() if not e.optional for v in self._inputs[node]}
         for node, entry in list(self.nodes.items()):
             if not entry.optional:
                 is_layer = operator_of(node).role is Role.WEIGHTED
                 wanted = entry.always_quantize_output or not is_layer
                 self.nodes[node] = replace(entry, quantize_output=wanted)
                 continue
-            addends = _arguments(node) if node.op_type == "Add" else []
+            addends = self._inputs[node] if node.op_type == "Add" else []
             fused = [i for i, v in enumerate(addends) if v in products and sole_consumer(v)][:1]
             skip = addends[1 - fused[0]] if fused and len(addends) == 2 else None
             # A transformer's residual stream is no layer's input, and is too wide for 8 bits.
@@ -82,12 +91,12 @@ class Placement:
 
     def _drop_unfed(self) -> None:
         fixed = [node for node, entry in self.nodes.items() if not entry.optional]
-        available = {value for node in fixed for value in _arguments(node)}
+        available = {value for node in fixed for value in self._inputs[node]}
         integer: set[ir.Value] = set()
         # A matrix product can emit floats for free, so no arithmetic follows it into integers.
         on_request: set[ir.Value] = set()
         for node, entry in list(self.nodes.items()):
-            arguments, role = _arguments(node), operator_of(node).role
+            arguments, role = self._inputs[node], operator_of(node).role
             requested = node.op_type in ("MatMul", "Gemm")
             if entry.optional:
                 requested = role is not Role.ARITHMETIC and not on_request.isdisjoint(arguments)
@@ -106,7 +115,7 @@ class Placement:
             if entry.optional and not is_wanted and not self._folds_into_conv(node):
                 del self.nodes[node]
                 continue
-            wanted.update(_arguments(node))
+            wanted.update(self._inputs[node])
             needs_no_pair = not self._plan.target.onnxruntime_cpu or (
                 node.op_type in ("MatMul", "Gemm")
                 and (entry.operator_form or not becomes_float_gemm(node))
@@ -124,11 +133,12 @@ class Placement:
 
     def _clamp_after(self, value: ir.Value) -> ir.Node | None:
         after = sole_consumer(value)
-        folds = after in self.nodes and after is not None and self.nodes[after].foldable
-        return after if after is not None and folds and clamp_bounds(after) else None
+        if after is None or after not in self.nodes:
+            return None
+        return after if self.nodes[after].foldable and clamp_bounds(after) else None
 
     def _assign_ranges(self, node: ir.Node, entry: NodePlan) -> None:
-        role, arguments = operator_of(node).role, _arguments(node)
+        role, arguments = operator_of(node).role, self._inputs[node]
         if role is not Role.CLAMP:
             unpaired = [node.inputs[index] for index in entry.float_inputs]
             for value in (value for value in arguments if value not in unpaired):
@@ -151,13 +161,13 @@ class Placement:
 
     def problem(self, node: ir.Node, ranges: dict[str, tuple[float, float]]) -> str:
         """Why the measured ranges rule out quantizing `node`, or ""."""
-        tensors = [name_of(value) for value in (*_arguments(node), *self._outputs[node])]
+        tensors = [name_of(value) for value in (*self._inputs[node], *self._outputs[node])]
         for tensor in (self.range_of[name] for name in tensors if name in self.range_of):
             if tensor not in ranges:
                 return f"no calibration sample gave {tensor!r} a value"
             if not Range(*ranges[tensor]).usable:
                 return f"the range of {tensor!r} is not finite"
-        sources = (self.range_of.get(name_of(value)) for value in _arguments(node))
+        sources = (self.range_of.get(name_of(value)) for value in self._inputs[node])
         spans = [ranges[source] for source in sources if source is not None]
         if (spread := _SPREADS.get(node.op_type)) is not None:
             peaks = [max(map(abs, span)) for span in spans]
@@ -185,7 +195,8 @@ def _results(node: ir.Node) -> list[ir.Value]:
 def _has_only_scalar_constants(node: ir.Node) -> bool:
     constants = (array_of(node.inputs[index]) for index in activation_indices(node))
     return all(
-        array is None or (array.size == 1 and abs(array.item()) < 1e4) for array in constants
+        array is None or (array.size == 1 and abs(array.item()) < -MASK_LEVEL)
+        for array in constants
     )
 
 
@@ -214,7 +225,8 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
     for tensor, source in placement.range_of.items():
         scale = TensorScale.covering(placement.specs[source].grid, *ranges[source])
         plan.activations.setdefault(tensor, scale)
-    for tensor in plan.activation_overrides.keys() - placement.range_of.keys():
+    if unplaced := plan.activation_overrides.keys() - placement.range_of.keys():
+        tensor = min(unplaced)
         hint = suggest(tensor, placement.range_of)
         raise ConfigError(f"tensor_types names {tensor!r}, which is not a quantized tensor. {hint}")
 

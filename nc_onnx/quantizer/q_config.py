@@ -13,6 +13,7 @@ import onnx_ir as ir
 from nc_onnx.calibration.q_config import choice, grid_of
 from nc_onnx.config import QuantType
 from nc_onnx.errors import ConfigError, NcOnnxWarning, suggest
+from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
@@ -53,7 +54,7 @@ def plan_from_q_config(
     float_outputs: Sequence[str],
 ) -> Plan:
     plan = Plan(get_target("cpu"))
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model):
         entry = q_config.get(name_of(node))
         if isinstance(entry, Mapping):
             activation, weight = entry.get("activation") or {}, entry.get("weight") or {}
@@ -80,7 +81,7 @@ def plan_from_q_config(
                     f"'fp16' and 'bf16' that fallback_list (now {list(fallbacks)}) includes."
                 )
             plan.nodes[name_of(node)] = NodePlan(Mode(entry))
-    names = [name_of(node) for node in model.graph.all_nodes()]
+    names = [name_of(node) for node in all_nodes(model)]
     if unknown := sorted(map(str, q_config.keys() - {*names, "calib_iteration"})):
         message = f"q_config names {unknown[0]!r}, which is not a node of the model."
         warnings.warn(f"{message} {suggest(unknown[0], names)}", NcOnnxWarning, stacklevel=3)

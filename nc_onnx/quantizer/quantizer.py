@@ -12,6 +12,7 @@ from nc_onnx.errors import ConfigError
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import convert_opset, name_everything
+from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import name_of
 from nc_onnx.quantizer import pairs
 from nc_onnx.quantizer.casts import Caster
@@ -146,9 +147,10 @@ class Quantizer(NodeQuantizer):
         finally:
             self._running_all_steps = False
         graph = self._editor.model.graph
-        for value in [v for v in graph.inputs if v.is_initializer() and not v.uses()]:
-            graph.inputs.remove(value)
-        self._editor.prune()
+        if replaced := [v for v in graph.inputs if v.is_initializer() and not v.uses()]:
+            for value in replaced:
+                graph.inputs.remove(value)
+            self._editor.prune()
         self._end_step()
 
     def insert_qdq(self) -> None:
@@ -158,7 +160,7 @@ class Quantizer(NodeQuantizer):
             prepare(editor, self._plan)
             self._prepared = True
         quantized = []
-        for node in list(editor.model.graph.all_nodes()):
+        for node in all_nodes(editor.model):
             plan = self._node_plan(node)
             if plan is None or editor.origin(name_of(node)) in self._visited:
                 continue
@@ -200,7 +202,7 @@ class Quantizer(NodeQuantizer):
         editor = self._editor
         editor.commit()
         writer = OperatorWriter(self._storage, self._add_float_bias)
-        for node in list(editor.model.graph.all_nodes()):
+        for node in all_nodes(editor.model):
             plan = self._node_plan(node)
             if plan and plan.mode is not Mode.WEIGHT_ONLY and self.should_convert(node):
                 writer.convert(node, plan.weight if plan.mode is Mode.DYNAMIC else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,40 +70,45 @@ class Storage:
 
     def __init__(self, editor: GraphEditor, plan: Plan) -> None:
         self.editor, self.plan = editor, plan
-        self._written: dict[Any, Any] = {}
+        self._integers: dict[tuple[int, ...], str] = {}
+        self._byte_tables: dict[int, str] = {}
+        self._activations: dict[tuple[str, TensorScale], tuple[str, str]] = {}
+        self._weights: dict[Hashable, QuantizedValue] = {}
+        self._tables: dict[Hashable, str] = {}
+        self._blocks: dict[Hashable, Blocks] = {}
 
     def integers(self, *values: int) -> str:
         """A small int64 constant, such as a shape."""
-        if values not in self._written:
-            self._written[values] = self.editor.constant("dims", np.array(values, np.int64))
-        return str(self._written[values])
+        if values not in self._integers:
+            self._integers[values] = self.editor.constant("dims", np.array(values, np.int64))
+        return self._integers[values]
 
     def byte_table(self, bits: int) -> str:
         """The levels packed in each possible byte. Gathering from it unpacks at any opset."""
-        if bits not in self._written:
+        if bits not in self._byte_tables:
             table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
-            self._written[bits] = self.editor.constant(f"unpack_{bits}", table.astype(np.float32))
-        return str(self._written[bits])
+            self._byte_tables[bits] = self.editor.constant(
+                f"unpack_{bits}", table.astype(np.float32)
+            )
+        return self._byte_tables[bits]
 
     def activation(self, tensor: str, scale: TensorScale) -> tuple[str, str]:
         """The names of an activation's scale and zero point."""
-        if (tensor, scale) not in self._written:
-            self._written[tensor, scale] = (
+        if (tensor, scale) not in self._activations:
+            self._activations[tensor, scale] = (
                 self.editor.constant(f"{tensor}_scale", np.float32(scale.scale)),
                 self.editor.constant(
                     f"{tensor}_zero_point", scale.zero_point, onnx_type(scale.grid)
                 ),
             )
-        names: tuple[str, str] = self._written[tensor, scale]
-        return names
+        return self._activations[tensor, scale]
 
     def weight(self, layer: Layer, spec: WeightSpec, pair: bool = False) -> QuantizedValue:
         """The weight as DequantizeLinear takes it. With `pair`, it is quantized in the graph."""
-        key = ("weight", layer.key, layer.order, spec, pair)
-        if key not in self._written or layer.is_tied or pair:
-            self._written[key] = self.private_weight(layer, self.plan.weight(layer, spec), pair)
-        value: QuantizedValue = self._written[key]
-        return value
+        key = (layer.key, layer.order, spec, pair)
+        if key not in self._weights or layer.is_tied or pair:
+            self._weights[key] = self.private_weight(layer, self.plan.weight(layer, spec), pair)
+        return self._weights[key]
 
     def private_weight(
         self, layer: Layer, weight: QuantizedWeight, pair: bool = False, shareable: bool = True
@@ -152,22 +158,22 @@ class Storage:
 
     def table(self, layer: Layer, weight: QuantizedWeight) -> str:
         """The levels as [rows, columns], the form that an embedding and its tied layer share."""
-        key = ("table", layer.key, weight.spec)
-        if key not in self._written:
+        key = (layer.key, weight.spec)
+        if key not in self._tables:
             name, levels = f"{name_of(layer.source)}_quantized", np.ascontiguousarray(weight.levels)
-            self._written[key] = self.editor.constant(name, levels, onnx_type(weight.spec.grid))
-        return str(self._written[key])
+            self._tables[key] = self.editor.constant(name, levels, onnx_type(weight.spec.grid))
+        return self._tables[key]
 
     def blocks(self, layer: Layer, spec: WeightSpec, width: int) -> Blocks:
         """The levels, made unsigned, padded to whole blocks of `width` and packed into bytes."""
-        key = ("blocks", layer.key, spec, width)
-        if key not in self._written:
+        key = (layer.key, spec, width)
+        if key not in self._blocks:
             weight, bits = self.plan.weight(layer, spec), spec.grid.dtype.bits
             offset = np.uint8(-spec.grid.type_limits[0])
             levels = weight.levels.view(np.uint8) + offset if offset else weight.levels
             packed = pack_bits(split_groups(levels, width), bits)
             stem = f"{name_of(layer.source)}_Q{bits}G{width}"
-            self._written[key] = Blocks(
+            self._blocks[key] = Blocks(
                 data=self.editor.constant(stem, packed),
                 scale_name=self.editor.constant(
                     f"{stem}_scale", np.ascontiguousarray(weight.scale)
@@ -178,8 +184,7 @@ class Storage:
                 width=width,
                 bits=bits,
             )
-        blocks: Blocks = self._written[key]
-        return blocks
+        return self._blocks[key]
 
     def dequantize(self, value: QuantizedValue) -> str:
         """Queue a DequantizeLinear of `value`."""

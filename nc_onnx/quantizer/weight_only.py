@@ -7,11 +7,10 @@ import onnx_ir as ir
 
 from nc_onnx.config import WeightFormat
 from nc_onnx.graph.editor import attributes_of
-from nc_onnx.graph.values import name_of
+from nc_onnx.graph.values import MICROSOFT, name_of
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.weights import WeightSpec, pack_bits
 from nc_onnx.ops.layers import Layer, LayerKind
-from nc_onnx.ops.table import MICROSOFT
 from nc_onnx.quantizer.chain import Chain, left_operand
 from nc_onnx.quantizer.plan import NodePlan
 from nc_onnx.quantizer.storage import Blocks, Storage, is_blocked, needs_matrix_layout

@@ -9,20 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
-from nc_onnx.graph.normalize._editing import (
-    Editor,
-    attribute,
-    constant_of,
-    drop_if_unused,
-    graph_of,
-    input_at,
-    pop_attribute,
-    set_attributes,
-    set_input,
-)
-from nc_onnx.graph.normalize._names import is_used
+from nc_onnx.graph.edits import drop_if_unused, pop_attribute, set_attributes, set_input
+from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.values import attribute, constant_of, graph_of, input_at, is_used
 
-Adapter = Callable[[Editor, ir.Node], None]
+Adapter = Callable[[Rewriter, ir.Node], None]
 
 
 def _refuse(node: ir.Node, reason: str) -> NoReturn:
@@ -32,18 +23,18 @@ def _refuse(node: ir.Node, reason: str) -> NoReturn:
     )
 
 
-def _constant(editor: Editor, node: ir.Node, role: str, data: Any, dtype: Any) -> ir.Value:
-    return editor.constant(graph_of(node), f"{node.name}_{role}", np.array(data, dtype))
+def _constant(rewriter: Rewriter, node: ir.Node, role: str, data: Any, dtype: Any) -> ir.Value:
+    return rewriter.constant(graph_of(node), f"{node.name}_{role}", np.array(data, dtype))
 
 
 def _to_inputs(*names: str, dtype: Any = np.int64) -> Adapter:
     """The named attributes become the inputs after the first."""
 
-    def adapt(editor: Editor, node: ir.Node) -> None:
+    def adapt(rewriter: Rewriter, node: ir.Node) -> None:
         for index, name in enumerate(names, 1):
             data = pop_attribute(node, name)
             if data is not None and np.size(data):
-                set_input(node, index, _constant(editor, node, name, data, dtype))
+                set_input(node, index, _constant(rewriter, node, name, data, dtype))
 
     return adapt
 
@@ -56,60 +47,60 @@ def _input_dtype(node: ir.Node) -> Any:
     return (source.dtype or node.outputs[0].dtype or ir.DataType.FLOAT).numpy()
 
 
-def _clip(editor: Editor, node: ir.Node) -> None:
+def _clip(rewriter: Rewriter, node: ir.Node) -> None:
     with np.errstate(over="ignore"):
-        _to_inputs("min", "max", dtype=_input_dtype(node))(editor, node)
+        _to_inputs("min", "max", dtype=_input_dtype(node))(rewriter, node)
 
 
-def _pad(editor: Editor, node: ir.Node) -> None:
+def _pad(rewriter: Rewriter, node: ir.Node) -> None:
     fill = pop_attribute(node, "value", 0.0)
-    _to_inputs("pads")(editor, node)
+    _to_inputs("pads")(rewriter, node)
     if fill:
-        set_input(node, 2, _constant(editor, node, "value", fill, _input_dtype(node)))
+        set_input(node, 2, _constant(rewriter, node, "value", fill, _input_dtype(node)))
 
 
-def _top_k(editor: Editor, node: ir.Node) -> None:
-    set_input(node, 1, _constant(editor, node, "k", [pop_attribute(node, "k")], np.int64))
+def _top_k(rewriter: Rewriter, node: ir.Node) -> None:
+    set_input(node, 1, _constant(rewriter, node, "k", [pop_attribute(node, "k")], np.int64))
 
 
-def _dropout_mask(editor: Editor, node: ir.Node) -> None:
+def _dropout_mask(rewriter: Rewriter, node: ir.Node) -> None:
     if any(is_used(mask) for mask in node.outputs[1:]):
         _refuse(node, "its mask is read, and is undefined outside training")
     node.resize_outputs(1)
 
 
-def _spatial_batch_norm(editor: Editor, node: ir.Node) -> None:
+def _spatial_batch_norm(rewriter: Rewriter, node: ir.Node) -> None:
     """Statistics per activation are statistics per channel of the flattened input."""
     if pop_attribute(node, "spatial", 1):
         return
-    shape = editor.before(node, "Shape", node.inputs[:1])
-    flat = _constant(editor, node, "flat", [-1], np.int64)
-    node.replace_input_with(0, editor.before(node, "Flatten", node.inputs[:1], axis=1))
+    shape = rewriter.before(node, "Shape", node.inputs[:1])
+    flat = _constant(rewriter, node, "flat", [-1], np.int64)
+    node.replace_input_with(0, rewriter.before(node, "Flatten", node.inputs[:1], axis=1))
     for index in range(1, len(node.inputs)):
-        node.replace_input_with(index, editor.before(node, "Reshape", [node.inputs[index], flat]))
-    editor.after(node.outputs[0], "Reshape", shape)
+        node.replace_input_with(index, rewriter.before(node, "Reshape", [node.inputs[index], flat]))
+    rewriter.after(node.outputs[0], "Reshape", shape)
 
 
-def _training_batch_norm(editor: Editor, node: ir.Node) -> None:
+def _training_batch_norm(rewriter: Rewriter, node: ir.Node) -> None:
     if any(output.name for output in node.outputs[1:]):
         _refuse(node, "it is in training mode")
     node.resize_outputs(1)
 
 
-def _scan(editor: Editor, node: ir.Node) -> None:
+def _scan(rewriter: Rewriter, node: ir.Node) -> None:
     """Scan lost its batch axis, so an outer Scan now walks over the batch."""
     if node.inputs[0] is not None:
         _refuse(node, "newer versions have no sequence_lens input")
     operands = node.inputs[1:]
-    rows = [ir.Value(name=editor.value_name(f"{node.name}_row")) for _ in operands]
-    results = [ir.Value(name=editor.value_name(f"{node.name}_result")) for _ in node.outputs]
+    rows = [ir.Value(name=rewriter.value_name(f"{node.name}_row")) for _ in operands]
+    results = [ir.Value(name=rewriter.value_name(f"{node.name}_result")) for _ in node.outputs]
     attributes = {name: pop_attribute(node, name) for name in ("body", "num_scan_inputs")}
     if directions := pop_attribute(node, "directions"):
         attributes["scan_input_directions"] = directions
     body = attributes["body"]
     for outer, inner in zip([*rows, *results], [*body.inputs, *body.outputs], strict=True):
         outer.type = inner.type
-    name = editor.node_name(f"{node.name}_sequence")
+    name = rewriter.node_name(f"{node.name}_sequence")
     inner_scan = ir.node("Scan", rows, attributes, outputs=results, name=name)
     over_batch = ir.Graph(rows, results, nodes=[inner_scan], name=name)
     set_attributes(node, body=over_batch, num_scan_inputs=len(operands))
@@ -118,36 +109,37 @@ def _scan(editor: Editor, node: ir.Node) -> None:
     node.resize_inputs(len(operands))
 
 
-def _upsample(editor: Editor, node: ir.Node) -> None:
+def _upsample(rewriter: Rewriter, node: ir.Node) -> None:
     node.op_type = "Resize"
     node.meta["only_enlarges"] = True
 
 
-def _resize(editor: Editor, node: ir.Node) -> None:
+def _resize(rewriter: Rewriter, node: ir.Node) -> None:
     """The old Resize has asymmetric coordinates; nearest rounds up on axes that shrink."""
     scales = node.inputs[1]
-    region = _constant(editor, node, "roi", [], np.float32)
+    region = _constant(rewriter, node, "roi", [], np.float32)
     mode = "nearest" if attribute(node, "mode", "nearest") == "nearest" else "linear"
     options = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
     if mode == "nearest":
         options["nearest_mode"] = "floor"
         known = constant_of(scales)
-        if node.meta.get("only_enlarges") or (known is not None and known.numpy().min() >= 1):
-            pass
-        elif known is not None and known.numpy().max() <= 1:
+        may_shrink = not node.meta.get("only_enlarges") and (
+            known is None or known.numpy().min() < 1
+        )
+        if may_shrink and known is not None and known.numpy().max() <= 1:
             options["nearest_mode"] = "ceil"
-        else:
-            one = _constant(editor, node, "one", 1.0, np.float32)
-            inputs = [node.inputs[0], region, editor.before(node, "Min", [scales, one])]
-            shrunk = editor.before(node, "Resize", inputs, **options | {"nearest_mode": "ceil"})
+        elif may_shrink:
+            one = _constant(rewriter, node, "one", 1.0, np.float32)
+            inputs = [node.inputs[0], region, rewriter.before(node, "Min", [scales, one])]
+            shrunk = rewriter.before(node, "Resize", inputs, **options | {"nearest_mode": "ceil"})
             node.replace_input_with(0, shrunk)
-            scales = editor.before(node, "Max", [scales, one])
+            scales = rewriter.before(node, "Max", [scales, one])
     set_attributes(node, **options)
     set_input(node, 1, region)
     set_input(node, 2, scales)
 
 
-def _resize_optional_inputs(editor: Editor, node: ir.Node) -> None:
+def _resize_optional_inputs(rewriter: Rewriter, node: ir.Node) -> None:
     for index in (1, 2):
         value = input_at(node, index)
         tensor = constant_of(value)
@@ -156,42 +148,42 @@ def _resize_optional_inputs(editor: Editor, node: ir.Node) -> None:
             drop_if_unused(value)
 
 
-def _scatter(editor: Editor, node: ir.Node) -> None:
+def _scatter(rewriter: Rewriter, node: ir.Node) -> None:
     node.op_type = "ScatterElements"
 
 
-def _roi_align(editor: Editor, node: ir.Node) -> None:
+def _roi_align(rewriter: Rewriter, node: ir.Node) -> None:
     set_attributes(node, coordinate_transformation_mode="output_half_pixel")
 
 
-def _split(editor: Editor, node: ir.Node) -> None:
+def _split(rewriter: Rewriter, node: ir.Node) -> None:
     if input_at(node, 1) is None:
         node.resize_inputs(1)
         set_attributes(node, num_outputs=len(node.outputs))
 
 
-def _dft(editor: Editor, node: ir.Node) -> None:
-    set_input(node, 2, _constant(editor, node, "axis", pop_attribute(node, "axis", 1), np.int64))
+def _dft(rewriter: Rewriter, node: ir.Node) -> None:
+    set_input(node, 2, _constant(rewriter, node, "axis", pop_attribute(node, "axis", 1), np.int64))
 
 
-def _grid_sample(editor: Editor, node: ir.Node) -> None:
+def _grid_sample(rewriter: Rewriter, node: ir.Node) -> None:
     set_attributes(node, mode=attribute(node, "mode", "bilinear").removeprefix("bi"))
 
 
-def _group_normalization(editor: Editor, node: ir.Node) -> None:
+def _group_normalization(rewriter: Rewriter, node: ir.Node) -> None:
     """Scale and bias had one entry per group, and now have one per channel."""
-    groups = _constant(editor, node, "groups", [attribute(node, "num_groups")], np.int64)
-    column = _constant(editor, node, "column", [-1, 1], np.int64)
-    flat = _constant(editor, node, "flat", [-1], np.int64)
-    channels = editor.before(node, "Shape", node.inputs[:1], start=1, end=2)
-    group_size = editor.before(node, "Div", [channels, groups])
+    groups = _constant(rewriter, node, "groups", [attribute(node, "num_groups")], np.int64)
+    column = _constant(rewriter, node, "column", [-1, 1], np.int64)
+    flat = _constant(rewriter, node, "flat", [-1], np.int64)
+    channels = rewriter.before(node, "Shape", node.inputs[:1], start=1, end=2)
+    group_size = rewriter.before(node, "Div", [channels, groups])
     for index in (1, 2):
-        per_group = editor.before(node, "Reshape", [node.inputs[index], column])
-        repeated = editor.before(node, "Expand", [per_group, group_size])
-        node.replace_input_with(index, editor.before(node, "Reshape", [repeated, flat]))
+        per_group = rewriter.before(node, "Reshape", [node.inputs[index], column])
+        repeated = rewriter.before(node, "Expand", [per_group, group_size])
+        node.replace_input_with(index, rewriter.before(node, "Reshape", [repeated, flat]))
 
 
-def adapt_softmax(editor: Editor, node: ir.Node) -> None:
+def adapt_softmax(rewriter: Rewriter, node: ir.Node) -> None:
     """Before opset 13, these operators worked on all axes from ``axis`` on, taken together."""
     source = node.inputs[0]
     assert source is not None
@@ -200,10 +192,10 @@ def adapt_softmax(editor: Editor, node: ir.Node) -> None:
     if axis == -1 or (shape is not None and all(size == 1 for size in shape.dims[axis:][1:])):
         set_attributes(node, axis=axis)
         return
-    original_shape = editor.before(node, "Shape", [source])
-    node.replace_input_with(0, editor.before(node, "Flatten", [source], axis=axis))
+    original_shape = rewriter.before(node, "Shape", [source])
+    node.replace_input_with(0, rewriter.before(node, "Flatten", [source], axis=axis))
     set_attributes(node, axis=-1)
-    editor.after(node.outputs[0], "Reshape", original_shape)
+    rewriter.after(node.outputs[0], "Reshape", original_shape)
 
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")

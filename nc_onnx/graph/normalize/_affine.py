@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.normalize._editing import (
-    Array,
-    Editor,
+from nc_onnx.graph.edits import bypass, drop_if_unused, pop_attribute, set_constant, set_input
+from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.normalize._shapes import infer_shapes
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import (
+    MASK_LEVEL,
     attribute,
-    bypass,
     constant_of,
-    drop_if_unused,
     graph_of,
     input_at,
     is_op,
-    pop_attribute,
-    set_constant,
-    set_input,
+    sole_consumer,
 )
-from nc_onnx.graph.normalize._shapes import infer_shapes
-from nc_onnx.graph.values import MASK_LEVEL
+from nc_onnx.numerics.grid import Array
 
 
 class _Affine(NamedTuple):
@@ -34,13 +33,14 @@ class _Affine(NamedTuple):
 
 def fold_gemm_factors(model: ir.Model) -> None:
     """Integer kernels need alpha and beta to be 1, and the bias to be a vector."""
-    editor = Editor(model)
-    for node in model.graph.all_nodes():
-        if not is_op(node, "Gemm"):
-            continue
+    gemms = [node for node in all_nodes(model) if is_op(node, "Gemm")]
+    if not gemms:
+        return
+    rewriter = Rewriter(model)
+    for node in gemms:
         weight, bias = _float32(node.inputs[1]), _float32(input_at(node, 2))
         if weight is not None and (alpha := pop_attribute(node, "alpha", 1.0)) != 1:
-            _write(editor, node, 1, weight.numpy() * np.float32(alpha))
+            _write(rewriter, node, 1, weight.numpy() * np.float32(alpha))
         if input_at(node, 2) is None:
             pop_attribute(node, "beta")
         elif bias is not None:
@@ -51,24 +51,24 @@ def fold_gemm_factors(model: ir.Model) -> None:
             if folded.size == 1 and weight is not None:
                 folded = np.full(_channels(node, weight), folded.item(), np.float32)
             if beta != 1 or folded.shape != bias.shape.numpy():
-                _write(editor, node, 2, folded)
+                _write(rewriter, node, 2, folded)
 
 
 def fold_affine_followers(model: ir.Model, *, fold_batch_norm: bool) -> None:
-    editor = Editor(model)
-    nodes = list(model.graph.all_nodes())
+    rewriter = cache(partial(Rewriter, model))
+    nodes = all_nodes(model)
     for node in nodes:
         if is_op(node, "Conv", "ConvTranspose", "Gemm"):
-            _fold_followers(editor, node, fold_batch_norm)
+            _fold_followers(rewriter(), node, fold_batch_norm)
     if fold_batch_norm:
         pairs = [(node, norm) for node in nodes if (norm := _batch_norm_after_matmul(node))]
         if pairs:
             infer_shapes(model)
         for node, norm in pairs:
-            _fold_into_matmul(editor, node, norm)
+            _fold_into_matmul(rewriter(), node, norm)
 
 
-def _fold_followers(editor: Editor, node: ir.Node, fold_batch_norm: bool) -> None:
+def _fold_followers(rewriter: Rewriter, node: ir.Node, fold_batch_norm: bool) -> None:
     weight, bias = _float32(node.inputs[1]), _float32(input_at(node, 2))
     if weight is None or (bias is None and input_at(node, 2) is not None):
         return
@@ -89,9 +89,9 @@ def _fold_followers(editor: Editor, node: ir.Node, fold_batch_norm: bool) -> Non
     if not followers:
         return
     if (total.scale != 1).any():
-        _write(editor, node, 1, _scaled(node, weight, total.scale))
+        _write(rewriter, node, 1, _scaled(node, weight, total.scale))
     if bias is not None or total.shift.any():
-        _write(editor, node, 2, total.shift.astype(np.float32))
+        _write(rewriter, node, 2, total.shift.astype(np.float32))
     # Statistics are kept by tensor name, so a name must go on meaning the same values.
     name = followers[-1].outputs[0].name
     for follower in followers:
@@ -107,7 +107,7 @@ def _batch_norm_after_matmul(node: ir.Node) -> ir.Node | None:
     return follower if follower is not None and is_op(follower, "BatchNormalization") else None
 
 
-def _fold_into_matmul(editor: Editor, node: ir.Node, norm: ir.Node) -> None:
+def _fold_into_matmul(rewriter: Rewriter, node: ir.Node, norm: ir.Node) -> None:
     """MatMul, an optional Add, and BatchNormalization become MatMul and Add."""
     weight, shape = _float32(node.inputs[1]), node.outputs[0].shape
     # At any other rank, the normalised axis is not the weight's column axis.
@@ -120,7 +120,7 @@ def _fold_into_matmul(editor: Editor, node: ir.Node, norm: ir.Node) -> None:
     step = _batch_norm(norm, channels)
     if step is None or bias is None:
         return
-    _write(editor, node, 1, _scaled(node, weight, step.scale))
+    _write(rewriter, node, 1, _scaled(node, weight, step.scale))
     if add is norm:
         norm.op_type = "Add"
         norm.attributes.clear()
@@ -130,9 +130,9 @@ def _fold_into_matmul(editor: Editor, node: ir.Node, norm: ir.Node) -> None:
         name = norm.outputs[0].name
         bypass(norm)
         add.outputs[0].name = name
-    node.outputs[0].name = editor.value_name(f"{node.outputs[0].name}_scaled")
+    node.outputs[0].name = rewriter.value_name(f"{node.outputs[0].name}_scaled")
     bias_index = 1 - add.inputs.index(node.outputs[0])
-    _write(editor, add, bias_index, (bias.shift * step.scale + step.shift).astype(np.float32))
+    _write(rewriter, add, bias_index, (bias.shift * step.scale + step.shift).astype(np.float32))
 
 
 def _float32(value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -145,10 +145,8 @@ def _is_embedding(value: ir.Value | None) -> bool:
 
 
 def _only_reader(node: ir.Node) -> ir.Node | None:
-    uses = list(node.outputs[0].uses())
-    if len(uses) != 1 or node.outputs[0].is_graph_output() or uses[0].node.graph is not node.graph:
-        return None
-    return uses[0].node
+    reader = sole_consumer(node.outputs[0])
+    return reader if reader is not None and reader.graph is node.graph else None
 
 
 def _channel_axis(node: ir.Node) -> int:
@@ -207,12 +205,12 @@ def _arithmetic(node: ir.Node, channels: int, rank: int) -> _Affine | None:
     return _Affine(np.ones(channels), operand)
 
 
-def _write(editor: Editor, node: ir.Node, index: int, array: Array) -> None:
+def _write(rewriter: Rewriter, node: ir.Node, index: int, array: Array) -> None:
     """Give one input new constant contents, leaving its other readers with the old ones."""
     old = input_at(node, index)
     if old is not None and len(old.uses()) == 1 and not old.is_graph_output():
-        set_constant(old, editor.tensor(array))
+        set_constant(old, rewriter.tensor(array))
         return
     stem = f"{node.name}_bias" if old is None else f"{old.name}_folded"
-    set_input(node, index, editor.constant(graph_of(node), stem, np.asarray(array)))
+    set_input(node, index, rewriter.constant(graph_of(node), stem, np.asarray(array)))
     drop_if_unused(old)

@@ -1,34 +1,26 @@
-"""Remove the nodes that do nothing, and sort the rest."""
+"""Remove the nodes that do nothing."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from nc_onnx.errors import ModelError
-from nc_onnx.graph.normalize._editing import bypass, constant_of, drop_if_unused, input_at, is_op
-from nc_onnx.graph.normalize._names import is_used
-from nc_onnx.graph.values import subgraphs_of
-
-
-def sort_nodes(model: ir.Model) -> None:
-    try:
-        model.graph.sort()
-    except ValueError as error:
-        raise ModelError("The model's nodes form a cycle. Export the model again.") from error
+from nc_onnx.graph.edits import bypass, drop_if_unused
+from nc_onnx.graph.traversal import all_graphs, all_nodes
+from nc_onnx.graph.values import constant_of, input_at, is_op, is_used, subgraphs_of
 
 
 def remove_dead_code(model: ir.Model) -> None:
     """Remove unread nodes and initializers from a sorted model."""
     # onnx-ir's pass leaves subgraph initializers behind, and the reads made by a removed subgraph.
     _remove_dead_nodes(model.graph)
-    for graph in model.graphs():
+    for graph in all_graphs(model):
         for value in list(graph.initializers.values()):
             drop_if_unused(value)
 
 
 def _remove_dead_nodes(graph: ir.Graph) -> None:
     for node in reversed(graph):
-        alive = any(is_used(output) for output in node.outputs)
+        alive = any(map(is_used, node.outputs))
         for subgraph in subgraphs_of(node):
             if not alive:
                 subgraph.outputs.clear()
@@ -38,7 +30,7 @@ def _remove_dead_nodes(graph: ir.Graph) -> None:
 
 
 def remove_pass_throughs(model: ir.Model) -> None:
-    for node in list(model.graph.all_nodes()):
+    for node in all_nodes(model):
         if _is_inference_dropout(node):
             node.op_type = "Identity"  # It may have to stay, between two graph outputs.
             node.attributes.clear()

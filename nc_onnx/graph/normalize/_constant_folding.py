@@ -8,9 +8,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from nc_onnx.graph.normalize._editing import Editor, attribute, constant_of, is_op, remove_node
+from nc_onnx.graph.edits import remove_node
 from nc_onnx.graph.normalize._precision import FLOAT, FLOAT16, FROM_FLOAT16, as_float32
-from nc_onnx.graph.normalize._shapes import INFERENCE_ERRORS, READABLE_SIZE
+from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.normalize._shapes import INFERENCE_ERRORS
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import MICROSOFT, attribute, constant_of, is_op
 
 # fmt: off
 _PARAMETER_READERS = (
@@ -29,6 +32,8 @@ _FOLDABLE = (
 # fmt: on
 # A result may exceed its operands by this many elements: enough to broadcast a bias.
 _ALLOWED_GROWTH = 1 << 14
+# Inference reads the contents only of short vectors such as shapes, axes and pads.
+_READABLE_SIZE = 256
 
 
 def fold_parameter_chains(model: ir.Model) -> None:
@@ -36,13 +41,13 @@ def fold_parameter_chains(model: ir.Model) -> None:
     nodes = _without_repeated_casts(_parameter_chains(model))
     if not nodes:
         return
-    editor = Editor(model)
+    rewriter = Rewriter(model)
     for node in nodes:
         operands = {value: constant_of(value) for value in node.inputs if value is not None}
         tensors = {value: tensor for value, tensor in operands.items() if tensor is not None}
         if len(tensors) < len(operands) or _must_stay(node, tensors):
             continue
-        results = _evaluate(editor, node, tensors)
+        results = _evaluate(rewriter, node, tensors)
         if results is None:
             continue
         was_float16 = any(
@@ -50,12 +55,12 @@ def fold_parameter_chains(model: ir.Model) -> None:
             for value, tensor in tensors.items()
         )
         for output, result in zip(node.outputs, results, strict=True):
-            editor.replace_with_constant(output, result).meta[FROM_FLOAT16] = was_float16
+            rewriter.replace_with_constant(output, result).meta[FROM_FLOAT16] = was_float16
         remove_node(node)
 
 
 def _parameter_chains(model: ir.Model) -> list[ir.Node]:
-    nodes = list(model.graph.all_nodes())
+    nodes = all_nodes(model)
     constant: dict[ir.Node | None, None] = {}
     for node in nodes:
         if is_op(node, *_FOLDABLE) and all(
@@ -65,7 +70,7 @@ def _parameter_chains(model: ir.Model) -> list[ir.Node]:
             constant[node] = None
     wanted: set[ir.Node | None] = set()
     for node in reversed(nodes):
-        if node in wanted or is_op(node, *_PARAMETER_READERS) or node.domain == "com.microsoft":
+        if node in wanted or is_op(node, *_PARAMETER_READERS) or node.domain == MICROSOFT:
             producers = (value.producer() for value in node.inputs if value is not None)
             wanted.update(producer for producer in producers if producer in constant)
     return [node for node in nodes if node in wanted]
@@ -96,13 +101,13 @@ def _must_stay(node: ir.Node, tensors: dict[ir.Value, ir.TensorProtocol]) -> boo
 
 
 def _evaluate(
-    editor: Editor, node: ir.Node, tensors: dict[ir.Value, ir.TensorProtocol]
+    rewriter: Rewriter, node: ir.Node, tensors: dict[ir.Value, ir.TensorProtocol]
 ) -> list[ir.TensorProtocol] | None:
     """The node's results, or None if they are too big or cannot be computed here."""
     first = next(iter(tensors.values()))
     if node.op_type == "Cast" and attribute(node, "to") == FLOAT and first.dtype == FLOAT16:
         return [as_float32(first)]
-    opset = editor.model.opset_imports[""]
+    opset = rewriter.model.opset_imports[""]
     proto = ir.serde.serialize_node(node)
     named = {value.name or "": tensor for value, tensor in tensors.items()}
     expected = _result_types(proto, named, opset)
@@ -129,7 +134,7 @@ def _evaluate(
     if [np.shape(array) for array in arrays] != [shape for _, shape in expected]:
         return None
     return [
-        editor.tensor(np.asarray(array, dtype.numpy()))
+        rewriter.tensor(np.asarray(array, dtype.numpy()))
         for array, (dtype, _) in zip(arrays, expected, strict=True)
     ]
 
@@ -145,7 +150,7 @@ def _result_types(
     data = {
         name: ir.serde.serialize_tensor(tensor)
         for name, tensor in tensors.items()
-        if tensor.size <= READABLE_SIZE
+        if tensor.size <= _READABLE_SIZE
     }
     try:
         schema = onnx.defs.get_schema(node.op_type, opset)

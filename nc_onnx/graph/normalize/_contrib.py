@@ -6,14 +6,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from nc_onnx.graph.normalize._editing import (
-    Editor,
-    attribute,
-    constant_of,
-    graph_of,
-    pop_attribute,
-)
+from nc_onnx.graph.edits import pop_attribute
+from nc_onnx.graph.normalize._rewriter import Rewriter
 from nc_onnx.graph.normalize._shapes import infer_shapes
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import MICROSOFT, attribute, constant_of, graph_of
 
 _FUSED = ("FusedMatMul", "TransposeMatMul", "FusedGemm")
 _ACTIVATION_OPTIONS = ("alpha", "beta", "gamma")
@@ -23,15 +20,15 @@ def split_fused_products(model: ir.Model) -> bool:
     """Make each with a float32 weight a plain MatMul or Gemm. Returns whether there are any."""
     nodes = [
         node
-        for node in model.graph.all_nodes()
-        if node.domain == "com.microsoft" and node.op_type in _FUSED and _has_weight(node)
+        for node in all_nodes(model)
+        if node.domain == MICROSOFT and node.op_type in _FUSED and _has_weight(node)
     ]
     if not nodes:
         return False
     infer_shapes(model)
-    editor = Editor(model)
+    rewriter = Rewriter(model)
     for node in nodes:
-        (_split_gemm if node.op_type == "FusedGemm" else _split_matmul)(editor, node)
+        (_split_gemm if node.op_type == "FusedGemm" else _split_matmul)(rewriter, node)
     return True
 
 
@@ -40,7 +37,7 @@ def _has_weight(node: ir.Node) -> bool:
     return any(tensor is not None and tensor.dtype == ir.DataType.FLOAT for tensor in tensors)
 
 
-def _split_gemm(editor: Editor, node: ir.Node) -> None:
+def _split_gemm(rewriter: Rewriter, node: ir.Node) -> None:
     activation = attribute(node, "activation", "Identity")
     if not onnx.defs.has(activation):
         return
@@ -48,23 +45,25 @@ def _split_gemm(editor: Editor, node: ir.Node) -> None:
     given = {name: pop_attribute(node, f"activation_{name}") for name in _ACTIVATION_OPTIONS}
     node.domain, node.op_type = "", "Gemm"
     options = {name: value for name, value in given.items() if value is not None}
-    editor.after(node.outputs[0], activation, **options)
+    rewriter.after(node.outputs[0], activation, **options)
 
 
-def _split_matmul(editor: Editor, node: ir.Node) -> None:
+def _split_matmul(rewriter: Rewriter, node: ir.Node) -> None:
     orders = [_order(node, index) for index in (0, 1)]
     if None in orders:
         return
     for index, order in enumerate(orders):
         if order and order != sorted(order):
-            turned = editor.before(node, "Transpose", [node.inputs[index]], perm=order)
+            turned = rewriter.before(node, "Transpose", [node.inputs[index]], perm=order)
             node.replace_input_with(index, turned)
     alpha = attribute(node, "alpha", 1.0)
     node.domain, node.op_type = "", "MatMul"
     node.attributes.clear()
     if alpha != 1:
-        factor = editor.constant(graph_of(node), f"{node.name}_alpha", np.array(alpha, np.float32))
-        editor.after(node.outputs[0], "Mul", factor)
+        factor = rewriter.constant(
+            graph_of(node), f"{node.name}_alpha", np.array(alpha, np.float32)
+        )
+        rewriter.after(node.outputs[0], "Mul", factor)
 
 
 def _order(node: ir.Node, index: int) -> list[int] | None:

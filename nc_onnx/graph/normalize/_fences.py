@@ -11,19 +11,19 @@ from functools import cache, partial
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.normalize._editing import (
-    Array,
-    Editor,
+from nc_onnx.graph.edits import drop_if_unused, pop_attribute, set_attributes
+from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import (
+    MASK_LEVEL,
     attribute,
     constant_of,
-    drop_if_unused,
     graph_of,
     input_at,
+    integer_pool_differs,
     is_op,
-    pop_attribute,
-    set_attributes,
 )
-from nc_onnx.graph.values import MASK_LEVEL
+from nc_onnx.numerics.grid import Array
 
 # A mask is at least this many times larger than the true biases beside it.
 _MASK_GAP = 100
@@ -31,18 +31,18 @@ _MASK_GAP = 100
 
 def fence_kernels(model: ir.Model) -> None:
     """Rewrite a model with inferred shapes. It computes the same function afterwards."""
-    editor = cache(partial(Editor, model))
-    for node in list(model.graph.all_nodes()):
+    rewriter = cache(partial(Rewriter, model))
+    for node in all_nodes(model):
         if is_op(node, "Conv", "Gemm") and _masked(input_at(node, 2)) is not None:
-            _move_mask_out(editor(), node)
+            _move_mask_out(rewriter(), node)
         elif is_op(node, "Add") and (found := _linear_bias(node)):
-            _tidy_bias(editor(), node, *found)
-        elif is_op(node, "AveragePool") and _integer_pool_differs(node):
-            _fence_pool(editor(), node)
+            _tidy_bias(rewriter(), node, *found)
+        elif is_op(node, "AveragePool") and integer_pool_differs(node):
+            _fence_pool(rewriter(), node)
         elif is_op(node, "Pad") and input_at(node, 3) is not None:
-            _pad_every_axis(editor(), node)
+            _pad_every_axis(rewriter(), node)
         elif is_op(node, "Resize") and "axes" in node.attributes:
-            _resize_every_axis(editor(), node)
+            _resize_every_axis(rewriter(), node)
 
 
 def _masked(value: ir.Value | None) -> Array | None:
@@ -58,7 +58,7 @@ def _masked(value: ir.Value | None) -> Array | None:
     return masked if stands_out else None
 
 
-def _move_mask_out(editor: Editor, node: ir.Node) -> None:
+def _move_mask_out(rewriter: Rewriter, node: ir.Node) -> None:
     """In a bias, a mask would set the range of the output, and overflow 32 bits."""
     old, kernel = node.inputs[2], constant_of(node.inputs[1])
     tensor, masked = constant_of(old), _masked(old)
@@ -69,9 +69,9 @@ def _move_mask_out(editor: Editor, node: ir.Node) -> None:
             return
         mask = mask.reshape(-1, *[1] * (len(kernel.shape) - 2))
     graph, rest = graph_of(node), np.where(masked, 0, tensor.numpy())
-    node.replace_input_with(2, editor.constant(graph, f"{node.name}_bias", rest))
+    node.replace_input_with(2, rewriter.constant(graph, f"{node.name}_bias", rest))
     drop_if_unused(old)
-    editor.after(node.outputs[0], "Sum", editor.constant(graph, f"{node.name}_mask", mask))
+    rewriter.after(node.outputs[0], "Sum", rewriter.constant(graph, f"{node.name}_mask", mask))
 
 
 def _linear_bias(add: ir.Node) -> tuple[int, ir.TensorProtocol, ir.Node] | None:
@@ -96,69 +96,63 @@ def _width(node: ir.Node) -> int | None:
 
 
 def _tidy_bias(
-    editor: Editor, add: ir.Node, index: int, bias: ir.TensorProtocol, product: ir.Node
+    rewriter: Rewriter, add: ir.Node, index: int, bias: ir.TensorProtocol, product: ir.Node
 ) -> None:
     """Kernels take any row as their bias, even one that should broadcast the product."""
     old, shape = add.inputs[index], product.outputs[0].shape
     keeps_shape = shape is not None and len(shape) >= len(bias.shape)
     if keeps_shape and bias.size == _width(product) and _masked(old) is None:
-        vector = editor.constant(graph_of(add), f"{add.name}_bias", bias.numpy().reshape(-1))
+        vector = rewriter.constant(graph_of(add), f"{add.name}_bias", bias.numpy().reshape(-1))
         add.replace_input_with(index, vector)
         drop_if_unused(old)
     else:
         add.op_type = "Sum"
 
 
-def _integer_pool_differs(node: ir.Node) -> bool:
-    """QLinearAveragePool has no dilations, and counts what ceil_mode adds as padding."""
-    overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
-    return bool(overhangs) or "dilations" in node.attributes
-
-
-def _fence_pool(editor: Editor, node: ir.Node) -> None:
+def _fence_pool(rewriter: Rewriter, node: ir.Node) -> None:
     if all(step == 1 for step in attribute(node, "dilations", ())):
         node.attributes.pop("dilations", None)
     is_padded = any(attribute(node, "pads", ())) or "SAME" in attribute(node, "auto_pad", "")
     if not is_padded:
         set_attributes(node, count_include_pad=0)
     is_fenced = [reader.op_type for reader in node.outputs[0].consumers()] == ["Sum"]
-    if _integer_pool_differs(node) and not is_fenced:
-        editor.after(node.outputs[0], "Sum")
+    if integer_pool_differs(node) and not is_fenced:
+        rewriter.after(node.outputs[0], "Sum")
 
 
-def _pad_every_axis(editor: Editor, node: ir.Node) -> None:
+def _pad_every_axis(rewriter: Rewriter, node: ir.Node) -> None:
     """Integer Convs run channels last, and onnxruntime reorders their neighbours' axes wrongly."""
     old, rank = node.inputs[3], _rank(node)
     if rank and (listed := constant_of(old)) is not None:
         axes = listed.numpy() % rank
-        _spread(editor, node, 1, np.zeros(2 * rank, np.int64), np.append(axes, axes + rank))
+        _spread(rewriter, node, 1, np.zeros(2 * rank, np.int64), np.append(axes, axes + rank))
         node.resize_inputs(3)
         drop_if_unused(old)
     else:
-        _fence_layout(editor, node)
+        _fence_layout(rewriter, node)
 
 
-def _resize_every_axis(editor: Editor, node: ir.Node) -> None:
+def _resize_every_axis(rewriter: Rewriter, node: ir.Node) -> None:
     rank = _rank(node)
     if not rank or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
-        _fence_layout(editor, node)
+        _fence_layout(rewriter, node)
         return
     axes = np.array(pop_attribute(node, "axes")) % rank
     if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         whole = np.array([0] * rank + [1] * rank, np.float32)
-        _spread(editor, node, 1, whole, np.append(axes, axes + rank))
+        _spread(rewriter, node, 1, whole, np.append(axes, axes + rank))
     if input_at(node, 3) is None:
-        _spread(editor, node, 2, np.ones(rank, np.float32), axes)
+        _spread(rewriter, node, 2, np.ones(rank, np.float32), axes)
     else:
-        _spread(editor, node, 3, editor.before(node, "Shape", node.inputs[:1]), axes)
+        _spread(rewriter, node, 3, rewriter.before(node, "Shape", node.inputs[:1]), axes)
 
 
-def _fence_layout(editor: Editor, node: ir.Node) -> None:
+def _fence_layout(rewriter: Rewriter, node: ir.Node) -> None:
     """A change of layout passes through Sum, but not through Einsum."""
     source = node.inputs[0]
     producer = source.producer() if source is not None else None
     if source and source.dtype == ir.DataType.FLOAT and producer and not is_op(producer, "Einsum"):
-        node.replace_input_with(0, editor.before(node, "Einsum", [source], equation="...->..."))
+        node.replace_input_with(0, rewriter.before(node, "Einsum", [source], equation="...->..."))
 
 
 def _rank(node: ir.Node) -> int | None:
@@ -167,11 +161,11 @@ def _rank(node: ir.Node) -> int | None:
 
 
 def _spread(
-    editor: Editor, node: ir.Node, index: int, defaults: Array | ir.Value, positions: Array
+    rewriter: Rewriter, node: ir.Node, index: int, defaults: Array | ir.Value, positions: Array
 ) -> None:
     """Lengthen an input: its entries go to `positions`, and `defaults` fill the rest."""
     graph, stem = graph_of(node), f"{node.name}_axes"
     if not isinstance(defaults, ir.Value):
-        defaults = editor.constant(graph, stem, defaults)
-    operands = [defaults, editor.constant(graph, stem, positions), node.inputs[index]]
-    node.replace_input_with(index, editor.before(node, "ScatterElements", operands))
+        defaults = rewriter.constant(graph, stem, defaults)
+    operands = [defaults, rewriter.constant(graph, stem, positions), node.inputs[index]]
+    node.replace_input_with(index, rewriter.before(node, "ScatterElements", operands))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
-from nc_onnx.graph.normalize._cleanup import remove_dead_code, sort_nodes
-from nc_onnx.graph.normalize._editing import Editor, constant_of
-from nc_onnx.graph.normalize._names import all_values, name_everything
+from nc_onnx.graph.normalize._cleanup import remove_dead_code
+from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._opset import raise_ir_version
 from nc_onnx.graph.normalize._precision import FLOAT, FLOAT16, FROM_FLOAT16, Float32View
+from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.traversal import all_graphs, all_nodes, all_values, sort_nodes
+from nc_onnx.graph.values import MICROSOFT, constant_of
 
 # Below this many elements, a Cast node takes more room than float16 saves.
 _NARROWED_SIZE = 256
@@ -27,9 +30,9 @@ def finalize(model: ir.Model) -> None:
     name_everything(model)
     _restore_float16(model)
 
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model):
         _drop_exporter_traces(node)
-        if node.domain == "com.microsoft":
+        if node.domain == MICROSOFT:
             model.opset_imports.setdefault(node.domain, 1)
     RemoveUnusedOpsetsPass()(model)
     raise_ir_version(model)
@@ -40,7 +43,7 @@ def finalize(model: ir.Model) -> None:
             value.shape = None
             producer = value.producer()
             # A runtime may have no other way to learn the type of a custom operator's result.
-            if producer is None or producer.domain in ("", "com.microsoft"):
+            if producer is None or producer.domain in ("", MICROSOFT):
                 value.type = None
 
 
@@ -53,24 +56,24 @@ def _drop_exporter_traces(item: ir.Node | ir.Value) -> None:
 
 def _restore_float16(model: ir.Model) -> None:
     """Store widened constants as float16 again, where that loses nothing."""
-    editor = Editor(model)
-    for graph in list(model.graphs()):
+    rewriter = cache(partial(Rewriter, model))
+    for graph in all_graphs(model):
         for name, value in list(graph.initializers.items()):
             tensor = constant_of(value)
             if tensor is None or not value.meta.get(FROM_FLOAT16) or value.is_graph_output():
                 continue
-            narrow = _as_float16(editor, tensor)
+            narrow = _as_float16(rewriter(), tensor)
             if narrow is None:
                 continue
-            stored = editor.constant(graph, f"{name}_float16", narrow)
-            cast = editor.node("Cast", [stored], name, to=int(FLOAT))
+            stored = rewriter().constant(graph, f"{name}_float16", narrow)
+            cast = rewriter().node("Cast", [stored], name, to=int(FLOAT))
             graph[0].prepend(cast)
             value.replace_all_uses_with(cast.outputs[0])
             del graph.initializers[name]
             cast.outputs[0].name = name
 
 
-def _as_float16(editor: Editor, tensor: ir.TensorProtocol) -> ir.TensorProtocol | None:
+def _as_float16(rewriter: Rewriter, tensor: ir.TensorProtocol) -> ir.TensorProtocol | None:
     if tensor.dtype != FLOAT or tensor.size < _NARROWED_SIZE:
         return None
     if isinstance(tensor, Float32View) and tensor.source.dtype == FLOAT16:
@@ -79,4 +82,4 @@ def _as_float16(editor: Editor, tensor: ir.TensorProtocol) -> ir.TensorProtocol 
     wide = tensor.numpy()
     with np.errstate(over="ignore"):
         narrow = wide.astype(np.float16)
-    return editor.tensor(narrow) if np.array_equal(narrow, wide) else None
+    return rewriter.tensor(narrow) if np.array_equal(narrow, wide) else None

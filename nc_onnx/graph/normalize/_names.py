@@ -3,39 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
-from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-
-class Namer:
-    """Hands out names that differ from the taken ones and from each other."""
-
-    def __init__(self, taken: Iterable[str | None]) -> None:
-        self._taken = set(taken)
-        self._suffixes: Counter[str] = Counter()
-
-    def __call__(self, stem: str) -> str:
-        name = stem
-        while name in self._taken:
-            self._suffixes[stem] += 1
-            name = f"{stem}_{self._suffixes[stem]}"
-        self._taken.add(name)
-        return name
-
-
-def all_values(model: ir.Model) -> Iterator[ir.Value]:
-    """Each value once: the model's inputs and outputs first, outer scopes before inner ones."""
-    values = [*model.graph.inputs, *model.graph.outputs]
-    for graph in model.graphs():
-        values += [*graph.inputs, *graph.initializers.values()]
-        values += [output for node in graph for output in node.outputs]
-    return iter(dict.fromkeys(values))
-
-
-def is_used(value: ir.Value) -> bool:
-    return value.is_graph_output() or bool(value.uses())
+from nc_onnx.graph.names import Namer
+from nc_onnx.graph.traversal import all_graphs, all_values
+from nc_onnx.graph.values import is_used
 
 
 def name_everything(model: ir.Model) -> None:
@@ -43,7 +16,7 @@ def name_everything(model: ir.Model) -> None:
 
     An omitted optional output keeps its empty name, which is how ONNX marks it as omitted.
     """
-    nodes = [node for graph in model.graphs() for node in graph]
+    nodes = [node for graph in all_graphs(model) for node in graph]
     fresh = Namer(node.name for node in nodes)
     seen: set[str] = set()
     for index, node in enumerate(nodes):

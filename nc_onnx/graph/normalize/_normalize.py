@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from nc_onnx.graph.normalize._affine import fold_affine_followers, fold_gemm_factors
-from nc_onnx.graph.normalize._cleanup import remove_dead_code, remove_pass_throughs, sort_nodes
+from nc_onnx.graph.normalize._cleanup import remove_dead_code, remove_pass_throughs
 from nc_onnx.graph.normalize._constant_folding import fold_parameter_chains
 from nc_onnx.graph.normalize._contrib import split_fused_products
 from nc_onnx.graph.normalize._fences import fence_kernels
@@ -19,6 +19,7 @@ from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._opset import convert_opset
 from nc_onnx.graph.normalize._precision import cast_around_weighted_nodes, widen_halves
 from nc_onnx.graph.normalize._shapes import infer_shapes
+from nc_onnx.graph.traversal import all_nodes, sort_nodes
 
 _PER_CHANNEL_OPSET = 13
 # onnxruntime runs these at older opsets too, but the ONNX checker refuses them there.
@@ -36,13 +37,13 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> None:
     drop_initializer_inputs(model)
     sort_nodes(model)
     name_everything(model)
-    present = {node.name: node.op_type for node in model.graph.all_nodes()}
+    present = {node.name: node.op_type for node in all_nodes(model)}
     model.meta["original_nodes"] = present | model.meta.get("original_nodes", {})
 
     lift_constants(model)
     remove_dead_code(model)
     remove_pass_throughs(model)
-    standard = {node.op_type for node in model.graph.all_nodes() if node.domain == ""}
+    standard = {node.op_type for node in all_nodes(model) if node.domain == ""}
     needed = [opset for op_type, opset in _FIRST_VALID_OPSET.items() if op_type in standard]
     convert_opset(model, max(needed, default=_PER_CHANNEL_OPSET))
     widen_halves(model)

@@ -11,11 +11,13 @@ import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.normalize._adapters import ADAPTERS, adapt_softmax
-from nc_onnx.graph.normalize._editing import Editor, attribute, is_op
 from nc_onnx.graph.normalize._functions import inline_functions
 from nc_onnx.graph.normalize._initializers import lift_constants
 from nc_onnx.graph.normalize._names import name_everything
+from nc_onnx.graph.normalize._rewriter import Rewriter
 from nc_onnx.graph.normalize._shapes import infer_shapes
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import attribute, is_op
 
 _OLDEST_OPSET = 7
 _SOFTMAX_OPSET = 13
@@ -51,36 +53,36 @@ def _convert(model: ir.Model, current: int, version: int) -> None:
     name_everything(model)
     lift_constants(model)
     raise_ir_version(model)
-    if current < 11 and any(is_op(node, "Clip", "Pad") for node in model.graph.all_nodes()):
+    if current < 11 and any(is_op(node, "Clip", "Pad") for node in all_nodes(model)):
         infer_shapes(model)  # Their attributes become inputs of the data's type.
-    editor = Editor(model)
+    rewriter = Rewriter(model)
     for step, adapters in sorted(ADAPTERS.items()):
         if current < step <= version:
-            for node in list(model.graph.all_nodes()):
+            for node in all_nodes(model):
                 if node.domain == "" and node.op_type in adapters:
-                    adapters[node.op_type](editor, node)
+                    adapters[node.op_type](rewriter, node)
     model.opset_imports[""] = version
     if current < _SOFTMAX_OPSET <= version:
-        _convert_softmaxes(editor)
+        _convert_softmaxes(rewriter)
     _check_attributes(model, current, version)
 
 
-def _convert_softmaxes(editor: Editor) -> None:
+def _convert_softmaxes(rewriter: Rewriter) -> None:
     """These go last because they need ranks, and newer opsets infer more of them."""
     nodes = [
         node
-        for node in editor.model.graph.all_nodes()
+        for node in all_nodes(rewriter.model)
         if is_op(node, "Softmax", "LogSoftmax", "Hardmax")
     ]
     if any(attribute(node, "axis") != -1 for node in nodes):
-        infer_shapes(editor.model)
+        infer_shapes(rewriter.model)
     for node in nodes:
-        adapt_softmax(editor, node)
+        adapt_softmax(rewriter, node)
 
 
 def _check_attributes(model: ir.Model, current: int, version: int) -> None:
     """Refuse an operator that changed in a way for which there is no adapter."""
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model):
         node.version = None
         if node.domain != "" or not onnx.defs.has(node.op_type, version):
             continue

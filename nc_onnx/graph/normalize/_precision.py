@@ -5,19 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.normalize._editing import (
-    Editor,
-    attribute,
-    bypass,
-    constant_of,
-    drop_if_unused,
-    graph_of,
-    is_op,
-    set_attributes,
-    set_constant,
-)
-from nc_onnx.graph.normalize._names import all_values, is_used
+from nc_onnx.graph.edits import bypass, drop_if_unused, set_attributes, set_constant
+from nc_onnx.graph.normalize._rewriter import Rewriter
 from nc_onnx.graph.normalize._shapes import infer_shapes
+from nc_onnx.graph.traversal import all_nodes, all_values
+from nc_onnx.graph.values import MICROSOFT, attribute, constant_of, graph_of, is_op, is_used
 
 FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Key in Value.meta of a constant that was stored as float16.
@@ -25,7 +17,7 @@ FROM_FLOAT16 = "nc_onnx.from_float16"
 
 _LAZY_SIZE = 1 << 18
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-_KNOWN_DOMAINS = ("", "com.microsoft", "ai.onnx.ml")
+_KNOWN_DOMAINS = ("", MICROSOFT, "ai.onnx.ml")
 
 
 class Float32View(ir.LazyTensor):
@@ -54,11 +46,11 @@ def widen_halves(model: ir.Model) -> None:
 
 def _widen(model: ir.Model, half: ir.DataType) -> None:
     infer_shapes(model)
-    nodes = list(model.graph.all_nodes())
+    nodes = all_nodes(model)
     opaque = [node for node in nodes if _is_opaque(node)]
     if not _computes_in(nodes, half) or not _can_cast_at_borders(model, opaque, half):
         return
-    editor = Editor(model)
+    rewriter = Rewriter(model)
     halves = [value for value in all_values(model) if value.dtype == half]
     kept = set(model.graph.inputs) | {output for node in opaque for output in node.outputs}
     outputs = [value for value in dict.fromkeys(model.graph.outputs) if value.dtype == half]
@@ -71,14 +63,14 @@ def _widen(model: ir.Model, half: ir.DataType) -> None:
 
     for value in outputs:
         if value.producer() is not None and value not in kept:
-            _cast_output_back(editor, value, half)
+            _cast_output_back(rewriter, value, half)
     for value in halves:
         if value in kept or value in model.graph.outputs:
-            _cast_for_readers(editor, value)
+            _cast_for_readers(rewriter, value)
         else:
             _retype(value, half)
     for node, index in opaque_reads:
-        narrowed = editor.before(node, "Cast", [node.inputs[index]], to=int(half))
+        narrowed = rewriter.before(node, "Cast", [node.inputs[index]], to=int(half))
         node.replace_input_with(index, narrowed)
     for node in nodes:
         if not _is_opaque(node):
@@ -90,7 +82,7 @@ def _widen(model: ir.Model, half: ir.DataType) -> None:
 
 def _mentioned_types(model: ir.Model) -> set[object]:
     held = {v.dtype if v.const_value is None else v.const_value.dtype for v in all_values(model)}
-    casts = (node for node in model.graph.all_nodes() if is_op(node, "Cast"))
+    casts = (node for node in all_nodes(model) if is_op(node, "Cast"))
     return {*held, *(attribute(node, "to") for node in casts)}
 
 
@@ -119,23 +111,23 @@ def _can_cast_at_borders(model: ir.Model, opaque: list[ir.Node], half: ir.DataTy
     )
 
 
-def _cast_output_back(editor: Editor, value: ir.Value, half: ir.DataType) -> None:
+def _cast_output_back(rewriter: Rewriter, value: ir.Value, half: ir.DataType) -> None:
     readers = value.uses()
-    editor.after(value, "Cast", to=int(half))
+    rewriter.after(value, "Cast", to=int(half))
     value.dtype = half
     for reader, index in readers:
         reader.replace_input_with(index, value)
 
 
-def _cast_for_readers(editor: Editor, value: ir.Value) -> None:
+def _cast_for_readers(rewriter: Rewriter, value: ir.Value) -> None:
     """Leave the value as it is, and give its readers a float32 copy."""
     producer = value.producer()
-    graph = graph_of(producer) if producer else editor.model.graph
-    ends_subgraph = value.is_graph_output() and graph is not editor.model.graph
+    graph = graph_of(producer) if producer else rewriter.model.graph
+    ends_subgraph = value.is_graph_output() and graph is not rewriter.model.graph
     if not value.uses() and not ends_subgraph:
         return
     readers = value.uses()
-    cast = editor.node("Cast", [value], value.name or "", to=int(FLOAT))
+    cast = rewriter.node("Cast", [value], value.name or "", to=int(FLOAT))
     cast.outputs[0].dtype = FLOAT
     if producer:
         producer.append(cast)
@@ -177,10 +169,10 @@ def _widen_attributes(node: ir.Node, half: ir.DataType) -> None:
 
 def cast_around_weighted_nodes(model: ir.Model) -> None:
     """Run each weighted node that still has another float type in float32, between Casts."""
-    found = [(node, dtype) for node in model.graph.all_nodes() if (dtype := _other_float(node))]
+    found = [(node, dtype) for node in all_nodes(model) if (dtype := _other_float(node))]
     if not found:
         return
-    editor = Editor(model)
+    rewriter = Rewriter(model)
     copies: dict[ir.Value, ir.Value] = {}
     for node, dtype in found:
         for index, value in enumerate(node.inputs):
@@ -188,16 +180,18 @@ def cast_around_weighted_nodes(model: ir.Model) -> None:
                 continue
             tensor = constant_of(value)
             if tensor is None:
-                node.replace_input_with(index, editor.before(node, "Cast", [value], to=int(FLOAT)))
+                node.replace_input_with(
+                    index, rewriter.before(node, "Cast", [value], to=int(FLOAT))
+                )
                 continue
             if value not in copies:
                 assert value.graph is not None
                 stem = f"{value.name}_float32"
-                copies[value] = editor.constant(value.graph, stem, as_float32(tensor))
+                copies[value] = rewriter.constant(value.graph, stem, as_float32(tensor))
                 copies[value].meta[FROM_FLOAT16] = dtype == FLOAT16
             node.replace_input_with(index, copies[value])
             drop_if_unused(value)
-        editor.after(node.outputs[0], "Cast", to=int(dtype))
+        rewriter.after(node.outputs[0], "Cast", to=int(dtype))
 
 
 def _other_float(node: ir.Node) -> ir.DataType | None:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import onnx
 import onnx_ir as ir
 
-from nc_onnx.graph.normalize._names import all_values
+from nc_onnx.graph.skeleton import body_protos, make_skeleton
+from nc_onnx.graph.traversal import all_values
 
-# Inference reads the contents only of short vectors such as shapes, axes and pads.
-READABLE_SIZE = 256
 INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
 
 
@@ -31,7 +28,7 @@ def infer_shapes(model: ir.Model) -> None:
         elif value.const_value is not None and value.is_initializer() and _is_inner(value):
             value.type = ir.TensorType(value.const_value.dtype)
             value.shape = ir.Shape(value.const_value.shape.numpy())
-    proto = _without_weights(model)
+    proto = make_skeleton(model).proto
     for opset in proto.opset_import:
         # Opset 14 gives the same shapes as 13, and can follow a Reshape to a computed shape.
         if (opset.domain, opset.version) == ("", 13):
@@ -40,39 +37,15 @@ def infer_shapes(model: ir.Model) -> None:
         inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     except INFERENCE_ERRORS:
         return
-    for info in _value_infos(inferred.graph):
-        if info.name and info.name in intermediates:
-            value = intermediates[info.name]
-            value.type = ir.serde.deserialize_type_proto_for_type(info.type)
-            value.shape = ir.serde.deserialize_type_proto_for_shape(info.type)
+    graphs = [body for body in body_protos(inferred) if isinstance(body, onnx.GraphProto)]
+    shapes: dict[bytes, ir.Shape | None] = {}  # They are frozen, so values can share them.
+    for info in (info for graph in graphs for info in graph.value_info):
+        if info.name and (known := intermediates.get(info.name)) is not None:
+            if (key := info.type.SerializeToString()) not in shapes:
+                shapes[key] = ir.serde.deserialize_type_proto_for_shape(info.type)
+            known.type = ir.serde.deserialize_type_proto_for_type(info.type)
+            known.shape = shapes[key]
 
 
 def _is_inner(value: ir.Value) -> bool:
     return not value.is_graph_input() and not value.is_graph_output()
-
-
-def _without_weights(model: ir.Model) -> onnx.ModelProto:
-    weights = {
-        value: value.const_value
-        for graph in model.graphs()
-        for value in graph.initializers.values()
-        if value.const_value is not None and value.const_value.size > READABLE_SIZE
-    }
-    try:
-        for value, tensor in weights.items():
-            shape = ir.Shape(tensor.shape.numpy())
-            value.const_value = ir.ExternalTensor(
-                "absent", None, None, tensor.dtype, shape=shape, name=value.name or ""
-            )
-        return ir.serde.serialize_model(model)
-    finally:
-        for value, tensor in weights.items():
-            value.const_value = tensor
-
-
-def _value_infos(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
-    yield from graph.value_info
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _value_infos(attribute.g)

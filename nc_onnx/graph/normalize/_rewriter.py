@@ -1,4 +1,7 @@
-"""The small graph edits that the passes share."""
+"""New nodes and constants for the passes.
+
+Unlike GraphEditor's, these edits go by value and are not queued, so a pass sees its own work.
+"""
 
 from __future__ import annotations
 
@@ -6,104 +9,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import onnx_ir as ir
 
-from nc_onnx.graph.normalize._names import Namer, all_values, is_used
+from nc_onnx.graph.edits import set_constant, take_over
+from nc_onnx.graph.names import Namer
 from nc_onnx.graph.spill import stash
-
-Array = npt.NDArray[Any]
-
-
-def is_op(node: ir.Node, *op_types: str) -> bool:
-    return node.domain == "" and node.op_type in op_types
+from nc_onnx.graph.traversal import all_nodes, all_values
+from nc_onnx.graph.values import graph_of
+from nc_onnx.numerics.grid import Array
 
 
-def graph_of(node: ir.Node) -> ir.Graph:
-    assert isinstance(node.graph, ir.Graph)
-    return node.graph
-
-
-def input_at(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
-
-
-def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
-    if index >= len(node.inputs):
-        node.resize_inputs(index + 1)
-    node.replace_input_with(index, value)
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
-
-
-def pop_attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes.pop(name).value if name in node.attributes else default
-
-
-def set_attributes(node: ir.Node, **values: Any) -> None:
-    for converted in ir.convenience.convert_attributes(values):
-        node.attributes[converted.name] = converted
-
-
-def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The tensor behind an initializer that no feed can override."""
-    if value is None or not value.is_initializer() or value.is_graph_input():
-        return None
-    return value.const_value
-
-
-def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
-    tensor.name = value.name
-    value.const_value = tensor
-    value.type = ir.TensorType(tensor.dtype)
-    value.shape = ir.Shape(tensor.shape.numpy())
-
-
-def drop_if_unused(value: ir.Value | None) -> None:
-    """Remove an initializer that nothing reads, so that its memory can go."""
-    if value is not None and constant_of(value) is not None and not is_used(value):
-        assert value.graph is not None and value.name is not None
-        del value.graph.initializers[value.name]
-
-
-def remove_node(node: ir.Node) -> None:
-    inputs = node.inputs
-    graph_of(node).remove(node, safe=True)
-    for value in inputs:
-        drop_if_unused(value)
-
-
-def take_over(old: ir.Value, new: ir.Value) -> None:
-    """Put ``new`` wherever ``old`` is read, under its name and with its declared type."""
-    new.name, new.type, new.shape = old.name, old.type, old.shape
-    new.doc_string = old.doc_string
-    new.metadata_props.update(old.metadata_props)
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
-
-
-def bypass(node: ir.Node) -> None:
-    """Remove a node that hands its first input on, unless a graph output needs it."""
-    source, result = node.inputs[0], node.outputs[0]
-    assert source is not None
-    producer = source.producer()
-    if not result.is_graph_output():
-        result.replace_all_uses_with(source)
-    elif producer is not None and producer.graph is node.graph and not source.is_graph_output():
-        take_over(result, source)
-    else:
-        return
-    remove_node(node)
-
-
-class Editor:
+class Rewriter:
     """Adds nodes and constants to a model, under names that are free in every scope."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         retired = model.meta.get("original_nodes", ())
-        self.node_name = Namer([*retired, *(node.name for node in model.graph.all_nodes())])
+        self.node_name = Namer([*retired, *(node.name for node in all_nodes(model))])
         self.value_name = Namer(value.name for value in all_values(model))
 
     def tensor(self, array: Array) -> ir.TensorProtocol:

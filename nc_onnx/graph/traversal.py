@@ -1,0 +1,66 @@
+"""List and sort what a model holds, in all of its scopes.
+
+The lists are snapshots, so a pass may edit the model while it goes through one.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from nc_onnx.errors import ModelError
+from nc_onnx.graph.values import subgraphs_of
+
+
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    """Each node, followed by those of its bodies. Several times faster than onnx-ir's iterator."""
+    return _nodes_in(model.graph)
+
+
+def _nodes_in(graph: ir.Graph) -> list[ir.Node]:
+    nodes = []
+    for node in graph:
+        nodes.append(node)
+        for body in subgraphs_of(node):
+            nodes += _nodes_in(body)
+    return nodes
+
+
+def all_graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and every body, outer scopes before inner ones."""
+    return _graphs_from(model.graph)
+
+
+def _graphs_from(graph: ir.Graph) -> list[ir.Graph]:
+    bodies = (body for node in graph for body in subgraphs_of(node))
+    return [graph, *(inner for body in bodies for inner in _graphs_from(body))]
+
+
+def all_values(model: ir.Model) -> list[ir.Value]:
+    """Each value once: the model's inputs and outputs first, outer scopes before inner ones."""
+    values = [*model.graph.inputs, *model.graph.outputs]
+    for graph in all_graphs(model):
+        values += [*graph.inputs, *graph.initializers.values()]
+        values += [output for node in graph for output in node.outputs]
+    return list(dict.fromkeys(values))
+
+
+def sort_nodes(model: ir.Model) -> None:
+    """Put each node after those that it reads. Checking first is far cheaper than sorting."""
+    if _is_sorted(model.graph, {None}):
+        return
+    try:
+        model.graph.sort()
+    except ValueError as error:
+        raise ModelError("The model's nodes form a cycle. Export the model again.") from error
+
+
+def _is_sorted(graph: ir.Graph, earlier: set[ir.Node | None]) -> bool:
+    for node in graph:
+        for value in node.inputs:
+            if value is not None and value.producer() not in earlier:
+                return False
+        for body in subgraphs_of(node):
+            if not _is_sorted(body, earlier):
+                return False
+        earlier.add(node)
+    return True
