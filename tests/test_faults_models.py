@@ -14,7 +14,7 @@ import pytest
 import nc_onnx
 from nc_onnx.errors import AlreadyQuantizedError, ModelError, NothingToQuantizeError
 from tests.models import networks, oddities
-from tests.models.builder import all_graphs, op_types, sqnr
+from tests.models.builder import all_graphs, newest_opset, op_types, sqnr
 from tests.models.oddities import ROWS, W
 from tests.models.written import written
 from tests.test_any_model import ALGORITHMS, BASIC
@@ -152,3 +152,28 @@ def test_nothing_to_quantize_is_said_and_nothing_is_written(tmp_path, layers, co
     with pytest.raises(NothingToQuantizeError, match="nothing to quantize"):
         nc_onnx.quantize(model, tmp_path / "q.onnx", (BASIC | ALGORITHMS)[config], data=samples)
     assert not list(tmp_path.iterdir())
+
+
+HALF_FALLBACKS = {
+    "no_inputs": "n = RandomUniform<shape=[8,16], low=1.0, high=1.001>() y = Add(m, n)",
+    "body": "y = Scan<num_scan_inputs=1, body=b (float[16] r) => (float[16] s) {s = Neg(r)}>(m)",
+    "no_schema": "y = SimplifiedLayerNormalization<axis=-1, epsilon=1e-5>(m, g)",
+}
+
+
+@pytest.mark.parametrize("nodes", HALF_FALLBACKS.values(), ids=HALF_FALLBACKS)
+def test_every_node_can_be_asked_for_in_float16(nodes):
+    model, samples = written(f"{ROWS} {{ m = MatMul(x, w) {nodes} }}", w=W, g=(16,))
+    for index, node in enumerate(model.graph.node):
+        node.name = f"node{index}"
+    names = [node.name for node in model.graph.node]
+    config = {"half_precision": {"nodes_to_quantize": names}}
+    result = nc_onnx.quantize(model, None, config, verify=False).model
+    assert 50 < sqnr(model, result, samples)[0] < 90
+
+
+def test_onnxruntimes_own_standard_operators_pass_at_the_newest_opset():
+    text = f"{ROWS} {{ m = MatMul(x, w) {HALF_FALLBACKS['no_schema']} }}"
+    model, samples = written(text, newest_opset(), w=W, g=(16,))
+    result = nc_onnx.quantize(model, None, "static_quant", data=samples, verify=False).model
+    assert sqnr(model, result, samples)[0] > 30

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor
-from nc_onnx.graph.values import array_of, name_of, sole_consumer
+from nc_onnx.graph.values import array_of, name_of, sole_consumer, subgraphs_of
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -16,7 +16,10 @@ def _data_slots(node: ir.Node, opset: int) -> tuple[list[int], list[int]]:
     """The inputs and outputs that have the type of the first input. Resize's scales do not."""
     inputs = [i for i, value in enumerate(node.inputs) if name_of(value)]
     outputs = [i for i, value in enumerate(node.outputs) if value.name]
-    if not node.domain and inputs:
+    # A source such as RandomNormal, and a body, would go on computing in float32.
+    if not inputs or subgraphs_of(node):
+        return [], []
+    if not node.domain and onnx.defs.has(node.op_type, opset):
         schema = onnx.defs.get_schema(node.op_type, opset)
         kind = schema.inputs[1 if node.op_type == "Where" else 0].type_str
         inputs = [
