@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -10,7 +11,7 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from nc_onnx.errors import DataError, MissingFileError, NcOnnxError, OutputError
 
@@ -27,6 +28,20 @@ def read_text(path: str | os.PathLike[str]) -> str:
         ) from None
     except (OSError, ValueError) as error:
         raise DataError(f"Cannot read {os.fspath(path)}: {reason(error)}.") from error
+
+
+def parse_json(text: str) -> Any:
+    """JSON that a person wrote. Two values for a key are a ValueError: `json` keeps the last."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        table: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in table and table[key] != value:
+                raise ValueError(f"the key {key!r} is given two values")
+            table[key] = value
+        return table
+
+    return json.loads(text, object_pairs_hook=unique)
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

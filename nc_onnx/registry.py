@@ -98,19 +98,24 @@ config_classes: Registry[Any] = Registry("config")
 observers: Registry[Callable[..., tuple[float, float]]] = Registry("calibration method")
 
 
+def registrar(table: Registry[Any], name: str, decorator: str) -> Callable[[_Function], _Function]:
+    """What `decorator(name)` returns: it enters a function in `table`."""
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f'{decorator} needs a name: write @{decorator}("my_name").')
+
+    def register(function: _Function) -> _Function:
+        table[name] = function
+        return function
+
+    return register
+
+
 def register_algo(name: str) -> Callable[[_Function], _Function]:
     """Register `fn(model, quant_config) -> ModelProto` under `name`, replacing any other.
 
     The function also receives `calibration_data_reader` if it has a parameter of that name.
     """
-    if not isinstance(name, str) or not name:
-        raise ConfigError('register_algo needs a name: write @register_algo("my_algorithm").')
-
-    def register(function: _Function) -> _Function:
-        algos_mapping[name] = function
-        return function
-
-    return register
+    return registrar(algos_mapping, name, "register_algo")
 
 
 def register_config(
@@ -142,14 +147,7 @@ def register_config(
 
 def register_observer(name: str) -> Callable[[_Function], _Function]:
     """Register `fn(histogram, grid) -> (low, high)` as a value for `calibrate_method`."""
-    if not isinstance(name, str) or not name:
-        raise ConfigError('register_observer needs a name: write @register_observer("mine").')
-
-    def register(function: _Function) -> _Function:
-        observers[name] = function
-        return function
-
-    return register
+    return registrar(observers, name, "register_observer")
 
 
 def registered_configs() -> dict[str, Any]:
@@ -173,7 +171,8 @@ def _contents() -> list[dict[str, Any]]:
 
 def _drop_half_imported(before: list[dict[str, Any]]) -> None:
     """Undo what a module registered before it failed. Python has removed it from sys.modules."""
-    for table, earlier in zip(_tables, before, strict=True):
+    for index, table in enumerate(_tables):
+        earlier = before[index] if index < len(before) else {}  # its imports may have added a table
         for name, entry in list(table.items()):
             if entry is not earlier.get(name) and entry.__module__ not in sys.modules:
                 del table[name]

@@ -1,6 +1,9 @@
 """The quantize, info, algorithms and compare commands."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -81,3 +84,30 @@ def test_a_users_error_is_one_message(case, capsys, command, message):
     assert main(command.split()) == 1
     assert message in capsys.readouterr().err
     assert onnx.load("model.onnx") == case[0]
+
+
+_HELP = """
+import contextlib, sys
+from nc_onnx.cli import main
+for command in ["", *"quantize tune compare batch job config info algorithms".split()]:
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), "--help"])
+sys.exit(" ".join({"numpy", "onnx", "onnxruntime", "onnx_ir", "scipy"} & set(sys.modules)) or 0)
+"""
+
+
+def test_help_imports_no_heavy_library():
+    done = subprocess.run([sys.executable, "-c", _HELP], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("usage: nc-onnx") == 9
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows reports a closed pipe otherwise")
+def test_a_closed_pipe_ends_the_command_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "nc_onnx", "algorithms"]
+    buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, env=buffered)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")

@@ -58,7 +58,9 @@ def test_batch_refuses_clashes_and_empty_matches(capsys):
         assert message in capsys.readouterr().err and not outputs()
 
 
-@pytest.mark.parametrize(("command", "name"), [("job", "job-v1.toml"), ("config", "job-v1.yaml")])
+@pytest.mark.parametrize(
+    ("command", "name"), [("job", "job-v1.toml"), ("config", "job-v1.yaml"), ("job", "job-v1.json")]
+)
 def test_job(command, name, tmp_path, monkeypatch, capsys):
     text = (FIXTURES / name).read_text()
     Path(name).write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -88,6 +90,8 @@ def test_job(command, name, tmp_path, monkeypatch, capsys):
         ("models: !!python/name:os.getcwd", "not valid YAML"),
         ("models: [{input: models/a.onnx}]", "'output'"),
         ("models: [{input: models/a.onnx, output: models/a.onnx}]", "also an input"),
+        ("models: [{input: models/a.onnx, output: x.npy, data: x.npy}]", "also an input"),
+        ("models: [{input: models/a.onnx, output: job.yaml}]", "also an input"),
         ("models: [{input: missing.onnx, output: q.onnx}]", "does not exist"),
         ("target: gpu\nbatch: {input_dir: models, output_dir: out}", "Unknown target"),
     ],
@@ -96,3 +100,8 @@ def test_bad_job_files(text, message, capsys):
     Path("job.yaml").write_text(text)
     assert main(["job", "job.yaml", "--dry-run"]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_dry_run_checks_the_provider(capsys):
+    assert main(["batch", "models", "-o", "out", "--dry-run", "--provider", "Abacus"]) == 1
+    assert capsys.readouterr().err.count("'Abacus' is not available") == 1

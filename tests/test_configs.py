@@ -148,3 +148,15 @@ def test_a_recipe_of_format_version_1_still_loads():
     static.set_local("stem", "fp32").set_local(op_type="Conv", config={"per_channel": False})
     expected = static + RTNConfig(weight_bits=8, weight_group_size=64, white_list=["head"])
     assert BaseConfig.from_json_file(Path(__file__).parent / "fixtures/recipe-v1.json") == expected
+
+
+def test_a_recipe_as_other_programs_and_people_write_it():
+    text = """{"version": "1", "rtn": {"weight_bits": 8.0, "weight_group_size": 64.0},
+               "static_quant": {"calibrate_method": " MSE "}}"""
+    expected = RTNConfig(weight_bits=8, weight_group_size=64)
+    expected += StaticQuantConfig(calibrate_method="mse")
+    assert BaseConfig.from_json_string(text).to_json_string() == expected.to_json_string()
+    with pytest.raises(ConfigError, match="expected int"):
+        RTNConfig(weight_group_size=64.5)
+    with pytest.raises(ConfigError, match="'weight_bits' is given two values"):
+        BaseConfig.from_json_string('{"rtn": {"weight_bits": 8, "weight_bits": 4}}')

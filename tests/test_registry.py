@@ -216,3 +216,21 @@ def test_broken_plugins_are_named_and_leave_the_others_alone(tmp_path):
     assert "'a_broken'" in done.stderr
     assert "absent" in done.stderr
     assert "NcOnnxWarning: Plugin 'exits'" in done.stderr
+
+
+def test_a_plugin_that_fails_after_importing_the_tuner_is_only_a_warning(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "from nc_onnx import register_strategy\nregister_strategy('late')(lambda s: 0)\n1 / 0"
+    )
+    (info := tmp_path / "late-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: late\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[nc_onnx.algorithms]\nlate = late\n")
+    script = (
+        "import nc_onnx; failed = nc_onnx.load_plugins()\n"
+        "from nc_onnx.tuning.strategies import strategies\n"
+        "print(*failed, *sorted(strategies))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout == "late grid mixed_precision\n", done.stderr

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -44,6 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain("error", str(error))
         return 1
     except BrokenPipeError:
+        # Or Python would fail again as it flushes stdout on exit, and change the status.
+        with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         complain("error", "Interrupted. Earlier outputs are intact.")

@@ -13,12 +13,12 @@ from nc_onnx.cli.tasks import add_task_options, run_tasks
 
 def register(commands: options.Commands) -> None:
     summaries = {
-        "job": "Quantize the models that a TOML or YAML file lists.",
+        "job": "Quantize the models that a TOML, YAML or JSON file lists.",
         "config": "Another name for job.",
     }
     for name, summary in summaries.items():
         parser = options.add_command(commands, name, summary)
-        parser.add_argument("file", metavar="FILE", help="a .toml, .yaml or .yml job file")
+        parser.add_argument("file", metavar="FILE", help="a .toml, .yaml, .yml or .json job file")
         add_task_options(parser)
         parser.set_defaults(run=run)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from nc_onnx.cli.recipe import build_recipe
 from nc_onnx.cli.tasks import Task, find_models, name_outputs
 from nc_onnx.config import as_config, coerce
 from nc_onnx.errors import ConfigError, MissingExtraError, suggest
-from nc_onnx.files import read_text
+from nc_onnx.files import parse_json, read_text
 from nc_onnx.ops.targets import get_target
 
 FORMAT_VERSION = 1
@@ -35,7 +35,7 @@ def read_job(path: Path) -> list[Task]:
     try:
         document = _parse(path)
         version = document.get("version") if isinstance(document, dict) else None
-        if isinstance(version, int) and version != FORMAT_VERSION:
+        if isinstance(version, int | float) and version != FORMAT_VERSION:
             raise ConfigError(
                 f"this release reads job files of version {FORMAT_VERSION}, not "
                 f"{version}. Upgrade nc-onnx."
@@ -59,12 +59,18 @@ def read_job(path: Path) -> list[Task]:
 
 
 def _parse(path: Path) -> Any:
+    parsers: dict[str, Callable[[str], Any]] = {
+        ".toml": tomllib.loads,
+        ".yaml": _parse_yaml,
+        ".yml": _parse_yaml,
+        ".json": parse_json,
+    }
     suffix = path.suffix.lower()
-    if suffix not in (".toml", ".yaml", ".yml"):
-        raise ConfigError("a job file's name ends in .toml, .yaml or .yml.")
+    if suffix not in parsers:
+        raise ConfigError("a job file's name ends in .toml, .yaml, .yml or .json.")
     text = read_text(path)
     try:
-        return tomllib.loads(text) if suffix == ".toml" else _parse_yaml(text)
+        return parsers[suffix](text)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"this is not valid {suffix[1:].upper()}: {error}") from None
 

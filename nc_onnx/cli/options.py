@@ -85,7 +85,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def input_files(args: argparse.Namespace, *models: str) -> list[str | None]:
     """The files that a command reads, which none of its outputs may replace."""
-    named = [getattr(args, flag, None) for flag in ("data", "eval_data", "config", "tokenizer")]
+    flags = ("data", "eval_data", "config", "tokenizer", "file")
+    named = [getattr(args, flag, None) for flag in flags]
     return [*models, *(f"{model}.data" for model in models), *named, *(args.custom_ops or ())]
 
 

@@ -33,6 +33,10 @@ class Task:
     skip_existing: bool = False
     continue_on_error: bool = False
 
+    def paths_read(self) -> list[str | Path]:
+        is_path = isinstance(self.data, str | Path) and str(self.data).lower() != "random"
+        return [self.input, self.data] if is_path else [self.input]
+
 
 def add_task_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--skip-existing", action="store_true", help="keep outputs that exist")
@@ -79,7 +83,10 @@ def _weight_bits(config: BaseConfig | None) -> int:
 
 def run_tasks(tasks: Sequence[Task], args: argparse.Namespace) -> int:
     """Run or list the tasks. The exit status is 1 if any failed."""
-    _check_outputs(tasks)
+    from nc_onnx.runtime.session import RuntimeOptions
+
+    RuntimeOptions(**options.runtime_arguments(args))  # a wrong provider is not one model's fault
+    _check_outputs(tasks, options.input_files(args))
     entries: list[dict[str, Any]] = []
     for task in tasks:
         entry: dict[str, Any] = {"input": str(task.input), "output": str(task.output)}
@@ -102,8 +109,9 @@ def run_tasks(tasks: Sequence[Task], args: argparse.Namespace) -> int:
     return int("failed" in counts)
 
 
-def _check_outputs(tasks: Sequence[Task]) -> None:
-    inputs = {os.path.realpath(task.input) for task in tasks}
+def _check_outputs(tasks: Sequence[Task], other_inputs: Sequence[str | None]) -> None:
+    read = [*other_inputs, *(path for task in tasks for path in task.paths_read())]
+    inputs = set(map(os.path.realpath, filter(None, read)))
     writers: dict[str, Task] = {}
     for task in tasks:
         output = os.path.realpath(task.output)
@@ -122,8 +130,7 @@ def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> st
         entry["status"] = "skipped"
         return " (exists)"
     if args.dry_run:
-        is_path = isinstance(task.data, str | Path) and str(task.data).lower() != "random"
-        for path in (task.input, *([task.data] if is_path else [])):
+        for path in task.paths_read():
             if not os.path.exists(path):
                 raise MissingFileError(f"{path} does not exist. Check the path.")
         recipe = task.config.to_recipe() if task.config else {"auto": {}}

@@ -87,6 +87,9 @@ def coerce(value: Any, hint: Any) -> Any:
 
 def _coerce_to(value: Any, hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    wants_integer = hint is int or (origin is Literal and isinstance(arguments[0], int))
+    if wants_integer and isinstance(value, float) and value.is_integer():
+        value = int(value)  # JSON has one kind of number, and some writers spell 8 as 8.0
     if origin is Literal:
         return _choose(value, {str(choice): choice for choice in arguments})
     if isinstance(hint, type) and issubclass(hint, Enum):

@@ -1,35 +1,27 @@
-"""What all configs share: validation, per-node overrides, sums, search spaces and dict forms."""
+"""What all configs share: per-node overrides, sums, search spaces and dict forms."""
 
 from __future__ import annotations
 
-import copy
 import inspect
 import itertools
 import json
 import os
-import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from nc_onnx.config._fields import (
-    coerce,
-    field_types,
-    fields_of,
-    is_search_space,
-    parameters_of,
-    to_plain,
-)
+from nc_onnx.config._checked import CheckedFields
+from nc_onnx.config._fields import fields_of, parameters_of, to_plain
 from nc_onnx.config.selectors import OP_TYPE_PREFIX, select
 from nc_onnx.errors import ConfigError, suggest
-from nc_onnx.files import atomic_write, read_text
+from nc_onnx.files import atomic_write, parse_json, read_text
 
 FORMAT_VERSION = 1
 FALLBACKS = ("fp32", "fp16", "bf16")
 
 
 @dataclass(eq=False)
-class BaseConfig:
+class BaseConfig(CheckedFields):
     """The base of every algorithm's config. Subclass it as a dataclass, and register it.
 
     Any field may hold a list of alternatives, which `expand` turns into separate configs.
@@ -39,8 +31,6 @@ class BaseConfig:
     priority: ClassVar[float] = 0
     #: Fields that describe the whole run, so that `set_local` cannot change them.
     model_level_fields: ClassVar[tuple[str, ...]] = ("white_list",)
-    #: Fields that hold live objects, which the dict and JSON forms leave out.
-    transient_fields: ClassVar[tuple[str, ...]] = ()
     #: Whether the algorithm fits to the samples so closely that verification needs unseen ones.
     holds_out_samples: ClassVar[bool] = False
 
@@ -57,45 +47,10 @@ class BaseConfig:
         config._local = []  # a hand-written __init__ need not call ours
         return config
 
-    def __post_init__(self) -> None:
-        self._coerce_fields()
-        # A hand-written __init__ calls ours before it sets its own attributes, then `_post_init`.
-        cls: type = type(self)
-        if fields_of(self).keys() == field_types(cls).keys():
-            for variant in self._variants():
-                variant.validate()
-
-    def _post_init(self) -> None:
-        """The call that ends the `__init__` of Neural Compressor's config classes."""
-        self.__post_init__()
-
-    def _coerce_fields(self) -> None:
-        for name, hint in fields_of(self).items():
-            if name in self.transient_fields or hint is Any:
-                continue
-            value = getattr(self, name)
-            try:
-                if not is_search_space(value, hint):
-                    setattr(self, name, coerce(value, hint))
-                elif value:
-                    setattr(self, name, [coerce(item, hint) for item in value])
-                else:
-                    raise ConfigError("the list of alternatives is empty.")
-            except ConfigError as error:
-                raise ConfigError(f"{type(self).__name__}.{name}: {error}") from None
-
-    def validate(self) -> None:
-        """Raise ConfigError for values that the types allow but the algorithm does not."""
-
-    def require(self, condition: bool, name: str, expected: str) -> None:
-        """For use in `validate`: raise unless `condition` holds for the field `name`."""
-        if not condition:
-            found = to_plain(getattr(self, name))
-            raise ConfigError(f"{type(self).__name__}.{name} must be {expected}, not {found!r}.")
-
     def __eq__(self, other: object) -> bool:
-        same_class = isinstance(other, BaseConfig) and type(other) is type(self)
-        return same_class and self.to_dict() == typing.cast(BaseConfig, other).to_dict()
+        if not isinstance(other, BaseConfig) or type(other) is not type(self):
+            return False
+        return self.to_dict() == other.to_dict()
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
@@ -103,12 +58,6 @@ class BaseConfig:
             **{**{name: getattr(self, name) for name in fields_of(self)}, **changes}
         )
         result._local = list(self._local)
-        return result
-
-    def _copy(self) -> Self:
-        result = copy.copy(self)
-        containers = {k: v for k, v in vars(self).items() if isinstance(v, list | dict)}
-        vars(result).update({name: copy.copy(value) for name, value in containers.items()})
         return result
 
     # Per-node overrides
@@ -216,20 +165,6 @@ class BaseConfig:
         composed = list(parts.values())
         return composed[0] if len(composed) == 1 else ComposableConfig(composed)
 
-    def _search_space(self) -> dict[str, list[Any]]:
-        return {
-            name: getattr(self, name)
-            for name, hint in fields_of(self).items()
-            if name not in self.transient_fields and is_search_space(getattr(self, name), hint)
-        }
-
-    def _variants(self, fixed: Mapping[str, Any] | None = None) -> Iterator[Self]:
-        space = self._search_space() | {name: [value] for name, value in (fixed or {}).items()}
-        for values in itertools.product(*space.values()):
-            variant = self._copy()
-            vars(variant).update(zip(space, values, strict=True))
-            yield variant
-
     def expand(self) -> list[BaseConfig]:
         """Every combination of the list-valued fields. The last field varies fastest.
 
@@ -294,7 +229,7 @@ class BaseConfig:
     def from_json_string(cls, text: str) -> BaseConfig:
         """Read a recipe, or on a subclass also that class's bare fields."""
         try:
-            fields = json.loads(text)
+            fields = parse_json(text)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"The config is not valid JSON: {error}.") from None
         is_recipe = isinstance(fields, dict) and ("version" in fields or cls.name in fields)

@@ -198,7 +198,7 @@ class StaticQuantConfig(IntegerConfig):
 
 
 def _observer_name(method: str) -> str:
-    spelling = "entropy" if method.lower() == "kl" else method
+    spelling = "entropy" if method.strip().lower() == "kl" else method.strip()
     if spelling.lower() in set(CalibrationMethod):
         return CalibrationMethod(spelling.lower())
     if spelling.lower() == MOVING_AVERAGE:

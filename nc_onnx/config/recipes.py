@@ -46,7 +46,7 @@ def _derived(name: str, base: type) -> type[BaseConfig]:
 def from_recipe(recipe: Mapping[str, Any]) -> BaseConfig:
     entries = dict(recipe)
     version = entries.pop("version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ConfigError(
             f"The recipe has format version {version!r}, and this release reads version "
             f"{FORMAT_VERSION}. Upgrade nc-onnx."
