@@ -13,14 +13,14 @@ from nc_onnx.graph.values import array_of, input_at, is_op, name_of, sole_consum
 from nc_onnx.ops.roles import integer_weight_count
 from nc_onnx.ops.table import Role, is_listed, operator_of
 
-# Where each integer operator has the scale of an input, by that input's index. The zero point
-# follows the scale.
-_INPUT_SCALES = {
+#: Where each integer operator has the scale of an input, by that input's index, and where it has
+#: the scale of its output. The zero point follows the scale.
+INPUT_SCALES = {
     "DequantizeLinear": {0: 1},
     **{name: {0: 1, 3: 4} for name in ("QLinearConv", "QLinearMatMul", "QGemm")},
     **{name: {0: 1, 3: 4} for name in ("QLinearAdd", "QLinearMul")},
 }
-_OUTPUT_SCALE = {
+OUTPUT_SCALE = {
     "QuantizeLinear": 1,
     **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
     **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), 3),
@@ -28,7 +28,9 @@ _OUTPUT_SCALE = {
     "QLinearConcat": 0,
     "QGemm": 7,
 }
-_INTEGER_KERNELS = {*_OUTPUT_SCALE, "MatMulInteger", "ConvInteger", "MatMulNBits"}
+#: The inputs that hold an int32 bias, whose scale is the product of those at inputs 1 and 4.
+BIAS_INPUTS = {("QLinearConv", 8), ("QGemm", 6)}
+_INTEGER_KERNELS = {*OUTPUT_SCALE, "MatMulInteger", "ConvInteger", "MatMulNBits"}
 _TENSOR_SUFFIX = re.compile(r"(_quantized|_dequantized|_QuantizeInput|_Q\dG\d+)(_\d+)?$")
 _PARTIAL_RESULT = re.compile(r"_output_(integer|Cast|Mul)(_\d+)?$")
 # The operators that lead from a stored weight to the float one that a node reads.
@@ -75,7 +77,7 @@ def _real(editor: GraphEditor, value: ir.Value) -> str:
         source = producer.inputs[0]
         keeps_scale = source is not None and operator_of(producer).outputs != 0
         producer = source.producer() if source is not None and keeps_scale else None
-    index = _OUTPUT_SCALE.get(producer.op_type) if producer is not None else None
+    index = OUTPUT_SCALE.get(producer.op_type) if producer is not None else None
     if producer is not None and index is not None and input_at(producer, index) is not None:
         return _dequantize(editor, value, producer, index, 1)
     decoder = next((n for n in value.consumers() if is_op(n, "DequantizeLinear")), None)
@@ -116,7 +118,7 @@ def _stored(value: ir.Value | None) -> ir.Value | None:
 def real_weights(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
     """For each constant that `node` reads: its original name, and a float tensor that holds it."""
     found = {}
-    scales = _INPUT_SCALES.get(node.op_type, {})
+    scales = INPUT_SCALES.get(node.op_type, {})
     for index, value in enumerate(node.inputs):
         if value is None or (stored := _stored(value)) is None:
             continue
@@ -138,7 +140,7 @@ def _real_constant(editor: GraphEditor, node: ir.Node, index: int, scales: dict[
         by_rows = node.op_type == "QLinearConv" or bool(node.attributes.get_int("transB"))
         return _dequantize(editor, value, node, scales[index], 0 if by_rows else -1)
     editor.beside(node)
-    if (node.op_type, index) in (("QLinearConv", 8), ("QGemm", 6)):
+    if (node.op_type, index) in BIAS_INPUTS:
         scale = editor.add("Mul", [name_of(node.inputs[1]), name_of(node.inputs[4])], "bias_scale")
         return editor.add("DequantizeLinear", [name_of(value), scale], "bias", axis=0)
     if index == 1 and is_op(node, "MatMulInteger", "ConvInteger"):

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from nc_onnx.config import QuantType
-from nc_onnx.config._fields import coerce
+from nc_onnx.config import QuantType, coerce
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.numerics.grid import Grid
 

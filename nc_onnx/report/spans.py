@@ -8,19 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.calibration.dequantized import OUTPUT_SCALE
 from nc_onnx.graph.values import array_of, clamp_bounds, input_at, is_op, sole_consumer
 from nc_onnx.numerics.grid import Array
 from nc_onnx.ops.layers import Layer, LayerKind
 from nc_onnx.report.matching import SCALED_OPERANDS, stored_constant
 
-_OUTPUT_SCALE = {
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
-    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), 3),
-    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 3),
-    "QLinearConcat": 0,
-    "QuantizeLinear": 1,
-    "QGemm": 7,
-}
 # The operands of each operator that can scale or shift a layer's result.
 _AFFINE = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "BatchNormalization"), (0, 1)),
@@ -145,7 +138,7 @@ def _tap_after(node: ir.Node) -> Tap:
     value = node.outputs[0]
     if node.op_type == "DequantizeLinear" and (source := node.inputs[0]) is not None:
         return _integers(source, node, 1) or Tap(value)
-    return _integers(value, node, _OUTPUT_SCALE.get(node.op_type)) or Tap(value)
+    return _integers(value, node, OUTPUT_SCALE.get(node.op_type)) or Tap(value)
 
 
 def _affine_steps(nodes: list[ir.Node], is_unscaled: bool = False) -> list[int]:
@@ -200,6 +193,6 @@ def _scale_downstream(value: ir.Value) -> Tap | None:
 def _scale_upstream(value: ir.Value) -> Tap | None:
     """Integers, with the scale of the operator that made them before they were moved about."""
     node = value.producer()
-    while node is not None and node.inputs and node.op_type not in _OUTPUT_SCALE:
+    while node is not None and node.inputs and node.op_type not in OUTPUT_SCALE:
         node = source.producer() if (source := node.inputs[0]) is not None else None
-    return None if node is None else _integers(value, node, _OUTPUT_SCALE.get(node.op_type))
+    return None if node is None else _integers(value, node, OUTPUT_SCALE.get(node.op_type))

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.calibration.augment import ONNXRTAugment
-from nc_onnx.calibration.dequantized import is_quantized, original_node_name
+from nc_onnx.calibration.dequantized import is_quantized
 from nc_onnx.config import FALLBACKS
 from nc_onnx.errors import ConfigError, DataError, suggest
 from nc_onnx.files import atomic_write
@@ -220,13 +220,13 @@ class ONNXRTAdaptor:
             ONNXModel(loaded),
             dataloader,
             [],
-            white_nodes=names or [original_node_name(name, ()) for name in present],
+            white_nodes=names or present,
             iterations=iteration_list,
             backend=self._settings.provider,
         )
         tensors = augment.dump_tensor(inspect_type != "weight", inspect_type != "activation")
-        if save_to_disk:
-            _save_tensors(tensors, Path(folder) / "inspect_result.npz")  # type: ignore[arg-type]
+        if save_to_disk and folder is not None:
+            _save_tensors(tensors, Path(folder) / "inspect_result.npz")
         return tensors
 
     def set_tensor(self, model: Model, tensor_dict: Mapping[str, Any]) -> ONNXModel:

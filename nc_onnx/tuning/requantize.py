@@ -8,18 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.calibration.dequantized import original_tensor_name
+from nc_onnx.calibration.dequantized import BIAS_INPUTS, INPUT_SCALES, original_tensor_name
 from nc_onnx.errors import DataError, ModelError, suggest
 from nc_onnx.graph.values import array_of, input_at, is_op, name_of
 from nc_onnx.numerics.grid import Array
-
-# The operators whose input at this index is followed by its scale and zero point.
-_SCALE_FOLLOWS = {
-    *((op_type, index) for op_type in ("QLinearAdd", "QLinearMul") for index in (0, 3)),
-    *((op_type, 3) for op_type in ("QLinearConv", "QLinearMatMul", "QGemm")),
-    ("DequantizeLinear", 0),
-}
-_BIASES = {("QLinearConv", 8), ("QGemm", 6)}
 
 
 def set_constants(model: ir.Model, replacements: Mapping[str, Any]) -> None:
@@ -68,12 +60,12 @@ def _parameters(
 ) -> tuple[Array, Array | None, int] | None:
     """The scale, zero point and channel axis with which the model reads these integers."""
     for node, index in value.uses():
-        if (node.op_type, index) in _BIASES:
+        if (node.op_type, index) in BIAS_INPUTS:
             first, second = array_of(node.inputs[1]), array_of(node.inputs[4])
             if first is not None and second is not None:
                 return first * second, None, 0
         scale = array_of(input_at(node, index + 1))
-        if (node.op_type, index) in _SCALE_FOLLOWS and scale is not None:
+        if index in INPUT_SCALES.get(node.op_type, ()) and scale is not None:
             is_blocked = node.attributes.get_int("block_size")
             zero_point = array_of(input_at(node, index + 2))
             return None if is_blocked else (scale, zero_point, _axis(node))

@@ -57,7 +57,7 @@ def translate(quark: QuantizationConfig, options: Options) -> Translation:
         recipe.update(_refinements(quark, options))
         if quark.include_auto_mp:
             search = _mix_precisions(quark, options, recipe)
-    all_half = recipe.get("half_precision", {"weights": False}).get("weights", True)
+    all_half = "half_precision" in recipe and recipe["half_precision"].get("weights", True)
     if all_half and recipe.keys() - {"half_precision", "cle", "rotation"}:
         raise ConfigError(
             "include_sq, include_fast_ft and BiasCorrection need an integer weight type."

@@ -24,7 +24,7 @@ from nc_onnx.runtime.data._options import check_integer
 from nc_onnx.runtime.data._random import RandomData, generate
 from nc_onnx.runtime.data._reader import drain
 from nc_onnx.runtime.data._samples import Samples
-from nc_onnx.runtime.data._text import TextFile, read_text
+from nc_onnx.runtime.data._text import TextFile, read_tokens
 from nc_onnx.runtime.spool import Spool
 
 _KINDS = (
@@ -93,7 +93,7 @@ def _items(data: Any, context: Context) -> Iterable[Item]:
     if isinstance(data, ImageFolder):
         return read_images(data, context)
     if isinstance(data, TextFile):
-        return read_text(data, context)
+        return read_tokens(data, context)
     if isinstance(data, str | os.PathLike):
         return _read_path(data, context)
     if hasattr(data, "get_next"):

@@ -40,7 +40,7 @@ class TextFile:
                 check_integer(name, getattr(self, name))
 
 
-def read_text(source: TextFile, context: Context) -> Iterator[Item]:
+def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
     signature, spec = context.signature, context.signature.tokens
     if spec is None or len(spec.shape or "BT") > 2:
         raise DataError(
