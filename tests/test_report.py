@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 import nc_onnx
 from nc_onnx.cli import main
+from nc_onnx.report.closeness import Closeness
 from nc_onnx.report.model import Report, TrialReport
 from tests.models import networks, traps
 from tests.models.builder import GraphBuilder, value
@@ -131,6 +132,50 @@ def test_classes_are_not_taken_for_tokens():
     other = with_weights(model, h_w=lambda w: w * (np.arange(8) < 7))
     samples[0]["attention_mask"][0, 3:] = 0
     assert nc_onnx.compare(model, other, data=samples).outputs[1].sqnr_db < 30
+
+
+def cached_decoder(names):
+    """A decoder, and one that gives the same logits from values that are twice as large."""
+    model, samples = networks.decoder(cache=True)
+    for node in model.graph.node:
+        for tensors in (node.input, node.output):
+            tensors[:] = [name.replace("present", names) for name in tensors]
+    for output in model.graph.output:
+        output.name = output.name.replace("present", names)
+    other = with_weights(model, layer0_value_w=lambda w: w * 2, layer0_out_w=lambda w: w / 2)
+    return model, other, samples[::2]
+
+
+@pytest.mark.parametrize("names", ["present", "next"])
+def test_a_decoder_is_judged_by_its_logits(names):
+    model, other, samples = cached_decoder(names)
+    report = nc_onnx.compare(model, other, data=samples)
+    assert [output.is_cache for output in report.outputs] == [False, *[True] * 4]
+    assert report.outputs[2].sqnr_db == pytest.approx(0, abs=0.01)
+    assert report.worst_sqnr_db > 100 and not is_inaccurate(report)
+    assert "Cache    4 outputs, lowest SQNR 0.0 dB" in str(report)
+    assert Report.from_dict(report.to_dict()).outputs == report.outputs
+    broken = with_weights(model, table=lambda w: w[::-1])
+    assert "output 'logits'" in " ".join(nc_onnx.compare(model, broken, data=samples).warnings)
+
+
+def test_the_tuner_scores_a_decoder_by_its_logits():
+    model, _, samples = cached_decoder("present")
+    result = nc_onnx.tune(model, None, "rtn", data=samples, strategy="grid", tolerable_loss=1)
+    assert result.best.loss == pytest.approx(10 ** (-result.report.outputs[0].sqnr_db / 10))
+
+
+def test_a_cache_is_judged_if_there_is_nothing_else():
+    model, other, samples = cached_decoder("present")
+    for each in (model, other):
+        del each.graph.output[0]
+    assert is_inaccurate(nc_onnx.compare(model, other, data=samples))
+
+
+def test_items_missing_from_a_sequence_are_wrong():
+    closeness, item = Closeness(), np.ones(3)
+    closeness.update([item, item], [item])
+    assert closeness.sqnr_db == pytest.approx(10 * np.log10(2))
 
 
 def detector(most=4, priors=1):

@@ -28,6 +28,7 @@ from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.cli import main
 from nc_onnx.registry import algos_mapping, config_classes
 from nc_onnx.tuning import Goal, sensitivity
+from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.strategies import strategies
 from tests.models import networks
 from tests.models.builder import op_types, run_all, sqnr
@@ -337,6 +338,9 @@ def test_the_stored_form_of_a_run(tmp_path):
 
     result = resume()
     assert result.baseline == 1 and result.trials[0].score == 0.5
+    (tmp_path / "tuning.json").write_text(json.dumps(state))
+    Journal(tmp_path, tmp_path, state["made_for"]).save()
+    assert json.loads((tmp_path / "tuning.json").read_text()) == state
     with pytest.raises(DataError, match="version 2"):
         resume(version=2)
     with pytest.raises(DataError, match="not the state"):
@@ -405,3 +409,22 @@ def test_layers_that_a_recipe_raises_by_itself_are_reported(small, measure):
     assert report.raised_layers == ["layer2"]
     tuned = tune(model, None, recipe, data=samples, tolerable_loss=0.05)
     assert len(tuned.trials) == 1 and tuned.report.raised_layers == ["layer2"]
+
+
+def test_a_met_goal_comes_with_no_warning_about_size_or_accuracy(small):
+    model, samples = small
+    report = tune(model, None, RTNConfig(weight_bits=2), data=samples, tolerable_loss=100).report
+    assert report.goal_met and report.shrink > 3 and report.worst_sqnr_db < 15
+    assert [text for text in report.warnings if "slower" not in text] == []
+
+
+def test_layers_are_ranked_on_real_samples_if_there_are_any(small):
+    model, samples = small
+    with pytest.warns(NcOnnxWarning) as caught:
+        autotune(model, TuningConfig(tolerable_loss=0, max_trials=2), Fidelity(model, samples))
+    assert sum("ranked on random inputs" in str(each.message) for each in caught) == 1
+    report = tune(model, None, "dynamic_quant", eval_data=samples, tolerable_loss=0.005).report
+    assert report.raised_layers == ["layer2"] and report.worst_sqnr_db > 23
+    assert not any("random" in text for text in report.warnings)
+    with pytest.warns(NcOnnxWarning, match="random data"):
+        nc_onnx.rank_layers(model, "rtn", data="random")

@@ -104,7 +104,7 @@ def inaccurate_outputs(report: Report) -> list[OutputReport]:
         shorter, longer = sorted((output.float_length or 0, output.quantized_length or 0))
         return longer > 2 * shorter
 
-    found = filter(is_inaccurate, report.outputs)
+    found = (output for output in report.outputs if not output.is_cache and is_inaccurate(output))
     return sorted(found, key=lambda o: INACCURATE_DB if o.sqnr_db is None else o.sqnr_db)
 
 
@@ -115,6 +115,7 @@ def unsettled_outputs(report: Report) -> list[OutputReport]:
         output
         for output in report.outputs
         if output.variable_length
+        and not output.is_cache
         and output not in poor
         and (output.float_length != output.quantized_length or _differs_by_position(output))
     ]
@@ -151,7 +152,8 @@ def is_slower(report: Report) -> bool:
 
 def add_warnings(report: Report) -> None:
     """Say plainly if the result is inaccurate, slower or no smaller."""
-    if poor := inaccurate_outputs(report):
+    # After tuning, the goal says what is accurate enough.
+    if report.goal_met is None and (poor := inaccurate_outputs(report)):
         fault = f"The quantized model is inaccurate: {fault_of(poor[0])}."
         sentences = fault, unexplained_drop(report), _next_step(report)
         report.warnings.append(" ".join(filter(None, sentences)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class Closeness:
         if isinstance(reference, dict) and isinstance(candidate, dict):
             reference, candidate = (np.array(list(d.values())) for d in (reference, candidate))
         if isinstance(reference, list) and isinstance(candidate, list):
-            for pair in zip(reference, candidate, strict=False):
+            for pair in zip_longest(reference, candidate):
                 self.update(*pair)
         elif isinstance(reference, np.ndarray):
             comparable = isinstance(candidate, np.ndarray) and candidate.shape == reference.shape

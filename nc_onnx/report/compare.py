@@ -39,23 +39,25 @@ def compare(
 ) -> Report:
     """Compare sizes and kernels, and given `data`, outputs, latency and each layer's error."""
     options = RuntimeOptions(providers, custom_op_libraries)
-    return compare_for("", float_model, quantized_model, data, options)
+    report = measure_pair(float_model, quantized_model, data, options)
+    if data is None:
+        report.warnings.append("Accuracy and speed were not measured: that needs data (--data).")
+    add_warnings(report)
+    return report
 
 
-def compare_for(
-    target: str,
+def measure_pair(
     float_model: ModelSource,
     quantized_model: ModelSource,
     data: Any,
     options: RuntimeOptions,
+    target: str = "",
 ) -> Report:
-    """As `compare`, with the outputs that `target` would compute, if one is named."""
+    """The figures of `compare` without its verdict, as `target` would compute them if named."""
     reference, candidate = load_model(float_model), load_model(quantized_model, check_weights=False)
     report = Report(source_size(reference), source_size(candidate), target=target)
     samples = None if data is None else load_samples(data, reference)
-    if samples is None:
-        report.warnings.append("Accuracy and speed were not measured: that needs data (--data).")
-    else:
+    if samples is not None:
         report.warnings.extend(samples.notices)
         compare_outputs(report, reference, candidate, samples, options)
     normalize(reference)
@@ -64,5 +66,4 @@ def compare_for(
     matches = match_layers(first_layers(reference), candidate)
     record_kernels(report, candidate, {name_of(n): name for name, n in matches.items()}, options)
     attach_analysis(report, reference, candidate, samples, options)
-    add_warnings(report)
     return report

@@ -33,6 +33,8 @@ class OutputReport:
     #: each model gave. The figures above then cover only the batches where the lengths agree.
     float_length: int | None = None
     quantized_length: int | None = None
+    #: A decoder's keys or values. They matter only through the other outputs, so are not judged.
+    is_cache: bool = False
 
     @property
     def variable_length(self) -> bool:
@@ -162,8 +164,9 @@ class Report:
 
     @property
     def worst_sqnr_db(self) -> float | None:
-        """The outputs' lowest SQNR. One of variable length counts only if all are such."""
-        measured = [(o.variable_length, o.sqnr_db) for o in self.outputs if o.sqnr_db is not None]
+        """The lowest SQNR, caches aside. Outputs of variable length count only if all are such."""
+        judged = (output for output in self.outputs if not output.is_cache)
+        measured = [(o.variable_length, o.sqnr_db) for o in judged if o.sqnr_db is not None]
         return min(measured)[1] if measured else None
 
     @property
@@ -179,6 +182,9 @@ class Report:
         del content["_analysis"]
         errors = self.layer_errors if layer_errors else self._analysis.known
         content["layer_errors"] = [dataclasses.asdict(entry) for entry in errors or ()]
+        for output in content["outputs"]:
+            if not output["is_cache"]:  # an optional key of format version 1
+                del output["is_cache"]
         for trial in content["trials"]:
             trial.update((key, None) for key, value in trial.items() if _is_not_finite(value))
         derived = {name: getattr(self, name) for name in _DERIVED}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +17,7 @@ from nc_onnx.report.model import OutputReport
 from nc_onnx.report.padding import Padding
 
 _SELECTIONS = ("NonMaxSuppression", "NonZero", "Unique", "Compress")
+_CACHE_NAME = re.compile(r"present(s?[._]?\d.*|[._].*(key|value|\d).*)?", re.IGNORECASE)
 
 
 def _selected(graph: ir.Graph) -> set[ir.Value]:
@@ -32,6 +34,22 @@ def _selected(graph: ir.Graph) -> set[ir.Value]:
             if any(is_op(n, *_SELECTIONS) for n in inner) or selected & set(sources):
                 selected.update(node.outputs)
     return selected
+
+
+def _is_cache(output: ir.Value) -> bool:
+    """Whether an output is named as a key/value cache, or is an input grown for the next step."""
+    if output.shape is not None and len(output.shape) < 3:
+        return False
+    if _CACHE_NAME.fullmatch(name_of(output)):
+        return True
+    node = output.producer()
+    while node is not None and is_op(node, "Identity") and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    if node is None or not is_op(node, "Concat") or (past := node.inputs[0]) is None:
+        return False
+    axis = node.attributes.get_int("axis", 0)
+    grows = past.is_graph_input() and bool(past.shape and axis and past.shape.is_dynamic(axis))
+    return grows and any(not is_op(n, "Identity") for n in node.outputs[0].consumers())
 
 
 @dataclass
@@ -61,6 +79,9 @@ class OutputComparison:
         }
         #: The order in which `update` takes the outputs.
         self.names = list(self._outputs)
+        caches = {name_of(value) for value in reference.graph.outputs if _is_cache(value)}
+        #: Empty if the model has no other output to be judged by.
+        self.caches = caches if len(caches) < len(self.names) else set()
 
     def update(self, sample: Mapping[str, Any], wanted: Sequence[Any], got: Sequence[Any]) -> None:
         for output, want, have in zip(self._outputs.values(), wanted, got, strict=True):
@@ -81,7 +102,7 @@ class OutputComparison:
     def reports(self) -> list[OutputReport]:
         found = []
         for name, output in self._outputs.items():
-            entry = output.closeness.report(name)
+            entry = replace(output.closeness.report(name), is_cache=name in self.caches)
             if output.is_variable:
                 entry = replace(
                     entry,

@@ -82,7 +82,9 @@ def _figures(report: Report) -> str:
         times = f"{report.float_latency_ms:.3g} ms → {report.quantized_latency_ms:.3g} ms"
         cards.append(("Speed", f"{report.speedup:.2f}&times;", times))
     if report.worst_sqnr_db is not None:
-        cards.append(("Output SQNR", _decibels(report.worst_sqnr_db), "the lowest of any output"))
+        but = " but the cache" * any(output.is_cache for output in report.outputs)
+        note = f"the lowest of any output{but}"
+        cards.append(("Output SQNR", _decibels(report.worst_sqnr_db), note))
     if any(layer.kernel for layer in report.layers):
         count = f"{report.integer_layers} of {len(report.layers)}"
         cards.append(("Integer kernels", count, "weighted nodes"))
@@ -219,7 +221,9 @@ def _outputs(report: Report) -> str:
     columns = {"Output": "", **dict.fromkeys(("SQNR", "Cosine", "Equal"), "number")}
     rows = [
         (
-            _name(output.name, describe_length(output)),
+            _name(
+                output.name, "a cache: not judged" if output.is_cache else describe_length(output)
+            ),
             _decibels(output.sqnr_db),
             _number(output.cosine, ".4f"),
             _number(output.agreement, ".1%"),

@@ -65,6 +65,20 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_LISTED]) + more
 
 
+def _output_rows(report: Report) -> list[tuple[str, str]]:
+    shown = judged = [output for output in report.outputs if not output.is_cache]
+    if len(judged) > _LISTED_OUTPUTS:
+        worst = sorted(judged[1:], key=lambda output: output.sqnr_db or 0)
+        shown = [judged[0], *worst[: _LISTED_OUTPUTS - 1]]
+    rows = [("Output", _describe(output)) for output in shown]
+    if len(shown) < len(judged):
+        rows.append(("Output", f"{len(judged) - len(shown)} more, all closer to float"))
+    if caches := [o.sqnr_db for o in report.outputs if o.is_cache and o.sqnr_db is not None]:
+        lowest = f"{counted(len(caches), 'output')}, lowest SQNR {min(caches):.1f} dB"
+        rows.append(("Cache", f"{lowest}; judged by their effect on the outputs above"))
+    return rows
+
+
 def summarize(report: Report) -> str:
     rows = [] if report.goal_met is None else [("Goal", describe_goal(report))]
     if report.description:
@@ -76,13 +90,7 @@ def summarize(report: Report) -> str:
     if report.speedup is not None:
         times = f"{report.float_latency_ms:.3g} ms -> {report.quantized_latency_ms:.3g} ms"
         rows.append(("Latency", f"{times} ({report.speedup:.2f}x float's speed)"))
-    outputs = report.outputs
-    if len(outputs) > _LISTED_OUTPUTS:
-        worst = sorted(outputs[1:], key=lambda output: output.sqnr_db or 0)
-        outputs = [outputs[0], *worst[: _LISTED_OUTPUTS - 1]]
-    rows.extend(("Output", _describe(output)) for output in outputs)
-    if len(outputs) < len(report.outputs):
-        rows.append(("Output", f"{len(report.outputs) - len(outputs)} more, all closer to float"))
+    rows.extend(_output_rows(report))
     if report.samples:
         rows.append(("Checked", checked_on(report)))
     if any(layer.kernel for layer in report.layers):

@@ -18,14 +18,16 @@ from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.saving import check_output_path
 from nc_onnx.graph.source import SOURCE_KEY, source_of
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
-from nc_onnx.report.compare import compare_for
+from nc_onnx.report.advice import add_warnings
+from nc_onnx.report.compare import measure_pair
 from nc_onnx.report.model import Report, TrialReport
 from nc_onnx.report.verify import VERIFIED_BATCHES, spread
 from nc_onnx.runtime.session import Provider
+from nc_onnx.tuning.ending import Ending
 from nc_onnx.tuning.goal import Goal, LossKind, Objective
 from nc_onnx.tuning.recipes import given_configs
 from nc_onnx.tuning.runner import Evaluate
-from nc_onnx.tuning.session import Ending, Problem, explore
+from nc_onnx.tuning.session import Problem, explore
 from nc_onnx.tuning.strategies import Strategy
 from nc_onnx.tuning.trial import Trial
 from nc_onnx.tuning.workload import Workload
@@ -81,7 +83,7 @@ def tune(
             the automatic recipe and its variations.
         data: Samples for calibration, for ranking layers, and for `metric`.
         eval_fn: Takes a model's path and returns its score.
-        eval_data: Samples for `metric`, in place of `data`.
+        eval_data: Samples for `metric`, in place of `data`. Without `data`, they rank layers too.
         metric: The score without `eval_fn`: "closeness" to the float model (the default),
             "accuracy" on labels, or "auto", which is accuracy if there are labels.
         tolerable_loss: How much worse than the float model's the score may be.
@@ -111,7 +113,10 @@ def tune(
         strategy=strategy,
         max_trials=max_trials,
         time_budget=time_budget,
-        settings=(target, providers, custom_op_libraries, external_data),
+        target=target,
+        providers=providers,
+        custom_op_libraries=custom_op_libraries,
+        external_data=external_data,
     )
     recipe_path = _checked_outputs(output, recipe_path, problem.workload.model)
     with explore(problem, work_dir, cluster, confirm=True) as ending:
@@ -144,8 +149,8 @@ def _checked_outputs(
 
 def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:
     runtime, built = workload.runtime(ending.config), Report.from_dict(ending.report)
-    data = workload.samples and spread(workload.samples, VERIFIED_BATCHES)
-    report = compare_for(built.target, workload.model, best, data, runtime)
+    data = workload.real_samples and spread(workload.real_samples, VERIFIED_BATCHES)
+    report = measure_pair(workload.model, best, data, runtime, built.target)
     planned = {layer.name: layer for layer in built.layers}
     for index, layer in enumerate(report.layers):
         if (plan := planned.get(layer.name)) is not None:
@@ -153,13 +158,12 @@ def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:
             report.layers[index] = replace(layer, form=plan.form, reason=reason)
     report.float_bytes, report.quantized_bytes = source_size(workload.model), built.quantized_bytes
     report.recipe, report.description = built.recipe, built.description
-    # The goal says what is accurate enough here, and the report has it.
-    measured = [text for text in report.warnings if "use tune" not in text and workload.samples]
-    report.warnings = list(dict.fromkeys([*ending.warnings, *built.warnings, *measured]))
     report.trials = [
         TrialReport(t.number, t.description, t.score, t.loss, t.bytes, t.met, t.error, t.seconds)
         for t in ending.trials
     ]
     report.goal_met = ending.best.met
     report.raised_layers = list(dict.fromkeys([*ending.raised_layers, *built.raised_layers]))
+    add_warnings(report)
+    report.warnings = list(dict.fromkeys([*ending.warnings, *built.warnings, *report.warnings]))
     return report

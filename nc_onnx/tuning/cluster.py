@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, MissingExtraError
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.saving import save_model
@@ -57,8 +58,8 @@ class _Shipment:
             save_model(work.model, folder / MODEL_FILE)
             self.files = _read(folder)
         self.samples = _in_memory(work.samples)
-        is_same = runner.eval_samples is work.samples
-        self.eval_samples = self.samples if is_same else _in_memory(runner.eval_samples)
+        is_same = work.eval_samples is work.samples
+        self.eval_samples = self.samples if is_same else _in_memory(work.eval_samples)
         self.settings = work.target, work.providers, work.custom_op_libraries, work.external_data
         self.evaluate = runner.evaluate
 
@@ -69,20 +70,25 @@ class _Shipment:
     def unpacked(self) -> Iterator[Runner]:
         with private_folder() as scratch:
             path = _write(self.files, scratch) / MODEL_FILE
-            workload = Workload(load_model(path), self.samples, *self.settings)
-            yield Runner(workload, self.evaluate, self.eval_samples, scratch, str(path))
+            workload = Workload(load_model(path), self.samples, *self.settings, self.eval_samples)
+            yield Runner(workload, self.evaluate, scratch, str(path))
+
+
+class _Baseline:
+    def __init__(self, configs: Sequence[BaseConfig]) -> None:
+        self.configs = configs
+
+    def __call__(self, shipment: _Shipment) -> float:
+        with shipment.unpacked() as runner:
+            return runner.baseline(self.configs)
 
 
 class _Task:
-    """An order, or with None the baseline."""
-
-    def __init__(self, order: Order | None) -> None:
+    def __init__(self, order: Order) -> None:
         self.order = order
 
-    def __call__(self, shipment: _Shipment) -> Any:
+    def __call__(self, shipment: _Shipment) -> tuple[Attempt, Files]:
         with shipment.unpacked() as runner:
-            if self.order is None:
-                return runner.baseline()
             attempt = runner.attempt(self.order)
             files = _read(attempt.folder) if attempt.folder and attempt.score is not None else {}
             return replace(attempt, folder=None), files
@@ -135,8 +141,8 @@ class Cluster:
             self._shipment.retry()
         return self._result(self._submit(_Task(order), self._shipment), deadline)
 
-    def baseline(self) -> float:
-        return float(self._result(self._submit(_Task(None), self._shipment), math.inf))
+    def baseline(self, configs: Sequence[BaseConfig]) -> float:
+        return float(self._result(self._submit(_Baseline(configs), self._shipment), math.inf))
 
     def run(self, orders: Sequence[Order], deadline: float) -> Iterator[Attempt]:
         from distributed import KilledWorker

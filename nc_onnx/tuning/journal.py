@@ -14,7 +14,7 @@ from typing import Any
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.files import atomic_write, check_writable, output_errors, read_text
-from nc_onnx.tuning.runner import MODEL_FILE
+from nc_onnx.tuning.runner import MODEL_FILE, Attempt
 from nc_onnx.tuning.sensitivity import LayerSensitivity
 
 FORMAT_VERSION = 1
@@ -41,6 +41,12 @@ class Entry:
             size, recipe = self.report["quantized_bytes"], self.report["recipe"]
             if not isinstance(self.score + size, float) or not isinstance(recipe, dict):
                 raise TypeError("a trial's score, size or recipe is damaged")
+
+    @classmethod
+    def of(cls, attempt: Attempt, reused: bool) -> Entry:
+        return cls(
+            attempt.report, attempt.digest, attempt.score, attempt.error, attempt.seconds, reused
+        )
 
 
 class Journal:

@@ -13,47 +13,16 @@ from nc_onnx.graph.loading import load_model
 from nc_onnx.report.closeness import EXACT_DB
 from nc_onnx.report.emulation import faithful_optimization
 from nc_onnx.report.model import OutputReport
-from nc_onnx.report.outputs import OutputComparison
+from nc_onnx.report.reference import ReferenceOutputs
 from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.session import RuntimeOptions, Session
-from nc_onnx.runtime.spool import Spool
 
 # A NaN output counts as this many times the signal, so that errors stay finite and sortable.
 _WORST = 1e6
 
 
-class OutputDistance:
-    """Measures how far a model's outputs are from those of a reference, which runs only once."""
-
-    def __init__(
-        self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions, target: str
-    ) -> None:
-        session = Session(reference, runtime)
-        self._reference, self._samples, self._runtime = reference, samples, runtime
-        self._level = faithful_optimization(target, runtime)
-        self._names = OutputComparison(reference).names
-        self._expected = Spool(in_memory=runtime.in_memory)
-        for sample in samples:
-            outputs = map(_comparable, session.run(sample, self._names))
-            self._expected.append(dict(zip(self._names, outputs, strict=True)))
-
-    def __call__(self, model: ir.Model) -> list[float]:
-        """For each output: noise power over signal power, or the share of unequal elements."""
-        session = Session(model, self._runtime, optimization=self._level)
-        comparison = OutputComparison(self._reference)
-        for sample, expected in zip(self._samples, self._expected, strict=True):
-            found = [_comparable(output) for output in session.run(sample, self._names)]
-            comparison.update(sample, [expected[name] for name in self._names], found)
-        return [_error(output) for output in comparison.reports()]
-
-
-def _comparable(output: Any) -> Any:
-    if isinstance(output, dict):
-        return np.array(list(output.values()))
-    return [_comparable(item) for item in output] if isinstance(output, list) else output
-
-
-def _error(output: OutputReport) -> float:
+def output_error(output: OutputReport) -> float:
+    """Noise power over signal power, or the share of unequal elements."""
     wanted, found = output.float_length or 0, output.quantized_length or 0
     if output.sqnr_db is not None:
         error = 0.0 if output.sqnr_db >= EXACT_DB else 10 ** (-output.sqnr_db / 10)
@@ -69,10 +38,11 @@ class ClosenessMetric:
     def __init__(
         self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions, target: str
     ) -> None:
-        self._errors = OutputDistance(reference, samples, runtime, target)
+        self._float = ReferenceOutputs(reference, samples, runtime, target)
 
     def __call__(self, path: str) -> float:
-        return 1 - max(self._errors(load_model(path, check_weights=False)))
+        outputs = self._float.compare(load_model(path, check_weights=False))
+        return 1 - max(map(output_error, outputs))
 
 
 class AccuracyMetric:

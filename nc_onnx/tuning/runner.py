@@ -8,17 +8,17 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.config import BaseConfig
 from nc_onnx.errors import NcOnnxError, PluginError
 from nc_onnx.graph.saving import save_model
 from nc_onnx.pipeline.dispatch import Job
-from nc_onnx.runtime.data import Samples
+from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx.tuning.metrics import METRICS
 from nc_onnx.tuning.workload import Workload
 
@@ -56,7 +56,8 @@ class Executor(Protocol):
     def width(self) -> int:
         """How many orders can run at once."""
 
-    def baseline(self) -> float: ...
+    def baseline(self, configs: Sequence[BaseConfig]) -> float:
+        """The float model's score, on the providers that `configs` name."""
 
     def run(self, orders: Sequence[Order], deadline: float) -> Iterator[Attempt]:
         """The attempts, in order. Work that is still running at `deadline` may be given up."""
@@ -73,26 +74,28 @@ class Runner:
         self,
         workload: Workload,
         evaluate: Evaluate | str,
-        eval_samples: Samples | None,
         scratch: Path,
         model_path: str | None = None,
     ) -> None:
-        self.workload, self.evaluate, self.eval_samples = workload, evaluate, eval_samples
+        self.workload, self.evaluate = workload, evaluate
         self.scratch, self._model_path = scratch, model_path
+        self._metrics: dict[RuntimeOptions, Evaluate] = {}
 
     def width(self) -> int:
         return 1
 
-    @cached_property
-    def _scorer(self) -> Evaluate:
+    def _scorer(self, configs: Sequence[BaseConfig]) -> Evaluate:
+        """A built-in metric runs on the providers that the run or these configs name."""
         if not isinstance(self.evaluate, str):
             return self.evaluate
-        work, metric = self.workload, METRICS[self.evaluate]
-        scorer: Evaluate = metric(work.model, self.eval_samples, work.runtime(), work.target)
-        return scorer
+        work, runtime = self.workload, self.workload.runtime(*configs)
+        if runtime not in self._metrics:
+            metric = METRICS[self.evaluate]
+            self._metrics[runtime] = metric(work.model, work.eval_samples, runtime, work.target)
+        return self._metrics[runtime]
 
-    def _score(self, path: str | Path) -> float:
-        result = self._scorer(str(path))
+    def _score(self, path: str | Path, configs: Sequence[BaseConfig]) -> float:
+        result = self._scorer(configs)(str(path))
         try:
             score = float(np.asarray(result).item()) if not isinstance(result, str) else math.nan
         except (TypeError, ValueError):
@@ -101,14 +104,14 @@ class Runner:
             raise PluginError(f"The evaluation returned {result!r}. It must be a finite number.")
         return score
 
-    def baseline(self) -> float:
+    def baseline(self, configs: Sequence[BaseConfig]) -> float:
         if self.evaluate == "closeness":
             return 1.0
         if self._model_path is not None:
-            return self._score(self._model_path)
+            return self._score(self._model_path, configs)
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as folder:
             save_model(self.workload.model, Path(folder, MODEL_FILE))
-            return self._score(Path(folder, MODEL_FILE))
+            return self._score(Path(folder, MODEL_FILE), configs)
 
     def run(self, orders: Sequence[Order], deadline: float) -> Iterator[Attempt]:
         return (self.attempt(order) for order in orders)
@@ -122,7 +125,8 @@ class Runner:
             if attempt.score is None and attempt.report["quantized_bytes"] > order.max_bytes:
                 attempt.error = TOO_LARGE
             elif attempt.score is None and order.evaluate:
-                attempt.score = self._score(attempt.folder / MODEL_FILE)
+                configs = [config for _, config in order.jobs]
+                attempt.score = self._score(attempt.folder / MODEL_FILE, configs)
         except Exception as error:  # an algorithm or an evaluation may raise anything
             attempt.error = explain(error)
         attempt.seconds = time.monotonic() - start

@@ -9,16 +9,13 @@ import shutil
 import time
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
-from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import NcOnnxError
 from nc_onnx.pipeline.dispatch import jobs_for
 from nc_onnx.tuning.goal import Goal
 from nc_onnx.tuning.journal import Entry, Journal
-from nc_onnx.tuning.recipes import describe, is_staged, key_of, raised_layers, with_raised
+from nc_onnx.tuning.recipes import describe, is_staged, key_of, with_raised
 from nc_onnx.tuning.runner import TOO_LARGE, Attempt, Executor, Order, explain
 from nc_onnx.tuning.sensitivity import LayerSensitivity, measure_layers
 from nc_onnx.tuning.trial import Trial, TuningError
@@ -26,6 +23,10 @@ from nc_onnx.tuning.workload import Workload
 
 # Trials share statistics only if they agree on these, which change what calibration sees.
 _CALIBRATION_FIELDS = ("calibration_sampling_size", "providers", "execution_provider")
+_RANKED_BLIND = (
+    "Layers were ranked on random inputs, so more may have been raised than the goal needs. Give "
+    "data (--data) to do better."
+)
 
 
 class OutOfBudget(BaseException):
@@ -99,7 +100,7 @@ class Search:
         key = json.dumps([key_of(config), only and sorted(only)])
         if key not in self._journal.rankings:
             self._require_budget()
-            statistics = self._journal.statistics(_scope(config))
+            statistics = self._journal.statistics(statistics_scope(config))
             try:
                 ranking = measure_layers(self._workload, config, statistics, only, self._deadline)
             except TimeoutError:
@@ -109,14 +110,14 @@ class Search:
                 return []
             self._journal.rankings[key] = ranking
             self._journal.save()
-        if not self.has_data:
-            self.warnings.append("Layers were ranked on random inputs. Give data to do better.")
+        if self._workload.real_samples is None and _RANKED_BLIND not in self.warnings:
+            self.warnings.append(_RANKED_BLIND)
         return self._journal.rankings[key]
 
     def _find_baseline(self) -> float:
         if self._journal.baseline is None:
             try:
-                baseline = self._executor.baseline()
+                baseline = self._executor.baseline((self.configs or [])[:1])
             except Exception as error:  # the evaluation may raise anything
                 message = f"The float model could not be evaluated. {explain(error)}"
                 raise TuningError(message) from error
@@ -168,7 +169,7 @@ class Search:
         has_fit = any(t.score is not None and self.goal.fits(t.bytes) for t in self.trials)
         return Order(
             jobs_for(config),
-            self._journal.statistics(_scope(config)),
+            self._journal.statistics(statistics_scope(config)),
             self._scores(),
             (has_fit and self.goal.max_bytes) or math.inf,
         )
@@ -190,9 +191,9 @@ class Search:
     def _record(self, key: str, config: BaseConfig, order: Order, attempt: Attempt) -> None:
         """Write the trial down, and keep its model only if it is the best so far."""
         journal = self._journal
-        journal.keep_statistics(_scope(config), attempt.statistics)
+        journal.keep_statistics(statistics_scope(config), attempt.statistics)
         reused = bool(order.statistics) and is_staged(config)
-        entry = journal.entries[key] = _entry(attempt, reused)
+        entry = journal.entries[key] = Entry.of(attempt, reused)
         scored = [entry for entry in journal.entries.values() if entry.score is not None]
         best = min(scored, key=self._standing, default=None)
         if attempt.folder is not None:
@@ -202,62 +203,9 @@ class Search:
         journal.save()
         journal.drop_models(e.digest for e in scored if best and e.digest != best.digest)
 
-    def _conclude(self, *, confirm: bool) -> tuple[Trial, Path, dict[str, Any]]:
-        """The winner, its model's path and its report."""
-        while (best := self.best) is not None:
-            key = list(self._keys)[best.number - 1]
-            entry = self._journal.entries[key]
-            path = self._journal.model_path(entry.digest)
-            if path.exists() and not (confirm and entry.reused):
-                return best, path, entry.report
-            if not self._rebuild(best, key, is_lost=not path.exists()):
-                return best, path, entry.report
-        causes = "; ".join(dict.fromkeys(trial.error for trial in self.trials))
-        raise TuningError(
-            f"None of the {len(self.trials)} trial(s) gave a model. {causes or 'Try a config.'}",
-            self.trials,
-        )
 
-    def _rebuild(self, trial: Trial, key: str, *, is_lost: bool) -> bool:
-        """Replace a trial by what `quantize` makes of its recipe alone. False if it must stay.
-
-        Which tensors a calibration run exposes changes onnxruntime's fusions, and so the last
-        bits of a range. A model made from other trials' statistics may differ by that much.
-        """
-        config, journal = self.config_of(trial), self._journal
-        evaluate = is_lost or len(self.trials) < self._max_trials
-        order = Order(jobs_for(config), None, self._scores(), evaluate=evaluate)
-        attempt = next(self._executor.run([order], math.inf))
-        entry = _entry(attempt, reused=False, seconds=trial.seconds)
-        again = self._trial(trial.number, config, entry, trial.description)
-        if not is_lost and (again.score is None or again.met < trial.met):
-            self.warnings.append(
-                "The recipe gives a model whose scales differ slightly from this one's, which "
-                "shared its calibration with other trials. Evaluate that model before using it."
-            )
-            return False
-        if attempt.folder is not None and again.score is not None:
-            journal.keep_model(entry.digest, attempt.folder)
-        replaced, journal.entries[key] = journal.entries[key], entry
-        self.trials[trial.number - 1] = again
-        journal.save()
-        journal.drop_models({replaced.digest} - {entry.digest})
-        return True
-
-    def _raised_layers(self, trial: Trial) -> list[str]:
-        by_search = self._raised.get(key_of(self._configs[trial.number - 1]), [])
-        return list(dict.fromkeys([*by_search, *raised_layers(trial.recipe)]))
-
-    def _statistics(self, trial: Trial) -> Statistics:
-        return self._journal.statistics(_scope(self.config_of(trial))) or Statistics()
-
-
-def _entry(attempt: Attempt, reused: bool, seconds: float | None = None) -> Entry:
-    seconds = attempt.seconds if seconds is None else seconds
-    return Entry(attempt.report, attempt.digest, attempt.score, attempt.error, seconds, reused)
-
-
-def _scope(config: BaseConfig) -> str:
+def statistics_scope(config: BaseConfig) -> str:
+    """A name that is the same for configs which may share their statistics."""
     settings = {
         f"{name}={value!r}"
         for part in config.parts

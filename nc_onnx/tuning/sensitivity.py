@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import time
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
+from nc_onnx.errors import NcOnnxWarning
 from nc_onnx.graph.loading import ModelSource, copy_model
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import normalize
@@ -25,10 +27,11 @@ from nc_onnx.pipeline.stages import Stage, StagedAlgorithm, Step
 from nc_onnx.progress import track
 from nc_onnx.quantizer.plan import Mode, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
+from nc_onnx.report.reference import ReferenceOutputs
 from nc_onnx.report.verify import spread
 from nc_onnx.runtime.data import load_samples
 from nc_onnx.runtime.session import Provider
-from nc_onnx.tuning.metrics import OutputDistance
+from nc_onnx.tuning.metrics import output_error
 from nc_onnx.tuning.recipes import is_staged, with_float, without_readers
 from nc_onnx.tuning.workload import Workload
 
@@ -64,9 +67,14 @@ def rank_layers(
     providers: Sequence[Provider] | None = None,
     custom_op_libraries: Sequence[PathLike] = (),
 ) -> list[LayerSensitivity]:
-    """The layers that `config` quantizes, the most harmful first, measured on a few samples."""
+    """The layers that `config` quantizes, the most harmful first, measured on a few samples.
+
+    `data` takes the place of the config's `calibration_data_reader`.
+    """
     loaded = load_source(model)
     samples = load_samples(data, loaded)
+    for notice in samples.notices:
+        warnings.warn(notice, NcOnnxWarning, stacklevel=2)
     workload = Workload(loaded, samples, target, providers, custom_op_libraries)
     chosen, _ = without_readers(as_config("auto" if config is None else config))
     return measure_layers(workload, chosen, statistics)
@@ -80,18 +88,18 @@ def measure_layers(
     deadline: float = math.inf,
 ) -> list[LayerSensitivity]:
     """Raises TimeoutError once `time.monotonic()` passes `deadline`."""
-    samples = spread(workload.samples or load_samples("random", workload.model), _BATCHES)
+    samples = spread(workload.real_samples or load_samples("random", workload.model), _BATCHES)
     isolator = (
         _PlanIsolator(workload, config, statistics)
         if is_staged(config)
         else _FunctionIsolator(workload, config)
     )
-    distance = OutputDistance(isolator.model, samples, workload.runtime(config), workload.target)
+    reference = ReferenceOutputs(isolator.model, samples, workload.runtime(config), workload.target)
 
     def error_of(group: Group) -> float:
         if time.monotonic() > deadline:
             raise TimeoutError
-        errors = distance(isolator.quantized(group))
+        errors = [output_error(output) for output in reference.compare(isolator.quantized(group))]
         return sum(errors) / len(errors)
 
     names = tuple(name for name in isolator.layers if only is None or name in only)
@@ -186,7 +194,8 @@ class _FunctionIsolator:
         normalize(self.model)
         layers = {layer.name: layer for layer in find_layers(self.model)}
         nodes = {node.name or "": node.op_type for node in self.model.graph.all_nodes()}
-        covered = {name for name, _ in _covered(config, nodes)}
+        mapping = config.to_config_mapping(nodes.items())
+        covered = {key[0] for key in mapping if isinstance(key, tuple)}
         self.layers = {name: layer for name, layer in layers.items() if name in covered}
 
     def is_stored(self, name: str) -> bool:
@@ -195,7 +204,3 @@ class _FunctionIsolator:
     def quantized(self, group: Group) -> ir.Model:
         others = [name for name in self.layers if name not in group]
         return graph_of(self._workload.quantize(jobs_for(with_float(self._config, others))))
-
-
-def _covered(config: BaseConfig, nodes: dict[str, str]) -> list[tuple[str, str]]:
-    return [key for key in config.to_config_mapping(nodes.items()) if isinstance(key, tuple)]

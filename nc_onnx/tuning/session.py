@@ -7,12 +7,10 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.graph.loading import ModelSource, model_fingerprint
@@ -21,15 +19,14 @@ from nc_onnx.ops.targets import get_target
 from nc_onnx.pipeline.inputs import load_source
 from nc_onnx.pipeline.result import PathLike
 from nc_onnx.runtime.data import Samples, load_samples
-from nc_onnx.runtime.session import private_folder
+from nc_onnx.runtime.session import Provider, private_folder
 from nc_onnx.tuning.cluster import Cluster, connected
+from nc_onnx.tuning.ending import DrivenSearch, Ending
 from nc_onnx.tuning.goal import Goal, check_choice, check_positive
 from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.recipes import key_of, without_readers
 from nc_onnx.tuning.runner import Evaluate, Executor, Runner
-from nc_onnx.tuning.search import OutOfBudget, Search
 from nc_onnx.tuning.strategies import Strategy, strategies
-from nc_onnx.tuning.trial import Trial
 from nc_onnx.tuning.workload import Workload
 
 
@@ -49,7 +46,10 @@ class Problem:
         eval_data: Any = None,
         metric: str | None = None,
         time_budget: float | None = None,
-        settings: tuple[Any, ...] = (),
+        target: str = "cpu",
+        providers: Sequence[Provider] | None = None,
+        custom_op_libraries: Sequence[PathLike] = (),
+        external_data: bool | None = None,
     ) -> None:
         check_positive("max_trials", max_trials)
         if time_budget is not None:
@@ -65,17 +65,20 @@ class Problem:
         loaded = load_source(model)
         self.path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         samples = None if data is None else load_samples(data, loaded)
-        self.workload = Workload(loaded, samples, *settings)
-        get_target(self.workload.target)
-        self.workload.runtime()
-        self.eval_samples: Samples | None = None
+        scored = None
         if eval_fn is None:
-            self.eval_samples = samples if eval_data is None else load_samples(eval_data, loaded)
-        self.evaluate = _metric(metric, self.eval_samples) if eval_fn is None else eval_fn
+            scored = samples if eval_data is None else load_samples(eval_data, loaded)
+        self.workload = Workload(
+            loaded, samples, target, providers, custom_op_libraries, external_data, scored
+        )
+        # A wrong target or provider is refused now, and not once for every trial.
+        get_target(target)
+        self.workload.runtime()
+        self.evaluate = _metric(metric, scored) if eval_fn is None else eval_fn
 
     def identity(self) -> dict[str, str]:
         """All that a stored score depends on, as far as it can be known."""
-        work, judged = self.workload, self.eval_samples
+        work, judged = self.workload, self.workload.eval_samples
         labels = judged.labels if judged and self.evaluate == "accuracy" else None
         return {
             "model": model_fingerprint(work.model),
@@ -126,25 +129,11 @@ def _metric(metric: str | None, samples: Samples | None) -> str:
     return "accuracy" if metric in ("accuracy", "auto") and samples.labels else "closeness"
 
 
-@dataclass(frozen=True)
-class Ending:
-    best: Trial
-    config: BaseConfig
-    raised_layers: list[str]
-    #: The best model's file, which may be gone once `explore` is left, and its report as built.
-    path: Path
-    report: dict[str, Any]
-    statistics: Statistics
-    baseline: float
-    trials: list[Trial]
-    warnings: list[str]
-
-
 @contextlib.contextmanager
 def explore(
     problem: Problem, work_dir: PathLike | None = None, cluster: Any = None, *, confirm: bool
 ) -> Iterator[Ending]:
-    """Run the search. With `confirm`, the best model is the one that its recipe alone gives."""
+    """Run the search. The best model's file lasts until the context is left."""
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(private_folder())
         journal = (
@@ -153,11 +142,11 @@ def explore(
             else Journal(Path(work_dir), scratch, problem.identity())
         )
         workload = problem.workload
-        runner = Runner(workload, problem.evaluate, problem.eval_samples, scratch, problem.path)
+        runner = Runner(workload, problem.evaluate, scratch, problem.path)
         executor: Executor = runner
         if cluster is not None:
             executor = Cluster(stack.enter_context(connected(cluster)), runner)
-        search = Search(
+        search = DrivenSearch(
             workload,
             executor,
             journal,
@@ -166,32 +155,4 @@ def explore(
             problem.max_trials,
             problem.deadline,
         )
-        notes, why = [], "there was nothing more to try"
-        try:
-            problem.strategy(search)
-        except OutOfBudget as stop:
-            why = str(stop)
-        best, path, report = search._conclude(confirm=confirm)
-        if not best.met:
-            notes.append(_miss(problem.goal, best, search.baseline, why))
-        yield Ending(
-            best,
-            search.config_of(best),
-            search._raised_layers(best),
-            path,
-            report,
-            search._statistics(best),
-            search.baseline,
-            search.trials,
-            [*notes, *search.warnings],
-        )
-
-
-def _miss(goal: Goal, best: Trial, baseline: float, why: str) -> str:
-    found = (
-        f"scores {best.score:.6g} against the float model's {baseline:.6g}, a loss of "
-        f"{best.loss:.3g} where {goal.tolerable_loss} is tolerable"
-        if goal.fits(best.bytes)
-        else f"takes {best.bytes:,} bytes where {goal.max_bytes:,} are allowed"
-    )
-    return f"The goal was not met: the best model {found}. The search ended because {why}."
+        yield search.drive(problem.strategy, confirm=confirm)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from nc_onnx.config import ConfigLike
-from nc_onnx.errors import ConfigError
-from nc_onnx.registry import Registry
+from nc_onnx.registry import Registry, registrar
 from nc_onnx.tuning.raising import Ladder
 from nc_onnx.tuning.search import Search
 from nc_onnx.tuning.trial import Trial
@@ -20,14 +19,7 @@ strategies: Registry[Strategy] = Registry("strategy")
 
 def register_strategy(name: str) -> Callable[[_Function], _Function]:
     """Register `fn(search)` as a value for `strategy`, replacing any other of that name."""
-    if not isinstance(name, str) or not name:
-        raise ConfigError('register_strategy needs a name: write @register_strategy("mine").')
-
-    def register(function: _Function) -> _Function:
-        strategies[name] = function
-        return function
-
-    return register
+    return registrar(strategies, name, "register_strategy")
 
 
 def _variations(search: Search, first: Trial) -> Iterator[dict[str, Any]]:

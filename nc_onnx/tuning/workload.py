@@ -26,10 +26,18 @@ class Workload:
     providers: Sequence[Provider] | None = None
     custom_op_libraries: Sequence[PathLike] = ()
     external_data: bool | None = None
+    #: What a built-in metric scores on.
+    eval_samples: Samples | None = None
 
-    def runtime(self, config: BaseConfig | None = None) -> RuntimeOptions:
-        config = config or ComposableConfig([])
-        return runtime_options(config, self.providers, self.custom_op_libraries)
+    @property
+    def real_samples(self) -> Samples | None:
+        """The caller's samples to measure on: those for calibration, or else those for scoring."""
+        return self.samples or self.eval_samples
+
+    def runtime(self, *configs: BaseConfig) -> RuntimeOptions:
+        """Where the model runs, which the configs may say too."""
+        summed = ComposableConfig(list(configs))
+        return runtime_options(summed, self.providers, self.custom_op_libraries)
 
     def quantize(
         self, jobs: list[Job], output: Path | None = None, statistics: Statistics | None = None
@@ -45,7 +53,7 @@ class Workload:
             target=self.target,
             verify=False,
             statistics=statistics,
-            runtime=self.runtime(ComposableConfig([config for _, config in jobs])),
+            runtime=self.runtime(*(config for _, config in jobs)),
             external_data=self.external_data if output else None,
         )
 
