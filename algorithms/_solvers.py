@@ -14,6 +14,7 @@ from nc_onnx.plugin import Array, QuantizedWeight
 
 # Columns this few are rounded one by one. Wider ranges pass their error on by matrix products.
 _LEAF = 8
+_PANEL = 96
 _NEAR_TIE = 0.45
 _ADAROUND_RANK = 256
 _ADAROUND_STRETCH = 1.2
@@ -37,8 +38,6 @@ def factorize(hessian: Array, damping: float, by_activation: bool) -> Factor:
 
     The damping grows until the factorisation succeeds, so singular Hessians are fine.
     """
-    from scipy.linalg.lapack import spotrf
-
     diagonal = np.einsum("gkk->gk", hessian)
     columns = diagonal.shape[1]
     order = (
@@ -50,16 +49,34 @@ def factorize(hessian: Array, damping: float, by_activation: bool) -> Factor:
         # A few huge channels must not set the damping of all the others.
         typical = np.minimum(diagonal[group], np.quantile(diagonal[group], 0.99)).mean()
         added = max(damping, 1e-6) * (float(typical) or float(diagonal[group].mean()) or 1.0)
-        while True:
-            matrix[np.diag_indices(columns)] += added
-            upper, failed = spotrf(matrix.T, lower=False, clean=True, overwrite_a=True)
-            if not failed:
-                importance[order] += np.diag(upper) ** 2
-                np.divide(upper.T, np.diag(upper).copy(), out=matrix)
-                break
+        while not _cholesky_in_place(matrix, added):
             matrix[:] = hessian[group].take(order, axis=0).take(order, axis=1)
             added *= 10
+        pivots = np.diag(matrix).copy()
+        importance[order] += pivots**2
+        matrix /= pivots
     return Factor(order, lower, importance, added)
+
+
+def _cholesky_in_place(matrix: Array, damping: float) -> bool:
+    """Replace `matrix` by the lower factor of its damped form. False if that has none.
+
+    numpy's own factorisation works on float64 copies. scipy's brings a second BLAS, whose threads
+    fight numpy's and make the whole solver three times slower.
+    """
+    matrix[np.diag_indices(len(matrix))] += damping
+    for start in range(0, len(matrix), _PANEL):
+        end = start + _PANEL
+        panel = matrix[start:, start:end]
+        panel -= matrix[start:, :start] @ matrix[start:end, :start].T
+        try:
+            corner = np.linalg.cholesky(panel[:_PANEL])
+        except np.linalg.LinAlgError:
+            return False
+        if end < len(matrix):
+            panel[_PANEL:] = panel[_PANEL:] @ np.linalg.inv(corner).T
+        panel[:_PANEL], matrix[:start, start:end] = corner, 0
+    return True
 
 
 def _by_column(matrix: Array, groups: int) -> Array:
@@ -134,15 +151,18 @@ def cancel_drift(matrix: Array, weight: QuantizedWeight) -> QuantizedWeight:
     return replace(weight, levels=levels.astype(weight.levels.dtype))
 
 
-def refit_scales(matrix: Array, weight: QuantizedWeight, hessian: Array) -> QuantizedWeight:
+def refit_scales(
+    matrix: Array, weight: QuantizedWeight, hessian: Array, damping: float = 0.0
+) -> QuantizedWeight:
     """With the levels fixed, move each scale in turn to where the output error is least."""
     steps = weight.levels.T.astype(np.float32) - weight.per_element(weight.zero_point).T
     error = steps * weight.per_element(weight.scale).T - matrix.T
     scale, width = weight.scale.copy(), weight.spec.group_width(len(steps))
     for index, start in enumerate(range(0, len(steps), width)):
         group = slice(start, start + width)
-        slope = np.einsum("kr,kr->r", hessian[group] @ error, steps[group])
-        curvature = np.einsum("kr,kr->r", hessian[group, group] @ steps[group], steps[group])
+        pull = hessian[group] @ error + damping * error[group]
+        stiffness = hessian[group, group] @ steps[group] + damping * steps[group]
+        slope, curvature = (np.einsum("kr,kr->r", part, steps[group]) for part in (pull, stiffness))
         limit = scale[:, index] / 4
         change = np.clip(-slope / (curvature + np.float32(1e-30)), -limit, limit)
         scale[:, index] += change

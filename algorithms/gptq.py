@@ -90,8 +90,7 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
             factors = [factorize(part, damping, local.actorder) for part in parts]
         weight = _solve(context, layer, local, factors)
         if _searches_scales(local, weight.spec) and len(hessian) == 1 and _has_free_scales(weight):
-            damped = hessian[0] + np.diag(np.full(layer.columns, factors[0].damping, np.float32))
-            weight = refit_scales(layer.matrix(), weight, damped)
+            weight = refit_scales(layer.matrix(), weight, hessian[0], factors[0].damping)
         context.set_weight(layer, weight)
 
 

@@ -244,7 +244,8 @@ def plan_if_alone(context: Context, config: SmoothQuantConfig) -> None:
         return
     own, plain = config.to_dict(), StaticQuantConfig().to_dict()
     for name in sorted(plain.keys() - set(config.model_level_fields)):
-        if own.get("global", own)[name] != plain[name]:
+        is_agreed = any(getattr(other, name, None) == getattr(config, name) for other in others)
+        if own.get("global", own)[name] != plain[name] and not is_agreed:
             raise ConfigError(
                 f"smooth_quant.{name} would have no effect: another config in the sum decides "
                 "how the model is quantized. Set it there."

@@ -41,6 +41,7 @@ def benchmark(args: argparse.Namespace, name: str) -> None:
     for recipe in RECIPES[name]:
         path = folder / f"{name}.{recipe}.onnx"
         if not args.recipes or recipe in args.recipes:
+            path.unlink(missing_ok=True)
             costs[recipe] = in_fresh_process("tools.py", args.data, args.zoo, name, recipe, path)
             if costs[recipe] and recipe != "float-pass":
                 paths[recipe] = path

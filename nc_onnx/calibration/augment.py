@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.q_config import grid_of, grid_spanning
 from nc_onnx.calibration.ranges import effective_range, with_constants
-from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.calibration.statistics import Statistics, summaries_for
 from nc_onnx.calibration.taps import Selection, Taps
 from nc_onnx.config import QuantType
 from nc_onnx.errors import ConfigError, DataError
@@ -69,9 +69,8 @@ class ONNXRTAugment:
 
     @statistics.setter
     def statistics(self, statistics: Statistics) -> None:
-        if statistics._model not in ("", model_fingerprint(self.model_wrapper._snapshot())):
-            raise DataError("The statistics were collected on another model. Calibrate this one.")
-        self._statistics = Statistics(statistics._model, statistics._summaries)
+        summaries = summaries_for(statistics, self.model_wrapper._snapshot())
+        self._statistics = Statistics(statistics._model, summaries)
 
     def _augment_for_ranges(self) -> Taps:
         """Expose the tensors, and forget what was measured before the model was last edited."""

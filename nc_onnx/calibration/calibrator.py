@@ -104,8 +104,9 @@ class Calibrator:
                 raise ModelError(f"The model has no tensor {need.tensor!r}. {hint}")
         fresh = {need: need.empty_summary() for need in missing} | self.outstanding(values)
         probe = Probe(self.model, [values[need.tensor] for need in fresh], self.options)
-        for sample in track(self.samples, "Calibrating"):
-            observe(fresh, probe.run(sample))
+        for readings in probe.run_each(track(self.samples, "Calibrating")):
+            observe(fresh, readings)
+            del readings  # or they would stay in memory throughout the next run
         self.keep(fresh)
 
     def outstanding(self, tensors: Iterable[str]) -> dict[Need, Summary]:

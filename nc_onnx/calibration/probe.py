@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from nc_onnx.runtime.session import RuntimeOptions, Session
 #: Each tensor's values in one run: many inside a loop, and none in a branch not taken.
 Readings = dict[str, list[Any]]
 Transform = Callable[[ir.Model], None]
+
+# Smaller readings are not worth a thread, and of larger ones a second set is not worth its memory.
+_OVERLAPPED_BYTES = range(1 << 18, 1 << 28)
 
 
 def owners(graph: ir.Graph, values: Iterable[ir.Value]) -> dict[ir.Node, list[ir.Value]]:
@@ -73,6 +77,21 @@ class Probe:
         self._run({**self._omitted, **feed}, readings)
         return readings
 
+    def run_each(self, feeds: Iterable[Mapping[str, Any]]) -> Iterator[Readings]:
+        """Each feed's readings in turn. The next feed runs while the caller works on them."""
+        # Bodies are driven from Python, which would only take turns with the caller.
+        one_thread = bool(self._bodies) or (self._options or RuntimeOptions()).threads == 1
+        remaining = iter(feeds)
+        with ThreadPoolExecutor(1) as runner:
+            readings = next(map(self.run, remaining), None)
+            while readings is not None:
+                overlaps = not one_thread and _size(readings) in _OVERLAPPED_BYTES
+                feed = next(remaining, None) if overlaps else None
+                ahead = None if feed is None else runner.submit(self.run, feed)
+                yield readings
+                del readings
+                readings = ahead.result() if ahead else next(map(self.run, remaining), None)
+
     def _run(self, feed: Mapping[str, Any], readings: Readings) -> dict[str, Any]:
         tensors = dict(feed)
         computed = [v for v in self._fetched if v.name not in feed and not v.is_initializer()]
@@ -127,6 +146,10 @@ class Probe:
         for items in zip(*sequences, strict=True):
             slices = [np.array(item, order="C") for item in items]
             state = self._step(body, [*state, *slices], tensors, readings)[: len(state)]
+
+
+def _size(readings: Readings) -> int:
+    return sum(getattr(array, "nbytes", 0) for arrays in readings.values() for array in arrays)
 
 
 def _is_transposed_weight(value: ir.Value) -> bool:

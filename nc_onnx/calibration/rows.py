@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -18,6 +19,7 @@ def input_rows(layer: Layer, array: Array, limit: int, seed: int) -> Array:
     return (rows if len(rows) <= limit else rows[_pick(len(rows), limit, seed)])[None]
 
 
+@functools.lru_cache(maxsize=32)  # a block's layers ask for the same few
 def _pick(count: int, limit: int, seed: int) -> Array:
     if count <= limit:
         return np.arange(count)
@@ -40,12 +42,16 @@ def _patches(layer: Layer, array: Array, limit: int, seed: int) -> Array:
         np.array(attributes.get_ints(name, [1] * len(kernel))) for name in ("strides", "dilations")
     )
     reach = (kernel - 1) * dilations + 1
-    padding = _padding(layer, np.array(array.shape[2:]), reach, strides)
-    if padding.any():
-        array = np.pad(array, [(0, 0), (0, 0), *padding.tolist()])
-    positions = (len(array), *((np.array(array.shape[2:]) - reach) // strides + 1))
+    sizes = np.array(array.shape[2:])
+    padding = _padding(layer, sizes, reach, strides)
+    positions = (len(array), *((sizes + padding.sum(1) - reach) // strides + 1))
     batch, *where = np.unravel_index(_pick(math.prod(positions), limit, seed), positions)
-    corners = np.ravel_multi_index((batch, 0, *(where * strides[:, None])), array.shape)
-    channel, *taps = np.indices((array.shape[1], *kernel)).reshape(len(kernel) + 1, -1)
-    offsets = np.ravel_multi_index((0, channel, *(taps * dilations[:, None])), array.shape)
-    return array.take(corners[None, :, None] + offsets.reshape(layer.groups, 1, -1))
+    corners = where * strides[:, None] - padding[:, :1]
+    taps = np.indices(kernel).reshape(len(kernel), -1) * dilations[:, None]
+    # By spatial axis, tap and row. The channels share these, so they need no indices of their own.
+    points = taps[:, :, None] + corners[:, None]
+    flat = np.ravel_multi_index((batch, *points), (len(array), *sizes), mode="clip")
+    by_channel = array.swapaxes(0, 1).reshape(array.shape[1], -1)
+    patches = by_channel.take(flat, axis=1, mode="clip")
+    patches[:, ((points < 0) | (points >= sizes[:, None, None])).any(axis=0)] = 0
+    return patches.reshape(layer.groups, layer.columns, -1).transpose(0, 2, 1)

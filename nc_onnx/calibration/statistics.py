@@ -8,9 +8,11 @@ import os
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from nc_onnx.errors import DataError
 from nc_onnx.files import atomic_write, read_text
+from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 
 FORMAT_VERSION = 1
@@ -88,6 +90,13 @@ class Statistics:
             f"{os.fspath(path)} has format version {version!r}, and this release reads version "
             f"{FORMAT_VERSION}. Upgrade nc-onnx, or calibrate again."
         )
+
+
+def summaries_for(statistics: Statistics, model: ir.Model) -> dict[Key, Summary]:
+    """A copy of the summaries, which must be this model's or bound to none."""
+    if statistics._model and statistics._model != model_fingerprint(model):
+        raise DataError("The statistics were collected on another model. Calibrate this one.")
+    return dict(statistics._summaries)
 
 
 def _to_json(value: Any) -> Any:

@@ -58,8 +58,11 @@ class Sweep:
         tapped = [*values, *kept.values(), *(passing[need.tensor] for need in summaries)]
         probe = Probe(self._model, tapped, self._options, self._transform)
         spool = Spool(in_memory=self._options.in_memory)
-        for index, sample in enumerate(self._samples):
-            readings = probe.run({**sample, **(self._spool[index] if self._spool else {})})
+        feeds = (
+            {**sample, **(self._spool[index] if self._spool else {})}
+            for index, sample in enumerate(self._samples)
+        )
+        for readings in probe.run_each(feeds):
             spool.append({name: readings[name][0] for name in kept})
             observe(summaries, readings)
             yield readings

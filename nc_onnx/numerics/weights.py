@@ -10,7 +10,7 @@ from nc_onnx.config.enums import PowerOfTwo
 from nc_onnx.numerics.grid import POWER_OF_TWO_FACTORS, Array, Grid
 
 # Temporaries of this many elements stay in the processor's cache.
-_CHUNK = 1 << 18
+_CHUNK = 1 << 20
 _CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)
 
 
@@ -147,11 +147,12 @@ def round_weight(
     scale, zero_point = scales or fit_scales(matrix, spec)
     columns = matrix.shape[1]
     levels = np.empty_like(matrix, spec.grid.storage)
+    offset = zero_point.astype(np.float32)  # once, and not for each element
     for rows in _row_chunks(matrix):
         shared = rows if len(scale) > 1 else slice(None)
         groups = split_groups(matrix[rows], spec.group_width(columns))
-        rounded = spec.grid.round(groups, scale[shared, :, None], zero_point[shared, :, None])
-        levels[rows] = rounded.astype(levels.dtype).reshape(len(groups), -1)[:, :columns]
+        rounded = spec.grid.round(groups, scale[shared, :, None], offset[shared, :, None])
+        levels[rows] = rounded.reshape(len(groups), -1)[:, :columns]
     return QuantizedWeight(spec, levels, scale, zero_point)
 
 

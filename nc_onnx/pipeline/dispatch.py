@@ -59,7 +59,8 @@ def dispatch(context: Context, jobs: list[Job]) -> Outcome:
         outcome.layers = [_describe(layer, context.plan) for layer in weighted_nodes(context.model)]
         raised = {name for name, entry in context.plan.nodes.items() if entry.raised}
         outcome.raised = [layer.name for layer in outcome.layers if layer.name in raised]
-        outcome.reference = copy_model(context.model)
+        if context.samples is not None:
+            outcome.reference = copy_model(context.model)
         outcome.origins = apply_plan(context.model, context.plan)
     for function, config in jobs[len(before) :]:
         if not isinstance(function, StagedAlgorithm):

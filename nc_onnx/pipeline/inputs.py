@@ -9,11 +9,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.calibration.statistics import Statistics, summaries_for
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.graph.interface import TO_NHWC
-from nc_onnx.graph.loading import ModelSource, load_model, model_fingerprint
+from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.pipeline.prepare import Prepared
 from nc_onnx.pipeline.settings import agreed
@@ -29,17 +29,21 @@ def load_source(model: ModelSource | ONNXModel) -> ir.Model:
     return load_model(model._snapshot() if isinstance(model, ONNXModel) else model)
 
 
-def load_data(
-    configs: list[BaseConfig], data: Any, prepared: Prepared, in_memory: bool
-) -> Samples | None:
-    """The samples, as the reference model takes them."""
+def data_source(configs: list[BaseConfig], data: Any) -> Any:
+    """The samples that the argument or a config gives, still unread, or None."""
     readers = [getattr(config, "calibration_data_reader", None) for config in configs]
     sources = {id(source): source for source in (data, *readers) if source is not None}
     if len(sources) > 1:
         raise ConfigError("Samples are given as both data= and calibration_data_reader. Give one.")
-    if not sources:
+    return next(iter(sources.values()), None)
+
+
+def load_data(
+    configs: list[BaseConfig], data: Any, prepared: Prepared, in_memory: bool
+) -> Samples | None:
+    """The samples, as the reference model takes them."""
+    if (data := data_source(configs, data)) is None:
         return None
-    (data,) = sources.values()
     options = {"limit": agreed(configs, "calibration_sampling_size"), "in_memory": in_memory}
     if prepared.reference is prepared.source:
         return load_samples(data, prepared.source, **options)
@@ -91,6 +95,4 @@ def reusable(
     if statistics is None:
         return {}
     known = statistics if isinstance(statistics, Statistics) else Statistics.load(statistics)
-    if known._model and known._model != model_fingerprint(model):
-        raise DataError("The statistics were collected on another model. Calibrate this one.")
-    return dict(known._summaries)
+    return summaries_for(known, model)

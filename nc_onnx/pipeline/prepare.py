@@ -34,15 +34,16 @@ class Prepared:
     notices: list[str]
 
 
-def prepare(source: ir.Model, configs: list[BaseConfig]) -> Prepared:
+def prepare(source: ir.Model, configs: list[BaseConfig], *, keep_source: bool = True) -> Prepared:
+    """Without `keep_source` nothing is copied, and the three models are one."""
     float32 = agreed(configs, "convert_fp16_to_fp32")
     nhwc = agreed(configs, "convert_nchw_to_nhwc")
-    reference = copy_model(source) if float32 or nhwc else source
+    reference = copy_model(source) if keep_source and (float32 or nhwc) else source
     if float32:
         use_float32(reference)
     transposed = use_channels_last(reference) if nhwc else []
 
-    working = copy_model(reference)
+    working = copy_model(reference) if keep_source else reference
     # Before normalising, because a selector may name a node that is about to be folded away.
     outside = [_outside_regions(working, config) for config in configs]
     normalize(working, fold_batch_norm=agreed(configs, "fold_batch_norm") is not False)

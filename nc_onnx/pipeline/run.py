@@ -22,7 +22,7 @@ from nc_onnx.ops.conformance import check_result, check_source, custom_operators
 from nc_onnx.ops.targets import get_target
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.dispatch import Job, dispatch, jobs_for
-from nc_onnx.pipeline.inputs import hold_out, load_data, load_source, reusable
+from nc_onnx.pipeline.inputs import data_source, hold_out, load_data, load_source, reusable
 from nc_onnx.pipeline.prepare import prepare
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.pipeline.settings import agreed, is_layer_wise, runtime_options, single
@@ -109,7 +109,10 @@ def run(
     source.meta[ALWAYS_SPILL] = is_layer_wise(configs, runtime)
     if output is not None:
         check_output_path(output, source)
-    prepared = prepare(source, configs)
+    float_bytes = source_size(source)
+    # Only samples and statistics are ever held against the float model.
+    is_compared = data_source(configs, data) is not None or statistics is not None
+    prepared = prepare(source, configs, keep_source=is_compared)
     original, working = prepared.reference, prepared.working
     notices = prepared.notices + check_source(working, profile)
     inherited = custom_operators(working)
@@ -131,8 +134,8 @@ def run(
 
     names = " + ".join(part.name for part in outcome.recipe.parts)
     report = Report(
-        source_size(source),
-        serialized_size(quantized),
+        float_bytes,
+        serialized_size(quantized) if output is None else 0,  # saving measures it
         outcome.recipe.to_recipe(),
         " ".join([f"{names}.", *context.notes]),
         profile.name,
@@ -151,10 +154,12 @@ def run(
         runtime,
         rewritten=rewritten,
     )
-    add_warnings(report)
     result = QuantizationResult(
-        quantized, report, lambda: Statistics(model_fingerprint(original), summaries)
+        quantized,
+        report,
+        lambda: Statistics(model_fingerprint(original) if is_compared else "", summaries),
     )
     if output is not None:
         result.save(output, external_data=external_data)
+    add_warnings(report)
     return result

@@ -25,7 +25,7 @@ def single(config: BaseConfig) -> BaseConfig:
 def agreed(configs: list[BaseConfig], field: str, argument: Any = None) -> Any:
     """The one value that an argument and the configs' fields of the same meaning give."""
     given = [argument, *(getattr(config, field, None) for config in configs)]
-    values = [value for value in given if value is not None]
+    values = [list(v) if isinstance(v, tuple) else v for v in given if v is not None]
     if any(value is not values[0] and value != values[0] for value in values[1:]):
         raise ConfigError(f"{field} is set more than once, to different values. Set it once.")
     return values[0] if values else None

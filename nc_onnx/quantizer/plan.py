@@ -75,6 +75,9 @@ class Plan:
     dedicated_pairs: bool = False
     _weights: dict[WeightKey, QuantizedWeight] = field(default_factory=dict, repr=False)
     _latest: tuple[WeightKey, QuantizedWeight] | None = field(default=None, repr=False)
+    _rounded_ahead: Callable[[WeightKey], QuantizedWeight | None] | None = field(
+        default=None, repr=False
+    )
 
     def weight_spec(self, layer: Layer) -> WeightSpec | None:
         node = self.nodes.get(layer.name)
@@ -89,7 +92,8 @@ class Plan:
             return self._weights[key]
         # Nearest rounding is redone on demand, so that a large model's integers are not all held.
         if self._latest is None or self._latest[0] != key:
-            self._latest = key, round_weight(layer.matrix(), spec)
+            ready = self._rounded_ahead(key) if self._rounded_ahead else None
+            self._latest = key, ready or round_weight(layer.matrix(), spec)
         return self._latest[1]
 
     def has_weight(self, layer: Layer, spec: WeightSpec) -> bool:

@@ -16,6 +16,7 @@ from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import name_of
 from nc_onnx.quantizer import pairs
 from nc_onnx.quantizer.casts import Caster
+from nc_onnx.quantizer.lookahead import rounding_ahead
 from nc_onnx.quantizer.nodes import NodeQuantizer
 from nc_onnx.quantizer.operators import OperatorWriter
 from nc_onnx.quantizer.opsets import (
@@ -229,5 +230,6 @@ class Quantizer(NodeQuantizer):
 def apply_plan(model: ir.Model, plan: Plan) -> dict[str, str]:
     """Quantize `model` in place. Returns the original name of each node that was renamed."""
     quantizer = Quantizer._for_plan(model, plan)
-    quantizer._apply()
+    with rounding_ahead(model, plan):
+        quantizer._apply()
     return quantizer._editor.origins
