@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ SCALING = {"samples": (100, 1000), "nodes": (2000, 20000)}
 
 def in_fresh_process(script: str, *arguments: object) -> dict[str, Any] | None:
     command = [sys.executable, str(HERE / script), *map(str, arguments)]
+    os.sync()  # or this tool would wait for the disk to take the previous one's output
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         print(f"{command[2:]} failed: {done.stderr[-500:]}", file=sys.stderr)

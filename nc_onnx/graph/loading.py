@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import gc
 import hashlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -40,19 +37,6 @@ from nc_onnx.graph.wire import PendingWeights, read_apart
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Building a graph makes many objects and no garbage, so collections would only cost time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
     """A checked model that shares nothing with `source` but read-only weight memory."""
     if not isinstance(source, str | os.PathLike | onnx.ModelProto | ir.Model):
@@ -88,7 +72,6 @@ def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
     return model
 
 
-@_collector_paused()
 def copy_model(model: ir.Model) -> ir.Model:
     """Like `load_model`, without the checks, for a model that has passed them."""
     copied = _clone(model)

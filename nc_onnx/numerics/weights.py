@@ -178,4 +178,10 @@ def pack_bits(levels: Array, bits: int) -> Array:
     packed: Array = levels[..., ::per_byte]
     for position in range(1, per_byte):
         packed = packed | levels[..., position::per_byte] * np.uint8(1 << bits * position)
-    return np.ascontiguousarray(packed)
+    if packed.ndim < 3 or packed.strides[0] > packed.strides[1]:
+        return np.ascontiguousarray(packed)
+    # A few groups at a time, a transposing copy stays in the cache and takes half as long.
+    ordered, step = np.empty(packed.shape, packed.dtype), max(64 // packed.shape[2], 1)
+    for start in range(0, packed.shape[1], step):
+        ordered[:, start : start + step] = packed[:, start : start + step]
+    return ordered

@@ -15,6 +15,7 @@ from nc_onnx.errors import NothingToQuantizeError
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.pipeline.context import Context
+from nc_onnx.pipeline.garbage import collector_paused
 from nc_onnx.pipeline.plain import run_function
 from nc_onnx.pipeline.stages import Stage, StagedAlgorithm
 from nc_onnx.quantizer.placement import activation_specs
@@ -59,9 +60,10 @@ def dispatch(context: Context, jobs: list[Job]) -> Outcome:
         outcome.layers = [_describe(layer, context.plan) for layer in weighted_nodes(context.model)]
         raised = {name for name, entry in context.plan.nodes.items() if entry.raised}
         outcome.raised = [layer.name for layer in outcome.layers if layer.name in raised]
-        if context.samples is not None:
-            outcome.reference = copy_model(context.model)
-        outcome.origins = apply_plan(context.model, context.plan)
+        with collector_paused():
+            if context.samples is not None:
+                outcome.reference = copy_model(context.model)
+            outcome.origins = apply_plan(context.model, context.plan)
     for function, config in jobs[len(before) :]:
         if not isinstance(function, StagedAlgorithm):
             run_function(context, function, config)

@@ -22,6 +22,7 @@ from nc_onnx.ops.conformance import check_result, check_source, custom_operators
 from nc_onnx.ops.targets import get_target
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.dispatch import Job, dispatch, jobs_for
+from nc_onnx.pipeline.garbage import collector_paused, free_earlier_models, note_model
 from nc_onnx.pipeline.inputs import data_source, hold_out, load_data, load_source, reusable
 from nc_onnx.pipeline.prepare import prepare
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
@@ -104,15 +105,18 @@ def run(
     external_data = agreed(configs, "use_external_data_format", external_data)
     if external_data and output is None:
         raise ConfigError("External data needs an output path to be written beside.")
-    source = load_source(model)
-    source.meta["in_memory"] = runtime.in_memory
-    source.meta[ALWAYS_SPILL] = is_layer_wise(configs, runtime)
-    if output is not None:
-        check_output_path(output, source)
-    float_bytes = source_size(source)
     # Only samples and statistics are ever held against the float model.
     is_compared = data_source(configs, data) is not None or statistics is not None
-    prepared = prepare(source, configs, keep_source=is_compared)
+    free_earlier_models()
+    with collector_paused():
+        source = load_source(model)
+        source.meta["in_memory"] = runtime.in_memory
+        source.meta[ALWAYS_SPILL] = is_layer_wise(configs, runtime)
+        if output is not None:
+            check_output_path(output, source)
+        float_bytes = source_size(source)
+        note_model(float_bytes)
+        prepared = prepare(source, configs, keep_source=is_compared)
     original, working = prepared.reference, prepared.working
     notices = prepared.notices + check_source(working, profile)
     inherited = custom_operators(working)
@@ -160,6 +164,7 @@ def run(
         lambda: Statistics(model_fingerprint(original) if is_compared else "", summaries),
     )
     if output is not None:
-        result.save(output, external_data=external_data)
+        with collector_paused():
+            result.save(output, external_data=external_data)
     add_warnings(report)
     return result
