@@ -12,6 +12,7 @@ from .hqq import HQQConfig
 from .mixed_precision import MixedPrecisionConfig
 from .rotation import RotationConfig
 from .smooth_quant import SmoothQuantConfig
+from .streamline import StreamlineConfig
 
 __all__ = [
     "AWQConfig",
@@ -25,4 +26,5 @@ __all__ = [
     "MixedPrecisionConfig",
     "RotationConfig",
     "SmoothQuantConfig",
+    "StreamlineConfig",
 ]

@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from nc_onnx.plugin import Layer, LayerKind, array_of, is_op, layers_of
 
+from ._attention import path_from_values, values_behind
+
 # f(x / s) = f(x) / s holds for these, channel by channel.
 _POINTWISE = ("Relu", "LeakyRelu", "Identity")
 _SPATIAL = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
@@ -46,6 +48,8 @@ class Region:
     readers: list[Layer] = field(default_factory=list)
     #: The other constants to divide: node, input index and trailing axes.
     constants: list[tuple[ir.Node, int, int]] = field(default_factory=list)
+    #: Tensors that change too, but whose channels are split into attention heads.
+    in_heads: list[ir.Value] = field(default_factory=list)
 
 
 class RegionFinder:
@@ -91,6 +95,9 @@ class RegionFinder:
                     region.readers.append(reader)
                 elif (after := _passes_through(node, index, trailing)) is not None:
                     stack.append((node.outputs[0], after, past_product or is_op(node, "Mul")))
+                elif index == trailing == 0 and (path := path_from_values(node, channels)):
+                    region.in_heads.extend(path[:-1])
+                    stack.append((path[-1], 0, past_product))
                 elif not is_op(node, "Shape"):
                     return False
         return True
@@ -168,6 +175,8 @@ def _absorb(
     source = node.inputs[0] if node.inputs else None
     if source is None:
         return None
+    if not trailing and (values := values_behind(node, channels)) is not None:
+        return [(values, 0)]
     for before in (
         [region.tensors[source]] if source in region.tensors else (trailing, _rank(source) - 2)
     ):

@@ -46,6 +46,8 @@ class Rescaler:
         self._multiply_inputs(region.readers, factors)
         for value in region.tensors:
             self._context.calibrator.rescaled(name_of(value), 1 / factors)
+        if region.in_heads:
+            self._context.calibrator.changed(factors.tobytes().hex(), map(name_of, region.in_heads))
 
     def insert(self, layers: list[Layer], factors: Array) -> None:
         """Put one Mul before layers that read the same tensor in the same scope."""

@@ -33,6 +33,7 @@ from .gptq import GPTQConfig
 from .mixed_precision import MixedPrecisionConfig
 from .smooth_quant import SmoothQuantConfig
 from .static_quant import plan_static
+from .streamline import StreamlineConfig, has_effect
 
 _Config = TypeVar("_Config", bound=LayerConfig)
 
@@ -101,6 +102,14 @@ def _fitted(config: AutoConfig, *quantizers: BaseConfig, op_types: tuple[str, ..
     return sum((*quantizers, config.derive(GPTQConfig), guard), smoothing)
 
 
+def _streamlined(context: Context, config: AutoConfig, recipe: BaseConfig) -> BaseConfig:
+    """This wins back the time that smoothing's multiplications cost."""
+    streamline = config.derive(StreamlineConfig)
+    target = context.target
+    helps = target.onnxruntime_cpu and target.contrib_ops and has_effect(context, streamline)
+    return recipe + streamline if helps else recipe
+
+
 def _static_from_statistics(context: Context, config: AutoConfig) -> StaticQuantConfig | None:
     """The best static config that needs nothing but the statistics that the user gave."""
     for method in ("mse", "minmax") if context.calibrator.summaries else ():
@@ -160,7 +169,9 @@ def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
         reason = "Float operators divide its convolutions, so integer kernels would be slower."
         return stored + config.derive(GPTQConfig) + guard, reason
     reason = "Its matrix products keep most accuracy with scales measured at run time."
-    return _fitted(config, dynamic, op_types=("MatMul", "Gemm")), reason
+    return _streamlined(
+        context, config, _fitted(config, dynamic, op_types=("MatMul", "Gemm"))
+    ), reason
 
 
 @register_stage("auto", Stage.RECIPE)

@@ -376,3 +376,24 @@ def test_outlier_tokens_get_scales_of_their_own(opset, unquantized):
     assert op_types(exact)["ReduceMax"] == 1 and min(sqnr(model, exact, samples)) > 90
     want, got = (run(each, samples[0])[0][1:] for each in (model, rounded))
     assert np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)
+
+
+def test_smooth_quant_accepts_a_field_on_which_the_quantizing_config_agrees():
+    model, samples = networks.mlp()
+    fields = {"calibrate_method": "percentile"}
+    both, one = (
+        nc_onnx.quantize(
+            model, None, {"smooth_quant": own, "static_quant": fields}, data=samples, verify=False
+        )
+        for own in (fields, {})
+    )
+    assert both.model == one.model
+
+
+def test_providers_as_a_tuple_agree_with_the_same_as_a_list():
+    model, samples = networks.mlp()
+    config = RTNConfig(weight_bits=8, providers=["CPUExecutionProvider"])
+    result = nc_onnx.quantize(
+        model, None, config, providers=("CPUExecutionProvider",), verify=False
+    )
+    assert min(sqnr(model, result.model, samples)) > 30

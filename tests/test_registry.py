@@ -170,7 +170,9 @@ def test_a_registered_observer_sets_the_ranges():
 
 @pytest.mark.parametrize("name", sorted(algos_mapping))
 def test_every_entry_is_callable_as_a_plain_function(name):
-    model, samples = networks.decoder() if name == "rotation" else networks.mlp()
+    model, samples = {"rotation": networks.decoder, "streamline": networks.encoder}.get(
+        name, networks.mlp
+    )()
     config_class = nc_onnx.registered_configs()[name]
     fields = {"iterations": 10} if name == "adaround" else {}
     if name == "mixed_precision":

@@ -47,7 +47,7 @@ def _patches(layer: Layer, array: Array, limit: int, seed: int) -> Array:
     positions = (len(array), *((sizes + padding.sum(1) - reach) // strides + 1))
     batch, *where = np.unravel_index(_pick(math.prod(positions), limit, seed), positions)
     corners = where * strides[:, None] - padding[:, :1]
-    taps = np.indices(kernel).reshape(len(kernel), -1) * dilations[:, None]
+    taps = np.indices(layer.shape[2:]).reshape(len(kernel), -1) * dilations[:, None]
     # By spatial axis, tap and row. The channels share these, so they need no indices of their own.
     points = taps[:, :, None] + corners[:, None]
     flat = np.ravel_multi_index((batch, *points), (len(array), *sizes), mode="clip")

@@ -1,0 +1,58 @@
+"""Follow attention's values to its result, which has the same channels in the same order.
+
+Attention mixes tokens and never channels, so a factor on a channel of the values passes through.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from nc_onnx.plugin import is_op
+
+# Each operator on the way, and which of its inputs the values come through.
+_STEPS = (("Reshape", 0), ("Transpose", 0), ("MatMul", 1), ("Transpose", 0), ("Reshape", 0))
+_SWAP_TOKENS_AND_HEADS = (0, 2, 1, 3)
+
+
+def _keeps_channels(split: ir.Shape | None, merged: ir.Shape | None, channels: int) -> bool:
+    """Whether several heads make up exactly the channels, and are merged into them again.
+
+    A merged width that is not known is no risk, as the layer that reads it has that many inputs.
+    """
+    if split is None or merged is None or len(split) != 4 or not len(merged):
+        return False
+    batch, tokens, heads, width = split.dims
+    if isinstance(merged[-1], int) and merged[-1] != channels:
+        return False
+    if not isinstance(width, int) or width >= channels:
+        return False
+    if isinstance(heads, int):
+        return heads * width == channels
+    is_named = not (split.is_unknown_dim(0) or split.is_unknown_dim(1))
+    return is_named and merged.dims[:-1] == (batch, tokens)
+
+
+def path_from_values(split: ir.Node, channels: int) -> list[ir.Value]:
+    """The tensors from `split`, a Reshape into heads, to the merged result; or none."""
+    path: list[ir.Value] = []
+    node = split
+    for op_type, index in _STEPS:
+        if path:
+            uses = [use for use in path[-1].uses() if not is_op(use.node, "Shape")]
+            if len(uses) != 1 or uses[0].idx != index or path[-1].is_graph_output():
+                return []
+            node = uses[0].node
+        order = tuple(node.attributes.get_ints("perm", ()))
+        if not is_op(node, op_type) or (op_type == "Transpose" and order != _SWAP_TOKENS_AND_HEADS):
+            return []
+        path.append(node.outputs[0])
+    return path if _keeps_channels(path[0].shape, path[-1].shape, channels) else []
+
+
+def values_behind(merge: ir.Node, channels: int) -> ir.Value | None:
+    """The values of the attention that ends in the Reshape `merge`, if there is one."""
+    node: ir.Node | None = merge
+    for op_type, index in _STEPS[:0:-1]:
+        source = node.inputs[index] if node is not None and is_op(node, op_type) else None
+        node = source.producer() if source is not None else None
+    return node.inputs[0] if node is not None and path_from_values(node, channels) else None
