@@ -139,16 +139,24 @@ def cancel_drift(matrix: Array, weight: QuantizedWeight) -> QuantizedWeight:
 
     Inputs that come from a Relu are all positive, so that sum would shift every output.
     """
-    error = weight.levels - (matrix / weight.scale + weight.zero_point)
-    drift = np.rint(error.sum(axis=1, keepdims=True))
-    direction, (low, high) = np.sign(drift), weight.spec.grid.limits
-    moved = weight.levels - direction
-    nearness = np.where((moved >= low) & (moved <= high), error * direction, 0)
-    most = min(int(np.abs(drift).max()), matrix.shape[1] - 1)
-    nearest = -np.sort(np.partition(-nearness, most, axis=1)[:, : most + 1], axis=1)
-    cut = np.take_along_axis(nearest, np.minimum(np.abs(drift), most).astype(int), axis=1)
-    levels = np.where(nearness > np.maximum(cut, _NEAR_TIE), moved, weight.levels)
-    return replace(weight, levels=levels.astype(weight.levels.dtype))
+    error = matrix / weight.scale
+    error += weight.zero_point.astype(np.float32)
+    np.subtract(weight.levels, error, out=error)
+    drift = np.rint(error.sum(axis=1))
+    direction = np.sign(drift)
+    error *= direction[:, None]
+    row, column = np.divmod(np.flatnonzero(error > _NEAR_TIE), matrix.shape[1])
+    moved, (low, high) = weight.levels[row, column] - direction[row], weight.spec.grid.limits
+    # By row, and within it the nearest to a tie first.
+    movable = np.flatnonzero((moved >= low) & (moved <= high))
+    movable = movable[
+        np.argsort(row[movable] - np.minimum(error[row, column][movable], 1.0, dtype=np.float64))
+    ]
+    rank = np.arange(len(movable)) - np.searchsorted(row[movable], row[movable])
+    chosen = movable[rank < np.abs(drift[row[movable]])]
+    levels = weight.levels.copy()
+    levels[row[chosen], column[chosen]] = moved[chosen]
+    return replace(weight, levels=levels)
 
 
 def refit_scales(

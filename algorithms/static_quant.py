@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -32,6 +33,7 @@ from nc_onnx.plugin import (
     need_for,
     operator_of,
     register_stage,
+    round_weight,
 )
 
 from ._planning import integer_weight, plan_nodes, require_effect, stored_only
@@ -188,10 +190,17 @@ register_stage("static_quant", Stage.ADJUST)(require_effect)
 @register_stage("static_quant", Stage.ROUND)
 def balance_rounding(context: Context, config: StaticQuantConfig) -> None:
     """For wide convolutions that no other algorithm has rounded. Narrow ones have too few ties."""
-    plan = context.plan
+    plan, specs = context.plan, {}
     for layer in context.layers():
         spec = plan.weight_spec(layer)
         is_wide = layer.kind is LayerKind.CONV and layer.columns >= _WIDE_CONV_COLUMNS
         is_ours = context.owner(layer.name) == config.name and is_wide
         if is_ours and spec is not None and not (spec.group_size or plan.has_weight(layer, spec)):
-            context.set_weight(layer, cancel_drift(layer.matrix(), plan.weight(layer)))
+            specs[layer] = spec
+
+    def balance(layer: Layer) -> None:
+        matrix = layer.matrix()
+        context.set_weight(layer, cancel_drift(matrix, round_weight(matrix, specs[layer])))
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(balance, specs))

@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from functools import partial
 
 import numpy as np
 import onnx
@@ -11,12 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nc_onnx
+from nc_onnx.calibration import overlap
 from nc_onnx.calibration.probe import Probe
 from nc_onnx.graph.loading import load_model
 from nc_onnx.numerics.weights import pack_bits, split_groups
 from nc_onnx.pipeline import garbage
 from nc_onnx.pipeline.result import graph_of
 from nc_onnx.quantizer import lookahead
+from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx_algorithms._solvers import factorize
 from tests.models.builder import GraphBuilder, value
 
@@ -28,28 +31,41 @@ def wide_model(layers=4):
     return g.model([value("x", ["N", 256])], [value("y", ["N", 256])])
 
 
-def probe_and_feeds():
-    model = load_model(wide_model())
-    # Readings of both sides of the size from which runs overlap.
-    feeds = [{"x": np.full((rows, 256), rows, "f")} for rows in (512, 600, 2, 700, 800)]
-    return Probe(model, model.graph.outputs), feeds
+def probe_maker(model=None):
+    model = load_model(model or wide_model())
+    return partial(Probe, model, model.graph.outputs)
 
 
-def test_runs_made_ahead_come_in_order_and_read_the_feeds_in_the_callers_thread():
-    probe, feeds = probe_and_feeds()
-    threads = set()
-    readings = probe.run_each(threads.add(threading.current_thread()) or feed for feed in feeds)
-    for got, feed in zip(readings, feeds, strict=True):
-        np.testing.assert_array_equal(got["y"][0], probe.run(feed)["y"][0])
+FEEDS = [{"x": np.full((rows, 256), rows, "f")} for rows in (512, 2, 300, 1, 1, 64) * 3]
+TWO_THREADS = RuntimeOptions(threads=2)
+
+
+@pytest.mark.parametrize("largest", [1, 1 << 28], ids=["one by one", "overlapped"])
+def test_runs_come_in_order_and_read_the_feeds_in_the_callers_thread(monkeypatch, largest):
+    monkeypatch.setattr(overlap, "_LARGEST_READINGS", largest)
+    make_probe, threads = probe_maker(), set()
+    feeds = (threads.add(threading.current_thread()) or feed for feed in FEEDS)
+    readings, alone = overlap.run_each(make_probe, TWO_THREADS, feeds, len(FEEDS)), make_probe()
+    for got, feed in zip(readings, FEEDS, strict=True):
+        np.testing.assert_allclose(got["y"][0], alone.run(feed)["y"][0], rtol=1e-5)
     assert threads == {threading.current_thread()}
 
 
-def test_a_failure_in_a_run_made_ahead_reaches_the_caller_and_leaves_no_thread():
-    probe, feeds = probe_and_feeds()
-    before = threading.active_count()
+def test_a_failure_in_an_overlapped_run_reaches_the_caller_and_leaves_no_thread():
+    feeds, before = [*FEEDS, {"x": np.zeros((1, 3), "f")}], threading.active_count()
     with pytest.raises(nc_onnx.ModelError, match="cannot run"):
-        list(probe.run_each([feeds[0], {"x": np.zeros((1, 3), "f")}]))
+        list(overlap.run_each(probe_maker(), TWO_THREADS, feeds, len(feeds)))
     assert threading.active_count() == before
+
+
+def test_a_seeded_random_operator_is_never_run_twice_at_once():
+    g = GraphBuilder()
+    g.op("Add", ["x", g.op("RandomNormalLike", ["x"], "noise", seed=1.0)], "y")
+    noisy = probe_maker(g.model([value("x", ["N", 256])], [value("y", ["N", 256])]))()
+    plain = probe_maker()()
+    noisy.run(FEEDS[0])
+    plain.run(FEEDS[0])
+    assert plain.is_reentrant and not noisy.is_reentrant
 
 
 @pytest.mark.parametrize("config", ["rtn", "dynamic_quant"])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import operator
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.calibration.overlap import run_each
 from nc_onnx.calibration.probe import Probe, Readings
 from nc_onnx.calibration.statistics import Key, Need, Summary
 from nc_onnx.errors import DataError, ModelError, suggest
@@ -103,8 +106,9 @@ class Calibrator:
                 hint = suggest(need.tensor, values)
                 raise ModelError(f"The model has no tensor {need.tensor!r}. {hint}")
         fresh = {need: need.empty_summary() for need in missing} | self.outstanding(values)
-        probe = Probe(self.model, [values[need.tensor] for need in fresh], self.options)
-        for readings in probe.run_each(track(self.samples, "Calibrating")):
+        make_probe = partial(Probe, self.model, [values[need.tensor] for need in fresh])
+        feeds, count = track(self.samples, "Calibrating"), operator.length_hint(self.samples)
+        for readings in run_each(make_probe, self.options, feeds, count):
             observe(fresh, readings)
             del readings  # or they would stay in memory throughout the next run
         self.keep(fresh)

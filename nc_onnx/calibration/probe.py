@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.pieces import extract
-from nc_onnx.graph.values import array_of, is_op, name_of, reads, subgraphs_of
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import array_of, is_op, is_random, name_of, reads, subgraphs_of
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 #: Each tensor's values in one run: many inside a loop, and none in a branch not taken.
 Readings = dict[str, list[Any]]
 Transform = Callable[[ir.Model], None]
-
-# Smaller readings are not worth a thread, and of larger ones a second set is not worth its memory.
-_OVERLAPPED_BYTES = range(1 << 18, 1 << 28)
 
 
 def owners(graph: ir.Graph, values: Iterable[ir.Value]) -> dict[ir.Node, list[ir.Value]]:
@@ -50,6 +47,7 @@ class Probe:
     ) -> None:
         self._model, self._options, self._transform = model, options, transform
         self._session: Session | None = None
+        self._is_random = False
         optional = (v for v in model.graph.inputs if isinstance(v.type, ir.OptionalType))
         self._omitted = dict.fromkeys(map(name_of, optional))
         values = list(dict.fromkeys(values))
@@ -72,25 +70,15 @@ class Probe:
                 if held := [value for value in nested[node] if value.graph in scopes]:
                     self._bodies[body] = Probe(model, held, options, transform, body)
 
+    @property
+    def is_reentrant(self) -> bool:
+        """Whether, after the first run, two may share the probe and still give the same results."""
+        return not self._bodies and not self._is_random
+
     def run(self, feed: Mapping[str, Any]) -> Readings:
         readings: Readings = {}
         self._run({**self._omitted, **feed}, readings)
         return readings
-
-    def run_each(self, feeds: Iterable[Mapping[str, Any]]) -> Iterator[Readings]:
-        """Each feed's readings in turn. The next feed runs while the caller works on them."""
-        # Bodies are driven from Python, which would only take turns with the caller.
-        one_thread = bool(self._bodies) or (self._options or RuntimeOptions()).threads == 1
-        remaining = iter(feeds)
-        with ThreadPoolExecutor(1) as runner:
-            readings = next(map(self.run, remaining), None)
-            while readings is not None:
-                overlaps = not one_thread and _size(readings) in _OVERLAPPED_BYTES
-                feed = next(remaining, None) if overlaps else None
-                ahead = None if feed is None else runner.submit(self.run, feed)
-                yield readings
-                del readings
-                readings = ahead.result() if ahead else next(map(self.run, remaining), None)
 
     def _run(self, feed: Mapping[str, Any], readings: Readings) -> dict[str, Any]:
         tensors = dict(feed)
@@ -98,6 +86,7 @@ class Probe:
         if computed:
             if self._session is None:
                 piece = extract(self._model, computed, feed)
+                self._is_random = any(map(is_random, all_nodes(piece)))
                 if self._transform:
                     self._transform(piece)
                 self._session = Session(piece, self._options)
@@ -146,10 +135,6 @@ class Probe:
         for items in zip(*sequences, strict=True):
             slices = [np.array(item, order="C") for item in items]
             state = self._step(body, [*state, *slices], tensors, readings)[: len(state)]
-
-
-def _size(readings: Readings) -> int:
-    return sum(getattr(array, "nbytes", 0) for arrays in readings.values() for array in arrays)
 
 
 def _is_transposed_weight(value: ir.Value) -> bool:

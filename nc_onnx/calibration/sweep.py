@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
 from nc_onnx.calibration.calibrator import Calibrator, observe
+from nc_onnx.calibration.overlap import run_each
 from nc_onnx.calibration.probe import Probe, Readings, Transform, owners
 from nc_onnx.graph.pieces import constant_nodes, upstream
 from nc_onnx.graph.values import name_of, reads
@@ -56,13 +58,13 @@ class Sweep:
         passing = {name_of(value): value for value in (*graph.inputs, *available)}
         summaries = self._calibrator.outstanding(passing) if self._calibrator else {}
         tapped = [*values, *kept.values(), *(passing[need.tensor] for need in summaries)]
-        probe = Probe(self._model, tapped, self._options, self._transform)
+        make_probe = partial(Probe, self._model, tapped, transform=self._transform)
         spool = Spool(in_memory=self._options.in_memory)
         feeds = (
             {**sample, **(self._spool[index] if self._spool else {})}
             for index, sample in enumerate(self._samples)
         )
-        for readings in probe.run_each(feeds):
+        for readings in run_each(make_probe, self._options, feeds, len(self._samples)):
             spool.append({name: readings[name][0] for name in kept})
             observe(summaries, readings)
             yield readings
