@@ -6,6 +6,7 @@ where the rows divide evenly among the groups, as in a grouped convolution.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,9 +17,6 @@ from nc_onnx.plugin import Array, QuantizedWeight
 _LEAF = 8
 _PANEL = 96
 _NEAR_TIE = 0.45
-_ADAROUND_RANK = 256
-_ADAROUND_STRETCH = 1.2
-_ADAROUND_FLIPS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,23 +157,53 @@ def cancel_drift(matrix: Array, weight: QuantizedWeight) -> QuantizedWeight:
     return replace(weight, levels=levels)
 
 
-def refit_scales(
-    matrix: Array, weight: QuantizedWeight, hessian: Array, damping: float = 0.0
+def refine(
+    matrix: Array, weight: QuantizedWeight, hessian: Array, damping: float, sweeps: int
 ) -> QuantizedWeight:
-    """With the levels fixed, move each scale in turn to where the output error is least."""
-    steps = weight.levels.T.astype(np.float32) - weight.per_element(weight.zero_point).T
+    """Coordinate descent on the output error: move each scale, and each level, to its best place.
+
+    GPTQ fixes a column before it has seen the error of the later ones, which this makes up for.
+    """
+    zero_point = np.ascontiguousarray(weight.zero_point.T, np.float32)
+    scale = np.array(weight.scale.T, order="C")
+    floor, ceiling = (limit - zero_point for limit in weight.spec.grid.limits)
+    steps = np.subtract(
+        weight.levels.T, weight.per_element(weight.zero_point).T, dtype="f", order="C"
+    )
     error = steps * weight.per_element(weight.scale).T - matrix.T
-    scale, width = weight.scale.copy(), weight.spec.group_width(len(steps))
-    for index, start in enumerate(range(0, len(steps), width)):
-        group = slice(start, start + width)
+    width = weight.spec.group_width(len(steps))
+    for _, start in itertools.product(range(sweeps), range(0, len(steps), width)):
+        index, group = start // width, slice(start, start + width)
+        own, before = steps[group], steps[group] * scale[index]
+        coupling = hessian[group, group] + damping * np.eye(len(own), dtype=np.float32)
         pull = hessian[group] @ error + damping * error[group]
-        stiffness = hessian[group, group] @ steps[group] + damping * steps[group]
-        slope, curvature = (np.einsum("kr,kr->r", part, steps[group]) for part in (pull, stiffness))
-        limit = scale[:, index] / 4
-        change = np.clip(-slope / (curvature + np.float32(1e-30)), -limit, limit)
-        scale[:, index] += change
-        error[group] += steps[group] * change
-    return replace(weight, scale=scale)
+        pull += coupling @ _move_scale(scale[index], own, pull, coupling)
+        _move_levels(own, pull / scale[index], coupling, floor[index], ceiling[index])
+        error[group] += own * scale[index] - before
+    levels = (steps.T + weight.per_element(weight.zero_point)).astype(weight.levels.dtype)
+    return replace(weight, levels=levels, scale=scale.T)
+
+
+def _move_scale(scale: Array, steps: Array, pull: Array, coupling: Array) -> Array:
+    """Change one group's `scale` in place. Returns how that moves its weights."""
+    slope, curvature = (np.einsum("kr,kr->r", part, steps) for part in (pull, coupling @ steps))
+    change = np.clip(-slope / (curvature + np.float32(1e-30)), -scale / 4, scale / 4)
+    scale += change
+    moved: Array = steps * change
+    return moved
+
+
+def _move_levels(steps: Array, pull: Array, coupling: Array, floor: Array, ceiling: Array) -> None:
+    """Change one group's `steps` in place, a column at a time. `pull` is in levels."""
+    diagonal = np.diag(coupling)[:, None]
+    best, coupling, moves = steps - pull / diagonal, coupling / diagonal, np.empty_like(steps)
+    for column, level in enumerate(best):
+        level -= coupling[column, :column] @ moves[:column]
+        np.rint(level, out=level)
+        np.minimum(level, ceiling, out=level)
+        np.maximum(level, floor, out=level)
+        np.subtract(level, steps[column], out=moves[column])
+    steps[:] = best
 
 
 def output_error(difference: Array, hessian: Array) -> Array:
@@ -183,95 +211,3 @@ def output_error(difference: Array, hessian: Array) -> Array:
     grouped = difference.reshape(len(hessian), -1, difference.shape[1])
     result: Array = np.einsum("grk,grk->gr", grouped @ hessian, grouped).ravel()
     return result
-
-
-def _low_rank(hessian: Array) -> tuple[Array, Array]:
-    """F and d with hessian ~ F F^T + diag(d), which makes a gradient step cheap."""
-    sketch = np.random.default_rng(0).standard_normal((hessian.shape[1], _ADAROUND_RANK), "f")
-    basis = np.linalg.qr(hessian @ np.linalg.qr(hessian @ sketch)[0])[0]
-    product = hessian @ basis
-    values, vectors = np.linalg.eigh(basis.transpose(0, 2, 1) @ product)
-    values = np.maximum(values, 1e-5 * values.max() + 1e-30)
-    factor = product @ vectors / np.sqrt(values)[:, None]
-    rest = np.einsum("gkk->gk", hessian) - np.einsum("gkr,gkr->gk", factor, factor)
-    return factor, np.maximum(rest, 0)[:, None]
-
-
-def adaround(
-    matrix: Array, start: QuantizedWeight, hessian: Array, iterations: int, learning_rate: float
-) -> QuantizedWeight:
-    """Learn whether each weight rounds up or down (Nagel et al., 2020), by Adam.
-
-    A row keeps `start`'s levels if the learned ones turn out no better.
-    """
-    shape = (len(hessian), -1, matrix.shape[1])
-    scale = np.broadcast_to(start.per_element(start.scale), matrix.shape)
-    exact = np.clip(matrix / scale + start.per_element(start.zero_point), *start.spec.grid.limits)
-    below = np.floor(exact)
-    fraction = (exact - below).reshape(shape)
-    # In units where a row's loss does not depend on the size of its weights or inputs.
-    step = (scale / scale.mean(1, keepdims=True)).reshape(shape)
-    unit = hessian / (np.einsum("gkk->g", hessian)[:, None, None] / shape[2] + np.float32(1e-30))
-    factor, rest = _low_rank(unit) if shape[2] > 2 * _ADAROUND_RANK else (None, 0)
-
-    # The pull towards 0 or 1 ends stronger than each weight's own curvature, so that all decide.
-    stiffness = np.einsum("gkk->gk", unit)[:, None] * step**2
-    logits = -np.log(_ADAROUND_STRETCH / (fraction + 0.1) - 1)
-    momentum, energy = np.zeros_like(logits), np.zeros_like(logits)
-    for iteration in range(1, iterations + 1):
-        gate = 1 / (1 + np.exp(-logits))
-        soft = np.clip(gate * _ADAROUND_STRETCH - 0.1, 0, 1)
-        error = (soft - fraction) * step
-        if factor is None:
-            gradient = error @ unit
-        else:
-            gradient = error @ factor @ factor.transpose(0, 2, 1) + error * rest
-        gradient *= step
-        gradient -= np.float32(0.01 * 150 ** (iteration / iterations)) * stiffness * (soft - 0.5)
-        gradient *= gate * (1 - gate)
-        momentum += 0.1 * (gradient - momentum)
-        energy += 0.01 * (gradient * gradient - energy)
-        rate = learning_rate * (1 - 0.99**iteration) ** 0.5 / (1 - 0.9**iteration)
-        logits -= rate * momentum / (np.sqrt(energy) + 1e-12)
-        np.clip(logits, -2.5, 2.5, out=logits)
-
-    up = _flip_greedily((logits > 0) & (fraction > 0), fraction, step, unit)
-    levels = np.minimum(below + up.reshape(below.shape), start.spec.grid.limits[1])
-    learned = replace(start, levels=levels.astype(start.levels.dtype))
-    errors = [output_error(w.dequantize() - matrix, hessian) for w in (learned, start)]
-    better = (errors[0] < errors[1])[:, None]
-    return replace(start, levels=np.where(better, learned.levels, start.levels))
-
-
-def _flip_greedily(up: Array, fraction: Array, step: Array, hessian: Array) -> Array:
-    """Mend what the last undecided weights left: in each row, take the best flip, repeatedly."""
-    slope = ((up - fraction) * step).astype(np.float32) @ hessian
-    cost = np.where(fraction > 0, np.einsum("gkk->gk", hessian)[:, None] * step**2, np.inf)
-    for _ in range(_ADAROUND_FLIPS):
-        move = np.where(up, -step, step)
-        change = 2 * move * slope + cost
-        group, row = np.nonzero(change.min(axis=2) < 0)
-        if not len(row):
-            break
-        column = change.argmin(axis=2)[group, row]
-        slope[group, row] += move[group, row, column][:, None] * hessian[group, column]
-        up[group, row, column] ^= True
-    return up
-
-
-def hadamard_rotation(width: int, seed: int) -> Array:
-    """An orthogonal matrix that spreads each channel over all, and keeps a constant vector.
-
-    Keeping constants lets it pass through LayerNormalization as it does through RMS norms. A width
-    that is no power of two takes a random orthogonal factor for the remainder.
-    """
-    from scipy.linalg import hadamard
-
-    random, power = np.random.default_rng(seed), width & -width
-    remainder = np.linalg.qr(random.standard_normal((width // power,) * 2))[0]
-    rotation: Array = np.kron(remainder, hadamard(power) / np.sqrt(power))
-    rotation *= random.choice([-1.0, 1.0], (width, 1)) * random.choice([-1.0, 1.0], width)
-    mirror = rotation.sum(0) - 1
-    if (length := mirror @ mirror) > 1e-12:
-        rotation -= np.outer(rotation @ mirror, 2 * mirror / length)
-    return rotation.astype(np.float32)

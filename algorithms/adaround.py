@@ -9,8 +9,8 @@ from nc_onnx import BaseConfig, register_config
 from nc_onnx.plugin import Context, Stage, register_stage
 
 from ._implied import plan_static_if_alone
+from ._learned_rounding import adaround
 from ._moments import fittable, layer_moments
-from ._solvers import adaround
 
 
 @register_config(algo_name="adaround", priority=20)

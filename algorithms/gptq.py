@@ -25,9 +25,11 @@ from nc_onnx.utility import PRIORITY_GPTQ
 
 from ._implied import check_storage_choices, plan_remaining_layers
 from ._moments import fittable, layer_moments
-from ._solvers import Factor, factorize, gptq, refit_scales
+from ._solvers import Factor, factorize, gptq, refine
 
 _SLICE_COLUMNS = 1024
+# A third sweep gains half as much as the second.
+_SWEEPS = 2
 
 
 @register_config(algo_name="gptq", priority=PRIORITY_GPTQ)
@@ -90,7 +92,7 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
             factors = [factorize(part, damping, local.actorder) for part in parts]
         weight = _solve(context, layer, local, factors)
         if _searches_scales(local, weight.spec) and len(hessian) == 1 and _has_free_scales(weight):
-            weight = refit_scales(layer.matrix(), weight, hessian[0], factors[0].damping)
+            weight = refine(layer.matrix(), weight, hessian[0], factors[0].damping, _SWEEPS)
         context.set_weight(layer, weight)
 
 

@@ -21,7 +21,6 @@ from nc_onnx.plugin import (
 )
 
 from ._planning import stay_float
-from ._solvers import hadamard_rotation
 from ._stream import Slot, Stream, find_streams
 
 
@@ -66,6 +65,24 @@ def rotate(context: Context, config: RotationConfig) -> None:
             "rotation changed nothing: it needs a residual stream that its layers read through "
             "a norm, as in a pre-norm transformer, and all of those layers selected."
         )
+
+
+def _hadamard_rotation(width: int, seed: int) -> Array:
+    """An orthogonal matrix that spreads each channel over all, and keeps a constant vector.
+
+    Keeping constants lets it pass through LayerNormalization as it does through RMS norms. A width
+    that is no power of two takes a random orthogonal factor for the remainder.
+    """
+    from scipy.linalg import hadamard
+
+    random, power = np.random.default_rng(seed), width & -width
+    remainder = np.linalg.qr(random.standard_normal((width // power,) * 2))[0]
+    rotation: Array = np.kron(remainder, hadamard(power) / np.sqrt(power))
+    rotation *= random.choice([-1.0, 1.0], (width, 1)) * random.choice([-1.0, 1.0], width)
+    mirror = rotation.sum(0) - 1
+    if (length := mirror @ mirror) > 1e-12:
+        rotation -= np.outer(rotation @ mirror, 2 * mirror / length)
+    return rotation.astype(np.float32)
 
 
 def _constant(slot: Slot) -> Array:

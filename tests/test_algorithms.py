@@ -9,7 +9,7 @@ from onnx import numpy_helper
 import nc_onnx
 from nc_onnx import ConfigError, DataError, DynamicQuantConfig, RTNConfig, StaticQuantConfig
 from nc_onnx.calibration.calibrator import Calibrator
-from nc_onnx.plugin import Stage, register_stage
+from nc_onnx.plugin import Grid, Stage, WeightSpec, register_stage, round_weight
 from nc_onnx_algorithms import (
     AdaRoundConfig,
     AWQConfig,
@@ -20,6 +20,7 @@ from nc_onnx_algorithms import (
     RotationConfig,
     SmoothQuantConfig,
     _regions,
+    _solvers,
 )
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, run, sqnr
@@ -397,3 +398,20 @@ def test_providers_as_a_tuple_agree_with_the_same_as_a_list():
         model, None, config, providers=("CPUExecutionProvider",), verify=False
     )
     assert min(sqnr(model, result.model, samples)) > 30
+
+
+@pytest.mark.parametrize(("dtype", "symmetric"), [("uint4", False), ("int4", True)])
+@pytest.mark.parametrize("group_size", [16, None])
+def test_each_sweep_after_gptq_lowers_every_rows_error(dtype, symmetric, group_size):
+    random = np.random.default_rng(0)
+    inputs = (random.normal(size=(400, 40)) @ random.normal(size=(40, 40))).astype("f")
+    matrix, hessian = random.normal(size=(24, 40)).astype("f"), (inputs.T @ inputs)[None]
+    spec = WeightSpec(Grid(nc_onnx.QuantType(dtype), symmetric), group_size=group_size)
+    start = _solvers.gptq(
+        matrix, round_weight(matrix, spec), _solvers.factorize(hessian, 0.01, True)
+    )
+    weights = [_solvers.refine(matrix, start, hessian[0], 0.0, sweeps) for sweeps in range(3)]
+    errors = np.array([_solvers.output_error(w.dequantize() - matrix, hessian) for w in weights])
+    assert (errors[1:] <= errors[:-1] * 1.0001).all() and errors[2].sum() < 0.98 * errors[0].sum()
+    low, high = spec.grid.limits
+    assert low <= weights[2].levels.min() and weights[2].levels.max() <= high
