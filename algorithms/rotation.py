@@ -67,7 +67,7 @@ def rotate(context: Context, config: RotationConfig) -> None:
         )
 
 
-def _hadamard_rotation(width: int, seed: int) -> Array:
+def hadamard_rotation(width: int, seed: int) -> Array:
     """An orthogonal matrix that spreads each channel over all, and keeps a constant vector.
 
     Keeping constants lets it pass through LayerNormalization as it does through RMS norms. A width

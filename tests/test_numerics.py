@@ -10,7 +10,8 @@ from nc_onnx.graph.loading import load_model
 from nc_onnx.numerics import observers
 from nc_onnx.ops.layers import find_layers
 from nc_onnx.plugin import Grid, Histogram, WeightSpec, input_rows, round_weight
-from nc_onnx_algorithms._solvers import factorize, gptq, hadamard_rotation, output_error
+from nc_onnx_algorithms._solvers import factorize, gptq, output_error
+from nc_onnx_algorithms.rotation import hadamard_rotation
 from tests.models.builder import GraphBuilder, run
 
 quick = settings(max_examples=30, derandomize=True, deadline=None)
