@@ -36,6 +36,7 @@ $(ZOO)/smollm2.onnx:
 	build/export-venv/bin/python benchmarks/export.py "$(ZOO)"
 
 benchmark: data-folder $(VENV)/installed-benchmark $(ZOO)/smollm2.onnx
+	$(BIN)/python -m compileall -q nc_onnx algorithms  # as pip did for the peers
 	$(BIN)/python benchmarks/run.py "$(DATA)" "$(ZOO)" $(ARGS)
 
 data-folder:
