@@ -35,10 +35,11 @@ def _beside(node: ir.Node | None, op_type: str, number: float) -> ir.Value | Non
     """The other operand, if `node` is this operator with the scalar `number`."""
     if node is None or not is_op(node, op_type):
         return None
+    tolerance = 0 if number in (0.5, 1) else 1e-3  # a float16 model's root of two is that far off
     for index in (1,) if op_type == "Div" else (1, 0):
         constant = array_of(node.inputs[index])
         is_scalar = constant is not None and constant.shape == () and constant.dtype == np.float32
-        if is_scalar and math.isclose(float(np.asarray(constant)), number, rel_tol=1e-3):
+        if is_scalar and math.isclose(float(np.asarray(constant)), number, rel_tol=tolerance):
             return node.inputs[1 - index]
     return None
 

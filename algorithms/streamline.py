@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import ClassVar
 
 import onnx_ir as ir
 
 from nc_onnx import register_config
-from nc_onnx.plugin import Context, GraphEditor, LayerConfig, Stage, is_op, name_of, register_stage
+from nc_onnx.plugin import (
+    Context,
+    GraphEditor,
+    LayerConfig,
+    Stage,
+    is_op,
+    name_of,
+    reads,
+    register_stage,
+)
 
 from ._gelu import Gelu, exact_gelus, write_tanh_form
 
@@ -39,7 +49,10 @@ class _SharedMask:
 
 
 def _covered(context: Context, config: StreamlineConfig) -> set[str]:
-    return {name for name, local in context.resolve(config).items() if not isinstance(local, str)}
+    """A node that any config excludes must stay, or the exclusion would miss its replacement."""
+    chosen = [context.resolve(each) for each in (config, *context.configs)]
+    excluded = {name for each in chosen for name, local in each.items() if isinstance(local, str)}
+    return chosen[0].keys() - excluded
 
 
 def _gelus(model: ir.Model, covered: set[str]) -> list[Gelu]:
@@ -57,7 +70,12 @@ def _row_count(value: ir.Value | None) -> int | str | None:
 
 def _shared_masks(model: ir.Model, covered: set[str]) -> list[_SharedMask]:
     found: dict[object, _SharedMask] = {}
+    # Exports may give two inputs' different lengths one name, so the inputs must match too.
+    behind: dict[ir.Value | None, frozenset[ir.Value]] = defaultdict(frozenset)
+    behind.update((value, frozenset([value])) for value in model.graph.inputs)
     for node in model.graph:
+        sources = frozenset[ir.Value]().union(*(behind[value] for value in reads(node)))
+        behind.update(dict.fromkeys(node.outputs, sources))
         feeds_softmax = is_op(node, "Add") and any(is_op(n, "Softmax") for n in node.successors())
         if not feeds_softmax or node.name not in covered:
             continue
@@ -65,7 +83,8 @@ def _shared_masks(model: ir.Model, covered: set[str]) -> list[_SharedMask]:
             rows = _row_count(scores)
             is_computed = mask is not None and not mask.is_initializer()
             if mask is not None and is_computed and _row_count(mask) == 1 and rows not in (1, None):
-                found.setdefault((mask, rows), _SharedMask(mask, [])).additions.append(node)
+                key = mask, rows, behind[scores] - behind[mask]
+                found.setdefault(key, _SharedMask(mask, [])).additions.append(node)
     return [shared for shared in found.values() if len(shared.additions) > 1]
 
 
@@ -89,8 +108,10 @@ def has_effect(context: Context, config: StreamlineConfig) -> bool:
 @register_stage("streamline", Stage.REWRITE)
 def streamline(context: Context, config: StreamlineConfig) -> None:
     editor, covered = GraphEditor(context.model), _covered(context, config)
-    for gelu in _gelus(context.model, covered) if config.gelu else ():
-        write_tanh_form(editor, gelu)
+    if config.gelu and (gelus := _gelus(context.model, covered)):
+        for gelu in gelus:
+            write_tanh_form(editor, gelu)
+        context.calibrator.changed(f"tanh form of {[gelu.nodes[-1].name for gelu in gelus]}")
     for shared in _shared_masks(context.model, covered) if config.masks else ():
         _expand_once(editor, shared)
     editor.commit()

@@ -6,7 +6,7 @@ import pytest
 import nc_onnx
 from nc_onnx.graph.loading import load_model
 from nc_onnx.runtime.kernels import optimized_op_types
-from nc_onnx_algorithms import CLEConfig, StreamlineConfig
+from nc_onnx_algorithms import CLEConfig, HalfPrecisionConfig, StreamlineConfig
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, run, sqnr, value
 
@@ -65,29 +65,41 @@ def test_what_only_resembles_gelu_or_is_excluded_or_is_an_output_stays_exact():
         )
 
 
-def masked_scores(rows):
-    g, names = GraphBuilder(), [f"s{index}" for index in range(len(rows))]
-    for name in names:
-        masked = g.op("Add", ["mask", g.linear(name, f"{name}_scores", 5, 5)], f"{name}_masked")
-        g.op("Softmax", [masked], f"{name}_y", axis=-1)
-    shapes = {name: [2, 3, count, 5] for name, count in zip(names, rows, strict=True)}
-    inputs = [value(name, shape) for name, shape in {**shapes, "mask": [2, 1, 1, 5]}.items()]
-    return g.model(inputs, [value(f"{name}_y", shape) for name, shape in shapes.items()])
+def test_a_gelu_that_another_config_excludes_stays_float():
+    model, _ = gelu("product")
+    names = [node.name for node in model.graph.node if node.op_type != "MatMul"]
+    half = HalfPrecisionConfig(nodes_to_exclude=names)
+    alone, both = (
+        nc_onnx.quantize(model, None, config, verify=False).model
+        for config in (half, half + StreamlineConfig())
+    )
+    assert both == alone
 
 
-@pytest.mark.parametrize(
-    ("rows", "expansions"),
-    [(["a", "a"], 1), (["a", "b"], 0), (["a", "b", "b", "a"], 2), ([None] * 2, 0)],
-)
-def test_a_mask_is_expanded_once_for_each_number_of_queries(rows, expansions):
-    model, random = masked_scores(rows), np.random.default_rng(0)
+def test_statistics_of_the_tanh_form_are_not_taken_for_the_exact_ones():
+    (model, feed), static = gelu("product"), nc_onnx.StaticQuantConfig()
+    options = {"data": [feed], "verify": False}
+    earlier = nc_onnx.quantize(model, None, static + StreamlineConfig(), **options).statistics
+    reused = nc_onnx.quantize(model, None, static, statistics=earlier, **options)
+    assert reused.model == nc_onnx.quantize(model, None, static, **options).model
+
+
+@pytest.mark.parametrize(("layers", "expansions"), [("aa", 1), ("ab", 0), ("abba", 2)])
+def test_a_mask_is_expanded_once_for_each_input_even_if_their_lengths_share_a_name(
+    layers, expansions
+):
+    g, shape = GraphBuilder(), [2, 3, "length", 5]
+    for index, source in enumerate(layers):
+        masked = g.op("Add", ["mask", g.linear(source, f"scores{index}", 5, 5)], f"masked{index}")
+        g.op("Softmax", [masked], f"y{index}", axis=-1)
+    inputs = [value("a", shape), value("b", shape), value("mask", [2, 1, 1, 5])]
+    model = g.model(inputs, [value(f"y{index}", shape) for index in range(len(layers))])
     result = streamlined(model)
     assert op_types(result)["Expand"] == expansions
     assert not op_types(streamlined(model, masks=False))["Expand"]
-    feed = {"mask": random.normal(size=(2, 1, 1, 5)).astype("f")}
-    for index, name in enumerate(rows):
-        count = {"a": 4, "b": 7, None: 2 + index}[name]
-        feed[f"s{index}"] = random.normal(size=(2, 3, count, 5)).astype("f")
+    # With more layers, onnxruntime itself trusts the name, and shares their buffers.
+    other = 7 if len(layers) == 2 else 4
+    feed = {"a": g.normal(2, 3, 4, 5), "b": g.normal(2, 3, other, 5), "mask": g.normal(2, 1, 1, 5)}
     for got, want in zip(run(result, feed), run(model, feed), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-6)
 

@@ -18,7 +18,8 @@ _uncollected_bytes = 0
 def collector_paused() -> Iterator[None]:
     """For work that makes many objects and little garbage."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # or else another thread may be about to turn it on again
+        gc.disable()
     try:
         yield
     finally:
