@@ -149,7 +149,9 @@ def newest_opset() -> int:
     """The newest default-domain opset that the installed onnxruntime runs."""
     g = GraphBuilder()
     g.op("Relu", ["x"], "y")
-    for opset in range(onnx.defs.onnx_opset_version(), 17, -1):
+    # onnx 1.22 defines an opset for which its helpers know no IR version.
+    known = max(opset for domain, opset in onnx.helper.OP_SET_ID_VERSION_MAP if domain == "ai.onnx")
+    for opset in range(known, 17, -1):
         with contextlib.suppress(runtime_state.Fail, runtime_state.NotImplemented):
             _session(g.case([1], {"y": [1]}, opset)[0])
             return opset
