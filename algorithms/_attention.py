@@ -21,15 +21,12 @@ def _keeps_channels(split: ir.Shape | None, merged: ir.Shape | None, channels: i
     """
     if split is None or merged is None or len(split) != 4 or not len(merged):
         return False
-    batch, tokens, heads, width = split.dims
+    heads, width = split.dims[2:]
     if isinstance(merged[-1], int) and merged[-1] != channels:
         return False
-    if not isinstance(width, int) or width >= channels:
-        return False
-    if isinstance(heads, int):
-        return heads * width == channels
-    is_named = not (split.is_unknown_dim(0) or split.is_unknown_dim(1))
-    return is_named and merged.dims[:-1] == (batch, tokens)
+    if not (isinstance(heads, int) and isinstance(width, int)):
+        return False  # the split might move channels into the token axis
+    return heads > 1 and heads * width == channels
 
 
 def path_from_values(split: ir.Node, channels: int) -> list[ir.Value]:

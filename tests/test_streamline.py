@@ -1,6 +1,7 @@
 """The float rewrites that make a quantized transformer faster keep what it computes."""
 
 import numpy as np
+import onnx
 import pytest
 
 import nc_onnx
@@ -111,6 +112,17 @@ def test_the_default_recipe_streamlines_an_encoder_for_the_cpu_only():
     assert kernels["FastGelu"] == op_types(model)["Erf"] and not kernels["Erf"]
     portable = nc_onnx.quantize(model, data=samples, target="onnx", verify=False)
     assert "streamline" not in portable.report.recipe
+
+
+def test_the_tuner_tries_exact_gelu_before_it_raises_layers(tmp_path):
+    model, samples = networks.encoder()
+
+    def needs_exact_gelu(path):
+        return 0.5 if op_types(onnx.load(path))["Tanh"] else 1.0
+
+    result = nc_onnx.tune(model, tmp_path / "tuned.onnx", data=samples, eval_fn=needs_exact_gelu)
+    assert result.goal_met and [trial.score for trial in result.trials] == [0.5, 1.0]
+    assert result.trials[1].recipe["mixed_precision"]["layers"] is None
 
 
 def attention(order=(0, 2, 1, 3)):

@@ -33,6 +33,9 @@ def _variations(search: Search, first: Trial) -> Iterator[dict[str, Any]]:
                 **recipe,
                 "static_quant": {**recipe["static_quant"], "percentile": None, **other},
             }
+        if "streamline" in recipe:
+            # Exact GELU costs a few percent of speed, where raised layers can cost half of it.
+            yield {name: fields for name, fields in recipe.items() if name != "streamline"}
         if first.score is None:
             yield {"dynamic_quant": {}}
             yield {"rtn": {"weight_bits": 8}}
