@@ -22,6 +22,7 @@ from nc_onnx.plugin import (
     Role,
     Stage,
     Target,
+    WeightSpec,
     activation_specs,
     array_of,
     before_last_layer,
@@ -190,17 +191,17 @@ register_stage("static_quant", Stage.ADJUST)(require_effect)
 @register_stage("static_quant", Stage.ROUND)
 def balance_rounding(context: Context, config: StaticQuantConfig) -> None:
     """For wide convolutions that no other algorithm has rounded. Narrow ones have too few ties."""
-    plan, specs = context.plan, {}
+    plan, distinct = context.plan, {}
     for layer in context.layers():
         spec = plan.weight_spec(layer)
         is_wide = layer.kind is LayerKind.CONV and layer.columns >= _WIDE_CONV_COLUMNS
         is_ours = context.owner(layer.name) == config.name and is_wide
         if is_ours and spec is not None and not (spec.group_size or plan.has_weight(layer, spec)):
-            specs[layer] = spec
+            distinct[layer.key, spec] = layer, spec
 
-    def balance(layer: Layer) -> None:
+    def balance(layer: Layer, spec: WeightSpec) -> None:
         matrix = layer.matrix()
-        context.set_weight(layer, cancel_drift(matrix, round_weight(matrix, specs[layer])))
+        context.set_weight(layer, cancel_drift(matrix, round_weight(matrix, spec)))
 
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(balance, specs))
+        list(threads.map(lambda pair: balance(*pair), distinct.values()))
