@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nc_onnx.adaptor._adaptor import ONNXRTAdaptor
     from nc_onnx.calibration.augment import ONNXRTAugment
     from nc_onnx.calibration.statistics import Statistics
     from nc_onnx.config import (
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         PluginError,
     )
     from nc_onnx.graph.model import ONNXModel
+    from nc_onnx.pipeline.compare import compare
     from nc_onnx.pipeline.result import QuantizationResult
     from nc_onnx.pipeline.run import quantize
     from nc_onnx.quantizer.q_config import QuantizationMode
@@ -49,7 +51,6 @@ if TYPE_CHECKING:
         register_observer,
         registered_configs,
     )
-    from nc_onnx.report.compare import compare
     from nc_onnx.report.model import Report
     from nc_onnx.runtime.data import CalibrationDataReader, ImageFolder, RandomData, TextFile
     from nc_onnx.tuning import (
@@ -61,7 +62,6 @@ if TYPE_CHECKING:
         register_strategy,
         tune,
     )
-    from nc_onnx.tuning.adaptor import ONNXRTAdaptor
 
 __version__ = "0.1.0"
 
@@ -128,11 +128,11 @@ _MODULES = (
     "calibration.statistics",
     "quantizer.q_config",
     "quantizer.quantizer",
-    "report.compare",
+    "pipeline.compare",
     "report.model",
     "runtime.data",
     "tuning",
-    "tuning.adaptor",
+    "adaptor._adaptor",
 )
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import numbers
 from collections.abc import Iterable
+from typing import Any
 
 
 class NcOnnxError(Exception):
@@ -59,3 +61,15 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     names = list(by_lowercase.values())
     more = ", ..." if len(names) > 16 else ""
     return f"Choose from: {', '.join(names[:16])}{more}." if names else "There are none to choose."
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ConfigError(f"Unknown {name} {value!r}. {suggest(str(value), choices)}")
+
+
+def check_positive(name: str, value: Any, kind: type = numbers.Integral) -> None:
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, kind) or not number > 0:
+        noun = "whole number" if kind is numbers.Integral else "number"
+        raise ConfigError(f"{name} must be a positive {noun}, not {value!r}.")

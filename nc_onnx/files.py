@@ -9,7 +9,7 @@ import secrets
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -111,3 +111,26 @@ def output_errors(path: str | os.PathLike[str]) -> Iterator[None]:
 def reason(error: BaseException) -> str:
     """The cause of an error, without its number, path or final full stop."""
     return str(getattr(error, "strerror", None) or error).strip().rstrip(".")
+
+
+def upgraded(
+    document: Any,
+    noun: str,
+    error: type[NcOnnxError],
+    migrations: Sequence[Callable[[dict[str, Any]], dict[str, Any]]] = (),
+) -> dict[str, Any]:
+    """A stored document in the newest format, without its version.
+
+    `migrations[n]` takes a document from version n + 1 to the next.
+    """
+    version = document.get("version") if isinstance(document, Mapping) else None
+    known = [str(number + 1) for number in range(len(migrations) + 1)]
+    if (spelling := str(version).removesuffix(".0")) not in known:
+        raise error(
+            f"This is not {noun} of format version {' or '.join(known)}: it has "
+            + ("no version." if version is None else f"version {version!r}. Upgrade nc-onnx.")
+        )
+    content = {key: value for key, value in document.items() if key != "version"}
+    for migrate in migrations[known.index(spelling) :]:
+        content = migrate(content)
+    return content

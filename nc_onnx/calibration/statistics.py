@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import DataError
-from nc_onnx.files import atomic_write, read_text
+from nc_onnx.files import atomic_write, read_text, upgraded
 from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 
@@ -77,19 +77,13 @@ class Statistics:
     def load(cls, path: str | os.PathLike[str]) -> Statistics:
         text = read_text(path)
         try:
-            document = json.loads(text)
-            version = document["version"]
-            if version == FORMAT_VERSION:
-                return cls(document["model"], dict(map(_parse_entry, document["summaries"])))
+            document = upgraded(json.loads(text), "a file of calibration statistics", DataError)
+            return cls(document["model"], dict(map(_parse_entry, document["summaries"])))
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise DataError(
                 f"{os.fspath(path)} is not a file of calibration statistics ({error!r}). "
                 "Calibrate again, and save the result."
             ) from error
-        raise DataError(
-            f"{os.fspath(path)} has format version {version!r}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade nc-onnx, or calibrate again."
-        )
 
 
 def summaries_for(statistics: Statistics, model: ir.Model) -> dict[Key, Summary]:

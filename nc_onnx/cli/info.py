@@ -25,16 +25,16 @@ def _signature(value: Any) -> dict[str, Any]:
 
 
 def _describe(path: str) -> dict[str, Any]:
-    from nc_onnx.graph.loading import load_model, source_size
+    from nc_onnx.graph.loading import read_model
     from nc_onnx.graph.normalize import normalize
     from nc_onnx.ops.layers import find_layers
     from nc_onnx.ops.roles import integer_weight_count
 
-    model = load_model(path, check_weights=False)
+    model, source = read_model(path, check_weights=False)
     operators = Counter(node.op_type for node in model.graph.all_nodes())
     facts = {
         "name": model.graph.name,
-        "bytes": source_size(model),
+        "bytes": source.size,
         "opsets": {domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
         "inputs": [_signature(v) for v in model.graph.inputs if not v.is_initializer()],
         "outputs": [_signature(v) for v in model.graph.outputs],

@@ -13,10 +13,8 @@ from nc_onnx.cli.recipe import build_recipe
 from nc_onnx.cli.tasks import Task, find_models, name_outputs
 from nc_onnx.config import as_config, coerce
 from nc_onnx.errors import ConfigError, MissingExtraError, suggest
-from nc_onnx.files import parse_json, read_text
+from nc_onnx.files import parse_json, read_text, upgraded
 from nc_onnx.ops.targets import get_target
-
-FORMAT_VERSION = 1
 
 #: What the top level sets for all, and each model or the batch for itself.
 _SETTINGS: dict[str, Any] = {
@@ -34,12 +32,8 @@ def read_job(path: Path) -> list[Task]:
     """The job's tasks, all checked. Relative paths start at the file's folder."""
     try:
         document = _parse(path)
-        version = document.get("version") if isinstance(document, dict) else None
-        if isinstance(version, int | float) and version != FORMAT_VERSION:
-            raise ConfigError(
-                f"this release reads job files of version {FORMAT_VERSION}, not "
-                f"{version}. Upgrade nc-onnx."
-            )
+        if isinstance(document, dict) and isinstance(document.get("version"), int | float):
+            document = upgraded(document, "a job file", ConfigError)
         top = _checked(document, _TOP, "the top level")
         tasks = []
         for number, item in enumerate(top.get("models", ()), 1):

@@ -10,6 +10,7 @@ from typing import Any
 
 from nc_onnx.config.base import FORMAT_VERSION, BaseConfig, ComposableConfig
 from nc_onnx.errors import ConfigError
+from nc_onnx.files import upgraded
 from nc_onnx.registry import algos_mapping, config_classes
 
 ConfigLike = BaseConfig | Mapping[str, Any] | str | os.PathLike[str]
@@ -44,13 +45,7 @@ def _derived(name: str, base: type) -> type[BaseConfig]:
 
 
 def from_recipe(recipe: Mapping[str, Any]) -> BaseConfig:
-    entries = dict(recipe)
-    version = entries.pop("version", FORMAT_VERSION)
-    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        raise ConfigError(
-            f"The recipe has format version {version!r}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade nc-onnx."
-        )
+    entries = upgraded({"version": FORMAT_VERSION, **recipe}, "a recipe", ConfigError)
     if not entries:
         raise ConfigError('The config names no algorithm. An example: {"static_quant": {}}.')
     configs = [

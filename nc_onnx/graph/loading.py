@@ -23,7 +23,7 @@ from nc_onnx.graph.skeleton import (
     root_cause,
     tensor_bytes,
 )
-from nc_onnx.graph.source import SOURCE_KEY, Source, source_of
+from nc_onnx.graph.source import Source
 from nc_onnx.graph.sparse import without_sparse_tensors
 from nc_onnx.graph.traversal import sort_nodes
 from nc_onnx.graph.validation import (
@@ -39,6 +39,23 @@ ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
 def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
     """A checked model that shares nothing with `source` but read-only weight memory."""
+    return _load(source, check_weights)[0]
+
+
+def read_model(source: ModelSource, *, check_weights: bool = True) -> tuple[ir.Model, Source]:
+    """Like `load_model`, and also says what was read."""
+    model, files = _load(source, check_weights)
+    if isinstance(source, str | os.PathLike):
+        files[os.path.realpath(source)] = os.path.getsize(source)
+        return model, Source(sum(files.values()), tuple(files))
+    size = serialized_size(model)
+    # Measuring a proto serialises it, which is exact but needs its size again in memory.
+    if isinstance(source, onnx.ModelProto) and size < EXTERNAL_DATA_BYTES // 4:
+        size = source.ByteSize()
+    return model, Source(size, tuple(files))
+
+
+def _load(source: ModelSource, check_weights: bool) -> tuple[ir.Model, dict[str, int]]:
     if not isinstance(source, str | os.PathLike | onnx.ModelProto | ir.Model):
         raise ModelError(
             f"A model must be a path, an onnx.ModelProto or an onnx_ir.Model, "
@@ -68,8 +85,7 @@ def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
     _check_generated_sizes(nodes)
     if check_weights:
         check_finite_weights(model, nodes)
-    _record_source(model, source, external)
-    return model
+    return model, external.files
 
 
 def copy_model(model: ir.Model) -> ir.Model:
@@ -77,11 +93,6 @@ def copy_model(model: ir.Model) -> ir.Model:
     copied = _clone(model)
     own_contents(copied, ExternalData(None))
     return copied
-
-
-def source_size(model: ir.Model) -> int:
-    """The bytes of the model as it was loaded, external data included."""
-    return source_of(model).size or serialized_size(model)
 
 
 def model_fingerprint(model: ir.Model) -> str:
@@ -145,7 +156,6 @@ def _parse(content: bytes, path: Path) -> onnx.ModelProto:
 
 def _clone(source: ir.Model) -> ir.Model:
     model = source.clone()
-    model.meta.update(source.meta)
     for graph in every_graph(model):
         produced = [value for node in graph for value in node.outputs]
         for value in (*graph.inputs, *graph.initializers.values(), *produced):
@@ -169,17 +179,3 @@ def _check_generated_sizes(nodes: list[ir.Node]) -> None:
             if shape is not None and shape.dtype == ir.DataType.INT64:
                 dims = np.maximum(shape.numpy().reshape(-1), 0).tolist()
                 check_tensor_size(node.outputs[0].name or "", dims, ir.DataType.FLOAT)
-
-
-def _record_source(model: ir.Model, source: ModelSource, external: ExternalData) -> None:
-    files = external.files
-    if isinstance(source, str | os.PathLike):
-        files[os.path.realpath(source)] = os.path.getsize(source)
-        size = sum(files.values())
-    else:
-        size = serialized_size(model)
-        # Measuring a proto serialises it, which is exact but needs its size again in memory.
-        if isinstance(source, onnx.ModelProto) and size < EXTERNAL_DATA_BYTES // 4:
-            size = source.ByteSize()
-    earlier = source_of(model)
-    model.meta[SOURCE_KEY] = Source(size, max(size, earlier.largest_size), (*earlier.files, *files))

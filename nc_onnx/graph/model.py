@@ -12,8 +12,9 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from nc_onnx.errors import ModelError, suggest
-from nc_onnx.graph.loading import ModelSource, load_model
-from nc_onnx.graph.saving import check_output_path, save_model, to_proto
+from nc_onnx.graph.loading import ModelSource, load_model, read_model
+from nc_onnx.graph.saving import save_model, to_proto
+from nc_onnx.graph.source import NO_SOURCE, Source
 from nc_onnx.graph.traversal import all_graphs
 from nc_onnx.graph.values import is_op, is_used
 
@@ -31,17 +32,17 @@ class ONNXModel:
         self.model_path: str | None = None
         self._proto: onnx.ModelProto | None = None
         self._graph: ir.Model | None = None
-        # The model as it was read from a file, which `save` must not overwrite.
-        self._origin: ir.Model | None = None
+        # The files that `save` must not overwrite.
+        self._source = NO_SOURCE
         if isinstance(model, ONNXModel):
-            self._proto, self._origin = model.model, model._origin
+            self._proto, self._source = model.model, model._source
             self.model_path = model.model_path
         elif isinstance(model, onnx.ModelProto):
             self._proto = model
         elif isinstance(model, ir.Model):
             self._graph = model
         else:
-            self._graph = self._origin = load_model(model)
+            self._graph, self._source = read_model(model)
             self.model_path = os.fspath(model)
 
     @property
@@ -77,9 +78,7 @@ class ONNXModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model atomically, with external data if it needs any."""
-        graph = self._snapshot()
-        check_output_path(path, self._origin or graph)
-        save_model(graph, path)
+        save_model(self._snapshot(), path, self._source)
 
     def graph(self) -> onnx.GraphProto:
         return self.model.graph
@@ -176,3 +175,11 @@ class ONNXModel:
                     graph.inputs.remove(value)
                 del graph.initializers[value.name or ""]
         self._publish()
+
+
+def read_any(model: ModelSource | ONNXModel) -> tuple[ir.Model, Source]:
+    """A checked copy of the caller's model, in whichever form it came."""
+    if not isinstance(model, ONNXModel):
+        return read_model(model)
+    copy, source = read_model(model._graph or model.model)
+    return copy, Source(source.size, (*source.files, *model._source.files))

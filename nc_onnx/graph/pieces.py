@@ -58,7 +58,6 @@ def extract(model: ir.Model, outputs: list[ir.Value], feed: Mapping[str, Any]) -
             value.type = ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(given[0].dtype)))
     functions = list(model.functions.values())
     piece = ir.Model(graph, ir_version=max(model.ir_version, 4), functions=functions)
-    piece.meta.update(model.meta)
     return piece
 
 

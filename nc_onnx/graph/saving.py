@@ -16,7 +16,7 @@ import onnx_ir as ir
 from nc_onnx.errors import OutputError
 from nc_onnx.files import check_writable, draft_file, output_errors, publish
 from nc_onnx.graph.skeleton import Skeleton, is_external, make_skeleton, point_at, tensor_bytes
-from nc_onnx.graph.source import source_of
+from nc_onnx.graph.source import NO_SOURCE, Source
 from nc_onnx.graph.wire import header
 
 # Protocol buffers stop at 2 GiB.
@@ -32,10 +32,10 @@ _CONTAINERS = (onnx.ModelProto, onnx.GraphProto, onnx.FunctionProto, onnx.Attrib
 _Piece = bytes | ir.TensorProtocol
 
 
-def check_output_path(path: str | os.PathLike[str], model: ir.Model) -> None:
-    """Raise OutputError if `path` is unwritable or is a file that `model` was read from."""
+def check_output_path(path: str | os.PathLike[str], source: Source) -> None:
+    """Raise OutputError if `path` is unwritable or is one of the source's files."""
     check_writable(path)
-    if _is_source_file(path, model):
+    if _is_source_file(path, source):
         raise OutputError(
             f"The output {os.fspath(path)} would overwrite the input model or its external data. "
             "Choose another path."
@@ -43,18 +43,22 @@ def check_output_path(path: str | os.PathLike[str], model: ir.Model) -> None:
 
 
 def save_model(
-    model: ir.Model, path: str | os.PathLike[str], *, external_data: bool | None = None
+    model: ir.Model,
+    path: str | os.PathLike[str],
+    source: Source = NO_SOURCE,
+    *,
+    external_data: bool | None = None,
 ) -> int:
     """Write a model atomically and return the number of bytes, external data included.
 
     By default, weights go to a second file when the model or its source is over 2 GB.
     """
-    check_output_path(path, model)
+    check_output_path(path, source)
     skeleton = make_skeleton(model)
     pieces = _encode(skeleton.proto, skeleton)
     size = _length(pieces)
     if external_data is None:
-        external_data = max(size, source_of(model).largest_size) > EXTERNAL_DATA_BYTES
+        external_data = max(size, source.size) > EXTERNAL_DATA_BYTES
     if not external_data and size > MAX_PROTO_BYTES:
         raise OutputError(
             f"The model takes {size:,} bytes and one ONNX file holds 2 GB. Use external data."
@@ -74,7 +78,7 @@ def save_model(
                     draft.write(piece if isinstance(piece, bytes) else tensor_bytes(piece).data)
                 publish(draft, target)
     for file in stale:
-        if not _is_source_file(file, model):
+        if not _is_source_file(file, source):
             with contextlib.suppress(OSError):
                 file.unlink()
     return size
@@ -142,11 +146,11 @@ def _own_data_files(target: Path) -> list[Path]:
     return [file for file in files if os.fsencode(file.name) in content]
 
 
-def _is_source_file(path: str | os.PathLike[str], model: ir.Model) -> bool:
+def _is_source_file(path: str | os.PathLike[str], source: Source) -> bool:
     # realpath also sees through "missing/../model.onnx", whose folder a write would create.
     real = os.path.realpath(path)
     return os.path.exists(real) and any(
-        os.path.exists(file) and os.path.samefile(real, file) for file in source_of(model).files
+        os.path.exists(file) and os.path.samefile(real, file) for file in source.files
     )
 
 

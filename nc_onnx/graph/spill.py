@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import tempfile
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -11,18 +14,28 @@ import onnx_ir as ir
 
 from nc_onnx.files import output_errors
 from nc_onnx.graph.mapping import map_file
-from nc_onnx.graph.source import source_of
+
+Spill = Literal["never", "huge models", "always"]
 
 SPILL_MODEL_BYTES = 10**9
 SPILL_ARRAY_BYTES = 2**20
-#: Set in a model's `meta`, this spills at any model size, and all but the tiniest arrays.
-ALWAYS_SPILL = "always_spill"
 _ALWAYS_SPILL_ARRAY_BYTES = 2**14
+_policy: ContextVar[Spill] = ContextVar("nc_onnx_spill", default="huge models")
+
+
+@contextmanager
+def spilling(policy: Spill) -> Iterator[None]:
+    """Say when the work inside this block, plugins' edits included, puts arrays on disk."""
+    token = _policy.set(policy)
+    try:
+        yield
+    finally:
+        _policy.reset(token)
 
 
 def stash(model: ir.Model, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     """`array`, or for a huge model an equal read-only one in a nameless temporary file."""
-    if model.meta.get("in_memory") or array.dtype.hasobject or not _is_worth(model, array.nbytes):
+    if array.dtype.hasobject or not _is_worth(model, array.nbytes):
         return array
     folder = f"to the temporary folder {tempfile.gettempdir()} (TMPDIR sets it)"
     with output_errors(folder), tempfile.TemporaryFile() as file:
@@ -32,6 +45,9 @@ def stash(model: ir.Model, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
 
 
 def _is_worth(model: ir.Model, size: int) -> bool:
-    if model.meta.get(ALWAYS_SPILL):
+    if _policy.get() == "always":
         return size >= _ALWAYS_SPILL_ARRAY_BYTES
-    return size >= SPILL_ARRAY_BYTES and source_of(model).largest_size > SPILL_MODEL_BYTES
+    if _policy.get() == "never" or size < SPILL_ARRAY_BYTES:
+        return False
+    tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > SPILL_MODEL_BYTES

@@ -51,6 +51,7 @@ class Context:
         samples: Samples | None,
         runtime: RuntimeOptions,
         calibrator: Calibrator,
+        original_nodes: Mapping[str, str],
     ) -> None:
         self.model, self.target, self.runtime = model, target, runtime
         #: The samples to fit to. Those held out for verification are not among them.
@@ -62,12 +63,20 @@ class Context:
         #: Sentences for the report: what was chosen and why, and what the user must know.
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self._original_nodes = original_nodes
         self._unsettled: Plan | None = None
         self._claims: dict[str, tuple[Claim, str]] = {}
 
     def scratch(self) -> Context:
         """The same graph and samples with an empty plan, to try decisions out on."""
-        return Context(self.model, self.target, self.samples, self.runtime, self.calibrator)
+        return Context(
+            self.model,
+            self.target,
+            self.samples,
+            self.runtime,
+            self.calibrator,
+            self._original_nodes,
+        )
 
     def layers(self) -> list[Layer]:
         """Every node with a constant weight, as the graph stands now."""
@@ -76,7 +85,7 @@ class Context:
     def resolve(self, config: _Config) -> dict[str, _Config | str]:
         """Each node that `config` covers: its own config, or "fp32", "fp16" or "bf16"."""
         present = {name_of(node): node.op_type for node in self.model.graph.all_nodes()}
-        chosen = config.resolve({**self.model.meta.get("original_nodes", {}), **present})
+        chosen = config.resolve({**self._original_nodes, **present})
         return {name: chosen[name] for name in present if name in chosen}
 
     def select(self, config: _Config) -> list[tuple[Layer, _Config]]:

@@ -14,6 +14,7 @@ from nc_onnx.config import BaseConfig, ComposableConfig
 from nc_onnx.errors import NothingToQuantizeError
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import normalize
+from nc_onnx.pipeline.compare import weighted_nodes
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.garbage import collector_paused
 from nc_onnx.pipeline.plain import run_function
@@ -22,7 +23,6 @@ from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.registry import algos_mapping
-from nc_onnx.report.compare import weighted_nodes
 from nc_onnx.report.model import LayerReport
 
 Job = tuple[Callable[..., Any], BaseConfig]

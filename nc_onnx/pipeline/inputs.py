@@ -13,20 +13,13 @@ from nc_onnx.calibration.statistics import Statistics, summaries_for
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.graph.interface import TO_NHWC
-from nc_onnx.graph.loading import ModelSource, load_model
-from nc_onnx.graph.model import ONNXModel
 from nc_onnx.pipeline.prepare import Prepared
 from nc_onnx.pipeline.settings import agreed
-from nc_onnx.report.verify import VERIFIED_BATCHES
+from nc_onnx.pipeline.verify import VERIFIED_BATCHES
 from nc_onnx.runtime.data import Samples, drain, load_samples
 
 _HOLD_OUT_ONE_IN = 16
 _FEWEST_TO_HOLD_OUT_FROM = 4
-
-
-def load_source(model: ModelSource | ONNXModel) -> ir.Model:
-    """A checked copy of the caller's model."""
-    return load_model(model._snapshot() if isinstance(model, ONNXModel) else model)
 
 
 def data_source(configs: list[BaseConfig], data: Any) -> Any:

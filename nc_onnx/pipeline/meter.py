@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from nc_onnx.graph.loading import copy_model
+from nc_onnx.measure.closeness import decibels
+from nc_onnx.measure.judge import Judge
+from nc_onnx.measure.runtime import Runtime
 from nc_onnx.pipeline.context import Context
 from nc_onnx.quantizer.quantizer import apply_plan
-from nc_onnx.report.closeness import EXACT_DB
-from nc_onnx.report.reference import ReferenceOutputs
 from nc_onnx.runtime.data import Samples
 
 
@@ -15,11 +16,11 @@ class OutputMeter:
 
     def __init__(self, context: Context, samples: Samples) -> None:
         self._context = context
-        self._float = ReferenceOutputs(context.model, samples, context.runtime, context.target.name)
+        self._judge = Judge(context.model, samples, Runtime(context.runtime, context.target))
 
     def sqnr_db(self) -> float:
         """The worst output's SQNR under the plan, which must be settled. Caches do not count."""
         model = copy_model(self._context.model)
         apply_plan(model, self._context.plan)
-        comparable = (o.sqnr_db for o in self._float.compare(model) if not o.variable_length)
-        return min((sqnr for sqnr in comparable if sqnr is not None), default=EXACT_DB)
+        verdict = self._judge.verdict(model)
+        return decibels(1, verdict.loss) if verdict.sqnr_db is None else verdict.sqnr_db

@@ -47,6 +47,5 @@ def run_function(context: Context, function: Callable[..., Any], config: BaseCon
             "It must return an onnx.ModelProto."
         )
     model: ir.Model = load_model(result, check_weights=False)
-    model.meta.update(context.model.meta)
     context.model = context.calibrator.model = model
     context.calibrator.changed(repr(config.to_recipe()))

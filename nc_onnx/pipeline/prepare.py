@@ -32,6 +32,8 @@ class Prepared:
     #: The run's configs, with what they exclude by place or size now excluded by name.
     configs: list[BaseConfig]
     notices: list[str]
+    #: Operator types by node name, those that normalising folded away included.
+    nodes: dict[str, str]
 
 
 def prepare(source: ir.Model, configs: list[BaseConfig], *, keep_source: bool = True) -> Prepared:
@@ -46,7 +48,7 @@ def prepare(source: ir.Model, configs: list[BaseConfig], *, keep_source: bool = 
     working = copy_model(reference) if keep_source else reference
     # Before normalising, because a selector may name a node that is about to be folded away.
     outside = [_outside_regions(working, config) for config in configs]
-    normalize(working, fold_batch_norm=agreed(configs, "fold_batch_norm") is not False)
+    nodes = normalize(working, fold_batch_norm=agreed(configs, "fold_batch_norm") is not False)
     split_fused_convs(GraphEditor(working))
     if agreed(configs, "merge_duplicate_nodes"):
         CommonSubexpressionEliminationPass()(working)
@@ -61,7 +63,7 @@ def prepare(source: ir.Model, configs: list[BaseConfig], *, keep_source: bool = 
         _excluding(config, names | _too_small(layers, config))
         for config, names in zip(configs, outside, strict=True)
     ]
-    return Prepared(source, reference, working, transposed, narrowed, notices)
+    return Prepared(source, reference, working, transposed, narrowed, notices, nodes)
 
 
 def _refuse_quantized(model: ir.Model, layers: list[Layer]) -> list[str]:

@@ -11,7 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Statistics
-from nc_onnx.graph.saving import check_output_path, save_model, to_proto
+from nc_onnx.graph.saving import save_model, to_proto
+from nc_onnx.graph.source import Source
 from nc_onnx.report.model import Report
 
 PathLike = str | os.PathLike[str]
@@ -21,9 +22,9 @@ class QuantizationResult:
     """The quantized model, the evidence for it, and the statistics that calibration collected."""
 
     def __init__(
-        self, model: ir.Model, report: Report, statistics: Callable[[], Statistics]
+        self, model: ir.Model, report: Report, statistics: Callable[[], Statistics], source: Source
     ) -> None:
-        self._model, self._statistics = model, statistics
+        self._model, self._statistics, self._source = model, statistics, source
         self.report = report
         #: Where the model was last saved.
         self.path: Path | None = None
@@ -39,8 +40,9 @@ class QuantizationResult:
 
     def save(self, path: PathLike, *, external_data: bool | None = None) -> None:
         """Write the model atomically; with external data, by default, only if it needs any."""
-        check_output_path(path, self._model)
-        self.report.quantized_bytes = save_model(self._model, path, external_data=external_data)
+        self.report.quantized_bytes = save_model(
+            self._model, path, self._source, external_data=external_data
+        )
         self.path = Path(path)
 
 

@@ -13,23 +13,24 @@ from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import ConfigError, NcOnnxWarning
-from nc_onnx.graph.loading import ModelSource, model_fingerprint, source_size
-from nc_onnx.graph.model import ONNXModel
+from nc_onnx.graph.loading import ModelSource, model_fingerprint
+from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.normalize import finalize
 from nc_onnx.graph.saving import check_output_path, serialized_size
-from nc_onnx.graph.spill import ALWAYS_SPILL
+from nc_onnx.graph.spill import spilling
+from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.conformance import check_result, check_source, custom_operators, provider_warnings
 from nc_onnx.ops.targets import get_target
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.dispatch import Job, dispatch, jobs_for
 from nc_onnx.pipeline.garbage import collector_paused, free_earlier_models, note_model
-from nc_onnx.pipeline.inputs import data_source, hold_out, load_data, load_source, reusable
+from nc_onnx.pipeline.inputs import data_source, hold_out, load_data, reusable
 from nc_onnx.pipeline.prepare import prepare
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.pipeline.settings import agreed, is_layer_wise, runtime_options, single
+from nc_onnx.pipeline.verify import attach_analysis, verify_model
 from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report
-from nc_onnx.report.verify import attach_analysis, verify_model
 from nc_onnx.runtime.session import Provider, RuntimeOptions
 
 
@@ -101,6 +102,25 @@ def run(
     external_data: bool | None = None,
 ) -> QuantizationResult:
     configs = [single(config) for _, config in jobs]
+    layer_wise = is_layer_wise(configs, runtime)
+    with spilling("always" if layer_wise else "never" if runtime.in_memory else "huge models"):
+        return _run(
+            jobs, configs, model, output, data, target, verify, statistics, runtime, external_data
+        )
+
+
+def _run(
+    jobs: list[Job],
+    configs: list[BaseConfig],
+    model: ModelSource | ONNXModel,
+    output: PathLike | None,
+    data: Any,
+    target: str,
+    verify: bool,
+    statistics: Statistics | PathLike | None,
+    runtime: RuntimeOptions,
+    external_data: bool | None,
+) -> QuantizationResult:
     profile = get_target(target)
     external_data = agreed(configs, "use_external_data_format", external_data)
     if external_data and output is None:
@@ -109,12 +129,10 @@ def run(
     is_compared = data_source(configs, data) is not None or statistics is not None
     free_earlier_models()
     with collector_paused():
-        source = load_source(model)
-        source.meta["in_memory"] = runtime.in_memory
-        source.meta[ALWAYS_SPILL] = is_layer_wise(configs, runtime)
+        source, origin = read_any(model)
         if output is not None:
-            check_output_path(output, source)
-        float_bytes = source_size(source)
+            check_output_path(output, origin)
+        float_bytes = origin.size
         note_model(float_bytes)
         prepared = prepare(source, configs, keep_source=is_compared)
     original, working = prepared.reference, prepared.working
@@ -126,7 +144,7 @@ def run(
     summaries = reusable(statistics, original)
     choice = "" if unseen is None or fitted is None else f"{len(fitted)} kept for fitting"
     calibrator = Calibrator(working, fitted, runtime, summaries, choice)
-    context = Context(working, profile, fitted, runtime, calibrator)
+    context = Context(working, profile, fitted, runtime, calibrator, prepared.nodes)
     outcome = dispatch(
         context, [(job[0], c) for job, c in zip(jobs, prepared.configs, strict=True)]
     )
@@ -148,20 +166,23 @@ def run(
         raised_layers=outcome.raised,
     )
     if verify:
-        verify_model(report, original, quantized, outcome.origins, samples, unseen, runtime)
+        verify_model(
+            report, original, quantized, outcome.origins, samples, unseen, Runtime(runtime, profile)
+        )
     rewritten = outcome.reference is not None
     attach_analysis(
         report,
         outcome.reference or original,
         quantized,
         unseen or samples,
-        runtime,
-        rewritten=rewritten,
+        Runtime(runtime, profile),
+        outcome.origins if rewritten else None,
     )
     result = QuantizationResult(
         quantized,
         report,
         lambda: Statistics(model_fingerprint(original) if is_compared else "", summaries),
+        origin,
     )
     if output is not None:
         with collector_paused():

@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from nc_onnx.config import as_config
 from nc_onnx.errors import NcOnnxError
+from nc_onnx.measure.figures import (
+    UNQUANTIZED_DB,
+    LayerErrorReport,
+    OutputReport,
+    own_db,
+    worst_layers,
+)
+from nc_onnx.measure.verdict import INACCURATE_DB, Verdict
 
 if TYPE_CHECKING:
-    from nc_onnx.report.model import LayerErrorReport, LayerReport, OutputReport, Report
+    from nc_onnx.report.model import LayerReport, Report
 
-INACCURATE_DB = 15.0
-#: Above this, a layer differs from float by no more than the order of a sum can explain.
-UNQUANTIZED_DB = 90.0
 PASTE = "by adding this to the config: "
-_LOW_AGREEMENT = 0.9
-_WORST_SHOWN = 6
 _STANDS_OUT_DB = 6.0
 _BLAMED_BY_DEFAULT = 3
 _SUDDEN_DROP_DB = 12.0
@@ -25,22 +28,13 @@ _SUDDEN_DROP_DB = 12.0
 _SLOWER = 0.9
 
 
-def _own_db(entry: LayerErrorReport) -> float:
-    return UNQUANTIZED_DB if entry.own_sqnr_db is None else entry.own_sqnr_db
-
-
-def worst_layers(errors: list[LayerErrorReport]) -> list[LayerErrorReport]:
-    """The few layers with the most error of their own, worst first."""
-    return sorted((e for e in errors if _own_db(e) < UNQUANTIZED_DB), key=_own_db)[:_WORST_SHOWN]
-
-
 def culprits(report: Report) -> list[LayerErrorReport]:
     """The worst layers: those that stand out, if any do."""
     errors = report.layer_errors
     if not (worst := worst_layers(errors)):
         return []
-    typical = statistics.median_high(_own_db(e) for e in errors if _own_db(e) < UNQUANTIZED_DB)
-    return [e for e in worst if _own_db(e) < typical - _STANDS_OUT_DB] or worst[:_BLAMED_BY_DEFAULT]
+    typical = statistics.median_high(own_db(e) for e in errors if own_db(e) < UNQUANTIZED_DB)
+    return [e for e in worst if own_db(e) < typical - _STANDS_OUT_DB] or worst[:_BLAMED_BY_DEFAULT]
 
 
 def unexplained_drop(report: Report) -> str:
@@ -49,7 +43,7 @@ def unexplained_drop(report: Report) -> str:
     for entry in report.layer_errors:
         if (after := entry.accumulated_sqnr_db) is None:
             continue
-        before = min(before, _own_db(entry))
+        before = min(before, own_db(entry))
         if after < min(INACCURATE_DB, before - _SUDDEN_DROP_DB):
             return (
                 f"The SQNR falls to {after:.1f} dB at {entry.name!r}, which no layer's own error "
@@ -89,38 +83,6 @@ def remedy(report: Report) -> dict[str, Any]:
     return {**recipe, "mixed_precision": {**recipe.get("mixed_precision", {}), "layers": layers}}
 
 
-def _differs_by_position(output: OutputReport) -> bool:
-    if output.sqnr_db is not None:
-        return output.sqnr_db < INACCURATE_DB
-    return output.agreement is not None and output.agreement < _LOW_AGREEMENT
-
-
-def inaccurate_outputs(report: Report) -> list[OutputReport]:
-    """The outputs that are far from the float model's, those with the lowest SQNR first."""
-
-    def is_inaccurate(output: OutputReport) -> bool:
-        if not output.variable_length:
-            return _differs_by_position(output)
-        shorter, longer = sorted((output.float_length or 0, output.quantized_length or 0))
-        return longer > 2 * shorter
-
-    found = (output for output in report.outputs if not output.is_cache and is_inaccurate(output))
-    return sorted(found, key=lambda o: INACCURATE_DB if o.sqnr_db is None else o.sqnr_db)
-
-
-def unsettled_outputs(report: Report) -> list[OutputReport]:
-    """The outputs of variable length that differ, but may well list the same things."""
-    poor = inaccurate_outputs(report)
-    return [
-        output
-        for output in report.outputs
-        if output.variable_length
-        and not output.is_cache
-        and output not in poor
-        and (output.float_length != output.quantized_length or _differs_by_position(output))
-    ]
-
-
 def fault_of(output: OutputReport) -> str:
     """What is wrong with an inaccurate output."""
     if output.variable_length:
@@ -153,11 +115,11 @@ def is_slower(report: Report) -> bool:
 def add_warnings(report: Report) -> None:
     """Say plainly if the result is inaccurate, slower or no smaller."""
     # After tuning, the goal says what is accurate enough.
-    if report.goal_met is None and (poor := inaccurate_outputs(report)):
+    if report.goal_met is None and (poor := Verdict(report.outputs).inaccurate):
         fault = f"The quantized model is inaccurate: {fault_of(poor[0])}."
         sentences = fault, unexplained_drop(report), _next_step(report)
         report.warnings.append(" ".join(filter(None, sentences)))
-    if unsure := [repr(output.name) for output in unsettled_outputs(report)]:
+    if unsure := [repr(output.name) for output in Verdict(report.outputs).unsettled]:
         report.warnings.append(
             f"The length and order of {', '.join(unsure)} depend on the data, and the two models "
             "chose different items. A comparison by position says little: check it on your task."

@@ -8,11 +8,11 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nc_onnx.report.advice import INACCURATE_DB
+from nc_onnx.measure.verdict import INACCURATE_DB
 from nc_onnx.report.text import printable
 
 if TYPE_CHECKING:
-    from nc_onnx.report.model import InputDistribution, LayerErrorReport
+    from nc_onnx.measure.figures import InputDistribution, LayerErrorReport
 
 _SHOWN_DB = (-20, 60)
 _MOST_TICKS = 12

@@ -11,34 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nc_onnx.errors import DataError
-from nc_onnx.files import atomic_write, check_writable, read_text
+from nc_onnx.files import atomic_write, check_writable, read_text, upgraded
+from nc_onnx.measure.figures import InputDistribution, LayerErrorReport, OutputReport
+from nc_onnx.measure.verdict import Verdict
 from nc_onnx.report.page import render
 from nc_onnx.report.text import summarize
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class OutputReport:
-    """How close one output is to the float model's, pooled over the samples.
-
-    An output that is not floating point has only `agreement`, the share of equal elements.
-    """
-
-    name: str
-    sqnr_db: float | None = None
-    cosine: float | None = None
-    agreement: float | None = None
-    #: For an output whose length depends on the data, such as a detector's boxes: how many values
-    #: each model gave. The figures above then cover only the batches where the lengths agree.
-    float_length: int | None = None
-    quantized_length: int | None = None
-    #: A decoder's keys or values. They matter only through the other outputs, so are not judged.
-    is_cache: bool = False
-
-    @property
-    def variable_length(self) -> bool:
-        return self.float_length is not None
 
 
 @dataclass(frozen=True)
@@ -55,37 +34,6 @@ class LayerReport:
     integer: bool = False
     #: Why the layer has no integer kernel.
     reason: str = ""
-
-
-@dataclass(frozen=True)
-class InputDistribution:
-    """A layer's float input: counts of non-zero values in equal bins from `low` to `high`.
-
-    The other fields are None unless the input is quantized with a fixed scale.
-    """
-
-    low: float
-    high: float
-    counts: list[int]
-    clip_low: float | None = None
-    clip_high: float | None = None
-    step: float | None = None
-    #: The share of values that lie outside the clipping range.
-    clipped: float | None = None
-
-
-@dataclass(frozen=True)
-class LayerErrorReport:
-    """The SQNR at one layer's output. Both figures are None if `note` says it has none."""
-
-    name: str
-    #: With this layer alone quantized, and fed the float model's input.
-    own_sqnr_db: float | None = None
-    #: In the whole quantized model.
-    accumulated_sqnr_db: float | None = None
-    #: Kept for the worst layers only.
-    input: InputDistribution | None = None
-    note: str = ""
 
 
 class Analysis:
@@ -165,9 +113,7 @@ class Report:
     @property
     def worst_sqnr_db(self) -> float | None:
         """The lowest SQNR, caches aside. Outputs of variable length count only if all are such."""
-        judged = (output for output in self.outputs if not output.is_cache)
-        measured = [(o.variable_length, o.sqnr_db) for o in judged if o.sqnr_db is not None]
-        return min(measured)[1] if measured else None
+        return Verdict(self.outputs).sqnr_db
 
     @property
     def integer_layers(self) -> int:
@@ -185,6 +131,9 @@ class Report:
         for output in content["outputs"]:
             if not output["is_cache"]:  # an optional key of format version 1
                 del output["is_cache"]
+        for entry in content["layer_errors"]:
+            if entry["safer_form"] == LayerErrorReport.safer_form:  # optional too
+                del entry["safer_form"]
         for trial in content["trials"]:
             trial.update((key, None) for key, value in trial.items() if _is_not_finite(value))
         derived = {name: getattr(self, name) for name in _DERIVED}
@@ -192,12 +141,8 @@ class Report:
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> Report:
-        if not isinstance(document, dict) or document.get("version") != FORMAT_VERSION:
-            raise DataError(
-                f"This is not a report of format version {FORMAT_VERSION}. "
-                "If a newer nc-onnx wrote it, upgrade."
-            )
-        fields = {k: v for k, v in document.items() if k not in ("version", *_DERIVED)}
+        stored = upgraded(document, "a report", DataError)
+        fields = {key: value for key, value in stored.items() if key not in _DERIVED}
         try:
             fields["outputs"] = [OutputReport(**entry) for entry in fields["outputs"]]
             fields["layers"] = [LayerReport(**entry) for entry in fields["layers"]]

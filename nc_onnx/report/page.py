@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from nc_onnx.measure.figures import UNQUANTIZED_DB, InputDistribution, worst_layers
+from nc_onnx.measure.verdict import INACCURATE_DB, Verdict
 from nc_onnx.report import advice
 from nc_onnx.report.charts import distribution_chart, error_chart, escape
 from nc_onnx.report.style import STYLE
 from nc_onnx.report.text import checked_on, describe_goal, describe_length, format_bytes
 
 if TYPE_CHECKING:
-    from nc_onnx.report.model import InputDistribution, Report, TrialReport
+    from nc_onnx.report.model import Report, TrialReport
 
 _OPEN_ROWS = 30
 _NONE = "&ndash;"
@@ -60,9 +62,9 @@ def _verdict(report: Report) -> tuple[str, str, str]:
     if not report.outputs:
         return "unsure", "Accuracy was not measured", "That needs data, and verification on."
     checked = f"Checked {checked_on(report)}"
-    if poor := advice.inaccurate_outputs(report):
+    if poor := Verdict(report.outputs).inaccurate:
         return "bad", "The model is inaccurate", f"{checked}: {advice.fault_of(poor[0])}."
-    if advice.unsettled_outputs(report) or all(
+    if Verdict(report.outputs).unsettled or all(
         output.sqnr_db is None and output.agreement is None for output in report.outputs
     ):
         detail = f"{checked}. Some outputs cannot be compared by position."
@@ -95,7 +97,7 @@ def _figures(report: Report) -> str:
 def _decibels(value: float | None) -> str:
     if value is None:
         return _NONE
-    return "exact" if value >= advice.UNQUANTIZED_DB else f"{value:.1f} dB"
+    return "exact" if value >= UNQUANTIZED_DB else f"{value:.1f} dB"
 
 
 def _number(value: float | None, spec: str) -> str:
@@ -135,7 +137,7 @@ def _errors(report: Report) -> str:
     chart = error_chart(errors, {entry.name for entry in advice.culprits(report)})
     return (
         '<p class="soft">SQNR at each layer\'s output: higher is closer to float. The dashed line '
-        f'is {advice.INACCURATE_DB:.0f} dB.</p><p class="legend">'
+        f'is {INACCURATE_DB:.0f} dB.</p><p class="legend">'
         '<span><b class="own">●</b> Own: this layer alone quantized</span>'
         '<span><b class="blamed">●</b> Raise these first</span>'
         '<span><b class="accumulated">━</b> Accumulated: the whole model quantized</span></p>'
@@ -155,7 +157,7 @@ def _clipping(seen: InputDistribution) -> str:
 def _distributions(report: Report) -> str:
     numbers = {entry.name: number for number, entry in enumerate(report.layer_errors, 1)}
     figures = []
-    for entry in advice.worst_layers(report.layer_errors):
+    for entry in worst_layers(report.layer_errors):
         title = f"<b>{numbers[entry.name]}.</b> {_name(entry.name)}"
         own = f"Own SQNR {_decibels(entry.own_sqnr_db)}."
         plot = distribution_chart(entry.input) if entry.input else ""
@@ -209,7 +211,7 @@ def _config(report: Report) -> str:
         blocks.append(("The recipe that made this model", advice.short_recipe(report)))
     if remedy := advice.remedy(report):
         recipe = "The same recipe" if report.recipe else "The default recipe"
-        is_needed = report.goal_met is False or advice.inaccurate_outputs(report)
+        is_needed = report.goal_met is False or Verdict(report.outputs).inaccurate
         title = f"{recipe}, with the red layers raised"
         blocks.insert(0 if is_needed and not report.goal_met else 1, (title, remedy))
     shown = [f"<p>{title}. {usage}</p>{_snippet(recipe)}" for title, recipe in blocks[:1]]

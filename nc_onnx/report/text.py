@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nc_onnx.report.model import OutputReport, Report
+    from nc_onnx.measure.figures import OutputReport
+    from nc_onnx.report.model import Report
 
 _LISTED = 3
 _LISTED_OUTPUTS = 6

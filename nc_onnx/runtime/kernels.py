@@ -72,7 +72,7 @@ def optimized_op_types(model: ir.Model, options: RuntimeOptions | None = None) -
 
 def _optimized_graph(model: ir.Model, options: RuntimeOptions | None) -> ir.Graph | None:
     options = options or RuntimeOptions()
-    if options.in_memory or model.meta.get("in_memory"):
+    if options.in_memory:
         return None
     # The last level only changes memory layouts, and renames nodes as it does.
     settings = session_settings(options, "extended")

@@ -63,12 +63,14 @@ class RuntimeOptions:
         custom_op_libraries: Paths of shared libraries that hold custom operators.
         threads: Threads for each operator; 0 lets onnxruntime choose.
         in_memory: Write no model bytes to disk, and silence onnxruntime's process-wide log.
+        exact_products: Do not let uint8 x int8 products saturate, as they do on x86 without VNNI.
     """
 
     providers: Sequence[Provider] = dataclasses.field(default=("CPUExecutionProvider",), hash=False)
     custom_op_libraries: Sequence[str | os.PathLike[str]] = ()
     threads: int = 0
     in_memory: bool = False
+    exact_products: bool = False
 
     def __post_init__(self) -> None:
         providers = tuple(map(_checked_provider, _as_tuple(self.providers, "providers")))
@@ -140,6 +142,8 @@ def session_settings(
     settings.intra_op_num_threads = options.threads
     if not spin:
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if options.exact_products:
+        settings.add_session_config_entry("session.x64quantprecision", "1")
     for library in options.custom_op_libraries:
         with _runtime_errors(f"load {library}", "Build the library for this onnxruntime."):
             settings.register_custom_ops_library(os.fspath(library))
@@ -160,9 +164,8 @@ def open_session(
         settings.add_external_initializers_from_files_in_memory(
             [hole.external_data[0].value for hole in main], buffers, [b.size for b in buffers]
         )
-    in_memory = options.in_memory or bool(model.meta.get("in_memory"))
     with (
-        _loadable(skeleton, nested, in_memory) as content,
+        _loadable(skeleton, nested, options.in_memory) as content,
         _runtime_errors("load the model", "Check the model with onnx.checker."),
     ):
         session = ort.InferenceSession(content, settings, options.providers, enable_fallback=0)

@@ -10,11 +10,11 @@ from typing import Any
 import onnx
 
 from nc_onnx.config import ConfigLike
-from nc_onnx.errors import ConfigError, NcOnnxWarning
+from nc_onnx.errors import ConfigError, NcOnnxWarning, check_positive
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.saving import to_proto
-from nc_onnx.tuning.goal import Goal, check_positive
+from nc_onnx.tuning.goal import Goal
 from nc_onnx.tuning.recipes import given_configs
 from nc_onnx.tuning.session import Problem, explore
 

@@ -13,15 +13,17 @@ import onnx_ir as ir
 
 from nc_onnx.config import BaseConfig, ConfigLike
 from nc_onnx.errors import ConfigError, NcOnnxWarning, OutputError
-from nc_onnx.graph.loading import ModelSource, load_model, source_size
+from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.saving import check_output_path
-from nc_onnx.graph.source import SOURCE_KEY, source_of
+from nc_onnx.graph.source import Source
+from nc_onnx.measure.runtime import Runtime
+from nc_onnx.ops.targets import get_target
+from nc_onnx.pipeline.compare import measure_pair
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
+from nc_onnx.pipeline.verify import VERIFIED_BATCHES, spread
 from nc_onnx.report.advice import add_warnings
-from nc_onnx.report.compare import measure_pair
 from nc_onnx.report.model import Report, TrialReport
-from nc_onnx.report.verify import VERIFIED_BATCHES, spread
 from nc_onnx.runtime.session import Provider
 from nc_onnx.tuning.ending import Ending
 from nc_onnx.tuning.goal import Goal, LossKind, Objective
@@ -36,8 +38,8 @@ from nc_onnx.tuning.workload import Workload
 class TuningResult(QuantizationResult):
     """The best model that was found, whether or not it meets the goal."""
 
-    def __init__(self, model: ir.Model, report: Report, ending: Ending) -> None:
-        super().__init__(model, report, lambda: ending.statistics)
+    def __init__(self, model: ir.Model, report: Report, ending: Ending, source: Source) -> None:
+        super().__init__(model, report, lambda: ending.statistics, source)
         self.goal_met: bool = ending.best.met
         #: The float model's score.
         self.baseline: float = ending.baseline
@@ -118,11 +120,10 @@ def tune(
         custom_op_libraries=custom_op_libraries,
         external_data=external_data,
     )
-    recipe_path = _checked_outputs(output, recipe_path, problem.workload.model)
+    recipe_path = _checked_outputs(output, recipe_path, problem.source)
     with explore(problem, work_dir, cluster, confirm=True) as ending:
         best = load_model(ending.path, check_weights=False)
-        best.meta[SOURCE_KEY] = source_of(problem.workload.model)
-        result = TuningResult(best, _report(problem.workload, best, ending), ending)
+        result = TuningResult(best, _report(problem.workload, best, ending), ending, problem.source)
         if output is not None:
             result.save(output, external_data=any(ending.path.parent.glob("*.data")))
     if recipe_path is not None:
@@ -134,29 +135,29 @@ def tune(
 
 
 def _checked_outputs(
-    output: PathLike | None, recipe_path: PathLike | None, model: ir.Model
+    output: PathLike | None, recipe_path: PathLike | None, source: Source
 ) -> PathLike | None:
     """The recipe's path. Fails before the search if either file could not be written after it."""
     if output is not None:
-        check_output_path(output, model)
+        check_output_path(output, source)
         recipe_path = recipe_path or Path(output).with_suffix(".recipe.json")
         if os.path.realpath(recipe_path) == os.path.realpath(output):
             raise OutputError("The recipe would overwrite the output. Choose another path.")
     if recipe_path is not None:
-        check_output_path(recipe_path, model)
+        check_output_path(recipe_path, source)
     return recipe_path
 
 
 def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:
     runtime, built = workload.runtime(ending.config), Report.from_dict(ending.report)
     data = workload.real_samples and spread(workload.real_samples, VERIFIED_BATCHES)
-    report = measure_pair(workload.model, best, data, runtime, built.target)
+    report = measure_pair(workload.model, best, data, Runtime(runtime, get_target(workload.target)))
     planned = {layer.name: layer for layer in built.layers}
     for index, layer in enumerate(report.layers):
         if (plan := planned.get(layer.name)) is not None:
             reason = "" if layer.integer else plan.reason or layer.reason
             report.layers[index] = replace(layer, form=plan.form, reason=reason)
-    report.float_bytes, report.quantized_bytes = source_size(workload.model), built.quantized_bytes
+    report.float_bytes, report.quantized_bytes = built.float_bytes, built.quantized_bytes
     report.recipe, report.description = built.recipe, built.description
     report.trials = [
         TrialReport(t.number, t.description, t.score, t.loss, t.bytes, t.met, t.error, t.seconds)

@@ -7,7 +7,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.errors import ConfigError, check_choice, check_positive
 from nc_onnx.tuning.recipes import precision_cost
 from nc_onnx.tuning.trial import Trial
 
@@ -15,18 +15,6 @@ Objective = Literal["first", "smallest", "most_accurate"]
 LossKind = Literal["relative", "absolute"]
 # 1 - 0.99 is a little over 0.01 in floating point.
 _ROUNDING = 1e-9
-
-
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ConfigError(f"Unknown {name} {value!r}. {suggest(str(value), choices)}")
-
-
-def check_positive(name: str, value: Any, kind: type = numbers.Integral) -> None:
-    number: Any = value
-    if isinstance(value, bool) or not isinstance(value, kind) or not number > 0:
-        noun = "whole number" if kind is numbers.Integral else "number"
-        raise ConfigError(f"{name} must be a positive {noun}, not {value!r}.")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.errors import ConfigError, DataError
-from nc_onnx.files import atomic_write, check_writable, output_errors, read_text
+from nc_onnx.files import atomic_write, check_writable, output_errors, read_text, upgraded
 from nc_onnx.tuning.runner import MODEL_FILE, Attempt
 from nc_onnx.tuning.sensitivity import LayerSensitivity
 
@@ -68,25 +68,18 @@ class Journal:
     def _load(self, path: Path) -> None:
         text = read_text(path)
         try:
-            state = json.loads(text)
-            version = state["version"]
-            if version == FORMAT_VERSION:
-                other = [k for k, v in self._identity.items() if state["made_for"][k] != v]
-                self.baseline = float(state["baseline"])
-                self.entries = {key: Entry(**entry) for key, entry in state["trials"].items()}
-                self.rankings = {
-                    key: [LayerSensitivity(**layer) for layer in ranking]
-                    for key, ranking in state["rankings"].items()
-                }
+            state = upgraded(json.loads(text), "a tuning state", DataError)
+            other = [k for k, v in self._identity.items() if state["made_for"][k] != v]
+            self.baseline = float(state["baseline"])
+            self.entries = {key: Entry(**entry) for key, entry in state["trials"].items()}
+            self.rankings = {
+                key: [LayerSensitivity(**layer) for layer in ranking]
+                for key, ranking in state["rankings"].items()
+            }
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(
                 f"{path} is not the state of a tuning run ({error!r}). Choose another work folder."
             ) from error
-        if version != FORMAT_VERSION:
-            raise DataError(
-                f"{path} has format version {version!r}, and this release reads version "
-                f"{FORMAT_VERSION}. Upgrade nc-onnx, or choose another work folder."
-            )
         if other:
             raise ConfigError(
                 f"The work folder {path.parent} belongs to a run with different "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,60 +10,32 @@ import onnx_ir as ir
 
 from nc_onnx.errors import DataError
 from nc_onnx.graph.loading import load_model
-from nc_onnx.report.closeness import EXACT_DB
-from nc_onnx.report.emulation import faithful_optimization
-from nc_onnx.report.model import OutputReport
-from nc_onnx.report.reference import ReferenceOutputs
+from nc_onnx.measure.judge import Judge
+from nc_onnx.measure.runtime import Runtime
 from nc_onnx.runtime.data import Samples
-from nc_onnx.runtime.session import RuntimeOptions, Session
 
-# A NaN output counts as this many times the signal, so that errors stay finite and sortable.
-_WORST = 1e6
+Metric = Callable[[str], float]
 
 
-def output_error(output: OutputReport) -> float:
-    """Noise power over signal power, or the share of unequal elements."""
-    wanted, found = output.float_length or 0, output.quantized_length or 0
-    if output.sqnr_db is not None:
-        error = 0.0 if output.sqnr_db >= EXACT_DB else 10 ** (-output.sqnr_db / 10)
-    else:
-        error = float(wanted > 0) if output.agreement is None else 1 - output.agreement
-    # A detector's outputs are also wrong by the items that they lose or gain.
-    return min(max(error, abs(found - wanted) / max(wanted, 1)), _WORST)
+def closeness(reference: ir.Model, samples: Samples, runtime: Runtime) -> Metric:
+    """One minus the judge's loss, so that the float model scores 1."""
+    judge = Judge(reference, samples, runtime)
+    return lambda path: 1 - judge.verdict(load_model(path, check_weights=False)).loss
 
 
-class ClosenessMetric:
-    """One minus the error of the worst output, so that the float model scores 1."""
-
-    def __init__(
-        self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions, target: str
-    ) -> None:
-        self._float = ReferenceOutputs(reference, samples, runtime, target)
-
-    def __call__(self, path: str) -> float:
-        outputs = self._float.compare(load_model(path, check_weights=False))
-        return 1 - max(map(output_error, outputs))
-
-
-class AccuracyMetric:
+def accuracy(reference: ir.Model, samples: Samples, runtime: Runtime) -> Metric:
     """The share of labels that the first output predicts."""
 
-    def __init__(
-        self, reference: ir.Model, samples: Samples, runtime: RuntimeOptions, target: str
-    ) -> None:
-        self._samples, self._runtime = samples, runtime
-        self._level = faithful_optimization(target, runtime)
-        self._labels: Sequence[Any] = samples.labels or ()
+    def score(path: str) -> float:
+        session = runtime.open(load_model(path, check_weights=False))
+        hits = [
+            _hits(session.run(sample, session.output_names[:1])[0], np.asarray(label))
+            for sample, label in zip(samples, samples.labels or (), strict=True)
+            if label is not None
+        ]
+        return float(np.concatenate(hits).mean())
 
-    def __call__(self, path: str) -> float:
-        model = load_model(path, check_weights=False)
-        session = Session(model, self._runtime, optimization=self._level)
-        right = total = 0
-        for sample, label in zip(self._samples, self._labels, strict=True):
-            if label is not None:
-                hits = _hits(session.run(sample, session.output_names[:1])[0], np.asarray(label))
-                right, total = right + int(hits.sum()), total + hits.size
-        return right / total
+    return score
 
 
 def _hits(output: Any, labels: Any) -> Any:
@@ -87,4 +59,4 @@ def _hits(output: Any, labels: Any) -> Any:
     return predicted.reshape(-1) == labels.reshape(-1)
 
 
-METRICS: dict[str, Any] = {"closeness": ClosenessMetric, "accuracy": AccuracyMetric}
+METRICS = {"closeness": closeness, "accuracy": accuracy}

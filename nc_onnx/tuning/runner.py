@@ -17,6 +17,8 @@ from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import NcOnnxError, PluginError
 from nc_onnx.graph.saving import save_model
+from nc_onnx.measure.runtime import Runtime
+from nc_onnx.ops.targets import get_target
 from nc_onnx.pipeline.dispatch import Job
 from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx.tuning.metrics import METRICS
@@ -91,7 +93,10 @@ class Runner:
         work, runtime = self.workload, self.workload.runtime(*configs)
         if runtime not in self._metrics:
             metric = METRICS[self.evaluate]
-            self._metrics[runtime] = metric(work.model, work.eval_samples, runtime, work.target)
+            assert work.eval_samples is not None
+            self._metrics[runtime] = metric(
+                work.model, work.eval_samples, Runtime(runtime, get_target(work.target))
+            )
         return self._metrics[runtime]
 
     def _score(self, path: str | Path, configs: Sequence[BaseConfig]) -> float:

@@ -16,22 +16,22 @@ from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import NcOnnxWarning
 from nc_onnx.graph.loading import ModelSource, copy_model
-from nc_onnx.graph.model import ONNXModel
+from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.normalize import normalize
+from nc_onnx.measure.judge import Judge
+from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.layers import Layer, LayerKind, find_layers
+from nc_onnx.ops.targets import get_target
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.dispatch import jobs_for
-from nc_onnx.pipeline.inputs import load_source
 from nc_onnx.pipeline.result import PathLike, graph_of
 from nc_onnx.pipeline.stages import Stage, StagedAlgorithm, Step
+from nc_onnx.pipeline.verify import spread
 from nc_onnx.progress import track
 from nc_onnx.quantizer.plan import Mode, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
-from nc_onnx.report.reference import ReferenceOutputs
-from nc_onnx.report.verify import spread
 from nc_onnx.runtime.data import load_samples
 from nc_onnx.runtime.session import Provider
-from nc_onnx.tuning.metrics import output_error
 from nc_onnx.tuning.recipes import is_staged, with_float, without_readers
 from nc_onnx.tuning.workload import Workload
 
@@ -71,7 +71,7 @@ def rank_layers(
 
     `data` takes the place of the config's `calibration_data_reader`.
     """
-    loaded = load_source(model)
+    loaded = read_any(model)[0]
     samples = load_samples(data, loaded)
     for notice in samples.notices:
         warnings.warn(notice, NcOnnxWarning, stacklevel=2)
@@ -94,13 +94,14 @@ def measure_layers(
         if is_staged(config)
         else _FunctionIsolator(workload, config)
     )
-    reference = ReferenceOutputs(isolator.model, samples, workload.runtime(config), workload.target)
+    reference = Judge(
+        isolator.model, samples, Runtime(workload.runtime(config), get_target(workload.target))
+    )
 
     def error_of(group: Group) -> float:
         if time.monotonic() > deadline:
             raise TimeoutError
-        errors = [output_error(output) for output in reference.compare(isolator.quantized(group))]
-        return sum(errors) / len(errors)
+        return reference.verdict(isolator.quantized(group)).loss
 
     names = tuple(name for name in isolator.layers if only is None or name in only)
     errors = _attribute(names, error_of)

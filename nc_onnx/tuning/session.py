@@ -12,17 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from nc_onnx.config import BaseConfig
-from nc_onnx.errors import ConfigError, DataError
+from nc_onnx.errors import ConfigError, DataError, check_choice, check_positive
 from nc_onnx.graph.loading import ModelSource, model_fingerprint
-from nc_onnx.graph.model import ONNXModel
+from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.ops.targets import get_target
-from nc_onnx.pipeline.inputs import load_source
 from nc_onnx.pipeline.result import PathLike
 from nc_onnx.runtime.data import Samples, load_samples
 from nc_onnx.runtime.session import Provider, private_folder
 from nc_onnx.tuning.cluster import Cluster, connected
 from nc_onnx.tuning.ending import DrivenSearch, Ending
-from nc_onnx.tuning.goal import Goal, check_choice, check_positive
+from nc_onnx.tuning.goal import Goal
 from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.recipes import key_of, without_readers
 from nc_onnx.tuning.runner import Evaluate, Executor, Runner
@@ -62,7 +61,7 @@ class Problem:
         _check_evaluation(eval_fn, metric, eval_data, goal)
         self.configs, data = _take_data(configs, data)
         _check_same_interface(self.configs or [])
-        loaded = load_source(model)
+        loaded, self.source = read_any(model)
         self.path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         samples = None if data is None else load_samples(data, loaded)
         scored = None

@@ -15,6 +15,7 @@ import onnx
 from nc_onnx.compat.quark._config import Config, QuantizationConfig
 from nc_onnx.compat.quark._options import Options
 from nc_onnx.compat.quark._translate import Translation, translate
+from nc_onnx.compat.quark._two_precisions import quantize_mixed
 from nc_onnx.errors import ConfigError, DataError, NcOnnxWarning
 from nc_onnx.files import check_writable
 from nc_onnx.graph.loading import ModelSource
@@ -22,7 +23,6 @@ from nc_onnx.pipeline.dispatch import jobs_for
 from nc_onnx.pipeline.result import QuantizationResult
 from nc_onnx.pipeline.run import run
 from nc_onnx.pipeline.settings import runtime_options
-from nc_onnx.pipeline.two_precisions import quantize_mixed
 from nc_onnx.report.model import Report
 from nc_onnx.report.text import printable
 

@@ -20,25 +20,24 @@ from nc_onnx.graph.normalize._opset import convert_opset
 from nc_onnx.graph.normalize._precision import cast_around_weighted_nodes, widen_halves
 from nc_onnx.graph.normalize._shapes import infer_shapes
 from nc_onnx.graph.traversal import all_nodes, sort_nodes
+from nc_onnx.graph.values import name_of
 
 _PER_CHANNEL_OPSET = 13
 # onnxruntime runs these at older opsets too, but the ONNX checker refuses them there.
 _FIRST_VALID_OPSET = {"LayerNormalization": 17, "GroupNormalization": 21}
 
 
-def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> None:
+def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> dict[str, str]:
     """Rewrite a float model so that its weights are plain float32 initializers.
 
-    The model computes the same function afterwards, at opset 13 or newer.
-    ``model.meta["original_nodes"]`` maps each node's name to its operator type,
-    including the nodes that were folded away.
+    The model computes the same function afterwards, at opset 13 or newer. Returns each node's
+    operator type by its name, including the nodes that were folded away.
     """
     inline_functions(model)
     drop_initializer_inputs(model)
     sort_nodes(model)
     name_everything(model)
-    present = {node.name: node.op_type for node in all_nodes(model)}
-    model.meta["original_nodes"] = present | model.meta.get("original_nodes", {})
+    present = {name_of(node): node.op_type for node in all_nodes(model)}
 
     lift_constants(model)
     remove_dead_code(model)
@@ -57,3 +56,4 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> None:
     hoist_large_initializers(model)
     infer_shapes(model)
     fence_kernels(model)
+    return present

@@ -24,8 +24,7 @@ class Rewriter:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        retired = model.meta.get("original_nodes", ())
-        self.node_name = Namer([*retired, *(node.name for node in all_nodes(model))])
+        self.node_name = Namer(node.name for node in all_nodes(model))
         self.value_name = Namer(value.name for value in all_values(model))
 
     def tensor(self, array: Array) -> ir.TensorProtocol:

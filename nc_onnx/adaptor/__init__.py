@@ -1,0 +1,1 @@
+"""The operations that another framework's tuning loop drives."""

@@ -1,0 +1,292 @@
+"""ONNXRTAdaptor: the operations that another framework's tuning loop drives."""
+
+from __future__ import annotations
+
+import copy
+import io
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.adaptor._capability import capability
+from nc_onnx.adaptor._requantize import set_constants
+from nc_onnx.adaptor._settings import AdaptorSettings
+from nc_onnx.calibration.augment import ONNXRTAugment
+from nc_onnx.calibration.dequantized import is_quantized
+from nc_onnx.config import FALLBACKS
+from nc_onnx.errors import ConfigError, DataError, check_choice, check_positive, suggest
+from nc_onnx.files import atomic_write, upgraded
+from nc_onnx.graph.loading import ModelSource
+from nc_onnx.graph.model import ONNXModel, read_any
+from nc_onnx.graph.normalize import normalize
+from nc_onnx.graph.values import name_of
+from nc_onnx.quantizer.quantizer import Quantizer
+from nc_onnx.runtime.data import load_samples
+from nc_onnx.runtime.session import Session
+
+FORMAT_VERSION = 1
+
+Model = ModelSource | ONNXModel
+
+
+def _prepared(model: Model) -> ir.Model:
+    prepared = read_any(model)[0]
+    normalize(prepared)
+    return prepared
+
+
+class ONNXRTAdaptor:
+    """Quantizes, evaluates and inspects models for a tuning loop that lives elsewhere.
+
+    A model is a path, a ModelProto or an ONNXModel. Only `set_tensor` changes the one it is given.
+    """
+
+    def __init__(self, framework_specific_info: Mapping[str, Any] | None = None) -> None:
+        self._settings = AdaptorSettings(framework_specific_info or {})
+        #: The model of the last `query_fw_capability`, with the names that it answered in.
+        self.pre_optimized_model: ONNXModel | None = None
+        self._float_predictions: list[Any] = []
+
+    def query_fw_capability(self, model: Model) -> dict[str, Any]:
+        """The options by operator type ("optypewise"), and by `(name, type)` ("opwise")."""
+        prepared, settings = _prepared(model), self._settings
+        self.pre_optimized_model = ONNXModel(prepared)
+        return capability(
+            prepared,
+            settings.modes,
+            signed=settings.on_tensorrt,
+            skip_first=settings.skip_first,
+            skip_last=settings.skip_last,
+        )
+
+    def quantize(
+        self, tune_cfg: Mapping[str, Any], model: Model, data_loader: Any, q_func: None = None
+    ) -> ONNXModel:
+        """A quantized copy. Its `q_config` has a JSON form, and is all that `recover` needs."""
+        if q_func is not None:
+            raise ConfigError("q_func is for training, and this adaptor quantizes after it.")
+        if not isinstance(tune_cfg, Mapping) or not isinstance(tune_cfg.get("op"), Mapping):
+            raise ConfigError(
+                "tune_cfg needs 'op': a dict from (name, type) to that node's choice."
+            )
+        prepared = _prepared(model)
+        nodes = {name_of(node): node for node in prepared.graph.all_nodes()}
+        chosen = {}
+        for key, choice in tune_cfg["op"].items():
+            name = key if isinstance(key, str) else key[0]
+            if name not in nodes:
+                hint = suggest(name, nodes)
+                raise ConfigError(f"The optimised model has no node {name!r}. {hint}")
+            chosen[name] = _entry(name, choice, self._settings.modes[0])
+        static = [nodes[name] for name, entry in chosen.items() if _is_static(entry)]
+        loader = self._settings.data_loader if data_loader is None else data_loader
+        q_config = {
+            "version": FORMAT_VERSION,
+            "op": chosen,
+            "options": copy.deepcopy(self._settings.quantizer),
+            "scale_info": self._calibrate(prepared, static, chosen, loader, tune_cfg),
+        }
+        return _build(prepared, q_config)
+
+    def _calibrate(
+        self,
+        model: ir.Model,
+        static: list[ir.Node],
+        chosen: dict[str, Any],
+        loader: Any,
+        tune_cfg: Mapping[str, Any],
+    ) -> dict[str, list[Any]]:
+        if not static:
+            return {}
+        if loader is None:
+            raise DataError("Static quantization needs a data_loader to calibrate on.")
+        batches, size = tune_cfg.get("calib_iteration"), tune_cfg.get("calib_sampling_size")
+        samples = load_samples(loader, model, limit=batches or size, add_batch_axis=False)
+        if size is not None and batches is None:
+            check_positive("calib_sampling_size", size)
+            rows = np.cumsum([len(np.atleast_1d(next(iter(feed.values())))) for feed in samples])
+            samples = samples[: int(np.searchsorted(rows, size)) + 1]
+        # A matrix product's bias is added before its output is quantized.
+        biases = [n for node in static for n in node.successors() if n.op_type == "Add"]
+        augment = ONNXRTAugment(
+            ONNXModel(model),
+            samples,
+            [],
+            white_nodes=[name_of(node) for node in (*static, *biases)],
+            backend=self._settings.provider,
+        )
+        return {
+            name: [zero_point.dtype.name, zero_point.item(), scale.item()]
+            for name, (zero_point, scale) in augment.dump_calibration(chosen).items()
+        }
+
+    def recover(self, model: Model, q_config: Mapping[str, Any]) -> ONNXModel:
+        """Make the same quantized model again from the float one, without any data."""
+        stored = {"version": FORMAT_VERSION, **upgraded(q_config, "a q_config", ConfigError)}
+        return _build(_prepared(model), copy.deepcopy(stored))
+
+    def evaluate(
+        self,
+        input_graph: Model,
+        dataloader: Any,
+        postprocess: Callable[[tuple[Any, Any]], tuple[Any, Any]] | None = None,
+        metrics: Any = None,
+        measurer: Any = None,
+        iteration: int = -1,
+        tensorboard: bool = False,
+        fp32_baseline: bool = False,
+    ) -> Any:
+        """The metric's result; a list for several metrics, and 0 for none.
+
+        A metric whose `compare_label` is false is given, in place of labels, the predictions of
+        the last call that had `fp32_baseline`. `measurer` has `start` and `end` called around runs.
+        """
+        if tensorboard:
+            raise ConfigError("There is no TensorBoard output. Use inspect_tensor, or a report.")
+        listed = (
+            list(metrics) if isinstance(metrics, Sequence) else [metrics] * (metrics is not None)
+        )
+        against_float = [not getattr(metric, "compare_label", True) for metric in listed]
+        model = read_any(input_graph)[0]
+        limit = None if iteration == -1 else iteration
+        samples = load_samples(dataloader, model, limit=limit, add_batch_axis=False)
+        if fp32_baseline:
+            self._float_predictions = []
+        elif any(against_float) and len(self._float_predictions) < len(samples):
+            raise ConfigError(
+                "Evaluate the float model on these samples first, with fp32_baseline."
+            )
+        settings = self._settings
+        session = Session(model, settings.runtime, optimization=settings.optimization)
+        for metric in listed:
+            if hasattr(metric, "reset"):
+                metric.reset()
+        for index, sample in enumerate(samples):
+            if measurer is not None:
+                measurer.start()
+            predictions = session.run(sample)
+            if measurer is not None:
+                measurer.end()
+            labels = samples.labels[index] if samples.labels else None
+            if postprocess is not None:
+                predictions, labels = postprocess((predictions, labels))
+            if fp32_baseline and any(against_float):
+                self._float_predictions.append(predictions)
+            for metric, is_relative in zip(listed, against_float, strict=True):
+                metric.update(
+                    predictions, self._float_predictions[index] if is_relative else labels
+                )
+        results = [metric.result() for metric in listed]
+        return results[0] if len(results) == 1 else results or 0
+
+    def inspect_tensor(
+        self,
+        model: Model,
+        dataloader: Any,
+        op_list: Sequence[str | tuple[str, str]] = (),
+        iteration_list: Sequence[int] = (),
+        inspect_type: str = "activation",
+        save_to_disk: bool = False,
+        save_path: str | os.PathLike[str] | None = None,
+        quantization_cfg: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Outputs and weights as real numbers, laid out as `ONNXRTAugment.dump_tensor` has them.
+
+        Without `op_list`, the nodes are those of `quantization_cfg`, or else all.
+        """
+        check_choice("inspect_type", inspect_type, ("activation", "weight", "all"))
+        folder = save_path or self._settings.workspace_path
+        if save_to_disk and folder is None:
+            raise ConfigError("save_to_disk needs save_path, or the adaptor's workspace_path.")
+        loaded = read_any(model)[0]
+        present = [name_of(node) for node in loaded.graph.all_nodes()]
+        listed = op_list or (quantization_cfg or getattr(model, "q_config", None) or {}).get("op")
+        names = [key if isinstance(key, str) else key[0] for key in listed or ()]
+        # Capabilities name the nodes of the optimised model, which the original may not have.
+        if not is_quantized(loaded) and not (all(present) and set(names) <= set(present)):
+            normalize(loaded)
+            present = [name_of(node) for node in loaded.graph.all_nodes()]
+        augment = ONNXRTAugment(
+            ONNXModel(loaded),
+            dataloader,
+            [],
+            white_nodes=names or present,
+            iterations=iteration_list,
+            backend=self._settings.provider,
+        )
+        tensors = augment.dump_tensor(inspect_type != "weight", inspect_type != "activation")
+        if save_to_disk and folder is not None:
+            _save_tensors(tensors, Path(folder) / "inspect_result.npz")
+        return tensors
+
+    def set_tensor(self, model: Model, tensor_dict: Mapping[str, Any]) -> ONNXModel:
+        """Replace constants, named as in the float model. Quantized ones keep their scales."""
+        wrapper = model if isinstance(model, ONNXModel) else ONNXModel(read_any(model)[0])
+        set_constants(wrapper.ir_model, tensor_dict)
+        return wrapper
+
+    def save(self, model: Model, path: str | os.PathLike[str]) -> None:
+        """Write `path`/best_model.onnx."""
+        wrapper = model if isinstance(model, ONNXModel) else ONNXModel(model)
+        wrapper.save(Path(path) / "best_model.onnx")
+
+
+def _entry(name: str, choice: Any, default_mode: str) -> Any:
+    """A node's choice as Quantizer takes it. Of a list of alternatives, the first is taken."""
+    if not isinstance(choice, Mapping) or not isinstance(choice.get("activation"), Mapping):
+        raise ConfigError(f"The choice for {name!r} needs an 'activation' dict, found {choice!r}.")
+    entry = {
+        side: {k: v[0] if isinstance(v, list | tuple) else v for k, v in choice[side].items()}
+        for side in ("weight", "activation")
+        if side in choice
+    }
+    if (dtype := entry["activation"].get("dtype")) in FALLBACKS:
+        return dtype
+    entry["activation"].setdefault("quant_mode", default_mode)
+    return entry
+
+
+def _is_static(entry: Any) -> bool:
+    return isinstance(entry, dict) and entry["activation"]["quant_mode"] == "static"
+
+
+def _build(model: ir.Model, q_config: dict[str, Any]) -> ONNXModel:
+    nodes = {name_of(node): node.op_type for node in model.graph.all_nodes()}
+    try:
+        unknown = [name for name in q_config["op"] if name not in nodes]
+        parameters = {
+            name: [np.dtype(dtype).type(zero_point), np.float32(scale)]
+            for name, (dtype, zero_point, scale) in q_config["scale_info"].items()
+        }
+        options = dict(q_config["options"])
+        mode = options.pop("mode")
+    except (KeyError, TypeError, ValueError, OverflowError, AttributeError) as error:
+        raise ConfigError(f"The q_config is damaged ({error!r}). Quantize again.") from error
+    if unknown:
+        raise ConfigError(f"The q_config is for another model: this one has no {unknown[0]!r}.")
+    wrapper = ONNXModel(model)
+    op_types = list(dict.fromkeys(nodes.values()))
+    quantizer = Quantizer(
+        wrapper, q_config["op"], mode, True, parameters, op_types, FALLBACKS, **options
+    )
+    quantizer.quantize_model()
+    wrapper.q_config = q_config
+    return wrapper
+
+
+def _save_tensors(tensors: dict[str, Any], path: Path) -> None:
+    groups = {f"activation/{n}": nodes for n, nodes in enumerate(tensors.get("activation", ()))}
+    arrays = {
+        f"{prefix}/{node}/{name}": array
+        for prefix, nodes in {**groups, "weight": tensors.get("weight", {})}.items()
+        for node, found in nodes.items()
+        for name, array in found.items()
+        if isinstance(array, np.ndarray) and array.dtype != object
+    }
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)  # type: ignore[arg-type]
+    atomic_write(path, buffer.getvalue())

@@ -1,0 +1,1 @@
+"""How close a quantized model is to its float original."""

@@ -1,0 +1,101 @@
+"""Find each float layer in a quantized graph, whichever tool and format made it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+import onnx_ir as ir
+
+from nc_onnx.calibration.dequantized import original_node_name, original_tensor_name
+from nc_onnx.graph.values import input_at, name_of
+from nc_onnx.ops.layers import Layer, layers_of
+
+_FAMILIES = {
+    "Conv": ("Conv", "FusedConv", "QLinearConv", "ConvInteger"),
+    "MatMul": (
+        *("MatMul", "Gemm", "QGemm", "QLinearMatMul", "MatMulInteger", "MatMulNBits"),
+        *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulBnb4"),
+    ),
+    "Gather": ("Gather", "GatherBlockQuantized"),
+    "LSTM": ("LSTM", "DynamicQuantizeLSTM"),
+    "Attention": ("Attention", "QAttention"),
+    "EmbedLayerNormalization": ("EmbedLayerNormalization", "QEmbedLayerNormalization"),
+}
+_FAMILY_OF = {op_type: family for family, members in _FAMILIES.items() for op_type in members}
+#: The operators that list each operand's scale and zero point right after it.
+SCALED_OPERANDS = ("QLinearConv", "QLinearMatMul", "QGemm")
+_DECODING = ("DequantizeLinear", "QuantizeLinear", "Cast", "Mul", "Sub", "Transpose", "Reshape")
+_LONGEST_DECODING = 12
+
+
+def _family(node: ir.Node) -> str:
+    return _FAMILY_OF.get(node.op_type, node.op_type)
+
+
+def stored_constant(value: ir.Value | None) -> ir.Value | None:
+    """The constant that `value` is, or is decoded from."""
+    for _ in range(_LONGEST_DECODING):
+        if value is None or ir.convenience.get_const_tensor(value) is not None:
+            return value
+        producer = value.producer()
+        value = producer.inputs[0] if producer and producer.op_type in _DECODING else None
+    return None
+
+
+def _weight(node: ir.Node) -> ir.Value | None:
+    index = 0 if _family(node) == "Gather" else 3 if node.op_type in SCALED_OPERANDS else 1
+    return stored_constant(input_at(node, index))
+
+
+def _weight_count(node: ir.Node) -> int:
+    if node.op_type in ("MatMulNBits", "MatMulBnb4"):
+        return node.attributes.get_int("K", 0) * node.attributes.get_int("N", 0)
+    weight = _weight(node)
+    tensor = ir.convenience.get_const_tensor(weight) if weight is not None else None
+    return 0 if tensor is None else tensor.size
+
+
+def first_layers(model: ir.Model) -> list[Layer]:
+    """One layer for each node with a constant weight."""
+    return [layers[0] for node in model.graph.all_nodes() if (layers := layers_of(node))]
+
+
+def match_layers(
+    layers: list[Layer], quantized: ir.Model, origins: Mapping[str, str] | None = None
+) -> dict[str, ir.Node]:
+    """The node that does each layer's work. Our own builds know the `origins` of their nodes.
+
+    Another tool's nodes are found by name, else by weight, else by size and order.
+    """
+    names = {layer.name for layer in layers}
+    families = {_family(layer.node) for layer in layers}
+    nodes = [node for node in quantized.graph.all_nodes() if _family(node) in families]
+    if origins is not None:
+        known = {origins.get(name_of(node), name_of(node)): node for node in nodes}
+        return {name: node for name, node in known.items() if name in names}
+    clues: list[tuple[Callable[[Layer], Hashable], Callable[[ir.Node], Hashable]]] = [
+        (lambda layer: layer.name, lambda node: original_node_name(name_of(node), names)),
+        (lambda layer: layer.source.name, lambda n: original_tensor_name(name_of(_weight(n)))),
+        (lambda layer: layer.size, _weight_count),
+    ]
+    matches: dict[str, ir.Node] = {}
+    for of_layer, of_node in clues:
+        taken = set(matches.values())
+        wanted = _grouped(
+            ((_family(layer.node), of_layer(layer)), layer.node)
+            for layer in layers
+            if layer.name not in matches
+        )
+        offered = _grouped(((_family(n), of_node(n)), n) for n in nodes if n not in taken)
+        for key, originals in wanted.items():
+            if len(originals) == len(found := offered.get(key, [])):
+                matches.update(zip(map(name_of, originals), found, strict=True))
+    return matches
+
+
+def _grouped(pairs: Iterable[tuple[Hashable, ir.Node]]) -> Mapping[Hashable, list[ir.Node]]:
+    groups = defaultdict(list)
+    for key, node in pairs:
+        groups[key].append(node)
+    return groups

@@ -1,0 +1,1 @@
+"""Which form each layer gets: estimates, rankings, costs and the ladder."""
