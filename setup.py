@@ -14,8 +14,9 @@ setup(
     packages=[*find_packages(include=["nc_onnx", "nc_onnx.*"]), "nc_onnx_algorithms"],
     # The name "algorithms" is taken on PyPI, so the folder installs under another.
     package_dir={"nc_onnx_algorithms": "algorithms"},
-    package_data={"": ["py.typed", "*.css"]},
+    package_data={"": ["py.typed", "templates/*"]},
     install_requires=[
+        "jinja2>=3.1",
         "numpy>=2.0",
         "onnx>=1.22",
         "onnx-ir>=1.2,<2",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import statistics
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nc_onnx.config import as_config
 from nc_onnx.errors import NcOnnxError
@@ -16,9 +16,7 @@ from nc_onnx.measure.figures import (
     worst_layers,
 )
 from nc_onnx.measure.verdict import INACCURATE_DB, Verdict
-
-if TYPE_CHECKING:
-    from nc_onnx.report.model import LayerReport, Report
+from nc_onnx.report.content import Evidence, LayerReport
 
 PASTE = "by adding this to the config: "
 _STANDS_OUT_DB = 6.0
@@ -28,7 +26,7 @@ _SUDDEN_DROP_DB = 12.0
 _SLOWER = 0.9
 
 
-def culprits(report: Report) -> list[LayerErrorReport]:
+def culprits(report: Evidence) -> list[LayerErrorReport]:
     """The worst layers: those that stand out, if any do."""
     errors = report.layer_errors
     if not (worst := worst_layers(errors)):
@@ -37,7 +35,7 @@ def culprits(report: Report) -> list[LayerErrorReport]:
     return [e for e in worst if own_db(e) < typical - _STANDS_OUT_DB] or worst[:_BLAMED_BY_DEFAULT]
 
 
-def unexplained_drop(report: Report) -> str:
+def unexplained_drop(report: Evidence) -> str:
     """A sentence on where accuracy is lost between the layers, or "" if it is not."""
     before = UNQUANTIZED_DB
     for entry in report.layer_errors:
@@ -61,7 +59,7 @@ def _safer_form(layer: LayerReport) -> str:
     )
 
 
-def short_recipe(report: Report) -> dict[str, Any]:
+def short_recipe(report: Evidence) -> dict[str, Any]:
     """The report's recipe without the fields that have their default values."""
     recipe = {}
     for name, fields in report.recipe.items():
@@ -73,7 +71,7 @@ def short_recipe(report: Report) -> dict[str, Any]:
     return recipe
 
 
-def remedy(report: Report) -> dict[str, Any]:
+def remedy(report: Evidence) -> dict[str, Any]:
     """The report's recipe with the culprits raised too; empty if there are none."""
     if not (blamed := {entry.name for entry in culprits(report)}):
         return {}
@@ -97,7 +95,7 @@ def fault_of(output: OutputReport) -> str:
     )
 
 
-def _next_step(report: Report) -> str:
+def _next_step(report: Evidence) -> str:
     if not (blamed := culprits(report)):
         return "Give the default recipe representative data, or use tune."
     named = ", ".join(f"{entry.name!r} ({entry.own_sqnr_db:.1f} dB)" for entry in blamed)
@@ -108,11 +106,11 @@ def _next_step(report: Report) -> str:
     )
 
 
-def is_slower(report: Report) -> bool:
+def is_slower(report: Evidence) -> bool:
     return report.speedup is not None and report.speedup < _SLOWER
 
 
-def add_warnings(report: Report) -> None:
+def add_warnings(report: Evidence) -> None:
     """Say plainly if the result is inaccurate, slower or no smaller."""
     # After tuning, the goal says what is accurate enough.
     if report.goal_met is None and (poor := Verdict(report.outputs).inaccurate):

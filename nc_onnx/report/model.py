@@ -1,4 +1,4 @@
-"""The report's content, and its JSON form."""
+"""The public report, as text, as JSON and as a page."""
 
 from __future__ import annotations
 
@@ -6,118 +6,21 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from nc_onnx.errors import DataError
 from nc_onnx.files import atomic_write, check_writable, read_text, upgraded
 from nc_onnx.measure.figures import InputDistribution, LayerErrorReport, OutputReport
-from nc_onnx.measure.verdict import Verdict
+from nc_onnx.report.content import Analysis, Evidence, LayerReport, TrialReport
 from nc_onnx.report.page import render
 from nc_onnx.report.text import summarize
 
+__all__ = ["Analysis", "LayerReport", "Report", "TrialReport"]
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class LayerReport:
-    """One node with a constant weight, under its name in the float model."""
-
-    name: str
-    op_type: str
-    weights: int
-    #: Such as "static int8", or "" where the model came from another tool.
-    form: str = ""
-    #: The operator that onnxruntime runs, or "" if it was not looked up.
-    kernel: str = ""
-    integer: bool = False
-    #: Why the layer has no integer kernel.
-    reason: str = ""
-
-
-class Analysis:
-    """Layer errors that are measured on first use. The models are let go afterwards."""
-
-    def __init__(
-        self,
-        measure: Callable[[], list[LayerErrorReport]] | None = None,
-        known: list[LayerErrorReport] | None = None,
-    ) -> None:
-        self._measure, self.known = measure, known
-
-    def result(self) -> list[LayerErrorReport]:
-        if self._measure is not None:
-            self.known, self._measure = self._measure(), None
-        return self.known or []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Analysis, (None, self.known)  # a copy does not take the models along
-
-
-@dataclass(frozen=True)
-class TrialReport:
-    """One evaluation of a tuning run. A trial that failed has an `error` and no score."""
-
-    number: int
-    description: str
-    score: float | None = None
-    loss: float | None = None
-    bytes: int | None = None
-    met: bool = False
-    error: str | None = ""
-    seconds: float = 0.0
-
-
-@dataclass
-class Report:
+class Report(Evidence):
     """The evidence for one quantized model."""
-
-    float_bytes: int
-    quantized_bytes: int
-    #: The dict form of the config that ran. `quantize` makes the same model from it.
-    recipe: dict[str, Any] = field(default_factory=dict)
-    #: The recipe in words, with why it was chosen if it was.
-    description: str = ""
-    target: str = ""
-    outputs: list[OutputReport] = field(default_factory=list)
-    layers: list[LayerReport] = field(default_factory=list)
-    #: How many batches the outputs were compared on, and whether calibration never saw them.
-    samples: int = 0
-    held_out: bool = False
-    float_latency_ms: float | None = None
-    quantized_latency_ms: float | None = None
-    warnings: list[str] = field(default_factory=list)
-    trials: list[TrialReport] = field(default_factory=list)
-    #: Whether tuning met its goal, or None if the model was not tuned.
-    goal_met: bool | None = None
-    #: The layers that tuning or mixed precision moved to a higher precision.
-    raised_layers: list[str] = field(default_factory=list)
-    _analysis: Analysis = field(default_factory=Analysis, repr=False, compare=False)
-
-    @property
-    def layer_errors(self) -> list[LayerErrorReport]:
-        """Each layer's error, in graph order. The first use runs both models; it needs data."""
-        return self._analysis.result()
-
-    @property
-    def shrink(self) -> float:
-        return self.float_bytes / self.quantized_bytes
-
-    @property
-    def speedup(self) -> float | None:
-        if not self.float_latency_ms or not self.quantized_latency_ms:
-            return None
-        return self.float_latency_ms / self.quantized_latency_ms
-
-    @property
-    def worst_sqnr_db(self) -> float | None:
-        """The lowest SQNR, caches aside. Outputs of variable length count only if all are such."""
-        return Verdict(self.outputs).sqnr_db
-
-    @property
-    def integer_layers(self) -> int:
-        return sum(layer.integer for layer in self.layers)
 
     def __str__(self) -> str:
         return summarize(self)

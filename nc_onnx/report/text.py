@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from nc_onnx.measure.figures import OutputReport
-    from nc_onnx.report.model import Report
+from nc_onnx.measure.figures import OutputReport
+from nc_onnx.report.content import Evidence
 
 _LISTED = 3
 _LISTED_OUTPUTS = 6
@@ -35,7 +32,7 @@ def describe_length(output: OutputReport) -> str:
     return f"its length depends on the data: {counts}"
 
 
-def describe_goal(report: Report) -> str:
+def describe_goal(report: Evidence) -> str:
     trials = f" after {counted(len(report.trials), 'trial')}" if report.trials else ""
     if not report.goal_met:
         return f"missed{trials}; this is the best model found"
@@ -43,7 +40,7 @@ def describe_goal(report: Report) -> str:
     return f"met{trials}{raised if report.raised_layers else ''}"
 
 
-def checked_on(report: Report) -> str:
+def checked_on(report: Evidence) -> str:
     unseen = " held out of calibration" if report.held_out else ""
     return f"on {counted(report.samples, 'batch', 'es')}{unseen}"
 
@@ -66,7 +63,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_LISTED]) + more
 
 
-def _output_rows(report: Report) -> list[tuple[str, str]]:
+def _output_rows(report: Evidence) -> list[tuple[str, str]]:
     shown = judged = [output for output in report.outputs if not output.is_cache]
     if len(judged) > _LISTED_OUTPUTS:
         worst = sorted(judged[1:], key=lambda output: output.sqnr_db or 0)
@@ -80,7 +77,7 @@ def _output_rows(report: Report) -> list[tuple[str, str]]:
     return rows
 
 
-def summarize(report: Report) -> str:
+def summarize(report: Evidence) -> str:
     rows = [] if report.goal_met is None else [("Goal", describe_goal(report))]
     if report.description:
         rows.append(("Recipe", report.description))
