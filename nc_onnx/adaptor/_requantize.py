@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.calibration.dequantized import BIAS_INPUTS, INPUT_SCALES, original_tensor_name
+from nc_onnx.calibration.dequantized import original_tensor_name
 from nc_onnx.errors import DataError, ModelError, suggest
 from nc_onnx.graph.values import array_of, input_at, is_op, name_of
 from nc_onnx.numerics.grid import Array
+from nc_onnx.ops.integer_ops import integer_op
 
 
 def set_constants(model: ir.Model, replacements: Mapping[str, Any]) -> None:
@@ -60,12 +61,12 @@ def _parameters(
 ) -> tuple[Array, Array | None, int] | None:
     """The scale, zero point and channel axis with which the model reads these integers."""
     for node, index in value.uses():
-        if (node.op_type, index) in BIAS_INPUTS:
+        if index == integer_op(node).bias:
             first, second = array_of(node.inputs[1]), array_of(node.inputs[4])
             if first is not None and second is not None:
                 return first * second, None, 0
         scale = array_of(input_at(node, index + 1))
-        if index in INPUT_SCALES.get(node.op_type, ()) and scale is not None:
+        if index in integer_op(node).scaled and scale is not None:
             is_blocked = node.attributes.get_int("block_size")
             zero_point = array_of(input_at(node, index + 2))
             return None if is_blocked else (scale, zero_point, _axis(node))

@@ -10,37 +10,16 @@ import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor, attributes_of
 from nc_onnx.graph.values import array_of, input_at, is_op, name_of, sole_consumer
+from nc_onnx.ops.integer_ops import DECODING, INTEGER_OPS, integer_op
 from nc_onnx.ops.roles import integer_weight_count
 from nc_onnx.ops.table import Role, is_listed, operator_of
 
-#: Where each integer operator has the scale of an input, by that input's index, and where it has
-#: the scale of its output. The zero point follows the scale.
-INPUT_SCALES = {
-    "DequantizeLinear": {0: 1},
-    **{name: {0: 1, 3: 4} for name in ("QLinearConv", "QLinearMatMul", "QGemm")},
-    **{name: {0: 1, 3: 4} for name in ("QLinearAdd", "QLinearMul")},
-}
-OUTPUT_SCALE = {
-    "QuantizeLinear": 1,
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
-    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), 3),
-    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), 3),
-    "QLinearConcat": 0,
-    "QGemm": 7,
-}
-#: The inputs that hold an int32 bias, whose scale is the product of those at inputs 1 and 4.
-BIAS_INPUTS = {("QLinearConv", 8), ("QGemm", 6)}
-_INTEGER_KERNELS = {*OUTPUT_SCALE, "MatMulInteger", "ConvInteger", "MatMulNBits"}
 _TENSOR_SUFFIX = re.compile(r"(_quantized|_dequantized|_QuantizeInput|_Q\dG\d+)(_\d+)?$")
 _PARTIAL_RESULT = re.compile(r"_output_(integer|Cast|Mul)(_\d+)?$")
-# The operators that lead from a stored weight to the float one that a node reads.
-_DECODING = ("QuantizeLinear", "DequantizeLinear", "Cast", "Sub", "Mul", "Gather")
-_LAYOUT = ("Reshape", "Transpose", "Slice", "Pad")
 
 
 def is_quantized(model: ir.Model) -> bool:
-    markers = {*_INTEGER_KERNELS, "DequantizeLinear", "DynamicQuantizeLinear"}
-    has_marker = any(node.op_type in markers for node in model.graph.all_nodes())
+    has_marker = any(node.op_type in INTEGER_OPS for node in model.graph.all_nodes())
     return has_marker or integer_weight_count(model) > 0
 
 
@@ -77,7 +56,7 @@ def _real(editor: GraphEditor, value: ir.Value) -> str:
         source = producer.inputs[0]
         keeps_scale = source is not None and operator_of(producer).outputs != 0
         producer = source.producer() if source is not None and keeps_scale else None
-    index = OUTPUT_SCALE.get(producer.op_type) if producer is not None else None
+    index = integer_op(producer).output_scale
     if producer is not None and index is not None and input_at(producer, index) is not None:
         return _dequantize(editor, value, producer, index, 1)
     decoder = next((n for n in value.consumers() if is_op(n, "DequantizeLinear")), None)
@@ -107,7 +86,7 @@ def _stored(value: ir.Value | None) -> ir.Value | None:
         # A Gather unpacks bytes through a table of 256 rows. With other indices it is a lookup.
         data = node.inputs[int(node.op_type == "Gather") :][:1]
         others = [v for v in node.inputs if v is not None and v not in data]
-        if not is_op(node, *_DECODING, *_LAYOUT) or not data:
+        if not is_op(node, *DECODING, "Gather", "Slice", "Pad") or not data:
             return None
         if not all(v.const_value is not None or _stored(v) is not None for v in others):
             return None
@@ -118,12 +97,11 @@ def _stored(value: ir.Value | None) -> ir.Value | None:
 def real_weights(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
     """For each constant that `node` reads: its original name, and a float tensor that holds it."""
     found = {}
-    scales = INPUT_SCALES.get(node.op_type, {})
     for index, value in enumerate(node.inputs):
         if value is None or (stored := _stored(value)) is None:
             continue
-        is_decoded = stored is not value and node.op_type not in _INTEGER_KERNELS
-        real = name_of(value) if is_decoded else _real_constant(editor, node, index, scales)
+        is_decoded = stored is not value and not _is_kernel(node)
+        real = name_of(value) if is_decoded else _real_constant(editor, node, index)
         if real:
             found[original_tensor_name(name_of(stored))] = real
     last = _complete(node.outputs[0]).producer()
@@ -133,14 +111,18 @@ def real_weights(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
     return found
 
 
-def _real_constant(editor: GraphEditor, node: ir.Node, index: int, scales: dict[int, int]) -> str:
+def _is_kernel(node: ir.Node) -> bool:
+    return node.op_type in INTEGER_OPS and node.op_type != "DequantizeLinear"
+
+
+def _real_constant(editor: GraphEditor, node: ir.Node, index: int) -> str:
     value = node.inputs[index]
     assert value is not None
-    if index in scales:
+    if index in integer_op(node).scaled:
         by_rows = node.op_type == "QLinearConv" or bool(node.attributes.get_int("transB"))
-        return _dequantize(editor, value, node, scales[index], 0 if by_rows else -1)
+        return _dequantize(editor, value, node, index + 1, 0 if by_rows else -1)
     editor.beside(node)
-    if (node.op_type, index) in BIAS_INPUTS:
+    if index == integer_op(node).bias:
         scale = editor.add("Mul", [name_of(node.inputs[1]), name_of(node.inputs[4])], "bias_scale")
         return editor.add("DequantizeLinear", [name_of(value), scale], "bias", axis=0)
     if index == 1 and is_op(node, "MatMulInteger", "ConvInteger"):
@@ -150,7 +132,7 @@ def _real_constant(editor: GraphEditor, node: ir.Node, index: int, scales: dict[
         identity = editor.constant("identity", np.eye(depth, dtype=np.float32))
         inputs = [identity, *map(name_of, node.inputs[1:5])]
         return editor.add("MatMulNBits", inputs, "weight", domain=node.domain, **attributes)
-    return "" if node.op_type in _INTEGER_KERNELS else name_of(value)
+    return "" if _is_kernel(node) else name_of(value)
 
 
 def _weight_scale(kernel: ir.Node) -> ir.Value | None:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from nc_onnx.errors import ModelError, suggest
-from nc_onnx.graph.edits import set_input, take_over
+from nc_onnx.graph.edits import add_constant, set_input, take_over
 from nc_onnx.graph.names import Namer
 from nc_onnx.graph.spill import stash
 from nc_onnx.graph.traversal import all_graphs, all_nodes, sort_nodes
@@ -65,12 +65,8 @@ class GraphEditor:
         name, array = self.unique(name), np.asarray(data)
         if dtype is not None:
             array = array.astype(dtype.numpy(), copy=False)
-        tensor = ir.Tensor(stash(self.model, array), name=name)
-        value = ir.Value(
-            name=name, const_value=tensor, shape=tensor.shape, type=ir.TensorType(tensor.dtype)
-        )
-        self.model.graph.register_initializer(value)
-        self.values[name] = value
+        tensor = ir.Tensor(stash(self.model, array))
+        self.values[name] = add_constant(self.model.graph, name, tensor)
         return name
 
     def beside(self, node: ir.Node | None) -> None:

@@ -1,18 +1,29 @@
-"""Single edits to nodes and values, which take effect at once."""
+"""The edits that every way of changing a graph is built on. They take effect at once."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.values import constant_of, graph_of, is_used
+from nc_onnx.graph.names import Namer
+from nc_onnx.graph.spill import stash
+from nc_onnx.graph.traversal import all_nodes, all_values
+from nc_onnx.graph.values import constant_of, graph_of, input_at, is_used
+from nc_onnx.numerics.grid import Array
 
 
 def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
     if index >= len(node.inputs):
         node.resize_inputs(index + 1)
     node.replace_input_with(index, value)
+
+
+def redirect(uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
+    for reader, index in uses:
+        reader.replace_input_with(index, value)
 
 
 def pop_attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -29,6 +40,34 @@ def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     value.const_value = tensor
     value.type = ir.TensorType(tensor.dtype)
     value.shape = ir.Shape(tensor.shape.numpy())
+
+
+def new_tensor(model: ir.Model, array: Array) -> ir.TensorProtocol:
+    """Wrap a newly computed array, moving it out of memory if it is big."""
+    return ir.Tensor(stash(model, np.asarray(array, order="C")))
+
+
+def add_constant(graph: ir.Graph, name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
+    value = ir.Value(name=name)
+    set_constant(value, tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def is_private(value: ir.Value) -> bool:
+    """Whether a constant can be given new contents without changing what others read."""
+    return value.is_initializer() and len(value.uses()) == 1 and not value.is_graph_output()
+
+
+def set_input_constant(model: ir.Model, node: ir.Node, index: int, array: Array) -> None:
+    """Give a float constant of the graph new values, for this one input only."""
+    old, tensor = node.inputs[index], new_tensor(model, np.asarray(array, np.float32))
+    assert old is not None
+    if is_private(old):
+        set_constant(old, tensor)
+    else:
+        name = f"{old.name}_for_{node.name}_{index}"
+        node.replace_input_with(index, add_constant(model.graph, name, tensor))
 
 
 def drop_if_unused(value: ir.Value | None) -> None:
@@ -65,3 +104,70 @@ def bypass(node: ir.Node) -> None:
     else:
         return
     remove_node(node)
+
+
+class Rewriter:
+    """Adds nodes and constants to a model, under names that it has never had in any scope.
+
+    Unlike GraphEditor's, these edits go by value and are not queued, so a pass sees its own work.
+    """
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.node_name = Namer(node.name for node in all_nodes(model))
+        self.value_name = Namer(value.name for value in all_values(model))
+
+    def constant(self, graph: ir.Graph, stem: str, data: Array | ir.TensorProtocol) -> ir.Value:
+        tensor = new_tensor(self.model, data) if isinstance(data, np.ndarray) else data
+        return add_constant(graph, self.value_name(stem), tensor)
+
+    def give(self, node: ir.Node, index: int, stem: str, array: Array) -> None:
+        """Have one input read a new constant."""
+        old = input_at(node, index)
+        set_input(node, index, self.constant(graph_of(node), stem, array))
+        drop_if_unused(old)
+
+    def node(
+        self, op_type: str, inputs: Sequence[ir.Value | None], stem: str, **attributes: Any
+    ) -> ir.Node:
+        """A node with one output, not yet in any graph."""
+        output = ir.Value(name=self.value_name(f"{stem}_{op_type}_output"))
+        name = self.node_name(f"{stem}_{op_type}")
+        return ir.node(op_type, inputs, attributes, outputs=[output], name=name)
+
+    def before(
+        self, anchor: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any
+    ) -> ir.Value:
+        """Compute a new value just ahead of ``anchor``."""
+        node = self.node(op_type, inputs, anchor.name or anchor.op_type, **attributes)
+        anchor.prepend(node)
+        return node.outputs[0]
+
+    def after(
+        self, value: ir.Value, op_type: str, *other_inputs: ir.Value | None, **attributes: Any
+    ) -> ir.Node:
+        """Pass a node's output through a new node, whose result takes its name and readers."""
+        producer = value.producer()
+        assert producer is not None
+        node = self.node(op_type, [None, *other_inputs], producer.name or "", **attributes)
+        producer.append(node)
+        take_over(value, node.outputs[0])
+        value.name = self.value_name(f"{value.name}_before_{op_type}")
+        value.type = value.shape = None
+        node.replace_input_with(0, value)
+        return node
+
+    def replace_with_constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
+        """Move the readers of a node's output to an initializer. The caller removes the node."""
+        producer = value.producer()
+        assert producer is not None
+        graph = graph_of(producer)
+        if value.is_graph_output():
+            # Runtimes want each graph output to come from a node.
+            constant = self.constant(graph, f"{value.name}_value", tensor)
+            redirect(value.uses(), constant)
+            take_over(value, self.before(producer, "Identity", [constant]))
+            return constant
+        constant = add_constant(graph, value.name, tensor)
+        value.replace_all_uses_with(constant)
+        return constant

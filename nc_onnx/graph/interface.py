@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
-from nc_onnx.graph.editor import GraphEditor
+from nc_onnx.graph.edits import Rewriter, redirect
 from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.values import name_of
 
@@ -19,16 +19,16 @@ def _border(model: ir.Model) -> tuple[list[ir.Value], list[ir.Value]]:
     return inputs, [v for v in dict.fromkeys(model.graph.outputs) if v.producer() is not None]
 
 
-def _adapt(editor: GraphEditor, value: ir.Value, op_type: str, **attributes: Any) -> ir.Value:
+def _adapt(rewriter: Rewriter, value: ir.Value, op_type: str, **options: Any) -> ir.Value:
     """Put a node between a model input or output and the rest. Returns the new border value."""
-    graph, name, readers = editor.model.graph, name_of(value), value.uses()
-    node = ir.node(op_type, [value], attributes, name=editor.unique(f"{name}_{op_type}"))
+    graph, name, readers = rewriter.model.graph, name_of(value), value.uses()
+    node = ir.node(op_type, [value], options, name=rewriter.node_name(f"{name}_{op_type}"))
     result = node.outputs[0]
-    result.name, result.type, result.shape = editor.unique(f"{name}_inner"), value.type, value.shape
+    result.name = rewriter.value_name(f"{name}_inner")
+    result.type, result.shape = value.type, value.shape
     if value.is_graph_input():
         graph.insert_before(graph[0], node)
-        for reader, index in readers:
-            reader.replace_input_with(index, result)
+        redirect(readers, result)
         return value
     graph.append(node)
     value.name, result.name = result.name, name
@@ -40,17 +40,17 @@ def _adapt(editor: GraphEditor, value: ir.Value, op_type: str, **attributes: Any
 def use_float32(model: ir.Model) -> None:
     """Have float16 inputs and outputs take and give float32."""
     name_everything(model)
-    editor, (inputs, outputs) = GraphEditor(model), _border(model)
+    rewriter, (inputs, outputs) = Rewriter(model), _border(model)
     for values, to in ((inputs, ir.DataType.FLOAT16), (outputs, ir.DataType.FLOAT)):
         for value in values:
             if value.type == ir.TensorType(ir.DataType.FLOAT16):
-                _adapt(editor, value, "Cast", to=int(to)).type = ir.TensorType(ir.DataType.FLOAT)
+                _adapt(rewriter, value, "Cast", to=int(to)).type = ir.TensorType(ir.DataType.FLOAT)
 
 
 def use_channels_last(model: ir.Model) -> list[str]:
     """Make 4-D inputs and outputs NHWC. Returns the names of those inputs."""
     name_everything(model)
-    editor = GraphEditor(model)
+    rewriter = Rewriter(model)
     inputs, outputs = ([v for v in side if len(v.shape or ()) == 4] for side in _border(model))
     if not inputs and not outputs:
         raise ModelError(
@@ -59,5 +59,5 @@ def use_channels_last(model: ir.Model) -> list[str]:
     for values, perm in ((inputs, TO_NCHW), (outputs, TO_NHWC)):
         for value in values:
             shape = ir.Shape([(value.shape or ())[axis] for axis in TO_NHWC])
-            _adapt(editor, value, "Transpose", perm=list(perm)).shape = shape
+            _adapt(rewriter, value, "Transpose", perm=list(perm)).shape = shape
     return [name_of(value) for value in inputs]

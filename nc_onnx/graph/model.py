@@ -12,6 +12,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from nc_onnx.errors import ModelError, suggest
+from nc_onnx.graph.edits import drop_if_unused, remove_node
 from nc_onnx.graph.loading import ModelSource, load_model, read_model
 from nc_onnx.graph.saving import save_model, to_proto
 from nc_onnx.graph.source import NO_SOURCE, Source
@@ -164,16 +165,13 @@ class ONNXModel:
     def remove_unused_constant(self) -> None:
         """Remove the initializers and Constant nodes that nothing reads."""
         for graph in all_graphs(self.ir_model):
-            constants = [node.outputs[0] for node in graph if is_op(node, "Constant")]
-            for value in (*constants, *graph.initializers.values()):
-                if is_used(value):
-                    continue
-                if (producer := value.producer()) is not None:
-                    graph.remove(producer)
-                    continue
-                if value.is_graph_input():
+            for node in graph:
+                if is_op(node, "Constant") and not is_used(node.outputs[0]):
+                    remove_node(node)
+            for value in list(graph.initializers.values()):
+                if value.is_graph_input() and not is_used(value):
                     graph.inputs.remove(value)
-                del graph.initializers[value.name or ""]
+                drop_if_unused(value)
         self._publish()
 
 

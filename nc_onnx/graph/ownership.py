@@ -10,14 +10,9 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from nc_onnx.graph.external_data import ExternalData
-from nc_onnx.graph.skeleton import (
-    tensor_bytes,
-)
+from nc_onnx.graph.skeleton import tensor_bytes
 from nc_onnx.graph.traversal import all_graphs
-from nc_onnx.graph.validation import (
-    check_tensor_size,
-    invalid,
-)
+from nc_onnx.graph.validation import check_tensor_size, invalid
 
 
 def every_graph(model: ir.Model) -> Iterator[ir.Graph]:

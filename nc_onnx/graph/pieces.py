@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.values import is_random, name_of, reads
+from nc_onnx.graph.values import is_op, is_random, name_of, reads
 
 
 def upstream(
@@ -57,15 +57,14 @@ def extract(model: ir.Model, outputs: list[ir.Value], feed: Mapping[str, Any]) -
         elif isinstance(given, list) and given and value.type is None:
             value.type = ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(given[0].dtype)))
     functions = list(model.functions.values())
-    piece = ir.Model(graph, ir_version=max(model.ir_version, 4), functions=functions)
-    return piece
+    return ir.Model(graph, ir_version=max(model.ir_version, 4), functions=functions)
 
 
-def constant_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """The nodes of a sorted graph that depend on initializers alone."""
+def constant_nodes(nodes: Iterable[ir.Node], *also: str) -> set[ir.Node]:
+    """Those of the sorted nodes that depend only on initializers and on operators named `also`."""
     constant: set[ir.Node] = set()
-    for node in graph:
+    for node in nodes:
         fixed = (value.is_initializer() or value.producer() in constant for value in reads(node))
-        if all(fixed) and not is_random(node):
+        if is_op(node, *also) or (all(fixed) and not is_random(node)):
             constant.add(node)
     return constant

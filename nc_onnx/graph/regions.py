@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from nc_onnx.errors import ConfigError, suggest
-from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.traversal import all_nodes, reachable
 from nc_onnx.graph.values import name_of, reads, subgraphs_of
 
 
@@ -28,9 +28,9 @@ class Regions:
         """The nodes that do not follow one of `first` and lead to one of `last`, ends included."""
         inside = set(self.nodes.values())
         if first:
-            inside &= _reach(self._named(first, "input_nodes"), self._after.__getitem__)
+            inside &= reachable(self._named(first, "input_nodes"), self._after.__getitem__)
         if last:
-            inside &= _reach(self._named(last, "output_nodes"), self._before.__getitem__)
+            inside &= reachable(self._named(last, "output_nodes"), self._before.__getitem__)
         if not inside:
             raise ConfigError("No path leads from input_nodes to output_nodes. Check their order.")
         return set(self.nodes) - _with_bodies(inside)
@@ -38,7 +38,7 @@ class Regions:
     def between(self, starts: Sequence[str], ends: Sequence[str]) -> set[str]:
         """The subgraph that `ends` close and `starts` cut off from the model's inputs."""
         border = set(self._named(starts, "subgraphs_to_exclude"))
-        found = _reach(
+        found = reachable(
             self._named(ends, "subgraphs_to_exclude"),
             lambda node: () if node in border else self._before[node],
         )
@@ -58,16 +58,6 @@ class Regions:
         return [self.nodes[name] for name in names]
 
 
-def _reach(start: list[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
-    found, stack = set(start), list(start)
-    while stack:
-        for neighbour in step(stack.pop()):
-            if neighbour not in found:
-                found.add(neighbour)
-                stack.append(neighbour)
-    return found
-
-
 def _with_bodies(nodes: set[ir.Node]) -> set[str]:
-    nested = _reach(list(nodes), lambda node: (n for body in subgraphs_of(node) for n in body))
+    nested = reachable(nodes, lambda node: (n for body in subgraphs_of(node) for n in body))
     return set(map(name_of, nested))

@@ -11,13 +11,8 @@ import onnx_ir as ir
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.external_data import ExternalData
 from nc_onnx.graph.ownership import own_tensor
-from nc_onnx.graph.skeleton import (
-    attribute_protos,
-    body_protos,
-)
-from nc_onnx.graph.validation import (
-    check_tensor_size,
-)
+from nc_onnx.graph.skeleton import attribute_protos, body_protos
+from nc_onnx.graph.validation import check_tensor_size
 
 MAX_DENSIFIED_BYTES = 4 * 2**30
 

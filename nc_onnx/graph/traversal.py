@@ -5,10 +5,12 @@ The lists are snapshots, so a pass may edit the model while it goes through one.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
-from nc_onnx.graph.values import subgraphs_of
+from nc_onnx.graph.values import is_op, subgraphs_of
 
 
 def all_nodes(model: ir.Model) -> list[ir.Node]:
@@ -23,6 +25,23 @@ def _nodes_in(graph: ir.Graph) -> list[ir.Node]:
         for body in subgraphs_of(node):
             nodes += _nodes_in(body)
     return nodes
+
+
+def nodes_of(model: ir.Model, *op_types: str) -> list[ir.Node]:
+    """The nodes that are one of these standard operators."""
+    return [node for node in all_nodes(model) if is_op(node, *op_types)]
+
+
+def reachable(
+    start: Iterable[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]
+) -> set[ir.Node]:
+    """`start`, and every node that repeated steps lead to."""
+    found = set(stack := list(start))
+    while stack:
+        fresh = set(step(stack.pop())) - found
+        found |= fresh
+        stack += fresh
+    return found
 
 
 def all_graphs(model: ir.Model) -> list[ir.Graph]:

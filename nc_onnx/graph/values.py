@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, cast
 
 import numpy as np
@@ -65,6 +66,14 @@ def array_of(value: ir.Value | None) -> Array | None:
     """A constant's data, or None for anything else."""
     tensor = ir.convenience.get_const_tensor(value) if value is not None else None
     return None if tensor is None else tensor.numpy()
+
+
+def stored_constant(value: ir.Value | None, through: Container[str]) -> ir.Value | None:
+    """The constant that `value` is, or that leads to it by first inputs of these operators."""
+    while value is not None and ir.convenience.get_const_tensor(value) is None:
+        producer = value.producer()
+        value = producer.inputs[0] if producer and producer.op_type in through else None
+    return value
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:

@@ -8,44 +8,21 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 import onnx_ir as ir
 
 from nc_onnx.calibration.dequantized import original_node_name, original_tensor_name
-from nc_onnx.graph.values import input_at, name_of
+from nc_onnx.graph.values import input_at, name_of, stored_constant
+from nc_onnx.ops.integer_ops import DECODING, integer_op
 from nc_onnx.ops.layers import Layer, layers_of
+from nc_onnx.ops.table import operator_of
 
-_FAMILIES = {
-    "Conv": ("Conv", "FusedConv", "QLinearConv", "ConvInteger"),
-    "MatMul": (
-        *("MatMul", "Gemm", "QGemm", "QLinearMatMul", "MatMulInteger", "MatMulNBits"),
-        *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulBnb4"),
-    ),
-    "Gather": ("Gather", "GatherBlockQuantized"),
-    "LSTM": ("LSTM", "DynamicQuantizeLSTM"),
-    "Attention": ("Attention", "QAttention"),
-    "EmbedLayerNormalization": ("EmbedLayerNormalization", "QEmbedLayerNormalization"),
-}
-_FAMILY_OF = {op_type: family for family, members in _FAMILIES.items() for op_type in members}
-#: The operators that list each operand's scale and zero point right after it.
-SCALED_OPERANDS = ("QLinearConv", "QLinearMatMul", "QGemm")
-_DECODING = ("DequantizeLinear", "QuantizeLinear", "Cast", "Mul", "Sub", "Transpose", "Reshape")
-_LONGEST_DECODING = 12
+_FLOAT_FAMILIES = {"FusedConv": "Conv", "Gemm": "MatMul"}
 
 
 def _family(node: ir.Node) -> str:
-    return _FAMILY_OF.get(node.op_type, node.op_type)
-
-
-def stored_constant(value: ir.Value | None) -> ir.Value | None:
-    """The constant that `value` is, or is decoded from."""
-    for _ in range(_LONGEST_DECODING):
-        if value is None or ir.convenience.get_const_tensor(value) is not None:
-            return value
-        producer = value.producer()
-        value = producer.inputs[0] if producer and producer.op_type in _DECODING else None
-    return None
+    return integer_op(node).family or _FLOAT_FAMILIES.get(node.op_type, node.op_type)
 
 
 def _weight(node: ir.Node) -> ir.Value | None:
-    index = 0 if _family(node) == "Gather" else 3 if node.op_type in SCALED_OPERANDS else 1
-    return stored_constant(input_at(node, index))
+    indices = integer_op(node).weights or operator_of(node).weights or (1,)
+    return stored_constant(input_at(node, indices[0]), DECODING)
 
 
 def _weight_count(node: ir.Node) -> int:

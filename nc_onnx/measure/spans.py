@@ -8,10 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.calibration.dequantized import OUTPUT_SCALE
-from nc_onnx.graph.values import array_of, clamp_bounds, input_at, is_op, sole_consumer
-from nc_onnx.measure.matching import SCALED_OPERANDS, stored_constant
+from nc_onnx.graph.values import (
+    array_of,
+    clamp_bounds,
+    input_at,
+    is_op,
+    sole_consumer,
+    stored_constant,
+)
 from nc_onnx.numerics.grid import Array
+from nc_onnx.ops.integer_ops import DECODING, integer_op
 from nc_onnx.ops.layers import Layer, LayerKind
 
 # The operands of each operator that can scale or shift a layer's result.
@@ -97,7 +103,7 @@ def _integers(value: ir.Value, node: ir.Node, index: int | None) -> Tap | None:
 
 
 def _start(layer: Layer, kernel: ir.Node) -> tuple[Tap, ir.Value] | None:
-    has_scales = kernel.op_type in SCALED_OPERANDS
+    has_scales = bool(integer_op(kernel).scaled)
     index = 0 if layer.index else 3 if has_scales else 1
     if (value := input_at(kernel, index)) is None:
         return None
@@ -138,7 +144,7 @@ def _tap_after(node: ir.Node) -> Tap:
     value = node.outputs[0]
     if node.op_type == "DequantizeLinear" and (source := node.inputs[0]) is not None:
         return _integers(source, node, 1) or Tap(value)
-    return _integers(value, node, OUTPUT_SCALE.get(node.op_type)) or Tap(value)
+    return _integers(value, node, integer_op(node).output_scale) or Tap(value)
 
 
 def _affine_steps(nodes: list[ir.Node], is_unscaled: bool = False) -> list[int]:
@@ -146,7 +152,7 @@ def _affine_steps(nodes: list[ir.Node], is_unscaled: bool = False) -> list[int]:
     steps = []
     for index, node in enumerate(nodes):
         operands = [node.inputs[i] for i in _AFFINE.get(node.op_type, ())]
-        if operands and (is_unscaled or any(stored_constant(v) is not None for v in operands)):
+        if operands and (is_unscaled or any(stored_constant(v, DECODING) for v in operands)):
             steps.append(index)
             is_unscaled &= node.op_type != "Mul"
         elif node.op_type not in (*_CONVERSIONS, "Cast"):
@@ -193,6 +199,6 @@ def _scale_downstream(value: ir.Value) -> Tap | None:
 def _scale_upstream(value: ir.Value) -> Tap | None:
     """Integers, with the scale of the operator that made them before they were moved about."""
     node = value.producer()
-    while node is not None and node.inputs and node.op_type not in OUTPUT_SCALE:
+    while node is not None and node.inputs and integer_op(node).output_scale is None:
         node = source.producer() if (source := node.inputs[0]) is not None else None
-    return None if node is None else _integers(value, node, OUTPUT_SCALE.get(node.op_type))
+    return None if node is None else _integers(value, node, integer_op(node).output_scale)

@@ -10,18 +10,12 @@ import onnx_ir as ir
 from nc_onnx.config import PowerOfTwo, QuantFormat
 from nc_onnx.errors import ConfigError, ModelError
 from nc_onnx.graph.traversal import all_nodes
-from nc_onnx.graph.values import array_of, input_at, is_op
+from nc_onnx.graph.values import array_of, input_at, is_op, stored_constant
+from nc_onnx.ops.integer_ops import integer_op
 from nc_onnx.ops.targets import TARGETS, Target
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
-_INTEGER_OPERATORS = (
-    "QLinearConv",
-    "QLinearMatMul",
-    "ConvInteger",
-    "MatMulInteger",
-    "DynamicQuantizeLinear",
-)
-_CONTRIB_INTEGER_PREFIXES = ("QLinear", "QGemm", "QEmbed", "DynamicQuantize")
+_WEIGHT_STEPS = ("QuantizeLinear", "Transpose", "Cast", "Gather")
 _FLOAT_GPU_PROVIDERS = ("CUDAExecutionProvider", "ROCMExecutionProvider")
 _TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 
@@ -65,7 +59,7 @@ def violations(model: ir.Model, target: Target, inherited: Container[str] = ()) 
         problem = ""
         if (custom := _custom_name(node)) and not target.contrib_ops and custom not in inherited:
             problem = "is not a standard operator"
-        elif pairs_only and is_op(node, *_INTEGER_OPERATORS):
+        elif pairs_only and not node.domain and integer_op(node).computes:
             problem = "is an integer operator, where Q/DQ pairs are needed"
         elif pairs_only and is_op(node, "QuantizeLinear", "DequantizeLinear"):
             problem = _grid_problem(node, target) or _sharing_problem(node, target)
@@ -74,12 +68,7 @@ def violations(model: ir.Model, target: Target, inherited: Container[str] = ()) 
 
 
 def _is_weight(value: ir.Value | None) -> bool:
-    while value is not None and array_of(value) is None:
-        producer = value.producer()
-        if producer is None or not is_op(producer, "QuantizeLinear", "Transpose", "Cast", "Gather"):
-            return False
-        value = producer.inputs[0]
-    return value is not None
+    return stored_constant(value, _WEIGHT_STEPS) is not None
 
 
 def _integer_type(node: ir.Node) -> ir.DataType:
@@ -137,11 +126,7 @@ def provider_warnings(model: ir.Model, providers: Sequence[str]) -> list[str]:
     if provider not in _FLOAT_GPU_PROVIDERS:
         return []
     nodes = all_nodes(model)
-    on_cpu = {
-        node.op_type
-        for node in nodes
-        if is_op(node, *_INTEGER_OPERATORS) or node.op_type.startswith(_CONTRIB_INTEGER_PREFIXES)
-    }
+    on_cpu = {node.op_type for node in nodes if integer_op(node).computes} - {"QAttention"}
     if on_cpu:
         effect = f"leaves integer operators ({', '.join(sorted(on_cpu))}) to the CPU"
     elif any(is_op(node, "QuantizeLinear") for node in nodes):

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.pieces import upstream
-from nc_onnx.graph.traversal import all_nodes
-from nc_onnx.graph.values import is_op, is_random, reads, sole_consumer
+from nc_onnx.graph.pieces import constant_nodes, upstream
+from nc_onnx.graph.traversal import all_nodes, nodes_of, reachable
+from nc_onnx.graph.values import is_op, sole_consumer, stored_constant
+from nc_onnx.ops.integer_ops import integer_op
 from nc_onnx.ops.layers import Layer, LayerKind, find_layers
 from nc_onnx.ops.table import Role, operator_of
 
@@ -21,36 +22,24 @@ _DECODING_OPS = ("Cast", "Gather", "Reshape", "Pad", "Sub", "Transpose", "Expand
 _LONGEST_DECODING = 8
 # With channels this far apart, one scale leaves the smallest of them 8 levels or fewer.
 _CHANNEL_SPREAD = 32
-_INTEGER_WEIGHT_OPS = {
-    *("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger", "QAttention"),
-    *("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits", "DynamicQuantizeLSTM"),
-    *("QEmbedLayerNormalization", "GatherBlockQuantized", "MatMulBnb4", "DequantizeLinear"),
-}
 
 
 def shape_arithmetic(model: ir.Model) -> set[ir.Node]:
     """The nodes that compute from shapes and constants, and never from the inputs' values."""
-    found: set[ir.Node] = set()
-    for node in all_nodes(model):
-        independent = (v.is_initializer() or v.producer() in found for v in reads(node))
-        if is_op(node, "Shape", "Size") or (all(independent) and not is_random(node)):
-            found.add(node)
-    return found
+    return constant_nodes(all_nodes(model), "Shape", "Size")
 
 
 def mask_arithmetic(model: ir.Model) -> set[ir.Node]:
     """The nodes that prepare a Softmax's input, where masks of -inf or -10000 come in."""
-    found: set[ir.Node] = set()
-    stack = [node for node in all_nodes(model) if is_op(node, "Softmax", "LogSoftmax")]
-    while stack:
-        node = stack.pop()
-        for before in node.predecessors():
-            if is_op(before, *_MASK_OPS) or operator_of(before).role is Role.MOVER:
-                found.add(node)
-                if before not in found:
-                    found.add(before)
-                    stack.append(before)
-    return found
+
+    def preparing(node: ir.Node) -> list[ir.Node]:
+        return [n for n in node.predecessors() if is_op(n, *_MASK_OPS) or _is_mover(n)]
+
+    return reachable(filter(preparing, nodes_of(model, "Softmax", "LogSoftmax")), preparing)
+
+
+def _is_mover(node: ir.Node) -> bool:
+    return operator_of(node).role is Role.MOVER
 
 
 def before_last_layer(model: ir.Model) -> set[ir.Node]:
@@ -86,14 +75,10 @@ def _channels_differ(layer: Layer) -> bool:
 
 
 def _is_taken_apart(value: ir.Value) -> bool:
-    stack, seen = list(value.consumers()), set()
-    while stack:
-        if is_op(node := stack.pop(), "Split", "Slice", "Gather"):
-            return True
-        if node not in seen and (operator_of(node).role is Role.MOVER or is_op(node, "Concat")):
-            seen.add(node)
-            stack.extend(node.successors())
-    return False
+    def onward(node: ir.Node) -> Iterable[ir.Node]:
+        return node.successors() if _is_mover(node) or is_op(node, "Concat") else ()
+
+    return any(is_op(n, "Split", "Slice", "Gather") for n in reachable(value.consumers(), onward))
 
 
 def integer_weight_count(model: ir.Model) -> int:
@@ -102,7 +87,7 @@ def integer_weight_count(model: ir.Model) -> int:
     for node in all_nodes(model):
         if is_op(node, "QuantizeLinear"):
             weights.update(_constants(node.inputs[:1]))
-        elif node.op_type in _INTEGER_WEIGHT_OPS or is_op(node, *_DECODING_OPS):
+        elif integer_op(node).weights or is_op(node, *_DECODING_OPS):
             weights.update(
                 value
                 for value in _constants(node.inputs)
@@ -110,7 +95,7 @@ def integer_weight_count(model: ir.Model) -> int:
                 and value.const_value.dtype.is_integer()
                 and value.const_value.dtype.bitwidth <= 16
                 and len(value.const_value.shape) > 1
-                and (node.op_type in _INTEGER_WEIGHT_OPS or _is_scaled(node))
+                and (integer_op(node).weights or _is_scaled(node))
             )
     return sum(value.const_value.size for value in weights if value.const_value is not None)
 
@@ -122,17 +107,11 @@ def _is_scaled(node: ir.Node) -> bool:
         readers = {reader for step in steps for reader in step.successors()}
         for reader in readers:
             others = (value for value in reader.inputs if value and value.producer() not in steps)
-            scales = is_op(reader, "Mul") and any(map(_is_stored, others))
-            if scales or reader.op_type in _INTEGER_WEIGHT_OPS:
+            scales = is_op(reader, "Mul") and any(stored_constant(v, _DECODING_OPS) for v in others)
+            if scales or integer_op(reader).weights:
                 return True
         steps = {reader for reader in readers if is_op(reader, *_DECODING_OPS)}
     return False
-
-
-def _is_stored(value: ir.Value | None) -> bool:
-    while value and (producer := value.producer()) and is_op(producer, *_DECODING_OPS):
-        value = producer.inputs[0]
-    return value is not None and value.const_value is not None
 
 
 def _constants(values: Iterable[ir.Value | None]) -> list[ir.Value]:

@@ -43,15 +43,18 @@ class _Queue:
 
 
 @contextlib.contextmanager
-def rounding_ahead(model: ir.Model, plan: Plan) -> Iterator[None]:
+def rounding_ahead(model: ir.Model, plan: Plan, threads: int) -> Iterator[None]:
     """Inside this block, `plan.weight` finds the nearest integers ready if asked in graph order."""
+    if threads == 1:
+        yield
+        return
     layers: dict[WeightKey, Layer] = {}
     for layer in find_layers(model):
         spec = plan.weight_spec(layer)
         if spec is not None and layer.size >= _SMALLEST and not plan.has_weight(layer, spec):
             layers.setdefault((layer.key, spec), layer)
-    with ThreadPoolExecutor(_THREADS) as threads:
-        plan._rounded_ahead = _Queue(layers, threads).take
+    with ThreadPoolExecutor(threads or _THREADS) as pool:
+        plan._rounded_ahead = _Queue(layers, pool).take
         try:
             yield
         finally:

@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.editor import attributes_of
-from nc_onnx.graph.values import (
-    MICROSOFT,
-    array_of,
-    input_at,
-    is_op,
-    is_used,
-    name_of,
-    sole_consumer,
-)
+from nc_onnx.graph.edits import set_constant
+from nc_onnx.graph.values import array_of, input_at, is_op, is_used, name_of, sole_consumer
 from nc_onnx.numerics.weights import WeightSpec
+from nc_onnx.ops.integer_ops import INTEGER_OPS
 from nc_onnx.ops.layers import layers_of
 from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
+from nc_onnx.quantizer.biases import add_conv_bias
 from nc_onnx.quantizer.chain import Chain, left_operand
 from nc_onnx.quantizer.pairs import parameters_of
 from nc_onnx.quantizer.storage import Storage, onnx_type
-
-#: Queues the addition of a Conv's bias to a tensor, and returns the sum's name.
-AddBias = Callable[[ir.Node, str, str], str]
 
 
 def _dequantizer(node: ir.Node, index: int) -> ir.Node | None:
@@ -54,8 +44,8 @@ def _result(node: ir.Node) -> list[str]:
 class OperatorWriter:
     """Queues integer operators. A node that none can express keeps its Q/DQ pairs."""
 
-    def __init__(self, storage: Storage, add_bias: AddBias) -> None:
-        self.storage, self.editor, self._add_bias = storage, storage.editor, add_bias
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.editor = storage, storage.editor
         self._contrib = storage.plan.target.contrib_ops
 
     def convert(self, node: ir.Node, weight: WeightSpec | None) -> None:
@@ -88,7 +78,7 @@ class OperatorWriter:
         **more: object,
     ) -> None:
         outputs = result[:1] or list(map(name_of, node.outputs))
-        domain = None if op_type in ("QLinearConv", "QLinearMatMul") else MICROSOFT
+        domain = INTEGER_OPS[op_type].domain or None
         attributes = {**attributes_of(node, *omit), **more}
         self.editor.write(op_type, inputs, outputs, stands_for=node, domain=domain, **attributes)
 
@@ -200,8 +190,7 @@ class OperatorWriter:
         array = array_of(value)
         if array is None or len(value.uses()) > 1:
             return self.editor.add("Transpose", [name], f"{name}_transposed", perm=[1, 0])
-        value.const_value = ir.Tensor(array.T, name=name)
-        value.shape = value.const_value.shape
+        set_constant(value, ir.Tensor(array.T))
         return name
 
     def _integer_conv(self, node: ir.Node, x: list[str], w: list[str]) -> None:
@@ -216,8 +205,9 @@ class OperatorWriter:
         inputs = [x[0], w[0], x[2], zero_point]
         chain = Chain(self.editor, node, "ConvInteger", inputs, **attributes_of(node))
         self._rescale(chain, x[1], scale)
-        if input_at(node, 2) is not None:
-            chain.result = self._add_bias(node, w[0], chain.result)
+        if bias := name_of(input_at(node, 2)):
+            output = name_of(node.outputs[0])
+            chain.result = add_conv_bias(self.storage, output, levels.ndim, chain.result, bias)
         chain.finish()
 
     def _attention(self, node: ir.Node) -> None:

@@ -9,13 +9,14 @@ import onnx_ir as ir
 
 from nc_onnx.config import WeightFormat
 from nc_onnx.errors import ModelError
-from nc_onnx.graph.traversal import all_nodes
-from nc_onnx.graph.values import MICROSOFT, is_op
+from nc_onnx.graph.traversal import all_nodes, nodes_of
+from nc_onnx.graph.values import MICROSOFT
+from nc_onnx.quantizer.pairs import PAIR
 from nc_onnx.quantizer.plan import Mode, Plan
 
 # onnxruntime 1.32 runs opset 28, but has no kernel for its QuantizeLinear and DequantizeLinear.
 _LAST_QDQ_OPSET = 27
-_ONLY_GAINED_TYPES = ("QuantizeLinear", "DequantizeLinear", "Cast")
+_ONLY_GAINED_TYPES = {*PAIR, "Cast"}
 
 
 def required_opset(plan: Plan) -> int:
@@ -35,15 +36,13 @@ def required_opset(plan: Plan) -> int:
 
 def keep_pairs_runnable(model: ir.Model, plan: Plan) -> None:
     """Step back to an opset with Q/DQ kernels, or else use onnxruntime's own Q/DQ operators."""
-    if (opset := model.opset_imports[""]) <= _LAST_QDQ_OPSET:
+    opset = model.opset_imports[""]
+    if opset <= _LAST_QDQ_OPSET or not (pairs := nodes_of(model, *PAIR)):
         return
-    nodes = all_nodes(model)
-    pairs = [node for node in nodes if is_op(node, "QuantizeLinear", "DequantizeLinear")]
-    if not pairs:
-        return
+    standard = {node.op_type for node in all_nodes(model) if not node.domain}
     newer = sorted(
         op_type
-        for op_type in {node.op_type for node in nodes if not node.domain} - {*_ONLY_GAINED_TYPES}
+        for op_type in standard - _ONLY_GAINED_TYPES
         if onnx.defs.has(op_type, opset)
         and onnx.defs.get_schema(op_type, opset).since_version > _LAST_QDQ_OPSET
     )
@@ -77,7 +76,4 @@ def default_opset(model: ir.Model | onnx.ModelProto) -> int:
 
 def has_channel_pairs(model: ir.Model) -> bool:
     """Whether any Q or DQ node has a scale per channel, which takes opset 13."""
-    return any(
-        is_op(node, "QuantizeLinear", "DequantizeLinear") and "axis" in node.attributes
-        for node in all_nodes(model)
-    )
+    return any("axis" in node.attributes for node in nodes_of(model, *PAIR))

@@ -7,8 +7,10 @@ from collections.abc import Hashable, Mapping
 import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor, attributes_of
-from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.traversal import nodes_of
 from nc_onnx.graph.values import array_of, is_op, name_of
+
+PAIR = ("QuantizeLinear", "DequantizeLinear")
 
 
 def _identity(value: ir.Value | None) -> Hashable:
@@ -32,10 +34,8 @@ def _bypass(editor: GraphEditor, node: ir.Node, sources: list[ir.Value]) -> None
 
 def remove_round_trips(editor: GraphEditor, half_tensors: Mapping[str, int]) -> None:
     """Drop each Q that undoes a DQ, and each Cast that undoes a Cast to float32."""
-    for node in all_nodes(editor.model):
-        if not is_op(node, "QuantizeLinear", "Cast") or node.inputs[0] is None:
-            continue
-        before = node.inputs[0].producer()
+    for node in nodes_of(editor.model, "QuantizeLinear", "Cast"):
+        before = node.inputs[0].producer() if node.inputs[0] is not None else None
         if before is None or (source := before.inputs[0] if before.inputs else None) is None:
             continue
         if node.op_type == "QuantizeLinear":
@@ -51,9 +51,8 @@ def remove_round_trips(editor: GraphEditor, half_tensors: Mapping[str, int]) -> 
 def merge_siblings(editor: GraphEditor) -> None:
     """Keep one of each set of equal Q or DQ nodes that read the same activation."""
     first: dict[Hashable, ir.Node] = {}
-    for node in all_nodes(editor.model):
-        mergeable = is_op(node, "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
-        if mergeable and array_of(node.inputs[0]) is None:
+    for node in nodes_of(editor.model, *PAIR, "DynamicQuantizeLinear"):
+        if array_of(node.inputs[0]) is None:
             key = node.graph, node.op_type, node.inputs[0], parameters_of(node)
             if (kept := first.setdefault(key, node)) is not node:
                 _bypass(editor, node, list(kept.outputs))
@@ -61,9 +60,7 @@ def merge_siblings(editor: GraphEditor) -> None:
 
 def dedicate_pairs(editor: GraphEditor) -> None:
     """Give each consumer of a quantized activation a Q and a DQ of its own."""
-    for quantize in all_nodes(editor.model):
-        if not is_op(quantize, "QuantizeLinear"):
-            continue
+    for quantize in nodes_of(editor.model, "QuantizeLinear"):
         readers = [n for n in quantize.outputs[0].consumers() if is_op(n, "DequantizeLinear")]
         uses = [(reader, use) for reader in readers for use in reader.outputs[0].uses()]
         feeds_output = any(reader.outputs[0].is_graph_output() for reader in readers)

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from nc_onnx.graph.editor import GraphEditor
+from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.fused import split_fused_conv
-from nc_onnx.graph.normalize import drop_initializer_inputs, infer_shapes, lift_constants
+from nc_onnx.graph.normalize import infer_shapes, lift_constants
 from nc_onnx.graph.values import array_of, clamp_bounds, input_at, name_of, sole_consumer
 from nc_onnx.numerics.grid import Array
 from nc_onnx.ops.layers import Layer, layers_of
@@ -19,9 +21,9 @@ from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 def expose_constants_and_types(model: ir.Model) -> None:
     """The least normalisation that tells weights, activations and integer tensors apart."""
     if model.ir_version < 4:  # where every initializer had to be a graph input too
-        drop_initializer_inputs(model)
+        RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4
-    lift_constants(model)
+    lift_constants(Rewriter(model))
     infer_shapes(model)
 
 

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from nc_onnx.errors import ConfigError
+from nc_onnx.calibration.q_config import grid_of
+from nc_onnx.config import QuantType
+from nc_onnx.errors import ConfigError, ModelError
+from nc_onnx.graph.edits import drop_if_unused
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import convert_opset, name_everything
 from nc_onnx.graph.traversal import all_nodes
-from nc_onnx.graph.values import name_of
-from nc_onnx.quantizer import pairs
+from nc_onnx.graph.values import array_of, name_of
+from nc_onnx.numerics.grid import Array
+from nc_onnx.numerics.weights import WeightSpec
+from nc_onnx.ops.layers import layer_at
+from nc_onnx.quantizer import biases, pairs
 from nc_onnx.quantizer.casts import Caster
 from nc_onnx.quantizer.lookahead import rounding_ahead
-from nc_onnx.quantizer.nodes import NodeQuantizer
+from nc_onnx.quantizer.nodes import insert_pairs
 from nc_onnx.quantizer.operators import OperatorWriter
 from nc_onnx.quantizer.opsets import (
     default_opset,
@@ -28,27 +36,31 @@ from nc_onnx.quantizer.opsets import (
 from nc_onnx.quantizer.plan import Mode, Plan
 from nc_onnx.quantizer.prepare import expose_constants_and_types, prepare
 from nc_onnx.quantizer.q_config import plan_from_q_config, wants_operators
-from nc_onnx.quantizer.tensors import NodeLike
+from nc_onnx.quantizer.storage import QuantizedValue
+from nc_onnx.quantizer.tensors import NodeLike, Tensors, along
 
 _QUANTIZED_MODES = (Mode.STATIC, Mode.DYNAMIC, Mode.WEIGHT_ONLY)
 _HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
-class Quantizer(NodeQuantizer):
+class Quantizer:
     """Edits `model` in place, as `q_config` says for each node name.
 
     `mode` is "qdq", or "qlinearops" or "integerops" for integer operators.
     `quantization_params` holds each activation's `[zero_point, scale]`.
+    A `Plan` in place of `q_config` holds all of that, and takes a normalised model.
     """
+
+    reduce_range: bool | None = None
 
     def __init__(
         self,
         model: ModelSource | ONNXModel,
-        q_config: Mapping[str, Any],
-        mode: Any,
-        static: bool,
-        quantization_params: Mapping[str, Sequence[Any]] | None,
-        op_types_to_quantize: Sequence[str],
+        q_config: Mapping[str, Any] | Plan,
+        mode: Any = "qdq",
+        static: bool = True,
+        quantization_params: Mapping[str, Sequence[Any]] | None = None,
+        op_types_to_quantize: Sequence[str] = (),
         fallback_list: Sequence[str] = ("fp32",),
         reduce_range: bool | None = None,
         add_qdq_pair_to_weight: bool = False,
@@ -59,38 +71,46 @@ class Quantizer(NodeQuantizer):
         self.config, self.mode, self.static = q_config, mode, static
         self.quantization_params, self.fallback_list = quantization_params, list(fallback_list)
         self.op_types_to_quantize, self.reduce_range = list(op_types_to_quantize), reduce_range
-        wrapper = model if isinstance(model, ONNXModel) else ONNXModel(model)
-        default_opset(wrapper.ir_model if not isinstance(model, onnx.ModelProto) else model)
-        name_everything(wrapper.ir_model)
-        plan = plan_from_q_config(
-            wrapper.ir_model,
-            q_config,
-            quantization_params,
-            operators=operators,
-            static=static,
-            op_types=op_types_to_quantize,
-            fallbacks=fallback_list,
-            reduce_range=bool(reduce_range),
-            pair_on_weight=add_qdq_pair_to_weight,
-            float_outputs=optypes_to_exclude_output_quant,
-        )
-        plan.dedicated_pairs = dedicated_qdq_pair
-        expose_constants_and_types(wrapper.ir_model)
-        self._start(wrapper, plan)
-
-    @classmethod
-    def _for_plan(cls, model: ir.Model, plan: Plan) -> Quantizer:
-        quantizer = cls.__new__(cls)
-        quantizer._start(ONNXModel(model), plan)
-        return quantizer
-
-    def _start(self, model: ONNXModel, plan: Plan) -> None:
-        self.model, self._plan = model, plan
+        self.model = model if isinstance(model, ONNXModel) else ONNXModel(model)
+        if isinstance(q_config, Plan):
+            variants = add_qdq_pair_to_weight, optypes_to_exclude_output_quant, dedicated_qdq_pair
+            given = operators, not static, quantization_params, op_types_to_quantize, reduce_range
+            if any((*given, *variants, self.fallback_list != ["fp32"])):
+                raise ConfigError("A Plan holds every decision. Give Quantizer no other argument.")
+            self._plan = q_config
+        else:
+            default_opset(model if isinstance(model, onnx.ModelProto) else self.model.ir_model)
+            name_everything(self.model.ir_model)
+            self._plan = plan_from_q_config(
+                self.model.ir_model,
+                q_config,
+                quantization_params,
+                operators=operators,
+                static=static,
+                op_types=op_types_to_quantize,
+                fallbacks=fallback_list,
+                reduce_range=bool(reduce_range),
+                pair_on_weight=add_qdq_pair_to_weight,
+                float_outputs=optypes_to_exclude_output_quant,
+            )
+            self._plan.dedicated_pairs = dedicated_qdq_pair
+            expose_constants_and_types(self.model.ir_model)
         self.opset_version = self.check_opset_version()
-        self._attach()
-        self._caster = Caster(self._editor)
+        self._tensors = Tensors(self.model, self._plan)
+        #: By float tensor name, the tensors that stand for it.
+        self.quantized_value_map = self._tensors.quantized
+        self._caster = Caster(self._tensors.editor)
         self._visited: set[str] = set()
         self._prepared = self._running_all_steps = False
+
+    @property
+    def new_nodes(self) -> list[onnx.NodeProto]:
+        """The nodes that are queued for insertion. The next step puts them in the graph."""
+        return self._tensors.storage.editor.queue
+
+    @new_nodes.setter
+    def new_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        self.new_nodes[:] = nodes
 
     def check_opset_version(self) -> int:
         """The default-domain opset, after converting the model if quantization needs a newer."""
@@ -102,7 +122,7 @@ class Quantizer(NodeQuantizer):
 
     def _require_opset(self, version: int) -> None:
         if self.opset_version < version:
-            editor = self._editor
+            editor = self._tensors.editor
             editor.commit()
             convert_opset(editor.model, version)
             editor.attach(editor.model)
@@ -112,7 +132,7 @@ class Quantizer(NodeQuantizer):
         """Leave a valid model, unless quantize_model is about to go on with it."""
         if self._running_all_steps:
             return
-        model = self._editor.model
+        model = self._tensors.editor.model
         # Integer operators take per-channel scales at any opset. Pairs that remain do not.
         if self.opset_version < 13 and has_channel_pairs(model):
             self._require_opset(13)
@@ -120,17 +140,17 @@ class Quantizer(NodeQuantizer):
         self.model._publish()
 
     def should_quantize(self, node: NodeLike) -> bool:
-        plan = self._node_plan(node)
+        plan = self._tensors.node_plan(node)
         return plan is not None and plan.mode in _QUANTIZED_MODES
 
     def should_cast(self, node: NodeLike) -> bool:
         """Whether the node is configured as anything but float32."""
-        plan = self._node_plan(node)
+        plan = self._tensors.node_plan(node)
         return plan is not None and plan.mode is not Mode.FLOAT
 
     def should_convert(self, node: NodeLike) -> bool:
         """Whether the node is to become an integer operator."""
-        plan = self._node_plan(node)
+        plan = self._tensors.node_plan(node)
         return plan is not None and plan.mode in _QUANTIZED_MODES and plan.operator_form
 
     def quantize_model(self) -> onnx.ModelProto:
@@ -147,28 +167,27 @@ class Quantizer(NodeQuantizer):
             self.merge_dedicated_qdq_pair()
         finally:
             self._running_all_steps = False
-        graph = self._editor.model.graph
-        if replaced := [v for v in graph.inputs if v.is_initializer() and not v.uses()]:
-            for value in replaced:
-                graph.inputs.remove(value)
-            self._editor.prune()
+        graph = self._tensors.editor.model.graph
+        for value in [v for v in graph.inputs if v.is_initializer() and not v.uses()]:
+            graph.inputs.remove(value)
+            drop_if_unused(value)
         self._end_step()
 
     def insert_qdq(self) -> None:
         """Surround the configured nodes with Q/DQ pairs or Casts."""
-        editor = self._editor
+        editor = self._tensors.editor
         if not self._prepared:
             prepare(editor, self._plan)
             self._prepared = True
         quantized = []
         for node in all_nodes(editor.model):
-            plan = self._node_plan(node)
+            plan = self._tensors.node_plan(node)
             if plan is None or editor.origin(name_of(node)) in self._visited:
                 continue
             self._visited.add(name_of(node))
             editor.beside(node)
             if self.should_quantize(node):
-                if self._insert(node, plan):
+                if insert_pairs(self._tensors, node, plan):
                     quantized.append(name_of(node))
             elif self.should_cast(node):
                 self.dtype_cast(node, plan.mode)
@@ -188,23 +207,23 @@ class Quantizer(NodeQuantizer):
             raise ConfigError(f"dtype_cast takes 'fp16' or 'bf16', not {cfg!r}.")
         if cfg == "bf16":
             self._require_opset(13)
-        found = self._enter(node)
+        found = self._tensors.enter(node)
         self._visited.add(name_of(found))
         self._caster.cast(found, _HALF_TYPES[cfg], keep_io_types)
 
     def remove_redundant_pairs(self) -> None:
         """Drop each Q that merely undoes a DQ, and each Cast that undoes a Cast."""
-        self._editor.commit()
-        pairs.remove_round_trips(self._editor, self._caster.half_tensors)
+        self._tensors.editor.commit()
+        pairs.remove_round_trips(self._tensors.editor, self._caster.half_tensors)
         self._end_step()
 
     def convert_qdq_to_operator_oriented(self) -> None:
         """Replace DQ, operator, Q with the integer operator, where the config asks for that."""
-        editor = self._editor
+        editor = self._tensors.editor
         editor.commit()
-        writer = OperatorWriter(self._storage, self._add_float_bias)
+        writer = OperatorWriter(self._tensors.storage)
         for node in all_nodes(editor.model):
-            plan = self._node_plan(node)
+            plan = self._tensors.node_plan(node)
             if plan and plan.mode is not Mode.WEIGHT_ONLY and self.should_convert(node):
                 writer.convert(node, plan.weight if plan.mode is Mode.DYNAMIC else None)
         if editor.queue:
@@ -212,12 +231,9 @@ class Quantizer(NodeQuantizer):
             editor.prune()
         self._end_step()
 
-    def _add_float_bias(self, node: ir.Node, weight: str, result: str) -> str:
-        return self.get_bias_add_nodes(node, weight, result, name_of(node.inputs[2]))
-
     def merge_dedicated_qdq_pair(self) -> None:
         """Merge equal Q or DQ nodes on one tensor; for dedicated pairs, split them by consumer."""
-        editor = self._editor
+        editor = self._tensors.editor
         editor.commit()
         pairs.merge_siblings(editor)
         editor.prune()
@@ -226,10 +242,106 @@ class Quantizer(NodeQuantizer):
             editor.prune()
         self._end_step()
 
+    def quantize_inputs(
+        self,
+        node: NodeLike,
+        indices: Iterable[int] | None = None,
+        initializer_use_weight_qType: bool = True,
+        direct_int8: bool = False,
+    ) -> None:
+        """Queue a Q/DQ pair for each float input, with one scale per tensor.
 
-def apply_plan(model: ir.Model, plan: Plan) -> dict[str, str]:
+        Constants get the weight's type, or else the activation's. With `direct_int8`, every
+        activation gets the scale of input 0.
+        """
+        node = self._tensors.enter(node)
+        indices = range(len(node.inputs)) if indices is None else indices
+        self._tensors.quantize_inputs(node, indices, initializer_use_weight_qType, direct_int8)
+
+    def quantize_outputs(
+        self, node: NodeLike, initializer_use_weight_qType: bool = True, direct_int8: bool = False
+    ) -> None:
+        """Queue a Q/DQ pair for each float output, unless the node is dynamic.
+
+        With `direct_int8` the outputs get the scale of input 0. If that input is a constant not
+        yet quantized, `initializer_use_weight_qType` picks its type as in `quantize_inputs`.
+        """
+        node = self._tensors.enter(node)
+        self._tensors.quantize_outputs(node, initializer_use_weight_qType, direct_int8)
+
+    def _channel_spec(self, node: ir.Node, dtype: Any, scheme: str) -> WeightSpec:
+        plan = self._tensors.node_plan(node)
+        asked = grid_of({"dtype": dtype, "scheme": scheme}, QuantType.QInt8)
+        unplanned = replace(asked, reduced=bool(self.reduce_range))
+        base = plan.weight if plan and plan.weight else WeightSpec(unplanned)
+        grid = replace(base.grid, dtype=asked.dtype, symmetric=asked.symmetric)
+        return replace(base, grid=grid, per_channel=True)
+
+    def quantize_weights_per_channel(
+        self, node: NodeLike, indices: Iterable[int], weight_qType: Any, scheme: str, axis: int
+    ) -> None:
+        """Queue a DQ with a scale per channel. Below opset 13, QDQ has only one per tensor."""
+        node = self._tensors.enter(node)
+        spec = self._channel_spec(node, weight_qType, scheme)
+        for index in indices:
+            self._tensors.quantize_channels(node, index, spec, axis)
+
+    def quantize_weight_per_channel(
+        self, weight_name: str, weight_qType: Any, scheme: str, channel_axis: int
+    ) -> tuple[str, str, str]:
+        """Store an initializer as integers. Returns the names of levels, zero point and scale."""
+        value = self._tensors.editor.values.get(weight_name)
+        layer = layer_at(*next(iter(value.uses()))) if value is not None and value.uses() else None
+        if layer is None:
+            raise ModelError(f"{weight_name!r} is not a float32 initializer that a node reads.")
+        spec = self._channel_spec(layer.node, weight_qType, scheme)
+        stored = self._tensors.storage.weight(along(layer, channel_axis), spec)
+        self.quantized_value_map[weight_name] = stored
+        return stored.q_name, stored.zp_name, stored.scale_name
+
+    def is_valid_quantize_weight(self, weight_name: str) -> bool:
+        """Whether the tensor is a float32 initializer, or has been quantized already."""
+        if (array := array_of(self._tensors.editor.values.get(weight_name))) is not None:
+            return bool(array.dtype == np.float32)
+        return weight_name in self.quantized_value_map
+
+    def dequantize_tensor(self, node: NodeLike, value_name: str) -> None:
+        """Queue a DQ beside `node` that writes `value_name` from its quantized form."""
+        self._tensors.dequantize(node, value_name)
+
+    def quantize_bias_tensor(self, node: NodeLike) -> None:
+        """Queue an int32 bias behind a DQ. The node's input and weight must be quantized first."""
+        biases.quantize_bias_of(self._tensors, self._tensors.enter(node))
+
+    def quantize_bias(
+        self, bias_name: str, input_name: str, weight_name: str, beta: float = 1.0
+    ) -> tuple[str, QuantizedValue]:
+        """Store a bias as int32, with zero point 0, at input scale x weight scale x beta."""
+        if (weight := self.quantized_value_map.get(weight_name)) is None:
+            raise ConfigError(f"Quantize the weight {weight_name!r} before its bias.")
+        source = biases.input_form(self._tensors, input_name)
+        value = biases.int32_bias(self._tensors, bias_name, source, weight, beta)
+        return value.q_name, value
+
+    def get_bias_add_nodes(
+        self, node: NodeLike, weight_name: str, last_output: str, quantized_bias_name: str
+    ) -> str:
+        """Queue a Reshape of a Conv's bias to [1, -1, 1, ...] and its Add. Returns the sum."""
+        stem = name_of(node.outputs[0]) if isinstance(node, ir.Node) else node.output[0]
+        storage, rank = self._tensors.storage, self._tensors.array(weight_name).ndim
+        return biases.add_conv_bias(storage, stem, rank, last_output, quantized_bias_name)
+
+    @staticmethod
+    def tensor_proto_to_array(initializer: onnx.TensorProto) -> Array:
+        if initializer.data_type != onnx.TensorProto.FLOAT:
+            name, found = initializer.name, onnx.TensorProto.DataType.Name(initializer.data_type)
+            raise ModelError(f"Only float32 weights are supported; {name!r} is {found}.")
+        return onnx.numpy_helper.to_array(initializer)
+
+
+def apply_plan(model: ir.Model, plan: Plan, threads: int = 0) -> dict[str, str]:
     """Quantize `model` in place. Returns the original name of each node that was renamed."""
-    quantizer = Quantizer._for_plan(model, plan)
-    with rounding_ahead(model, plan):
+    quantizer = Quantizer(model, plan)
+    with rounding_ahead(model, plan, threads):
         quantizer._apply()
-    return quantizer._editor.origins
+    return quantizer._tensors.editor.origins

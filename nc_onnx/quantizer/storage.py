@@ -70,38 +70,31 @@ class Storage:
 
     def __init__(self, editor: GraphEditor, plan: Plan) -> None:
         self.editor, self.plan = editor, plan
-        self._integers: dict[tuple[int, ...], str] = {}
-        self._byte_tables: dict[int, str] = {}
-        self._activations: dict[tuple[str, TensorScale], tuple[str, str]] = {}
+        self._constants: dict[Hashable, str] = {}
         self._weights: dict[Hashable, QuantizedValue] = {}
-        self._tables: dict[Hashable, str] = {}
         self._blocks: dict[Hashable, Blocks] = {}
+
+    def _once(self, name: str, key: Hashable, data: Any, dtype: ir.DataType | None = None) -> str:
+        if key not in self._constants:
+            self._constants[key] = self.editor.constant(name, np.asarray(data, order="C"), dtype)
+        return self._constants[key]
 
     def integers(self, *values: int) -> str:
         """A small int64 constant, such as a shape."""
-        if values not in self._integers:
-            self._integers[values] = self.editor.constant("dims", np.array(values, np.int64))
-        return self._integers[values]
+        return self._once("dims", values, values, ir.DataType.INT64)
 
     def byte_table(self, bits: int) -> str:
         """The levels packed in each possible byte. Gathering from it unpacks at any opset."""
-        if bits not in self._byte_tables:
-            table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
-            self._byte_tables[bits] = self.editor.constant(
-                f"unpack_{bits}", table.astype(np.float32)
-            )
-        return self._byte_tables[bits]
+        table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
+        return self._once(f"unpack_{bits}", bits, table, ir.DataType.FLOAT)
 
     def activation(self, tensor: str, scale: TensorScale) -> tuple[str, str]:
         """The names of an activation's scale and zero point."""
-        if (tensor, scale) not in self._activations:
-            self._activations[tensor, scale] = (
-                self.editor.constant(f"{tensor}_scale", np.float32(scale.scale)),
-                self.editor.constant(
-                    f"{tensor}_zero_point", scale.zero_point, onnx_type(scale.grid)
-                ),
-            )
-        return self._activations[tensor, scale]
+        step, zero = f"{tensor}_scale", f"{tensor}_zero_point"
+        return (
+            self._once(step, (step, scale), scale.scale, ir.DataType.FLOAT),
+            self._once(zero, (zero, scale), scale.zero_point, onnx_type(scale.grid)),
+        )
 
     def weight(self, layer: Layer, spec: WeightSpec, pair: bool = False) -> QuantizedValue:
         """The weight as DequantizeLinear takes it. With `pair`, it is quantized in the graph."""
@@ -158,11 +151,8 @@ class Storage:
 
     def table(self, layer: Layer, weight: QuantizedWeight) -> str:
         """The levels as [rows, columns], the form that an embedding and its tied layer share."""
-        key = (layer.key, weight.spec)
-        if key not in self._tables:
-            name, levels = f"{name_of(layer.source)}_quantized", np.ascontiguousarray(weight.levels)
-            self._tables[key] = self.editor.constant(name, levels, onnx_type(weight.spec.grid))
-        return self._tables[key]
+        name, spec = f"{name_of(layer.source)}_quantized", weight.spec
+        return self._once(name, (layer.key, spec), weight.levels, onnx_type(spec.grid))
 
     def blocks(self, layer: Layer, spec: WeightSpec, width: int) -> Blocks:
         """The levels, made unsigned, padded to whole blocks of `width` and packed into bytes."""

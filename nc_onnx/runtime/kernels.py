@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
+from nc_onnx.ops.integer_ops import DECODING, INTEGER_OPS, integer_op
 from nc_onnx.runtime.session import RuntimeOptions, open_session, private_folder, session_settings
 
 # The inputs at which each operator may have its weight.
@@ -17,19 +18,11 @@ _FLOAT_OPS = {
     **dict.fromkeys(("Conv", "FusedConv", "NhwcFusedConv", "ConvTranspose", "Attention"), (1,)),
     **dict.fromkeys(("MatMul", "FusedMatMul", "Gemm", "FusedGemm"), (1, 0)),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2)),
-    "MatMulNBits": (1,),
 }
-_INTEGER_OPS = {
-    **dict.fromkeys(("QLinearMatMul", "QGemm"), (3, 0)),
-    **dict.fromkeys(("MatMulInteger", "MatMulIntegerToFloat"), (1, 0)),
-    **dict.fromkeys(("ConvInteger", "DynamicQuantizeMatMul", "QAttention"), (1,)),
-    "QLinearConv": (3,),
-    "DynamicQuantizeLSTM": (1, 2),
+_WEIGHT_INPUTS = _FLOAT_OPS | {
+    name: row.weights for name, row in INTEGER_OPS.items() if row.family in _FLOAT_OPS
 }
-_WEIGHT_INPUTS = {**_FLOAT_OPS, **_INTEGER_OPS}
-_WEIGHT_STEPS = frozenset(
-    {"DequantizeLinear", "QuantizeLinear", "Cast", "Mul", "Sub", "Transpose", "Reshape", "Identity"}
-)
+_WEIGHT_STEPS = (*DECODING, "Identity")
 _INTEGER_ACCURACY_LEVEL = 4
 # How many nodes around a layer a fusion may swallow. It keeps the search linear.
 _SEARCH_NODES = 32
@@ -59,7 +52,7 @@ def layer_kernels(model: ir.Model, options: RuntimeOptions | None = None) -> dic
         lineage = _weight_lineage(node, constants)
         if node.name and lineage and (match := index.find(node, lineage)) is not None:
             level = match.attributes.get_int("accuracy_level", 0)
-            integer = match.op_type in _INTEGER_OPS or level == _INTEGER_ACCURACY_LEVEL
+            integer = integer_op(match).computes or level == _INTEGER_ACCURACY_LEVEL
             kernels[node.name] = Kernel(match.op_type, integer)
     return kernels
 

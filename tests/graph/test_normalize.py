@@ -307,3 +307,15 @@ def test_finalize_tidies_imports_and_traces_but_keeps_the_models_metadata():
     assert not result.graph.node[0].metadata_props
     for old, new in [(proto, result), (proto.graph, result.graph)]:
         assert (new.doc_string, new.metadata_props) == (old.doc_string, old.metadata_props)
+
+
+def test_a_new_node_never_takes_the_name_of_one_that_was_folded_away():
+    g = GraphBuilder()
+    g.nodes.append(onnx.helper.make_node("Identity", ["x"], ["same"], name="pool_Sum"))
+    options = {"kernel_shape": [2, 2], "dilations": [2, 2]}
+    g.nodes.append(onnx.helper.make_node("AveragePool", ["same"], ["y"], name="pool", **options))
+    model = ir.from_proto(g.model([g.value("x", [1, 2, 8, 8])], [g.value("y", None)], opset=19))
+    original = normalize(model)
+    (fence,) = (node for node in model.graph if node.op_type == "Sum")
+    assert original["pool_Sum"] == "Identity"
+    assert fence.name not in original

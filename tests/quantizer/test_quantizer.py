@@ -7,7 +7,14 @@ import onnx
 import pytest
 from onnx.numpy_helper import from_array, to_array
 
-from nc_onnx import ConfigError, NcOnnxWarning, ONNXModel, QuantizationMode, Quantizer
+from nc_onnx import ConfigError, NcOnnxWarning, ONNXModel, QuantizationMode, Quantizer, QuantType
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.saving import to_proto
+from nc_onnx.numerics.grid import Grid
+from nc_onnx.numerics.weights import WeightSpec
+from nc_onnx.ops.targets import get_target
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.quantizer import apply_plan
 from tests.models.builder import GraphBuilder, op_types, run, sqnr, value
 from tests.models.operator_cases import (
     CASES,
@@ -391,3 +398,26 @@ def test_a_gathered_constant_that_another_node_also_reads():
     g.op("Add", [g.op("Add", ["x", weight], "sum"), rows], "y")
     model, samples = g.case(IMAGE, {"y": IMAGE})
     check(model, quantizer_for(model, samples, "qlinearops").quantize_model(), samples)
+
+
+def weight_only_plan():
+    entry = NodePlan(Mode.WEIGHT_ONLY, WeightSpec(Grid(QuantType.QInt8, symmetric=True)))
+    return Plan(get_target("cpu"), {"MatMul_y": entry})
+
+
+@pytest.mark.parametrize("threads", [0, 1, 3])
+def test_a_plan_stands_in_for_q_config_with_any_number_of_threads(threads):
+    g = GraphBuilder()
+    g.linear("x", "y", 256, 256)
+    proto, samples = g.case([2, 256], {"y": [2, 256]})
+    model = load_model(proto)
+    apply_plan(model, weight_only_plan(), threads)
+    built = Quantizer(load_model(proto), weight_only_plan()).quantize_model()
+    assert built == to_proto(model)
+    assert arrays(built)["y_w_quantized"].dtype == np.int8
+    assert sqnr(proto, built, samples)[0] > 35
+
+
+def test_a_plan_refuses_the_arguments_that_it_would_override():
+    with pytest.raises(ConfigError, match="A Plan holds every decision"):
+        Quantizer(two_convs()[0], weight_only_plan(), reduce_range=True)

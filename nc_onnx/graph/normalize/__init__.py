@@ -5,7 +5,7 @@ Every function works in place and keeps the model's inputs, outputs and metadata
 
 from nc_onnx.graph.normalize._finalize import finalize
 from nc_onnx.graph.normalize._functions import inline_functions
-from nc_onnx.graph.normalize._initializers import drop_initializer_inputs, lift_constants
+from nc_onnx.graph.normalize._initializers import lift_constants
 from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._normalize import normalize
 from nc_onnx.graph.normalize._opset import convert_opset
@@ -15,7 +15,6 @@ from nc_onnx.graph.normalize._shapes import infer_shapes
 __all__ = [
     "FROM_FLOAT16",
     "convert_opset",
-    "drop_initializer_inputs",
     "finalize",
     "infer_shapes",
     "inline_functions",

@@ -9,8 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
-from nc_onnx.graph.edits import drop_if_unused, pop_attribute, set_attributes, set_input
-from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.edits import Rewriter, drop_if_unused, pop_attribute, set_attributes, set_input
 from nc_onnx.graph.values import attribute, constant_of, graph_of, input_at, is_used
 
 Adapter = Callable[[Rewriter, ir.Node], None]
@@ -60,7 +59,7 @@ def _pad(rewriter: Rewriter, node: ir.Node) -> None:
 
 
 def _top_k(rewriter: Rewriter, node: ir.Node) -> None:
-    set_input(node, 1, _constant(rewriter, node, "k", [pop_attribute(node, "k")], np.int64))
+    rewriter.give(node, 1, f"{node.name}_k", np.array([pop_attribute(node, "k")], np.int64))
 
 
 def _dropout_mask(rewriter: Rewriter, node: ir.Node) -> None:

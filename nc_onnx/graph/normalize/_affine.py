@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.edits import bypass, drop_if_unused, pop_attribute, set_constant, set_input
-from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.edits import (
+    Rewriter,
+    bypass,
+    is_private,
+    new_tensor,
+    pop_attribute,
+    set_constant,
+)
 from nc_onnx.graph.normalize._shapes import infer_shapes
-from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.traversal import all_nodes, nodes_of
 from nc_onnx.graph.values import (
     MASK_LEVEL,
     attribute,
     constant_of,
-    graph_of,
     input_at,
     is_op,
     sole_consumer,
@@ -31,13 +35,9 @@ class _Affine(NamedTuple):
     shift: Array
 
 
-def fold_gemm_factors(model: ir.Model) -> None:
+def fold_gemm_factors(rewriter: Rewriter) -> None:
     """Integer kernels need alpha and beta to be 1, and the bias to be a vector."""
-    gemms = [node for node in all_nodes(model) if is_op(node, "Gemm")]
-    if not gemms:
-        return
-    rewriter = Rewriter(model)
-    for node in gemms:
+    for node in nodes_of(rewriter.model, "Gemm"):
         weight, bias = _float32(node.inputs[1]), _float32(input_at(node, 2))
         if weight is not None and (alpha := pop_attribute(node, "alpha", 1.0)) != 1:
             _write(rewriter, node, 1, weight.numpy() * np.float32(alpha))
@@ -54,18 +54,17 @@ def fold_gemm_factors(model: ir.Model) -> None:
                 _write(rewriter, node, 2, folded)
 
 
-def fold_affine_followers(model: ir.Model, *, fold_batch_norm: bool) -> None:
-    rewriter = cache(partial(Rewriter, model))
-    nodes = all_nodes(model)
+def fold_affine_followers(rewriter: Rewriter, *, fold_batch_norm: bool) -> None:
+    nodes = all_nodes(rewriter.model)
     for node in nodes:
         if is_op(node, "Conv", "ConvTranspose", "Gemm"):
-            _fold_followers(rewriter(), node, fold_batch_norm)
+            _fold_followers(rewriter, node, fold_batch_norm)
     if fold_batch_norm:
         pairs = [(node, norm) for node in nodes if (norm := _batch_norm_after_matmul(node))]
         if pairs:
-            infer_shapes(model)
+            infer_shapes(rewriter.model)
         for node, norm in pairs:
-            _fold_into_matmul(rewriter(), node, norm)
+            _fold_into_matmul(rewriter, node, norm)
 
 
 def _fold_followers(rewriter: Rewriter, node: ir.Node, fold_batch_norm: bool) -> None:
@@ -208,9 +207,8 @@ def _arithmetic(node: ir.Node, channels: int, rank: int) -> _Affine | None:
 def _write(rewriter: Rewriter, node: ir.Node, index: int, array: Array) -> None:
     """Give one input new constant contents, leaving its other readers with the old ones."""
     old = input_at(node, index)
-    if old is not None and len(old.uses()) == 1 and not old.is_graph_output():
-        set_constant(old, rewriter.tensor(array))
-        return
-    stem = f"{node.name}_bias" if old is None else f"{old.name}_folded"
-    set_input(node, index, rewriter.constant(graph_of(node), stem, np.asarray(array)))
-    drop_if_unused(old)
+    if old is not None and is_private(old):
+        set_constant(old, new_tensor(rewriter.model, array))
+    else:
+        stem = f"{node.name}_bias" if old is None else f"{old.name}_folded"
+        rewriter.give(node, index, stem, np.asarray(array))

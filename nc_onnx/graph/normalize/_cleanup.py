@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from nc_onnx.graph.edits import bypass, drop_if_unused
-from nc_onnx.graph.traversal import all_graphs, all_nodes
+from nc_onnx.graph.traversal import all_graphs, nodes_of
 from nc_onnx.graph.values import constant_of, input_at, is_op, is_used, subgraphs_of
 
 
@@ -30,7 +30,8 @@ def _remove_dead_nodes(graph: ir.Graph) -> None:
 
 
 def remove_pass_throughs(model: ir.Model) -> None:
-    for node in all_nodes(model):
+    # onnx-ir's IdentityEliminationPass fails on a stale declared shape, which runtimes put up with.
+    for node in nodes_of(model, "Dropout", "Identity"):
         if _is_inference_dropout(node):
             node.op_type = "Identity"  # It may have to stay, between two graph outputs.
             node.attributes.clear()

@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from nc_onnx.graph.edits import remove_node
+from nc_onnx.graph.edits import Rewriter, new_tensor, remove_node
 from nc_onnx.graph.normalize._precision import FLOAT, FLOAT16, FROM_FLOAT16, as_float32
-from nc_onnx.graph.normalize._rewriter import Rewriter
 from nc_onnx.graph.normalize._shapes import INFERENCE_ERRORS
 from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import MICROSOFT, attribute, constant_of, is_op
@@ -36,13 +35,9 @@ _ALLOWED_GROWTH = 1 << 14
 _READABLE_SIZE = 256
 
 
-def fold_parameter_chains(model: ir.Model) -> None:
+def fold_parameter_chains(rewriter: Rewriter) -> None:
     """Replace the constant nodes that lead to a parameter with initializers, in a sorted model."""
-    nodes = _without_repeated_casts(_parameter_chains(model))
-    if not nodes:
-        return
-    rewriter = Rewriter(model)
-    for node in nodes:
+    for node in _without_repeated_casts(_parameter_chains(rewriter.model)):
         operands = {value: constant_of(value) for value in node.inputs if value is not None}
         tensors = {value: tensor for value, tensor in operands.items() if tensor is not None}
         if len(tensors) < len(operands) or _must_stay(node, tensors):
@@ -134,7 +129,7 @@ def _evaluate(
     if [np.shape(array) for array in arrays] != [shape for _, shape in expected]:
         return None
     return [
-        rewriter.tensor(np.asarray(array, dtype.numpy()))
+        new_tensor(rewriter.model, np.asarray(array, dtype.numpy()))
         for array, (dtype, _) in zip(arrays, expected, strict=True)
     ]
 

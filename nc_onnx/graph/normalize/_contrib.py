@@ -6,8 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from nc_onnx.graph.edits import pop_attribute
-from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.edits import Rewriter, pop_attribute
 from nc_onnx.graph.normalize._shapes import infer_shapes
 from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import MICROSOFT, attribute, constant_of, graph_of
@@ -16,20 +15,18 @@ _FUSED = ("FusedMatMul", "TransposeMatMul", "FusedGemm")
 _ACTIVATION_OPTIONS = ("alpha", "beta", "gamma")
 
 
-def split_fused_products(model: ir.Model) -> bool:
+def split_fused_products(rewriter: Rewriter) -> bool:
     """Make each with a float32 weight a plain MatMul or Gemm. Returns whether there are any."""
     nodes = [
         node
-        for node in all_nodes(model)
+        for node in all_nodes(rewriter.model)
         if node.domain == MICROSOFT and node.op_type in _FUSED and _has_weight(node)
     ]
-    if not nodes:
-        return False
-    infer_shapes(model)
-    rewriter = Rewriter(model)
+    if nodes:
+        infer_shapes(rewriter.model)
     for node in nodes:
         (_split_gemm if node.op_type == "FusedGemm" else _split_matmul)(rewriter, node)
-    return True
+    return bool(nodes)
 
 
 def _has_weight(node: ir.Node) -> bool:

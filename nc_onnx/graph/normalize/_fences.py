@@ -6,13 +6,10 @@ with Sum, so a Sum in place of an Add, or a Sum of one operand, keeps two nodes 
 
 from __future__ import annotations
 
-from functools import cache, partial
-
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.edits import drop_if_unused, pop_attribute, set_attributes
-from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.edits import Rewriter, drop_if_unused, pop_attribute, set_attributes
 from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import (
     MASK_LEVEL,
@@ -29,20 +26,19 @@ from nc_onnx.numerics.grid import Array
 _MASK_GAP = 100
 
 
-def fence_kernels(model: ir.Model) -> None:
+def fence_kernels(rewriter: Rewriter) -> None:
     """Rewrite a model with inferred shapes. It computes the same function afterwards."""
-    rewriter = cache(partial(Rewriter, model))
-    for node in all_nodes(model):
+    for node in all_nodes(rewriter.model):
         if is_op(node, "Conv", "Gemm") and _masked(input_at(node, 2)) is not None:
-            _move_mask_out(rewriter(), node)
+            _move_mask_out(rewriter, node)
         elif is_op(node, "Add") and (found := _linear_bias(node)):
-            _tidy_bias(rewriter(), node, *found)
+            _tidy_bias(rewriter, node, *found)
         elif is_op(node, "AveragePool") and integer_pool_differs(node):
-            _fence_pool(rewriter(), node)
+            _fence_pool(rewriter, node)
         elif is_op(node, "Pad") and input_at(node, 3) is not None:
-            _pad_every_axis(rewriter(), node)
+            _pad_every_axis(rewriter, node)
         elif is_op(node, "Resize") and "axes" in node.attributes:
-            _resize_every_axis(rewriter(), node)
+            _resize_every_axis(rewriter, node)
 
 
 def _masked(value: ir.Value | None) -> Array | None:
@@ -68,10 +64,9 @@ def _move_mask_out(rewriter: Rewriter, node: ir.Node) -> None:
         if kernel is None:
             return
         mask = mask.reshape(-1, *[1] * (len(kernel.shape) - 2))
-    graph, rest = graph_of(node), np.where(masked, 0, tensor.numpy())
-    node.replace_input_with(2, rewriter.constant(graph, f"{node.name}_bias", rest))
-    drop_if_unused(old)
-    rewriter.after(node.outputs[0], "Sum", rewriter.constant(graph, f"{node.name}_mask", mask))
+    rewriter.give(node, 2, f"{node.name}_bias", np.where(masked, 0, tensor.numpy()))
+    stored = rewriter.constant(graph_of(node), f"{node.name}_mask", mask)
+    rewriter.after(node.outputs[0], "Sum", stored)
 
 
 def _linear_bias(add: ir.Node) -> tuple[int, ir.TensorProtocol, ir.Node] | None:
@@ -102,9 +97,7 @@ def _tidy_bias(
     old, shape = add.inputs[index], product.outputs[0].shape
     keeps_shape = shape is not None and len(shape) >= len(bias.shape)
     if keeps_shape and bias.size == _width(product) and _masked(old) is None:
-        vector = rewriter.constant(graph_of(add), f"{add.name}_bias", bias.numpy().reshape(-1))
-        add.replace_input_with(index, vector)
-        drop_if_unused(old)
+        rewriter.give(add, index, f"{add.name}_bias", bias.numpy().reshape(-1))
     else:
         add.op_type = "Sum"
 

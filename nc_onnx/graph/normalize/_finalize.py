@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import re
-from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
+from nc_onnx.graph.edits import Rewriter, new_tensor
 from nc_onnx.graph.normalize._cleanup import remove_dead_code
 from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._opset import raise_ir_version
 from nc_onnx.graph.normalize._precision import FLOAT, FLOAT16, FROM_FLOAT16, Float32View
-from nc_onnx.graph.normalize._rewriter import Rewriter
 from nc_onnx.graph.traversal import all_graphs, all_nodes, all_values, sort_nodes
 from nc_onnx.graph.values import MICROSOFT, constant_of
 
@@ -28,7 +27,7 @@ def finalize(model: ir.Model) -> None:
     sort_nodes(model)
     remove_dead_code(model)
     name_everything(model)
-    _restore_float16(model)
+    _restore_float16(Rewriter(model))
 
     for node in all_nodes(model):
         _drop_exporter_traces(node)
@@ -54,19 +53,18 @@ def _drop_exporter_traces(item: ir.Node | ir.Value) -> None:
         item.doc_string = None
 
 
-def _restore_float16(model: ir.Model) -> None:
+def _restore_float16(rewriter: Rewriter) -> None:
     """Store widened constants as float16 again, where that loses nothing."""
-    rewriter = cache(partial(Rewriter, model))
-    for graph in all_graphs(model):
+    for graph in all_graphs(rewriter.model):
         for name, value in list(graph.initializers.items()):
             tensor = constant_of(value)
             if tensor is None or not value.meta.get(FROM_FLOAT16) or value.is_graph_output():
                 continue
-            narrow = _as_float16(rewriter(), tensor)
+            narrow = _as_float16(rewriter, tensor)
             if narrow is None:
                 continue
-            stored = rewriter().constant(graph, f"{name}_float16", narrow)
-            cast = rewriter().node("Cast", [stored], name, to=int(FLOAT))
+            stored = rewriter.constant(graph, f"{name}_float16", narrow)
+            cast = rewriter.node("Cast", [stored], name, to=int(FLOAT))
             graph[0].prepend(cast)
             value.replace_all_uses_with(cast.outputs[0])
             del graph.initializers[name]
@@ -82,4 +80,4 @@ def _as_float16(rewriter: Rewriter, tensor: ir.TensorProtocol) -> ir.TensorProto
     wide = tensor.numpy()
     with np.errstate(over="ignore"):
         narrow = wide.astype(np.float16)
-    return rewriter.tensor(narrow) if np.array_equal(narrow, wide) else None
+    return new_tensor(rewriter.model, narrow) if np.array_equal(narrow, wide) else None

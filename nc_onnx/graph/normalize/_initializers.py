@@ -6,10 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
-from nc_onnx.graph.edits import remove_node
-from nc_onnx.graph.normalize._rewriter import Rewriter
-from nc_onnx.graph.traversal import all_graphs, all_nodes
-from nc_onnx.graph.values import constant_of, is_op
+from nc_onnx.graph.edits import Rewriter, new_tensor, remove_node
+from nc_onnx.graph.traversal import all_graphs, nodes_of
+from nc_onnx.graph.values import constant_of
 
 # Smaller constants stay in their subgraph, where shape inference can read them.
 _HOISTED_BYTES = 1024
@@ -21,21 +20,9 @@ _NUMBER_TYPES = {
 }
 
 
-def drop_initializer_inputs(model: ir.Model) -> None:
-    """An initializer that is also an input could be overridden, so runtimes do not fuse it."""
-    # From IR version 4, a subgraph input is always fed by the node that owns the subgraph.
-    for graph in all_graphs(model) if model.ir_version < 4 else [model.graph]:
-        fed = [value for value in graph.inputs if not value.is_initializer()]
-        graph.inputs.clear()
-        graph.inputs.extend(fed)
-
-
-def lift_constants(model: ir.Model) -> None:
-    nodes = [node for node in all_nodes(model) if is_op(node, "Constant")]
-    if not nodes:
-        return
-    rewriter = Rewriter(model)
-    for node in nodes:
+def lift_constants(rewriter: Rewriter) -> None:
+    # onnx-ir's pass skips graph outputs, and renames tensors that other nodes may share.
+    for node in nodes_of(rewriter.model, "Constant"):
         rewriter.replace_with_constant(node.outputs[0], _tensor_of(rewriter, node))
         remove_node(node)
 
@@ -44,7 +31,7 @@ def _tensor_of(rewriter: Rewriter, node: ir.Node) -> ir.TensorProtocol:
     """A new tensor object: inlined calls, and the caller's proto, may share the attribute's."""
     for name, item in node.attributes.items():
         if name in _NUMBER_TYPES:
-            return rewriter.tensor(np.array(item.value, _NUMBER_TYPES[name]))
+            return new_tensor(rewriter.model, np.array(item.value, _NUMBER_TYPES[name]))
         if name in ("value_string", "value_strings"):
             texts = [item.value] if name == "value_string" else item.value
             encoded = [text.encode() if isinstance(text, str) else text for text in texts]
@@ -55,12 +42,13 @@ def _tensor_of(rewriter: Rewriter, node: ir.Node) -> ir.TensorProtocol:
             if tensor.dtype == ir.DataType.STRING:
                 return ir.StringTensor(list(tensor.string_data()), shape=tensor.shape)
             if isinstance(tensor, ir.serde.TensorProtoTensor):
-                return rewriter.tensor(tensor.numpy())
+                return new_tensor(rewriter.model, tensor.numpy())
             return ir.Tensor(tensor.numpy(), dtype=tensor.dtype)
     raise ModelError(f"Constant node {node.name!r} has no value. Export the model again.")
 
 
 def hoist_large_initializers(model: ir.Model) -> None:
+    # onnx-ir's pass would take the small ones too.
     for graph in all_graphs(model)[1:]:
         for name, value in list(graph.initializers.items()):
             tensor = constant_of(value)

@@ -15,6 +15,7 @@ def name_everything(model: ir.Model) -> None:
     """Give every node and value a name of its own. The first holder of a name keeps it.
 
     An omitted optional output keeps its empty name, which is how ONNX marks it as omitted.
+    onnx-ir's NameFixPass names those too, and lets sibling bodies repeat a name.
     """
     nodes = [node for graph in all_graphs(model) for node in graph]
     fresh = Namer(node.name for node in nodes)

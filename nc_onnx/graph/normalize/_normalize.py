@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
+from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.normalize._affine import fold_affine_followers, fold_gemm_factors
 from nc_onnx.graph.normalize._cleanup import remove_dead_code, remove_pass_throughs
 from nc_onnx.graph.normalize._constant_folding import fold_parameter_chains
 from nc_onnx.graph.normalize._contrib import split_fused_products
 from nc_onnx.graph.normalize._fences import fence_kernels
 from nc_onnx.graph.normalize._functions import inline_functions
-from nc_onnx.graph.normalize._initializers import (
-    drop_initializer_inputs,
-    hoist_large_initializers,
-    lift_constants,
-)
+from nc_onnx.graph.normalize._initializers import hoist_large_initializers, lift_constants
 from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._opset import convert_opset
 from nc_onnx.graph.normalize._precision import cast_around_weighted_nodes, widen_halves
@@ -34,26 +32,28 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> dict[str, str
     operator type by its name, including the nodes that were folded away.
     """
     inline_functions(model)
-    drop_initializer_inputs(model)
+    # An initializer that is also an input could be overridden, so runtimes do not fuse it.
+    RemoveInitializersFromInputsPass()(model)
     sort_nodes(model)
     name_everything(model)
     present = {name_of(node): node.op_type for node in all_nodes(model)}
+    rewriter = Rewriter(model)
 
-    lift_constants(model)
+    lift_constants(rewriter)
     remove_dead_code(model)
     remove_pass_throughs(model)
     standard = {node.op_type for node in all_nodes(model) if node.domain == ""}
     needed = [opset for op_type, opset in _FIRST_VALID_OPSET.items() if op_type in standard]
-    convert_opset(model, max(needed, default=_PER_CHANNEL_OPSET))
-    widen_halves(model)
-    fold_parameter_chains(model)
-    if split_fused_products(model):
-        fold_parameter_chains(model)
-    cast_around_weighted_nodes(model)
-    fold_gemm_factors(model)
-    fold_affine_followers(model, fold_batch_norm=fold_batch_norm)
+    convert_opset(model, max(needed, default=_PER_CHANNEL_OPSET), rewriter)
+    widen_halves(rewriter)
+    fold_parameter_chains(rewriter)
+    if split_fused_products(rewriter):
+        fold_parameter_chains(rewriter)
+    cast_around_weighted_nodes(rewriter)
+    fold_gemm_factors(rewriter)
+    fold_affine_followers(rewriter, fold_batch_norm=fold_batch_norm)
     remove_dead_code(model)
     hoist_large_initializers(model)
     infer_shapes(model)
-    fence_kernels(model)
+    fence_kernels(rewriter)
     return present

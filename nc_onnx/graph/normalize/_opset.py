@@ -10,20 +10,20 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
+from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.normalize._adapters import ADAPTERS, adapt_softmax
 from nc_onnx.graph.normalize._functions import inline_functions
 from nc_onnx.graph.normalize._initializers import lift_constants
 from nc_onnx.graph.normalize._names import name_everything
-from nc_onnx.graph.normalize._rewriter import Rewriter
 from nc_onnx.graph.normalize._shapes import infer_shapes
-from nc_onnx.graph.traversal import all_nodes
-from nc_onnx.graph.values import attribute, is_op
+from nc_onnx.graph.traversal import all_nodes, nodes_of
+from nc_onnx.graph.values import attribute
 
 _OLDEST_OPSET = 7
 _SOFTMAX_OPSET = 13
 
 
-def convert_opset(model: ir.Model, version: int) -> None:
+def convert_opset(model: ir.Model, version: int, rewriter: Rewriter | None = None) -> None:
     """Raise the default-domain opset to ``version``; a model at or above it stays as it is."""
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
@@ -32,7 +32,8 @@ def convert_opset(model: ir.Model, version: int) -> None:
     if model.opset_imports.get("", 0) < version:
         inline_functions(model)
         if model.opset_imports.setdefault("", version) < version:
-            _convert(model, model.opset_imports[""], version)
+            name_everything(model)
+            _convert(rewriter or Rewriter(model), version)
     raise_ir_version(model)
 
 
@@ -44,23 +45,21 @@ def raise_ir_version(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, needed, 4)
 
 
-def _convert(model: ir.Model, current: int, version: int) -> None:
+def _convert(rewriter: Rewriter, version: int) -> None:
+    model, current = rewriter.model, rewriter.model.opset_imports[""]
     if current < _OLDEST_OPSET:
         raise ModelError(
             f"The model uses opset {current}; the oldest supported is {_OLDEST_OPSET}. "
             "Export it again with a newer opset."
         )
-    name_everything(model)
-    lift_constants(model)
+    lift_constants(rewriter)
     raise_ir_version(model)
-    if current < 11 and any(is_op(node, "Clip", "Pad") for node in all_nodes(model)):
+    if current < 11 and nodes_of(model, "Clip", "Pad"):
         infer_shapes(model)  # Their attributes become inputs of the data's type.
-    rewriter = Rewriter(model)
     for step, adapters in sorted(ADAPTERS.items()):
         if current < step <= version:
-            for node in all_nodes(model):
-                if node.domain == "" and node.op_type in adapters:
-                    adapters[node.op_type](rewriter, node)
+            for node in nodes_of(model, *adapters):
+                adapters[node.op_type](rewriter, node)
     model.opset_imports[""] = version
     if current < _SOFTMAX_OPSET <= version:
         _convert_softmaxes(rewriter)
@@ -69,11 +68,7 @@ def _convert(model: ir.Model, current: int, version: int) -> None:
 
 def _convert_softmaxes(rewriter: Rewriter) -> None:
     """These go last because they need ranks, and newer opsets infer more of them."""
-    nodes = [
-        node
-        for node in all_nodes(rewriter.model)
-        if is_op(node, "Softmax", "LogSoftmax", "Hardmax")
-    ]
+    nodes = nodes_of(rewriter.model, "Softmax", "LogSoftmax", "Hardmax")
     if any(attribute(node, "axis") != -1 for node in nodes):
         infer_shapes(rewriter.model)
     for node in nodes:

@@ -5,10 +5,16 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.edits import bypass, drop_if_unused, set_attributes, set_constant
-from nc_onnx.graph.normalize._rewriter import Rewriter
+from nc_onnx.graph.edits import (
+    Rewriter,
+    bypass,
+    drop_if_unused,
+    redirect,
+    set_attributes,
+    set_constant,
+)
 from nc_onnx.graph.normalize._shapes import infer_shapes
-from nc_onnx.graph.traversal import all_nodes, all_values
+from nc_onnx.graph.traversal import all_nodes, all_values, nodes_of
 from nc_onnx.graph.values import MICROSOFT, attribute, constant_of, graph_of, is_op, is_used
 
 FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -36,21 +42,21 @@ def as_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return Float32View(tensor) if tensor.size >= _LAZY_SIZE else _converted(tensor)
 
 
-def widen_halves(model: ir.Model) -> None:
+def widen_halves(rewriter: Rewriter) -> None:
     """Compute in float32 everything that was float16 or bfloat16, keeping the interface."""
-    mentioned = _mentioned_types(model)
+    mentioned = _mentioned_types(rewriter.model)
     for half in (FLOAT16, ir.DataType.BFLOAT16):
         if half in mentioned:
-            _widen(model, half)
+            _widen(rewriter, half)
 
 
-def _widen(model: ir.Model, half: ir.DataType) -> None:
+def _widen(rewriter: Rewriter, half: ir.DataType) -> None:
+    model = rewriter.model
     infer_shapes(model)
     nodes = all_nodes(model)
     opaque = [node for node in nodes if _is_opaque(node)]
     if not _computes_in(nodes, half) or not _can_cast_at_borders(model, opaque, half):
         return
-    rewriter = Rewriter(model)
     halves = [value for value in all_values(model) if value.dtype == half]
     kept = set(model.graph.inputs) | {output for node in opaque for output in node.outputs}
     outputs = [value for value in dict.fromkeys(model.graph.outputs) if value.dtype == half]
@@ -82,8 +88,7 @@ def _widen(model: ir.Model, half: ir.DataType) -> None:
 
 def _mentioned_types(model: ir.Model) -> set[object]:
     held = {v.dtype if v.const_value is None else v.const_value.dtype for v in all_values(model)}
-    casts = (node for node in all_nodes(model) if is_op(node, "Cast"))
-    return {*held, *(attribute(node, "to") for node in casts)}
+    return {*held, *(attribute(node, "to") for node in nodes_of(model, "Cast"))}
 
 
 def _computes_in(nodes: list[ir.Node], half: ir.DataType) -> bool:
@@ -115,8 +120,7 @@ def _cast_output_back(rewriter: Rewriter, value: ir.Value, half: ir.DataType) ->
     readers = value.uses()
     rewriter.after(value, "Cast", to=int(half))
     value.dtype = half
-    for reader, index in readers:
-        reader.replace_input_with(index, value)
+    redirect(readers, value)
 
 
 def _cast_for_readers(rewriter: Rewriter, value: ir.Value) -> None:
@@ -133,8 +137,7 @@ def _cast_for_readers(rewriter: Rewriter, value: ir.Value) -> None:
         producer.append(cast)
     else:
         graph[0].prepend(cast)
-    for reader, index in readers:
-        reader.replace_input_with(index, cast.outputs[0])
+    redirect(readers, cast.outputs[0])
     if ends_subgraph:
         for index, output in enumerate(graph.outputs):
             if output is value:
@@ -167,14 +170,12 @@ def _widen_attributes(node: ir.Node, half: ir.DataType) -> None:
             node.attributes[name] = ir.AttrTypeProto(name, widened)
 
 
-def cast_around_weighted_nodes(model: ir.Model) -> None:
+def cast_around_weighted_nodes(rewriter: Rewriter) -> None:
     """Run each weighted node that still has another float type in float32, between Casts."""
-    found = [(node, dtype) for node in all_nodes(model) if (dtype := _other_float(node))]
-    if not found:
-        return
-    rewriter = Rewriter(model)
     copies: dict[ir.Value, ir.Value] = {}
-    for node, dtype in found:
+    for node in all_nodes(rewriter.model):
+        if (dtype := _other_float(node)) is None:
+            continue
         for index, value in enumerate(node.inputs):
             if value is None:
                 continue
