@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import importlib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -68,8 +70,30 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise ConfigError(f"Unknown {name} {value!r}. {suggest(str(value), choices)}")
 
 
-def check_positive(name: str, value: Any, kind: type = numbers.Integral) -> None:
+def check_positive(
+    name: str, value: Any, kind: type = numbers.Integral, *, or_zero: bool = False
+) -> None:
     number: Any = value
-    if isinstance(value, bool) or not isinstance(value, kind) or not number > 0:
-        noun = "whole number" if kind is numbers.Integral else "number"
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    if not is_number or not (number >= 0 if or_zero else number > 0):
+        noun = ("whole number" if kind is numbers.Integral else "number") + " or 0" * or_zero
         raise ConfigError(f"{name} must be a positive {noun}, not {value!r}.")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """An optional dependency's module."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs the {extra} extra ({error}): pip install 'nc-onnx[{extra}]'."
+        ) from error
+
+
+@contextlib.contextmanager
+def naming(origin: object, kind: type[NcOnnxError]) -> Iterator[None]:
+    """Say, in front of each error of that kind, where it arose."""
+    try:
+        yield
+    except kind as error:
+        raise kind(f"{origin}: {error}") from error.__cause__

@@ -16,12 +16,19 @@ from typing import Any, BinaryIO
 from nc_onnx.errors import DataError, MissingFileError, NcOnnxError, OutputError
 
 
+def existing(path: str | os.PathLike[str], what: str = "file") -> Path:
+    """The path of an input, which must be there."""
+    found = Path(path).expanduser()
+    if not os.fspath(path) or not os.path.exists(found):
+        raise MissingFileError(f"The {what} {os.fspath(path)!r} does not exist. Check the path.")
+    return found
+
+
 def read_text(path: str | os.PathLike[str]) -> str:
     """A UTF-8 file's text, without its BOM and with "\\n" line ends."""
+    file = existing(path)
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        raise MissingFileError(f"{os.fspath(path)} does not exist. Check the path.") from None
+        return file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise DataError(
             f"{os.fspath(path)} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
@@ -106,6 +113,10 @@ def output_errors(path: str | os.PathLike[str]) -> Iterator[None]:
             f"Cannot write {os.fspath(path)}: {reason(error)}. "
             "Choose a writable folder with enough free space."
         ) from error
+
+
+def temporary_errors() -> contextlib.AbstractContextManager[None]:
+    return output_errors(f"to the temporary folder {tempfile.gettempdir()} (TMPDIR sets it)")
 
 
 def reason(error: BaseException) -> str:

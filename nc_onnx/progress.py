@@ -13,7 +13,7 @@ _shown = ContextVar("nc_onnx_progress", default=False)
 
 @contextmanager
 def show_progress(enabled: bool = True) -> Iterator[None]:
-    """Draw progress bars on stderr for the long work done inside this block."""
+    """Draw progress bars, if stderr is a terminal, for the long work done inside this block."""
     token = _shown.set(enabled)
     try:
         yield
@@ -27,4 +27,4 @@ def track(items: Iterable[_Item], label: str, total: int | None = None) -> Itera
         return items
     from tqdm import tqdm
 
-    return tqdm(items, desc=label, total=total, delay=1.0, leave=False)
+    return tqdm(items, desc=label, total=total, delay=1.0, leave=False, disable=None)

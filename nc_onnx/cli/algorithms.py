@@ -37,5 +37,5 @@ def run(args: argparse.Namespace) -> int:
             }
         )
     document = {"algorithms": listed, "failed_plugins": nc_onnx.load_plugins()}
-    show(args, document, "\n".join("{name:<16} {summary}".format(**entry) for entry in listed))
+    show(args, document, *("{name:<16} {summary}".format(**entry) for entry in listed))
     return 0

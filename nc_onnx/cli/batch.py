@@ -28,9 +28,5 @@ def run(args: argparse.Namespace) -> int:
 
     config, data, target = recipe_from(args), options.data_source(args), get_target(args.target)
     models = [model for pattern in args.models for model in find_models(pattern)]
-    switches = (not args.no_verify, args.skip_existing, args.continue_on_error)
-    tasks = [
-        Task(model, output, config, target.name, data, *switches)
-        for model, output in name_outputs(models, Path(args.output), config).items()
-    ]
-    return run_tasks(tasks, args)
+    pairs, verify = name_outputs(models, Path(args.output), config).items(), not args.no_verify
+    return run_tasks([Task(*pair, config, target.name, data, verify) for pair in pairs], args)

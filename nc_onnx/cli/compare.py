@@ -31,5 +31,5 @@ def run(args: argparse.Namespace) -> int:
     )
     if args.report:
         report.save(args.report)
-    show(args, report.to_dict(), str(report))
+    show(args, report.to_dict(), *str(report).splitlines())
     return 0

@@ -8,7 +8,6 @@ from typing import Any
 
 from nc_onnx.cli import options
 from nc_onnx.cli.output import show
-from nc_onnx.report.text import format_bytes, printable
 
 
 def register(commands: options.Commands) -> None:
@@ -55,6 +54,8 @@ def _describe(path: str) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
+    from nc_onnx.report.text import format_bytes
+
     facts = _describe(args.model)
     opsets = ", ".join(f"{domain} {version}" for domain, version in facts["opsets"].items())
     operators = ", ".join(f"{count} {name}" for name, count in facts["operators"].items())
@@ -67,5 +68,5 @@ def run(args: argparse.Namespace) -> int:
         ("Nodes", f"{facts['nodes']}: {operators}"),
         ("Weights", weights + ("; the others are quantized" if facts["quantized"] else "")),
     ]
-    show(args, facts, "\n".join(f"{label:<8} {printable(text)}" for label, text in rows))
+    show(args, facts, *(f"{label:<8} {text}" for label, text in rows))
     return 0

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from nc_onnx.cli import options
 from nc_onnx.cli.tasks import add_task_options, run_tasks
@@ -26,6 +24,4 @@ def register(commands: options.Commands) -> None:
 def run(args: argparse.Namespace) -> int:
     from nc_onnx.cli.job_file import read_job
 
-    flags = ("skip_existing", "continue_on_error")
-    forced: dict[str, Any] = {flag: True for flag in flags if getattr(args, flag)}
-    return run_tasks([replace(task, **forced) for task in read_job(Path(args.file))], args)
+    return run_tasks(read_job(Path(args.file)), args)

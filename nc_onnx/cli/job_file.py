@@ -12,7 +12,7 @@ from typing import Any
 from nc_onnx.cli.recipe import build_recipe
 from nc_onnx.cli.tasks import Task, find_models, name_outputs
 from nc_onnx.config import as_config, coerce
-from nc_onnx.errors import ConfigError, MissingExtraError, suggest
+from nc_onnx.errors import ConfigError, import_extra, naming, suggest
 from nc_onnx.files import parse_json, read_text, upgraded
 from nc_onnx.ops.targets import get_target
 
@@ -30,7 +30,7 @@ _TOP = {**_SETTINGS, "version": int, "models": list, "batch": dict}
 
 def read_job(path: Path) -> list[Task]:
     """The job's tasks, all checked. Relative paths start at the file's folder."""
-    try:
+    with naming(path, ConfigError):
         document = _parse(path)
         if isinstance(document, dict) and isinstance(document.get("version"), int | float):
             document = upgraded(document, "a job file", ConfigError)
@@ -47,8 +47,6 @@ def read_job(path: Path) -> list[Task]:
             tasks.extend(replace(task, input=m, output=output) for m, output in outputs.items())
         if not tasks:
             raise ConfigError("there is nothing to do. List models, or describe a batch.")
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
     return tasks
 
 
@@ -70,12 +68,8 @@ def _parse(path: Path) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
-    try:
-        import yaml
-    except ImportError:
-        raise MissingExtraError(
-            "A YAML job file needs PyYAML: pip install pyyaml (the yaml extra), or use TOML."
-        ) from None
+    import_extra("yaml", "yaml", "A YAML file")
+    import yaml
 
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
@@ -102,11 +96,9 @@ def _checked(table: Any, schema: Mapping[str, Any], where: str) -> dict[str, Any
             raise ConfigError(f"{where} has the unknown key {key!r}. {suggest(str(key), schema)}")
         if value is None and key not in ("models", "batch"):
             raise ConfigError(f"{key} in {where} has no value. Give it one, or remove it.")
-        try:
-            if value is not None:
+        if value is not None:
+            with naming(f"{key} in {where}", ConfigError):
                 values[key] = coerce(value, schema[key])
-        except ConfigError as error:
-            raise ConfigError(f"{key} in {where}: {error}") from None
     return values
 
 

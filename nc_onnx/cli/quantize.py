@@ -8,7 +8,6 @@ import nc_onnx
 from nc_onnx.cli import options
 from nc_onnx.cli.output import show
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
-from nc_onnx.report.text import printable
 
 
 def register(commands: options.Commands) -> None:
@@ -46,5 +45,5 @@ def run(args: argparse.Namespace) -> int:
         result.statistics.save(args.save_statistics)
     if args.report:
         result.report.save(args.report)
-    show(args, result.report.to_dict(), f"{result.report}\nSaved    {printable(args.output)}")
+    show(args, result.report.to_dict(), *str(result.report).splitlines(), f"Saved    {args.output}")
     return 0

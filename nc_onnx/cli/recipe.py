@@ -5,12 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import nc_onnx
 from nc_onnx.errors import ConfigError, suggest
-
-if TYPE_CHECKING:
-    from nc_onnx.config import BaseConfig
 
 # Short flags for the fields that people set most.
 _FIELDS = {
@@ -54,17 +52,15 @@ def add_recipe_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def recipe_from(args: argparse.Namespace) -> BaseConfig | None:
+def recipe_from(args: argparse.Namespace) -> nc_onnx.BaseConfig | None:
     """The config that the flags describe, or None if they describe none."""
-    from nc_onnx.config import BaseConfig
-
-    base = BaseConfig.from_json_file(args.config) if args.config else None
+    base = nc_onnx.BaseConfig.from_json_file(args.config) if args.config else None
     return build_recipe(vars(args), base, dict(map(_parse_setting, args.set or ())))
 
 
 def build_recipe(
-    flags: Mapping[str, Any], base: BaseConfig | None, fields: Mapping[str, Any]
-) -> BaseConfig | None:
+    flags: Mapping[str, Any], base: nc_onnx.BaseConfig | None, fields: Mapping[str, Any]
+) -> nc_onnx.BaseConfig | None:
     """`base` and the algorithms that `flags` name, with the flags' and `fields`' values set."""
     from nc_onnx.config import as_config, compose, fields_of
 
@@ -83,7 +79,19 @@ def build_recipe(
     owned = {field for part in parts for field in fields_of(part)}
     if "weight_bits" in settings and "weight_bits" not in owned and "weight_type" in owned:
         settings["weight_type"] = f"int{settings.pop('weight_bits')}"
-    return compose(_with_settings(parts, settings))
+    changes: dict[str, dict[str, Any]] = {part.name: {} for part in parts}
+    for key, value in settings.items():
+        algorithm, _, field = key.rpartition(".")
+        owners = [p for p in parts if algorithm in ("", p.name) and field in fields_of(p)]
+        if not owners:
+            hint = suggest(field, [name for part in parts for name in fields_of(part)])
+            raise ConfigError(
+                f"{' + '.join(changes)} has no field {key!r}. Choose the algorithm with --algo. "
+                + hint
+            )
+        for part in owners:
+            changes[part.name][field] = value
+    return compose([part.replace(**changes[part.name]) for part in parts])
 
 
 def _implied_algorithm(settings: dict[str, Any]) -> str:
@@ -100,21 +108,3 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
         return key, json.loads(text.lower() if text.lower() in ("true", "false") else text)
     except ValueError:
         return key, text
-
-
-def _with_settings(parts: list[BaseConfig], settings: dict[str, Any]) -> list[BaseConfig]:
-    from nc_onnx.config import fields_of
-
-    changes: dict[str, dict[str, Any]] = {part.name: {} for part in parts}
-    for key, value in settings.items():
-        algorithm, _, field = key.rpartition(".")
-        owners = [p for p in parts if algorithm in ("", p.name) and field in fields_of(p)]
-        if not owners:
-            hint = suggest(field, [name for part in parts for name in fields_of(part)])
-            raise ConfigError(
-                f"{' + '.join(changes)} has no field {key!r}. Choose the algorithm with --algo. "
-                + hint
-            )
-        for part in owners:
-            changes[part.name][field] = value
-    return [part.replace(**changes[part.name]) for part in parts]

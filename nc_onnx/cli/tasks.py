@@ -5,19 +5,17 @@ from __future__ import annotations
 import argparse
 import glob
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import nc_onnx
 from nc_onnx.cli import options
 from nc_onnx.cli.output import complain, show
 from nc_onnx.errors import ConfigError, MissingFileError, NcOnnxError
-from nc_onnx.report.text import printable
-
-if TYPE_CHECKING:
-    from nc_onnx.config import BaseConfig
+from nc_onnx.files import existing
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Task:
 
     input: Path
     output: Path
-    config: BaseConfig | None
+    config: nc_onnx.BaseConfig | None
     target: str = "cpu"
     data: Any = None
     verify: bool = True
@@ -60,7 +58,7 @@ def find_models(pattern: str, base: Path = Path()) -> list[Path]:
 
 
 def name_outputs(
-    models: Sequence[Path], folder: Path, config: BaseConfig | None
+    models: Sequence[Path], folder: Path, config: nc_onnx.BaseConfig | None
 ) -> dict[Path, Path]:
     """Each model's output in `folder`. What an earlier run wrote there is not an input."""
     unique = {os.path.realpath(model): model for model in models}
@@ -72,7 +70,7 @@ def name_outputs(
     }
 
 
-def _weight_bits(config: BaseConfig | None) -> int:
+def _weight_bits(config: nc_onnx.BaseConfig | None) -> int:
     from nc_onnx.config import IntegerConfig, WeightOnlyConfig
 
     parts = [part.expand()[0] for part in config.parts] if config else []
@@ -98,12 +96,12 @@ def run_tasks(tasks: Sequence[Task], args: argparse.Namespace) -> int:
             complain("error", f"{task.input}: {error}")
             detail = ""
         if not args.json:
-            line = f"{entry['status']:<8} {task.input} -> {task.output}{detail}"
-            show(args, None, printable(line))
-        if entry["status"] == "failed" and not (task.continue_on_error or args.dry_run):
+            show(args, None, f"{entry['status']:<8} {task.input} -> {task.output}{detail}")
+        goes_on = task.continue_on_error or args.continue_on_error or args.dry_run
+        if entry["status"] == "failed" and not goes_on:
             break
     statuses = [entry["status"] for entry in entries] + ["not run"] * (len(tasks) - len(entries))
-    counts = {status: statuses.count(status) for status in dict.fromkeys(statuses)}
+    counts = Counter(statuses)
     summary = ", ".join(f"{count} {status}" for status, count in counts.items())
     show(args, {"version": 1, "models": entries, "counts": counts}, summary)
     return int("failed" in counts)
@@ -126,13 +124,12 @@ def _check_outputs(tasks: Sequence[Task], other_inputs: Sequence[str | None]) ->
 
 def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> str:
     """Record the outcome in `entry`, and return the rest of its line."""
-    if task.skip_existing and os.path.isfile(task.output):
+    if (task.skip_existing or args.skip_existing) and os.path.isfile(task.output):
         entry["status"] = "skipped"
         return " (exists)"
     if args.dry_run:
         for path in task.paths_read():
-            if not os.path.exists(path):
-                raise MissingFileError(f"{path} does not exist. Check the path.")
+            existing(path)
         recipe = task.config.to_recipe() if task.config else {"auto": {}}
         entry.update(status="planned", recipe=recipe, target=task.target)
         return f" ({' + '.join(recipe)} for {task.target})"

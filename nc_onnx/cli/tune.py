@@ -14,9 +14,11 @@ from nc_onnx.cli import options
 from nc_onnx.cli.output import complain, show
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
 from nc_onnx.errors import ConfigError
-from nc_onnx.report.text import printable
 
 GOAL_MISSED = 3
+# Flags that `tune` takes under the same name.
+_GOAL = ("tolerable_loss", "loss", "objective", "max_bytes")
+_SEARCH = ("strategy", "max_trials", "time_budget", "work_dir", "target", "external_data")
 
 
 def register(commands: options.Commands) -> None:
@@ -93,29 +95,20 @@ def run(args: argparse.Namespace) -> int:
         eval_fn=None if args.eval is None else _import_function(args.eval),
         eval_data=options.data_source(eval_args) if args.eval_data else None,
         metric=args.metric or ("auto" if args.eval is None else None),
-        tolerable_loss=args.tolerable_loss,
-        loss=args.loss,
         higher_is_better=not args.lower_is_better,
-        objective=args.objective,
-        max_bytes=args.max_bytes,
-        strategy=args.strategy,
-        max_trials=args.max_trials,
-        time_budget=args.time_budget,
-        work_dir=args.work_dir,
         cluster=args.scheduler,
         recipe_path=recipe_path,
-        target=args.target,
-        external_data=args.external_data,
+        **{name: getattr(args, name) for name in (*_GOAL, *_SEARCH)},
         **options.runtime_arguments(args),
     )
     if args.report:
         result.report.save(args.report)
     lines = [
-        str(result.report),
+        *str(result.report).splitlines(),
         f"Score    {result.best.score:.6g}, against the float model's {result.baseline:.6g}",
-        f"Saved    {printable(args.output)}, and its recipe as {printable(recipe_path)}",
+        f"Saved    {args.output}, and its recipe as {recipe_path}",
     ]
-    show(args, result.report.to_dict() if args.json else None, "\n".join(lines))
+    show(args, result.report.to_dict() if args.json else None, *lines)
     if not result.goal_met:
         complain("error", "The goal was not met. The best model that was found has been saved.")
     return 0 if result.goal_met else GOAL_MISSED

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,8 +21,9 @@ from nc_onnx.config import (
     coerce,
 )
 from nc_onnx.errors import ConfigError, NcOnnxError, NcOnnxWarning, suggest
-from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.loading import load_model, read_model
 from nc_onnx.graph.normalize import name_everything
+from nc_onnx.graph.saving import check_output_path
 from nc_onnx.graph.values import is_op, name_of
 from nc_onnx.pipeline.dispatch import jobs_for
 from nc_onnx.pipeline.run import run
@@ -78,8 +79,7 @@ def quantize(
         storage = "int4" if native_int4 and _checked_bits(count) == 4 else "int8"
         return {"weight_bits": _checked_bits(count), "tied_bits": count, "storage_type": storage}
 
-    with _failing("Failed to load model"):
-        model = load_model(input_path)
+    model = _load(input_path, output_path)
     with _failing("Quantization failed"):
         config = RTNConfig(
             weight_sym=symmetric,
@@ -88,8 +88,7 @@ def quantize(
             weight_format=WeightFormat.DequantizeLinear,
             **width(bits),
         )
-        local = {name: width(count) for name, count in _as_dict(layer_bits).items()}
-        _write(model, output_path, config, excluded_layers, min_elements, local, None)
+        _write(model, output_path, config, excluded_layers, min_elements, layer_bits, width, None)
 
 
 def quantize_with_calibration(
@@ -123,8 +122,7 @@ def quantize_with_calibration(
     methods = list(map(str, CalibrationMethod))
     if (name := str(method).lower()) not in methods:
         raise _Failure(f"Unknown method {method!r}. {suggest(name, methods)}")
-    with _failing("Failed to load model"):
-        model = load_model(input_path)
+    model = _load(input_path, output_path)
     with _failing("Quantization failed"):
         config = StaticQuantConfig(
             calibrate_method=name,
@@ -137,8 +135,7 @@ def quantize_with_calibration(
         data: Any = calibration_data
         if data is None:
             data = _random_samples(model, num_samples, sample_shape)
-        local = {layer: width(count) for layer, count in _as_dict(layer_bits).items()}
-        _write(model, output_path, config, excluded_layers, min_elements, local, data)
+        _write(model, output_path, config, excluded_layers, min_elements, layer_bits, width, data)
 
 
 @contextlib.contextmanager
@@ -149,15 +146,21 @@ def _failing(action: str) -> Iterator[None]:
         raise _Failure(f"{action}: {error}") from error
 
 
+def _load(path: _Path, output: _Path) -> ir.Model:
+    with _failing("Failed to load model"):
+        model, source = read_model(path)
+    with _failing("Quantization failed"):
+        if not isinstance(output, str | os.PathLike):
+            raise ConfigError(f"output_path must be a path, not {output!r}.")
+        check_output_path(output, source)
+    return model
+
+
 def _checked_bits(bits: Any) -> int:
     try:
         return int(coerce(bits, Literal[4, 8]))
     except ConfigError:
         raise ConfigError(f"bits must be 4 or 8, not {bits!r}.") from None
-
-
-def _as_dict(layer_bits: Any) -> dict[str, int]:
-    return dict(coerce(layer_bits, dict[str, int] | None) or {})
 
 
 def _random_samples(model: ir.Model, count: int, shape: Sequence[int] | None) -> RandomData:
@@ -190,21 +193,21 @@ def _write(
     config: BaseConfig,
     excluded: Sequence[str] | None,
     min_elements: int,
-    local: Mapping[str, Mapping[str, Any]],
+    layer_bits: Mapping[str, int] | None,
+    width: Callable[[int], dict[str, Any]],
     data: Any,
 ) -> None:
-    if not isinstance(output, str | os.PathLike):
-        raise ConfigError(f"output_path must be a path, not {output!r}.")
     excluded = coerce(excluded, list[str] | None) or []
+    local = coerce(layer_bits, dict[str, int] | None) or {}
     nodes = _nodes_by_layer(model) if excluded or local else {}
     for layer in (*excluded, *local):
         if layer not in nodes:
             raise ConfigError(f"The model has no node or weight {layer!r}. {suggest(layer, nodes)}")
     names = [name for layer in excluded for name in nodes[layer]]
     config = config.replace(nodes_to_exclude=names or None, min_elements=min_elements)
-    for layer, fields in local.items():
+    for layer, count in local.items():
         for name in nodes[layer]:
-            config.set_local(f"{re.escape(name)}$", fields)
+            config.set_local(f"{re.escape(name)}$", width(count))
     result = run(jobs_for(config), model, output, data=data, runtime=RuntimeOptions())
     for message in result.report.warnings if data is not None else ():
         warnings.warn(message, NcOnnxWarning, stacklevel=3)

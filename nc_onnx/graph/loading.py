@@ -12,17 +12,13 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from nc_onnx.errors import MissingFileError, ModelError, NcOnnxError
-from nc_onnx.files import reason
+from nc_onnx.errors import ModelError, NcOnnxError
+from nc_onnx.files import existing, reason
 from nc_onnx.graph.external_data import ExternalData, refuse_lfs_pointer
 from nc_onnx.graph.finite_weights import check_finite_weights
 from nc_onnx.graph.ownership import every_graph, own_contents, own_tensor
 from nc_onnx.graph.saving import EXTERNAL_DATA_BYTES, MAX_PROTO_BYTES, serialized_size
-from nc_onnx.graph.skeleton import (
-    make_skeleton,
-    root_cause,
-    tensor_bytes,
-)
+from nc_onnx.graph.skeleton import make_skeleton, root_cause, tensor_bytes
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.sparse import without_sparse_tensors
 from nc_onnx.graph.traversal import sort_nodes
@@ -32,7 +28,7 @@ from nc_onnx.graph.validation import (
     check_tensor_size,
     invalid,
 )
-from nc_onnx.graph.wire import PendingWeights, read_apart
+from nc_onnx.graph.wire import Weights, read_apart
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
@@ -66,10 +62,9 @@ def _load(source: ModelSource, check_weights: bool) -> tuple[ir.Model, dict[str,
     try:
         if isinstance(source, ir.Model):
             model = _clone(source)
-        elif isinstance(source, onnx.ModelProto):
-            model = _from_proto(source, {}, external)
         else:
-            model = _from_file(Path(source), external)
+            parts = (source, {}) if isinstance(source, onnx.ModelProto) else _read_file(source)
+            model = _from_proto(*parts, external)
         nodes = own_contents(model, external)
         # What cannot be written back, such as a name that is not UTF-8, is refused now.
         skeleton = make_skeleton(model)
@@ -104,40 +99,28 @@ def model_fingerprint(model: ir.Model) -> str:
     return digest.hexdigest()
 
 
-def _from_proto(
-    proto: onnx.ModelProto, weights: PendingWeights, external: ExternalData
-) -> ir.Model:
+def _from_proto(proto: onnx.ModelProto, weights: Weights, external: ExternalData) -> ir.Model:
     check_structure(proto)
     model = ir.serde.deserialize_model(without_sparse_tensors(proto, external))
     for name, data in weights.items():
-        if (value := model.graph.initializers.get(name)) and value.const_value is not None:
-            value.const_value = own_tensor(value.const_value, external, data.result())
+        value = model.graph.initializers.get(name)
+        # Of two tensors with one name the last counts, and it may have kept its data.
+        if value and value.const_value is not None and not value.const_value.tobytes():
+            value.const_value = own_tensor(value.const_value, external, data)
     return model
 
 
-def _from_file(path: Path, external: ExternalData) -> ir.Model:
-    if not os.path.exists(path):
-        raise MissingFileError(f"The model {path} does not exist. Check the path.")
+def _read_file(location: str | os.PathLike[str]) -> tuple[onnx.ModelProto, Weights]:
+    path = existing(location, "model")
     if not path.is_file():
         kind = "a folder" if path.is_dir() else "not a regular file"
         raise ModelError(f"{path} is {kind}. Give the path of an .onnx file.")
     if path.stat().st_size > MAX_PROTO_BYTES:
         raise ModelError(f"{path} is not an ONNX model: those are under 2 GB, weights aside.")
     try:
-        with read_apart(path) as (content, weights):
-            proto = _parse(content, path)
-            initializers = proto.graph.initializer
-            if weights and len({tensor.name for tensor in initializers}) < len(initializers):
-                # Names do not say which of them a weight belongs to.
-                proto, weights = _parse(path.read_bytes(), path), {}
-            return _from_proto(proto, weights, external)
-    except NcOnnxError:
-        raise
+        content, weights = read_apart(path)
     except OSError as error:
         raise ModelError(f"Cannot read the model {path}: {reason(error)}.") from error
-
-
-def _parse(content: bytes, path: Path) -> onnx.ModelProto:
     if not content:
         raise ModelError(f"The model {path} is empty. Export or copy it again.")
     refuse_lfs_pointer(content, path)
@@ -151,7 +134,7 @@ def _parse(content: bytes, path: Path) -> onnx.ModelProto:
         proto = onnx.ModelProto()
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError(f"{path} is not an ONNX model, or is truncated. Export or copy it again.")
-    return proto
+    return proto, weights
 
 
 def _clone(source: ir.Model) -> ir.Model:

@@ -64,12 +64,11 @@ def save_model(
             f"The model takes {size:,} bytes and one ONNX file holds 2 GB. Use external data."
         )
     with output_errors(path):
-        target = Path(os.path.realpath(path))
-        if external_data and skeleton.weights:
-            # Runtimes look for data beside the name that they are given, not beside its target.
-            target = Path(path)
+        has_data_file = external_data and skeleton.weights
+        # Runtimes look for data beside the name that they are given, not beside a link's target.
+        target = Path(path if has_data_file else os.path.realpath(path))
         stale = _own_data_files(target)
-        if external_data and skeleton.weights:
+        if has_data_file:
             size, data_name = _save_with_data(skeleton, target)
             stale = [file for file in stale if file.name != data_name]
         else:

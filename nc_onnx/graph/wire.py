@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
-import os
-import sys
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +11,8 @@ import numpy.typing as npt
 import onnx
 from google.protobuf.message import DecodeError
 
-PendingWeights = dict[str, Future[npt.NDArray[np.uint8]]]
+Weights = dict[str, npt.NDArray[np.uint8]]
 
-# Each reader waits for the GIL between two reads. On Windows they would share one file position.
-_READERS = 1 if sys.platform == "win32" else 4
 _LENGTH_DELIMITED = 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _LARGE = 1 << 16
@@ -70,12 +63,16 @@ def _large_fields(data: mmap.mmap, start: int, end: int, number: int) -> Iterato
         start = after
 
 
-def _scan(file: BufferedReader) -> tuple[bytes, dict[str, range]]:
-    """The file without its main graph's large weights, and where each of those lies."""
-    extents: dict[str, range] = {}
+def read_apart(path: Path) -> tuple[bytes, Weights]:
+    """A model file without its main graph's large weights, and those by name.
+
+    Parsing the whole file would copy each weight three times. A file that does not scan cleanly
+    comes back whole, for the parser to judge.
+    """
+    weights: Weights = {}
 
     def without_weights(start: int, end: int, depth: int) -> bytes:
-        number, kept, extent = _PATH_TO_WEIGHTS[depth], [], None
+        number, kept, weight = _PATH_TO_WEIGHTS[depth], [], None
         for field, content, after in _large_fields(data, start, end, number):
             kept.append(data[start:field])
             start = after
@@ -83,40 +80,16 @@ def _scan(file: BufferedReader) -> tuple[bytes, dict[str, range]]:
                 inner = without_weights(content, after, depth + 1)
                 kept += [header(number, len(inner)), inner]
             else:
-                extent = range(content, after)
+                file.seek(content)  # Through the map, the pages would count as memory twice.
+                weight = np.fromfile(file, np.uint8, after - content)
+                weight.flags.writeable = False
         message = b"".join([*kept, data[start:end]])
-        if extent is not None:
-            extents[onnx.TensorProto.FromString(message).name] = extent
+        if weight is not None:
+            weights[onnx.TensorProto.FromString(message).name] = weight
         return message
 
     try:
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return without_weights(0, len(data), 0), extents
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return without_weights(0, len(data), 0), weights
     except (ValueError, OSError, DecodeError):
-        return file.read(), {}
-
-
-def _read(file: BufferedReader, extent: range) -> npt.NDArray[np.uint8]:
-    array = np.empty(len(extent), np.uint8)
-    if sys.platform == "win32":
-        file.seek(extent.start)
-        count = file.readinto(array.data)
-    else:
-        count = os.preadv(file.fileno(), [array.data], extent.start)
-    if count < len(extent):
-        raise OSError("it was cut short while it was being read")
-    array.flags.writeable = False
-    return array
-
-
-@contextlib.contextmanager
-def read_apart(path: Path) -> Iterator[tuple[bytes, PendingWeights]]:
-    """A model file without its main graph's large weights, and those by name.
-
-    Parsing the whole file would copy each weight three times. They are read in the background,
-    while the caller parses the rest. A file that does not scan cleanly comes back whole, for the
-    parser to judge.
-    """
-    with path.open("rb") as file, ThreadPoolExecutor(_READERS) as readers:
-        content, extents = _scan(file)
-        yield content, {name: readers.submit(_read, file, where) for name, where in extents.items()}
+        return path.read_bytes(), {}

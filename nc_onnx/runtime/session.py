@@ -17,7 +17,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from nc_onnx.errors import ConfigError, MissingFileError, ModelError, suggest
-from nc_onnx.files import output_errors, reason
+from nc_onnx.files import reason, temporary_errors
 from nc_onnx.graph.saving import EXTERNAL_DATA_BYTES, write_tensors
 from nc_onnx.graph.skeleton import (
     Skeleton,
@@ -229,7 +229,7 @@ def _loadable(
 def private_folder() -> Iterator[Path]:
     """A temporary folder that only this user can read."""
     with (
-        output_errors(f"to the temporary folder {tempfile.gettempdir()} (TMPDIR sets it)"),
+        temporary_errors(),
         tempfile.TemporaryDirectory(prefix="nc-onnx-", ignore_cleanup_errors=True) as folder,
     ):
         yield Path(folder)

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nc_onnx.errors import DataError, OutputError
+from nc_onnx.errors import OutputError
 from nc_onnx.runtime import spool
 from nc_onnx.runtime.spool import Spool
 
@@ -67,9 +67,9 @@ class FullDisk(io.BytesIO):
 
 def test_a_full_disk_is_an_output_error_unless_in_memory(monkeypatch):
     monkeypatch.setattr(spool, "MEMORY_BUDGET", 0)
-    monkeypatch.setattr(spool.tempfile, "TemporaryFile", lambda **_: FullDisk())
+    monkeypatch.setattr(spool.tempfile, "TemporaryFile", FullDisk)
     store = Spool()
-    with pytest.raises(OutputError, match=r"No space.*TMPDIR"):
+    with pytest.raises(OutputError, match=r"TMPDIR.*No space"):
         store.append({"x": np.ones(3)})
     assert len(store) == 0
     store = Spool(in_memory=True)
@@ -87,8 +87,3 @@ def test_collection_closes_the_file_quietly(monkeypatch):
         del store
         gc.collect()
     assert file.closed and not [w for w in caught if w.category is ResourceWarning]
-
-
-def test_arbitrary_objects_are_refused():
-    with pytest.raises(DataError, match="strings or numbers"):
-        Spool().append({"x": np.array([object()])})

@@ -4,39 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nc_onnx.errors import DataError, MissingFileError, NcOnnxError
+from nc_onnx.errors import DataError, NcOnnxError
 from nc_onnx.runtime.data._items import Context, Item, name_values, split
 
 ARRAY_SUFFIXES = (".npy", ".npz")
-_UNREADABLE = (
-    OSError,
-    ValueError,
-    EOFError,
-    MemoryError,
-    OverflowError,
-    RuntimeError,
-    SyntaxError,
-    tokenize.TokenError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
-
-
-def existing(path: str | os.PathLike[str], what: str) -> Path:
-    found = Path(path).expanduser()
-    if not os.fspath(path) or not os.path.exists(found):
-        raise MissingFileError(f"The {what} {os.fspath(path)!r} does not exist. Check the path.")
-    return found
 
 
 def list_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -56,10 +36,11 @@ def read_arrays(files: list[Path], context: Context) -> Iterator[Item]:
     columns: dict[str, list[Path]] = {}
     for file in files:
         columns.setdefault(file.stem if file.stem in keys else file.parent.name, []).append(file)
-    if len(columns) < 2 or not columns.keys() <= keys or any(_is_archive(f) for f in files):
+    has_archives = any(file.suffix.lower() == ".npz" for file in files)
+    if len(columns) < 2 or not columns.keys() <= keys or has_archives:
         for file in files:
             with _reading(file):
-                yield from _split_file(_read_file(file, context), file, context)
+                yield from split(replace(_read_file(file, context), origin=str(file)), context)
         return
     if len({len(column) for column in columns.values()}) > 1:
         counts = ", ".join(f"{len(column)} for {name!r}" for name, column in columns.items())
@@ -69,16 +50,7 @@ def read_arrays(files: list[Path], context: Context) -> Iterator[Item]:
         for name, file in zip(columns, group, strict=True):
             with _reading(file):
                 arrays[name] = _open(file)
-        yield from _split_file(name_values(arrays, context), group[0], context)
-
-
-def _is_archive(file: Path) -> bool:
-    return file.suffix.lower() == ".npz"
-
-
-def _split_file(item: Item, file: Path, context: Context) -> Iterator[Item]:
-    item.origin = str(file)
-    return split(item, context)
+        yield from split(replace(name_values(arrays, context), origin=str(group[0])), context)
 
 
 def _open(file: Path) -> Any:
@@ -87,7 +59,7 @@ def _open(file: Path) -> Any:
 
 
 def _read_file(file: Path, context: Context) -> Item:
-    if not zipfile.is_zipfile(file) and _is_archive(file):
+    if file.suffix.lower() == ".npz" and not zipfile.is_zipfile(file):
         raise zipfile.BadZipFile("it is not a zip archive")
     content = _open(file)
     if isinstance(content, np.ndarray):
@@ -106,7 +78,7 @@ def _reading(file: Path) -> Iterator[None]:
         yield
     except NcOnnxError as error:
         raise DataError(f"{file}: {error}") from error
-    except _UNREADABLE as error:
+    except Exception as error:  # The errors of numpy, zipfile and zlib share no narrower base.
         # numpy's own message recommends unpickling, even for files that are no pickle.
         pickled = re.search("pickle|Python objects", str(error))
         cause = "it holds no plain arrays, and pickles are never loaded" if pickled else error

@@ -10,11 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from nc_onnx.errors import ConfigError, DataError, MissingExtraError
-from nc_onnx.runtime.data._files import existing, list_files
+from nc_onnx.errors import (
+    ConfigError,
+    DataError,
+    check_positive,
+    import_extra,
+)
+from nc_onnx.files import existing
+from nc_onnx.runtime.data._files import list_files
 from nc_onnx.runtime.data._inputs import Input, check_size
 from nc_onnx.runtime.data._items import Context, Item
-from nc_onnx.runtime.data._options import check_integer
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -41,7 +46,7 @@ class ImageFolder:
             if len(sides) not in (1, 2):
                 raise ConfigError(f"size must be a number or (height, width), not {self.size!r}.")
             for side in sides:
-                check_integer("size", side)
+                check_positive("size", side)
         _numbers("mean", self.mean, 0)
         if (_numbers("std", self.std, 1) <= 0).any():
             raise ConfigError(f"std must be positive, not {self.std!r}.")
@@ -142,12 +147,9 @@ def _normalisation(
 
 
 def _decode(file: Path, mode: str, height: int, width: int) -> np.ndarray:
-    try:
-        from PIL import Image, ImageOps
-    except ImportError as error:
-        raise MissingExtraError(
-            "Reading images needs pillow: pip install pillow (the images extra)."
-        ) from error
+    import_extra("PIL", "images", "Reading images")
+    from PIL import Image, ImageOps
+
     try:
         with Image.open(file) as stored:
             image = ImageOps.exif_transpose(stored) or stored

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import islice
 from numbers import Number
 from typing import Any
@@ -12,15 +11,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.errors import DataError
+from nc_onnx.errors import DataError, check_positive, naming
+from nc_onnx.files import existing
 from nc_onnx.progress import track
 from nc_onnx.runtime.data._batches import conform, regroup
 from nc_onnx.runtime.data._derive import complete
-from nc_onnx.runtime.data._files import ARRAY_SUFFIXES, existing, list_files, read_arrays
+from nc_onnx.runtime.data._files import ARRAY_SUFFIXES, list_files, read_arrays
 from nc_onnx.runtime.data._images import IMAGE_SUFFIXES, ImageFolder, read_images
 from nc_onnx.runtime.data._inputs import Signature
 from nc_onnx.runtime.data._items import Context, Item, is_array, name_values, split
-from nc_onnx.runtime.data._options import check_integer
 from nc_onnx.runtime.data._random import RandomData, generate
 from nc_onnx.runtime.data._reader import drain
 from nc_onnx.runtime.data._samples import Samples
@@ -43,7 +42,7 @@ def load_samples(
 ) -> Samples:
     """Read `data` once and return it as checked feeds for `model`: at most `limit` batches."""
     if limit is not None:
-        check_integer("limit", limit)
+        check_positive("limit", limit)
     if isinstance(data, Samples):
         return data if limit is None or limit >= len(data) else data[:limit]
     if isinstance(data, str) and data.lower() == "random":
@@ -51,20 +50,15 @@ def load_samples(
     context = Context(Signature(model), add_batch_axis, {})
     feeds, labels = Spool(in_memory), Spool(in_memory)
     has_labels = has_content = False
-    try:
-        batches = regroup(_checked(_items(data, context), context), context)
-        for batch in track(islice(batches, limit), "Reading samples"):
-            with _naming(batch.origin):
-                feeds.append(complete(batch.values, context))
-            labels.append({"label": batch.label})
-            has_labels |= batch.label is not None
-            has_content |= not batch.values or any(map(_has_content, batch.values.values()))
-        if not has_content:
-            raise DataError(f"No samples: {_why_empty(data)}")
-    except BaseException:
-        feeds.close()
-        labels.close()
-        raise
+    batches = regroup(_checked(_items(data, context), context), context)
+    for batch in track(islice(batches, limit), "Reading samples"):
+        with naming(batch.origin, DataError):
+            feeds.append(complete(batch.values, context))
+        labels.append({"label": batch.label})
+        has_labels |= batch.label is not None
+        has_content |= not batch.values or any(map(_has_content, batch.values.values()))
+    if not has_content:
+        raise DataError(f"No samples: {_why_empty(data)}")
     return Samples(
         feeds,
         labels=labels if has_labels else None,
@@ -125,17 +119,15 @@ def _is_whole(data: Any, context: Context) -> bool:
 
 def _each(items: Iterable[Any], context: Context) -> Iterator[Item]:
     for number, item in enumerate(items, 1):
-        with _naming(f"Sample {number}"):
-            named = name_values(item, context)
-        yield named
+        with naming(f"Sample {number}", DataError):
+            yield name_values(item, context)
 
 
 def _checked(items: Iterable[Item], context: Context) -> Iterator[Item]:
     for number, item in enumerate(items, 1):
         item.origin = item.origin or f"Sample {number}"
-        with _naming(item.origin):
-            checked = conform(item, context)
-        yield checked
+        with naming(item.origin, DataError):
+            yield conform(item, context)
 
 
 def _read_path(location: str | os.PathLike[str], context: Context) -> Iterable[Item]:
@@ -153,11 +145,3 @@ def _read_path(location: str | os.PathLike[str], context: Context) -> Iterable[I
             "needs a tokenizer as well (TextFile). Pickles are never loaded."
         )
     return read_images(ImageFolder(path), context)
-
-
-@contextmanager
-def _naming(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{origin}: {error}") from error.__cause__

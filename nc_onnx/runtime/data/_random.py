@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nc_onnx.errors import ConfigError, DataError, suggest
+from nc_onnx.errors import ConfigError, DataError, check_positive, suggest
 from nc_onnx.runtime.data._inputs import Input, Role, check_size, shape_text
 from nc_onnx.runtime.data._items import Context, Item
-from nc_onnx.runtime.data._options import check_integer
 from nc_onnx.runtime.data._values import refuse_shape
 
 
@@ -23,8 +22,8 @@ class RandomData:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_integer("count", self.count)
-        check_integer("seed", self.seed, minimum=0)
+        check_positive("count", self.count)
+        check_positive("seed", self.seed, or_zero=True)
         if self.shapes is None:
             return
         if not isinstance(self.shapes, Mapping) or not all(
@@ -33,7 +32,7 @@ class RandomData:
             raise ConfigError(f"shapes must map input names to shapes, not {self.shapes!r}.")
         for name, shape in self.shapes.items():
             for size in shape:
-                check_integer(f"Each size in the shape of {name!r}", size, minimum=0)
+                check_positive(f"Each size in the shape of {name!r}", size, or_zero=True)
 
 
 def generate(source: RandomData, context: Context) -> Iterator[Item]:

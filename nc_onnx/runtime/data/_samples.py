@@ -43,9 +43,6 @@ class Samples(Sequence[dict[str, np.ndarray]]):
             return self.subset(range(len(self))[index])
         return self._feeds[self._positions[index]]
 
-    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
-        return (self._feeds[position] for position in self._positions)
-
     def __repr__(self) -> str:
         return f"<Samples: {len(self)} batches>"
 

@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from nc_onnx.errors import DataError, MissingExtraError
-from nc_onnx.runtime.data._files import existing
+from nc_onnx.errors import DataError, check_positive, import_extra
+from nc_onnx.files import existing, read_text
 from nc_onnx.runtime.data._inputs import Role, check_size
 from nc_onnx.runtime.data._items import Context, Item
-from nc_onnx.runtime.data._options import check_integer
 
 _DEFAULT_LENGTH = 256
 
@@ -37,7 +36,7 @@ class TextFile:
     def __post_init__(self) -> None:
         for name in ("max_length", "batch_size"):
             if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name))
+                check_positive(name, getattr(self, name))
 
 
 def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
@@ -56,7 +55,7 @@ def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
             f"{batch_size}. Leave them out."
         )
     check_size(spec.name, (batch_size, fixed_length or 1))
-    lines = _lines(existing(source.path, "text file"))
+    lines = filter(None, map(str.strip, read_text(source.path).split("\n")))
     tokenizer, pad_id = _load_tokenizer(existing(source.tokenizer, "tokenizer"), max_length)
     masks = [mask for mask in signature.with_role(Role.MASK) if len(mask.shape or ()) <= 2]
     encoded = filter(None, (_encode(tokenizer, line, source) for line in lines))
@@ -71,17 +70,6 @@ def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
         yield Item(values, origin=os.fspath(source.path))
 
 
-def _lines(file: Path) -> Iterator[str]:
-    try:
-        with file.open(encoding="utf-8-sig") as text:
-            for line in filter(None, map(str.strip, text)):
-                if "\0" in line:
-                    raise UnicodeError("it contains NUL characters")
-                yield line
-    except (OSError, UnicodeError) as error:
-        raise DataError(f"Cannot read {file}: {error}. It must be a UTF-8 text file.") from error
-
-
 def _encode(tokenizer: Any, line: str, source: TextFile) -> list[int]:
     try:
         return list(tokenizer.encode(line).ids)
@@ -90,17 +78,12 @@ def _encode(tokenizer: Any, line: str, source: TextFile) -> list[int]:
 
 
 def _load_tokenizer(file: Path, max_length: int) -> tuple[Any, int]:
-    try:
-        from tokenizers import Tokenizer
-    except ImportError as error:
-        raise MissingExtraError(
-            "Reading text needs tokenizers: pip install tokenizers (the text extra)."
-        ) from error
+    tokenizers = import_extra("tokenizers", "text", "Reading text")
     if file.is_dir():
         file = existing(file / "tokenizer.json", "tokenizer")
     try:
         # The file format is the same before and after tokenizers 1.0; the setters are not.
-        settings = json.loads(file.read_text(encoding="utf-8-sig"))
+        settings = json.loads(read_text(file))
         pad_id = (settings.get("padding") or {}).get("pad_id")
         settings["padding"] = None
         settings["truncation"] = {
@@ -109,7 +92,7 @@ def _load_tokenizer(file: Path, max_length: int) -> tuple[Any, int]:
             "direction": "Right",
             "stride": 0,
         }
-        tokenizer: Any = Tokenizer.from_str(json.dumps(settings))
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
         if hasattr(tokenizer, "compile"):
             tokenizer = tokenizer.compile()
     except Exception as error:  # tokenizers raises plain Exception.
