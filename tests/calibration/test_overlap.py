@@ -58,14 +58,15 @@ def test_a_failure_in_an_overlapped_run_reaches_the_caller_and_leaves_no_thread(
     assert threading.active_count() == before
 
 
-def test_a_seeded_random_operator_is_never_run_twice_at_once():
-    g = GraphBuilder()
-    g.op("Add", ["x", g.op("RandomNormalLike", ["x"], "noise", seed=1.0)], "y")
-    noisy = probe_maker(g.model([value("x", ["N", 256])], [value("y", ["N", 256])]))()
-    plain = probe_maker()()
-    noisy.run(FEEDS[0])
-    plain.run(FEEDS[0])
-    assert plain.is_reentrant and not noisy.is_reentrant
+@pytest.mark.parametrize("is_random", [True, False])
+def test_a_seeded_random_operator_is_never_run_twice_at_once(monkeypatch, is_random):
+    g, threads, run = GraphBuilder(), set(), Probe.run
+    other = g.op("RandomNormalLike", ["x"], "noise", seed=1.0) if is_random else "x"
+    g.op("Add", ["x", other], "y")
+    make_probe = probe_maker(g.model([value("x", ["N", 256])], [value("y", ["N", 256])]))
+    monkeypatch.setattr(Probe, "run", lambda *a: threads.add(threading.get_ident()) or run(*a))
+    assert len(list(overlap.run_each(make_probe, TWO_THREADS, FEEDS, len(FEEDS)))) == len(FEEDS)
+    assert (threads == {threading.get_ident()}) == is_random
 
 
 @pytest.mark.parametrize("config", ["rtn", "dynamic_quant"])

@@ -15,6 +15,7 @@ from nc_onnx.registry import algos_mapping, config_classes
 from tests.models import awkward, networks
 from tests.models.builder import GraphBuilder, sqnr
 from tests.models.pairs import Pairs
+from tests.models.processors import without_vnni
 from tests.models.random_graphs import graphs
 
 
@@ -159,8 +160,9 @@ def test_providers_that_cannot_run_the_format(config, target, provider, expected
     assert [expected in text for text in found] == [True] if expected else not found
 
 
-@pytest.mark.parametrize("target", ["tensorrt", "npu"])
-def test_an_accelerator_model_is_not_judged_by_saturating_cpu_kernels(target):
+@pytest.mark.parametrize("target", ["tensorrt", "npu", "cpu-vnni"])
+def test_a_model_for_other_hardware_is_not_judged_by_saturating_cpu_kernels(target, monkeypatch):
+    without_vnni(monkeypatch)
     model, samples = awkward.saturating_products()
     report = nc_onnx.quantize(model, None, "static_quant", data=samples, target=target).report
     assert report.worst_sqnr_db > 35

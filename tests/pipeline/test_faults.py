@@ -229,7 +229,8 @@ def test_shape_arithmetic_is_never_quantized():
 
 @pytest.mark.parametrize("name", ["mask_minus_10000", "mask_lowest_float"])
 def test_masks_stay_out_of_ranges_even_if_everything_is_asked_for(name):
-    model = quantized(traps.CASES[name](), {"static_quant": {"quantize_all": True}}).model
+    everything = {"quantize_all": True, "extra_op_types_to_quantize": ["*"]}
+    model = quantized(traps.CASES[name](), {"static_quant": everything}).model
     assert max(constants(model)[node.input[1]] for node in nodes(model, "QuantizeLinear")) < 1
 
 

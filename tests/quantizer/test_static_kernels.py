@@ -10,6 +10,7 @@ from nc_onnx.runtime.kernels import optimized_op_types
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, run, sqnr
 from tests.models.operator_cases import CASES, IMAGE
+from tests.models.processors import without_vnni
 
 FLOAT_PRODUCTS = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "Gemm", "FusedGemm"}
 
@@ -117,9 +118,14 @@ def test_16_bit_activations_and_4_bit_weights(case, fields, stored, floor):
     assert "QLinearConv" not in found
 
 
-def test_default_weights_cannot_saturate_a_pair_sum():
+def test_default_weights_cannot_saturate_a_pair_sum(monkeypatch):
+    without_vnni(monkeypatch)
     g = GraphBuilder()
     g.op("MatMul", ["x", g.const("w", np.ones((64, 8)))], "y")
     model, feed = g.case([4, 64], {"y": [4, 8]})[0], {"x": np.ones((4, 64), np.float32)}
-    quantized, _ = kernels((model, [feed]))
-    np.testing.assert_allclose(run(quantized, feed)[0], 64, rtol=0.01)
+    default, full_range = (
+        nc_onnx.quantize(model, None, {"static_quant": fields}, data=[feed], verify=False).model
+        for fields in ({}, {"reduce_range": False})
+    )
+    np.testing.assert_allclose(run(default, feed)[0], 64, rtol=0.01)
+    np.testing.assert_allclose(run(full_range, feed)[0], 32.4, rtol=0.01)
