@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install test lint demo benchmark data-folder
+.PHONY: install test integration lint demo benchmark data-folder
 
 # One stamp per extra, so that a target installs only what it needs, and only once.
 $(VENV)/installed-%: setup.py
@@ -16,6 +16,9 @@ install: $(VENV)/installed-dev
 
 test: install
 	$(BIN)/python -m pytest -n auto
+
+integration: $(VENV)/installed-integration
+	$(BIN)/python -m pytest tests/integration $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

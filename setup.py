@@ -34,6 +34,7 @@ setup(
         "demo": ["huggingface_hub>=0.26", *TEXT],
         "benchmark": ["nncf>=3.4", "sympy", *IMAGES],
         "test": TEST,
+        "integration": [*TEST],
         "dev": [*TEST, "ruff", "mypy", "import-linter", "types-tqdm", "types-PyYAML"],
     },
     entry_points={

@@ -1,0 +1,1 @@
+"""What each release promised, and the checks that hold today's code to it."""

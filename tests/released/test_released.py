@@ -1,0 +1,97 @@
+"""Programs, commands and files of each release keep working."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.released import commands, names, stored
+
+RECORDS = {
+    file.parent.name: json.loads(file.read_text(encoding="utf-8"))
+    for file in Path(__file__).parent.glob("*/record.json")
+}
+# In a process of their own, since examples register things. Each page gets a fresh folder.
+EXAMPLES = """
+import contextlib, json, shutil, sys, numpy
+for page, blocks in json.load(sys.stdin).items():
+    with contextlib.chdir(shutil.copytree(".", f"../{page}")):
+        namespace = {"__name__": "__main__", "samples": numpy.load("samples.npy")}
+        for block in blocks:
+            exec(compile(block, page, "exec"), namespace)
+"""
+
+
+every_release = pytest.mark.parametrize("old", RECORDS, indirect=True)
+
+
+def each(section):
+    cases = [(release, name) for release, old in RECORDS.items() for name in old[section]]
+    return pytest.mark.parametrize(("old", "name"), cases, indirect=["old"])
+
+
+@pytest.fixture
+def old(request, tmp_path, monkeypatch):
+    """A release's record. The test runs in a copy of its files."""
+    files = Path(__file__).parent / request.param / "files"
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
+    return RECORDS[request.param]
+
+
+def missing(before, now):
+    return [(label, name) for label in before for name in before[label] if name not in now[label]]
+
+
+def test_there_is_a_record():
+    assert RECORDS
+
+
+@every_release
+def test_names_and_signatures(old):
+    assert list(names.name_breaks(old["names"])) == []
+
+
+@every_release
+def test_attributes_of_instances(old):
+    assert missing(old["attributes"], names.live_attributes()) == []
+
+
+@every_release
+def test_flags(old):
+    found = {name: list(commands.flag_breaks(name, f)) for name, f in old["commands"].items()}
+    assert {name: breaks for name, breaks in found.items() if breaks} == {}
+
+
+@every_release
+def test_keys_printed_as_json(old):
+    assert missing(old["printed"], commands.printed_keys()) == []
+
+
+@each("algorithms")
+def test_algorithm_fields(old, name):
+    stored.check_algorithm(name, old["algorithms"][name])
+
+
+@each("targets")
+def test_targets(old, name):
+    stored.check_target(name)
+
+
+@each("files")
+def test_stored_files(old, name):
+    getattr(stored, f"check_{name.split('.')[-2]}")(name, old["files"][name])
+
+
+@every_release
+def test_a_stored_search_resumes(old):
+    stored.check_tuning_state()
+
+
+@every_release
+def test_the_manuals_examples(old):
+    command, pages = [sys.executable, "-c", EXAMPLES], json.dumps(old["examples"])
+    done = subprocess.run(command, input=pages, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
