@@ -9,8 +9,6 @@ import numpy as np
 
 from nc_onnx.plugin import Array, Context, GraphEditor, Layer, name_of
 
-from ._moments import blocks_by_memory
-
 _SAMPLES = 4
 # It costs a pass more than a Mul by channel factors, so it must leave under this share of noise.
 _WORTH_IT = 0.5
@@ -39,15 +37,13 @@ def scale_tokens(context: Context, proposals: dict[Layer, tuple[Array, float]]) 
     """
     if not proposals or context.samples is None:
         return set()
-    sweep = context.sweep("smooth_quant", samples=context.few_samples("smooth_quant", _SAMPLES))
     chosen = []
-    for block in blocks_by_memory(list(proposals), second_order=False):
-        readings = list(sweep.advance([layer.input for layer in block]))
+    for block, samples in context.blocks("smooth_quant", proposals, at_most=_SAMPLES):
+        inputs = list(samples)
         for layer in block:
-            arrays = [a for one in readings for a in one.get(name_of(layer.input), ()) if a.size]
+            arrays = [array for one in inputs for array in one[layer][0] if array.size]
             if _is_better(layer, arrays, *proposals[layer]):
                 chosen.append(layer)
-    sweep.finish()
     editor = GraphEditor(context.model)
     for layer in chosen:
         _rewrite(editor, layer, proposals[layer][1])

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nc_onnx import BaseConfig, register_config
-from nc_onnx.plugin import Context, Stage, register_stage
+from nc_onnx.plugin import Context, Stage, fittable, layer_moments, register_stage
 
-from ._implied import plan_static_if_alone
 from ._learned_rounding import adaround
-from ._moments import fittable, layer_moments
+from .static_quant import plan_static_if_alone
 
 
 @register_config(algo_name="adaround", priority=20)

@@ -94,7 +94,9 @@ def _convolutions_chain(model: ir.Model, convs: list[Layer]) -> bool:
     return chained >= _CHAINED_SHARE * len(convs)
 
 
-def _fitted(config: AutoConfig, *quantizers: BaseConfig, op_types: tuple[str, ...]) -> BaseConfig:
+def _fitted(config: AutoConfig, *quantizers: BaseConfig) -> BaseConfig:
+    has_static = any(isinstance(each, StaticQuantConfig) for each in quantizers)
+    op_types = ("Conv", "MatMul", "Gemm") if has_static else ("MatMul", "Gemm")
     smoothing = config.derive(SmoothQuantConfig, alpha="per_channel", op_types=op_types)
     guard = MixedPrecisionConfig(
         min_layer_sqnr_db=_LAYER_FLOOR_DB, min_output_sqnr_db=_OUTPUT_FLOOR_DB
@@ -113,11 +115,8 @@ def _streamlined(context: Context, config: AutoConfig, recipe: BaseConfig) -> Ba
 def _static_from_statistics(context: Context, config: AutoConfig) -> StaticQuantConfig | None:
     """The best static config that needs nothing but the statistics that the user gave."""
     for method in ("mse", "minmax") if context.calibrator.summaries else ():
-        static, scratch = (
-            config.derive(StaticQuantConfig, calibrate_method=method),
-            context.scratch(),
-        )
-        plan_static(scratch, static)
+        static = config.derive(StaticQuantConfig, calibrate_method=method)
+        plan_static(scratch := context.scratch(), static)
         with contextlib.suppress(DataError):
             context.calibrator.thresholds(activation_specs(scratch.model, scratch.plan))
             return static
@@ -131,15 +130,12 @@ def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
         x for x in layers if x.kind is LayerKind.LINEAR or x.node.op_type in ("Attention", "LSTM")
     ]
     static = config.derive(StaticQuantConfig, calibrate_method="mse")
-    dynamic, everything = (
-        config.derive(DynamicQuantConfig, safe_pairs=context.target.contrib_ops),
-        ("Conv", "MatMul", "Gemm"),
-    )
+    dynamic = config.derive(DynamicQuantConfig, safe_pairs=context.target.contrib_ops)
     if not context.target.dynamic:
         reason = "The target needs scales fixed in advance."
         if context.samples is None:
             return _static_from_statistics(context, config) or static, reason
-        return _fitted(config, static, op_types=everything), reason
+        return _fitted(config, static), reason
     if _predicts_tokens(layers) and context.target.contrib_ops:
         reason = "A language model has outlier tokens, so every block of values gets its own scale."
         return config.derive(RTNConfig, weight_bits=8), reason
@@ -156,12 +152,10 @@ def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
 
     if (len(convs) > 1 or mostly_convs) and _convolutions_chain(context.model, convs):
         if mostly_convs and len(products) <= 3:
-            return _fitted(
-                config, static, op_types=everything
-            ), "Its convolutions can pass integers on."
+            return _fitted(config, static), "Its convolutions can pass integers on."
         dynamic.set_local(op_type="Conv", config="fp32")
         reason = "Its convolutions get fixed scales, and its matrix products run-time ones."
-        return _fitted(config, dynamic, static, op_types=everything), reason
+        return _fitted(config, dynamic, static), reason
     if mostly_convs:
         # rtn holds the format, so that a gptq of the user's changes only the rounding.
         stored = config.derive(RTNConfig, weight_bits=8, weight_group_size=-1)
@@ -169,9 +163,7 @@ def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
         reason = "Float operators divide its convolutions, so integer kernels would be slower."
         return stored + config.derive(GPTQConfig) + guard, reason
     reason = "Its matrix products keep most accuracy with scales measured at run time."
-    return _streamlined(
-        context, config, _fitted(config, dynamic, op_types=("MatMul", "Gemm"))
-    ), reason
+    return _streamlined(context, config, _fitted(config, dynamic)), reason
 
 
 @register_stage("auto", Stage.RECIPE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -16,16 +17,17 @@ from nc_onnx.plugin import (
     Need,
     Stage,
     WeightOnlyConfig,
+    WeightSpec,
     fit_scales,
+    fittable,
+    plan_weight_only,
     register_stage,
+    require_followed,
     round_weight,
     track,
 )
 from nc_onnx.utility import PRIORITY_AWQ
 
-from ._implied import check_storage_choices, plan_remaining_layers, storage_choices
-from ._moments import fittable
-from ._planning import weight_only_plan
 from ._regions import Region, is_private
 from ._rescaling import channel_need, rescale_inputs, tamed
 
@@ -62,16 +64,10 @@ def _per_column(layer: Layer, per_channel: Array) -> Array:
     return np.repeat(grouped, layer.columns // grouped.shape[1], axis=1)
 
 
-def _loss(
-    context: Context,
-    layer: Layer,
-    config: WeightOnlyConfig,
-    summary: ChannelSummary,
-    factors: Array,
-) -> float:
+def _loss(layer: Layer, spec: WeightSpec | None, summary: ChannelSummary, factors: Array) -> float:
     """The output error of rounding some of the rescaled rows, as if channels were independent."""
-    spec = weight_only_plan(layer, config, context.target).weight
-    assert spec is not None
+    if spec is None:
+        return 0.0
     rows = np.arange(0, layer.rows, -(-layer.rows // _SAMPLED_ROWS))
     group = rows // (layer.rows // layer.groups)
     scaled = layer.matrix()[rows] * _per_column(layer, factors)[group]
@@ -84,8 +80,6 @@ def _loss(
 def search_scales(context: Context, config: AWQConfig) -> None:
     chosen = {layer: c for layer, c in _layers(context, config).items() if c.enable_auto_scale}
     summaries = context.statistics(map(channel_need, chosen))
-    peers = [c for c in context.configs if isinstance(c, WeightOnlyConfig) and storage_choices(c)]
-    planner = peers[0] if peers and not storage_choices(config) else None
 
     def choose(layers: list[Layer], region: Region | None) -> Array | None:
         seen = [summaries[channel_need(layer)] for layer in layers]
@@ -95,7 +89,7 @@ def search_scales(context: Context, config: AWQConfig) -> None:
         candidates = [tamed(np.where(size > 0, size, 1) ** power, size > 0) for power in _EXPONENTS]
         losses = [
             sum(
-                _loss(context, layer, planner or chosen[layer], summary, factors)
+                _loss(layer, context.form(layer).weight, summary, factors)
                 for layer, summary in zip(layers, seen, strict=True)
             )
             for factors in candidates
@@ -106,13 +100,13 @@ def search_scales(context: Context, config: AWQConfig) -> None:
     rescale_inputs(context, list(chosen), choose, folding=True)
 
 
-register_stage("awq", Stage.PLAN)(plan_remaining_layers)
+register_stage("awq", Stage.PLAN)(partial(plan_weight_only, implied=True))
 
 
 @register_stage("awq", Stage.ADJUST)
 def search_clipping(context: Context, config: AWQConfig) -> None:
     """Runs before the ROUND stage, so that gptq and adaround keep these scales."""
-    check_storage_choices(context, config)
+    require_followed(context, config)
     chosen = _layers(context, config)
     layers = [x for x, local in chosen.items() if local.enable_mse_search and fittable(context, x)]
     summaries = context.statistics(map(channel_need, layers))

@@ -8,10 +8,9 @@ from typing import ClassVar
 import numpy as np
 
 from nc_onnx import BaseConfig, register_config
-from nc_onnx.plugin import Array, Context, Layer, LayerKind, Stage, register_stage
+from nc_onnx.plugin import Array, Context, Layer, LayerKind, Stage, layer_moments, register_stage
 
-from ._implied import plan_static_if_alone
-from ._moments import layer_moments
+from .static_quant import plan_static_if_alone
 
 
 @register_config(algo_name="bias_correction", priority=20)

@@ -11,12 +11,14 @@ from nc_onnx.plugin import (
     Mode,
     NodePlan,
     Stage,
+    integer_weight,
     layers_of,
     operator_of,
+    plan_nodes,
     register_stage,
+    require_effect,
+    stored_only,
 )
-
-from ._planning import integer_weight, plan_nodes, require_effect, stored_only
 
 
 @register_stage("dynamic_quant", Stage.PLAN)

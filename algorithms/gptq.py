@@ -18,13 +18,15 @@ from nc_onnx.plugin import (
     WeightOnlyConfig,
     WeightSpec,
     fit_scales,
+    fittable,
+    layer_moments,
+    plan_weight_only,
     register_stage,
+    require_followed,
     round_weight,
 )
 from nc_onnx.utility import PRIORITY_GPTQ
 
-from ._implied import check_storage_choices, plan_remaining_layers
-from ._moments import fittable, layer_moments
 from ._solvers import Factor, factorize, gptq, refine
 
 _SLICE_COLUMNS = 1024
@@ -63,8 +65,12 @@ class GPTQConfig(WeightOnlyConfig):
         self.require(self.blocksize > 0, "blocksize", "positive")
 
 
-register_stage("gptq", Stage.PLAN)(plan_remaining_layers)
-register_stage("gptq", Stage.ADJUST)(check_storage_choices)
+@register_stage("gptq", Stage.PLAN)
+def plan_remaining_layers(context: Context, config: GPTQConfig) -> None:
+    plan_weight_only(context, config, implied=True)
+
+
+register_stage("gptq", Stage.ADJUST)(require_followed)
 
 
 @register_stage("gptq", Stage.ROUND)

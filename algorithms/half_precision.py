@@ -19,10 +19,10 @@ from nc_onnx.plugin import (
     is_listed,
     mask_arithmetic,
     name_of,
+    plan_nodes,
     register_stage,
+    require_effect,
 )
-
-from ._planning import plan_nodes, require_effect
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 

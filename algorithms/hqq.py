@@ -13,20 +13,20 @@ from nc_onnx.plugin import (
     Stage,
     WeightOnlyConfig,
     WeightSpec,
-    fit_scales,
+    plan_weight_only,
     register_stage,
+    require_effect,
     round_weight,
     track,
 )
-
-from ._planning import plan_weight_only, require_effect
 
 _NORM = 0.7
 _PENALTY, _PENALTY_GROWTH = 10.0, 1.01
 _ROWS_AT_ONCE = 256
 
 
-@register_config(algo_name="hqq", priority=55)
+# Before gptq and adaround, which round on the scales that it finds.
+@register_config(algo_name="hqq", priority=75)
 @dataclass
 class HQQConfig(WeightOnlyConfig):
     """Weight-only quantization whose scales and zero points are fitted to the weights alone."""
@@ -40,11 +40,13 @@ class HQQConfig(WeightOnlyConfig):
         self.require(self.per_channel, "per_channel", "on")
 
 
-def _solve(matrix: Array, spec: WeightSpec, iterations: int) -> tuple[Array, Array]:
+def _solve(
+    matrix: Array, spec: WeightSpec, start: tuple[Array, Array], iterations: int
+) -> tuple[Array, Array]:
     """The paper moves a real-valued zero point. Ours are integers, so the scale moves too."""
     grid, width = spec.grid, spec.group_width(matrix.shape[1])
     groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width))).reshape(len(matrix), -1, width)
-    scale, zero = (part[..., None].astype(np.float32) for part in fit_scales(matrix, spec))
+    scale, zero = (part[..., None].astype(np.float32) for part in start)
     best_scale, best_zero, least = scale, zero, np.full(scale.shape, np.inf)
     for step in range(iterations + 1):
         levels = grid.round(groups, scale, zero)
@@ -72,13 +74,16 @@ def fit_weights(context: Context, config: HQQConfig) -> None:
         spec = context.plan.weight_spec(layer)
         if spec is None or not spec.per_channel or spec.grid.power_of_two is not PowerOfTwo.Off:
             continue
-        matrix = layer.matrix()
+        matrix, start = layer.matrix(), context.plan.weight(layer)  # whose range awq may have cut
+        chunks = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(matrix), _ROWS_AT_ONCE))
         solved = [
-            _solve(matrix[start : start + _ROWS_AT_ONCE], spec, local.iterations)
-            for start in range(0, len(matrix), _ROWS_AT_ONCE)
+            _solve(
+                matrix[rows], spec, (start.scale[rows], start.zero_point[rows]), local.iterations
+            )
+            for rows in chunks
         ]
         scale, zero_point = (np.concatenate(part) for part in zip(*solved, strict=True))
-        context.plan.set_weight(layer, round_weight(matrix, spec, (scale, zero_point)))
+        context.set_weight(layer, round_weight(matrix, spec, (scale, zero_point)))
 
 
 register_stage("hqq", Stage.PLAN)(plan_weight_only)

@@ -14,13 +14,14 @@ from nc_onnx.plugin import (
     Context,
     GraphEditor,
     LayerKind,
+    Mode,
+    NodePlan,
     Stage,
     array_of,
     name_of,
     register_stage,
 )
 
-from ._planning import stay_float
 from ._stream import Slot, Stream, find_streams
 
 
@@ -127,7 +128,7 @@ def _cross_borders(
             editor.add("Transpose", stored, "rotation_back", perm=[1, 0]) if back else stored[0]
         )
         editor.write("MatMul", [source, matrix], [output])
-        plan = stay_float("it rotates the whole residual stream")
+        plan = NodePlan(Mode.FLOAT, reason="it rotates the whole residual stream")
         context.assign(editor.queue[-1].name, plan, config, Claim.NAMED)
 
     rotated_names, foreign_readers = {}, set(stream.foreign_readers)

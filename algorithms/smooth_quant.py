@@ -9,27 +9,29 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from nc_onnx import ConfigError, DynamicQuantConfig, StaticQuantConfig, register_config
-from nc_onnx.errors import suggest
+from nc_onnx import ConfigError, StaticQuantConfig, register_config
 from nc_onnx.plugin import (
     Array,
     ChannelSummary,
     Context,
-    IntegerConfig,
     Layer,
     LayerKind,
+    Mode,
     Need,
     Stage,
+    integer_weight,
+    is_alone,
     is_listed,
     is_op,
     name_of,
     register_stage,
+    require_followed,
     sole_consumer,
+    suggest,
 )
 from nc_onnx.utility import PRIORITY_SMOOTH_QUANT
 
 from ._balancing import ActivationNoise, WeightNoise, balance, total_noise
-from ._planning import integer_weight
 from ._regions import Region, RegionFinder, is_private
 from ._rescaling import (
     Proposal,
@@ -131,34 +133,24 @@ def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
     return needs
 
 
-def _planner(context: Context) -> IntegerConfig:
-    planners = [c for c in context.configs if isinstance(c, IntegerConfig)]
-    return next((c for c in planners if c.name != "smooth_quant"), planners[0])
-
-
-def _is_dynamic(context: Context, layer: Layer) -> bool:
-    return isinstance(_planner(context), DynamicQuantConfig) and layer.kind is not LayerKind.CONV
-
-
 def _noise_sources(
     context: Context, layer: Layer, summary: ChannelSummary
 ) -> tuple[ActivationNoise, WeightNoise]:
     """Both relative to the layer's output."""
-    spec, weight = integer_weight(layer, _planner(context), context.target), by_input_channel(layer)
+    form, weight = context.form(layer), by_input_channel(layer)
+    spec = form.weight or integer_weight(layer, StaticQuantConfig(), context.target)
     gains = np.einsum("goik,goik->gi", weight, weight).ravel().astype(np.float64)
     variance = np.maximum(summary.mean_square - summary.mean**2, 0)
     signal = float(gains @ variance) + 1e-30
     energy = summary.mean_square
-    if any(config.name in ("gptq", "adaround") for config in context.configs):
+    if context.fits_rounding:
         energy = variance * _NOISE_AFTER_FITTING  # fitting cancels a constant input's share
     peaks = functools.reduce(np.maximum, np.moveaxis(np.abs(weight), 3, 0))
     if not spec.per_channel:  # one step for all rows, of all groups
         energy, peaks = energy * peaks.shape[1], peaks.max(axis=1).reshape(1, 1, -1)
     steps = _STEPS_WITH_SAFE_PAIRS if spec.safe_pairs else spec.grid.span
     from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, steps)
-    return ActivationNoise(
-        summary, gains / signal, fixed=not _is_dynamic(context, layer)
-    ), from_weights
+    return ActivationNoise(summary, gains / signal, form.mode is not Mode.DYNAMIC), from_weights
 
 
 def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[float], Array]:
@@ -214,7 +206,8 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             summary = summaries[channel_need(layer)]
             low, high = summary.low.min(), summary.high.max()
             suits = layer.node.op_type == "MatMul" and not others and -low < high / 8
-            if suits and chosen[layer].alpha == "per_channel" and _is_dynamic(context, layer):
+            is_dynamic = context.form(layer).mode is Mode.DYNAMIC
+            if suits and is_dynamic and chosen[layer].alpha == "per_channel":
                 candidates[layer] = factors, float(max(-low, high * 1e-3))
         served = scale_tokens(context, candidates)
         return [proposal for proposal in proposed if proposal[0][0] not in served]
@@ -238,15 +231,7 @@ def _best_alpha(config: SmoothQuantConfig, noises: Callable[[float], list[float]
 
 @register_stage("smooth_quant", Stage.PLAN)
 def plan_if_alone(context: Context, config: SmoothQuantConfig) -> None:
-    others = [c for c in context.configs if c is not config]
-    if not any(isinstance(c, IntegerConfig) or c.name == "rtn" for c in others):
+    if is_alone(context, config):
         plan_static(context, config)
-        return
-    own, plain = config.to_dict(), StaticQuantConfig().to_dict()
-    for name in sorted(plain.keys() - set(config.model_level_fields)):
-        is_agreed = any(getattr(other, name, None) == getattr(config, name) for other in others)
-        if own.get("global", own)[name] != plain[name] and not is_agreed:
-            raise ConfigError(
-                f"smooth_quant.{name} would have no effect: another config in the sum decides "
-                "how the model is quantized. Set it there."
-            )
+    else:
+        require_followed(context, config)

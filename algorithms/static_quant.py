@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from nc_onnx import ConfigError, QuantFormat, QuantType, StaticQuantConfig
+from nc_onnx import BaseConfig, ConfigError, QuantFormat, QuantType, StaticQuantConfig
 from nc_onnx.plugin import (
     ActivationSpec,
     Context,
@@ -22,10 +21,11 @@ from nc_onnx.plugin import (
     Role,
     Stage,
     Target,
-    WeightSpec,
     activation_specs,
     array_of,
     before_last_layer,
+    integer_weight,
+    is_alone,
     is_listed,
     layers_of,
     mask_arithmetic,
@@ -33,11 +33,13 @@ from nc_onnx.plugin import (
     name_of,
     need_for,
     operator_of,
+    plan_nodes,
     register_stage,
+    require_effect,
     round_weight,
+    stored_only,
 )
 
-from ._planning import integer_weight, plan_nodes, require_effect, stored_only
 from ._solvers import cancel_drift
 
 # Their float inputs are not data to round: they are exponents, variances, sizes or loop state.
@@ -150,6 +152,12 @@ def plan_static(context: Context, config: StaticQuantConfig, implied: bool = Fal
     _override_tensor_types(context, config)
 
 
+def plan_static_if_alone(context: Context, config: BaseConfig) -> None:
+    """For an algorithm that improves on a quantizer, and was given none."""
+    if is_alone(context, config):
+        plan_static(context, StaticQuantConfig(), implied=True)
+
+
 def _override_tensor_types(context: Context, config: StaticQuantConfig) -> None:
     plan, target = context.plan, context.target
     for tensor, dtype in (config.tensor_types or {}).items():
@@ -191,17 +199,10 @@ register_stage("static_quant", Stage.ADJUST)(require_effect)
 @register_stage("static_quant", Stage.ROUND)
 def balance_rounding(context: Context, config: StaticQuantConfig) -> None:
     """For wide convolutions that no other algorithm has rounded. Narrow ones have too few ties."""
-    plan, distinct = context.plan, {}
     for layer in context.layers():
-        spec = plan.weight_spec(layer)
+        spec = context.plan.weight_spec(layer)
         is_wide = layer.kind is LayerKind.CONV and layer.columns >= _WIDE_CONV_COLUMNS
         is_ours = context.owner(layer.name) == config.name and is_wide
-        if is_ours and spec is not None and not (spec.group_size or plan.has_weight(layer, spec)):
-            distinct[layer.key, spec] = layer, spec
-
-    def balance(layer: Layer, spec: WeightSpec) -> None:
-        matrix = layer.matrix()
-        context.set_weight(layer, cancel_drift(matrix, round_weight(matrix, spec)))
-
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda pair: balance(*pair), distinct.values()))
+        if is_ours and spec and not (spec.group_size or context.plan.has_weight(layer, spec)):
+            matrix = layer.matrix()
+            context.set_weight(layer, cancel_drift(matrix, round_weight(matrix, spec)))

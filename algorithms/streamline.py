@@ -50,9 +50,8 @@ class _SharedMask:
 
 def _covered(context: Context, config: StreamlineConfig) -> set[str]:
     """A node that any config excludes must stay, or the exclusion would miss its replacement."""
-    chosen = [context.resolve(each) for each in (config, *context.configs)]
-    excluded = {name for each in chosen for name, local in each.items() if isinstance(local, str)}
-    return chosen[0].keys() - excluded
+    chosen = context.resolve(config).items()
+    return {name for name, local in chosen if not isinstance(local, str)} - context.excluded()
 
 
 def _gelus(model: ir.Model, covered: set[str]) -> list[Gelu]:

@@ -12,7 +12,7 @@ import onnxruntime
 from tokenizers import Tokenizer
 
 import nc_onnx
-from nc_onnx_algorithms import GPTQConfig
+from nc_onnx import GPTQConfig
 
 PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"
 WINDOW = 128

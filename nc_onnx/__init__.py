@@ -38,9 +38,8 @@ if TYPE_CHECKING:
         PluginError,
     )
     from nc_onnx.graph.model import ONNXModel
-    from nc_onnx.pipeline.compare import compare
     from nc_onnx.pipeline.result import QuantizationResult
-    from nc_onnx.pipeline.run import quantize
+    from nc_onnx.pipeline.run import compare, quantize
     from nc_onnx.quantizer.q_config import QuantizationMode
     from nc_onnx.quantizer.quantizer import Quantizer
     from nc_onnx.registry import (
@@ -122,14 +121,10 @@ _MODULES = (
     "errors",
     "registry",
     "config",
-    "graph.model",
     "pipeline.run",
     "calibration.augment",
-    "calibration.statistics",
     "quantizer.q_config",
     "quantizer.quantizer",
-    "pipeline.compare",
-    "report.model",
     "runtime.data",
     "tuning",
     "adaptor._adaptor",

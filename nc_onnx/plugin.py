@@ -1,10 +1,12 @@
 """Everything that a staged algorithm works with. The built-in algorithms use nothing else."""
 
-from nc_onnx.calibration.calibrator import Calibrator, need_for
+from nc_onnx.calibration.cache import need_for
+from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.rows import input_rows
 from nc_onnx.calibration.statistics import Need
 from nc_onnx.calibration.sweep import Sweep
 from nc_onnx.config import IntegerConfig, LayerConfig, WeightOnlyConfig
+from nc_onnx.errors import suggest
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.values import (
     array_of,
@@ -27,11 +29,16 @@ from nc_onnx.ops.roles import (
     shape_arithmetic,
 )
 from nc_onnx.ops.table import Operator, Role, is_listed, operator_of
-from nc_onnx.ops.targets import Target
+from nc_onnx.ops.targets import Target, register_target
 from nc_onnx.pipeline.context import Claim, Context
 from nc_onnx.pipeline.meter import OutputMeter
-from nc_onnx.pipeline.stages import Stage, register_stage
+from nc_onnx.pipeline.moments import fittable, layer_moments
+from nc_onnx.pipeline.planning import plan_nodes, plan_weight_only
+from nc_onnx.pipeline.staged import register_stage
+from nc_onnx.pipeline.stages import Stage
+from nc_onnx.pipeline.sums import is_alone, require_effect, require_followed
 from nc_onnx.progress import track
+from nc_onnx.quantizer.forms import integer_weight, stored_only
 from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
@@ -69,20 +76,31 @@ __all__ = [
     "before_last_layer",
     "clamp_bounds",
     "fit_scales",
+    "fittable",
     "input_rows",
+    "integer_weight",
+    "is_alone",
     "is_listed",
     "is_op",
+    "layer_moments",
     "layers_of",
     "mask_arithmetic",
     "mixed_scale_heads",
     "name_of",
     "need_for",
     "operator_of",
+    "plan_nodes",
+    "plan_weight_only",
     "reads",
     "register_stage",
+    "register_target",
+    "require_effect",
+    "require_followed",
     "round_weight",
     "shape_arithmetic",
     "sole_consumer",
+    "stored_only",
     "subgraphs_of",
+    "suggest",
     "track",
 ]

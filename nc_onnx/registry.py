@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ _Entry = TypeVar("_Entry")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Class = TypeVar("_Class", bound=type)
 
+_OPERATORS = ("__getitem__", "__contains__", "__iter__", "__len__", "__delitem__")
 _lock = threading.RLock()
 _failures: dict[str, str] = {}
 _discovery_started = False
@@ -38,44 +40,8 @@ class Registry(dict[str, _Entry]):
         self._noun = noun
         _tables.append(self)
 
-    def _loaded(self) -> Any:
-        load_plugins()
-        return super()
-
-    def __getitem__(self, name: str) -> _Entry:
-        entry: _Entry = self._loaded().__getitem__(name)
-        return entry
-
-    def __contains__(self, name: object) -> bool:
-        return bool(self._loaded().__contains__(name))
-
-    def __iter__(self) -> Iterator[str]:
-        names: Iterator[str] = self._loaded().__iter__()
-        return names
-
-    def __len__(self) -> int:
-        return int(self._loaded().__len__())
-
     def __repr__(self) -> str:
         return repr(self.copy())
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self._loaded().get(name, default)
-
-    def pop(self, name: str, *default: Any) -> Any:
-        return self._loaded().pop(name, *default)
-
-    def __delitem__(self, name: str) -> None:
-        self.pop(name)
-
-    def keys(self) -> Any:
-        return self._loaded().keys()
-
-    def values(self) -> Any:
-        return self._loaded().values()
-
-    def items(self) -> Any:
-        return self._loaded().items()
 
     def copy(self) -> dict[str, _Entry]:
         return dict(self.items())
@@ -92,6 +58,17 @@ class Registry(dict[str, _Entry]):
         )
         raise ConfigError(f"Unknown {self._noun} {name!r}. {suggest(name, self)}{broken}")
 
+
+def _after_loading(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        load_plugins()
+        return method(*arguments, **options)
+
+    return call
+
+
+for _reader in (*_OPERATORS, "get", "pop", "keys", "values", "items"):
+    setattr(Registry, _reader, _after_loading(getattr(dict, _reader)))
 
 algos_mapping: Registry[Callable[..., Any]] = Registry("algorithm")
 config_classes: Registry[Any] = Registry("config")
@@ -163,6 +140,21 @@ def load_plugins() -> dict[str, str]:
             _discovery_started = True
             _import_entry_points()
         return dict(_failures)
+
+
+def load_before_registering() -> None:
+    """For an entry that joins an installed one, which must not be overwritten by it later.
+
+    A plugin that is being imported by name cannot be loaded yet, nor can those that build on it.
+    """
+    specs = (getattr(sys.modules.get(name), "__spec__", None) for name in _plugin_modules())
+    if not _discovery_started and not any(getattr(spec, "_initializing", 0) for spec in specs):
+        load_plugins()
+
+
+@functools.cache
+def _plugin_modules() -> list[str]:
+    return [entry.module for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)]
 
 
 def _contents() -> list[dict[str, Any]]:

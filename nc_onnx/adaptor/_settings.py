@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.errors import ConfigError, check_choice, suggest
 from nc_onnx.runtime.session import Optimization, RuntimeOptions
 
 _APPROACHES = {
@@ -46,8 +46,7 @@ _RECIPES = (
 
 
 def _pick(name: str, value: Any, table: Mapping[str, Any]) -> Any:
-    if str(value).lower() not in table:
-        raise ConfigError(f"Unknown {name} {value!r}. {suggest(str(value), table)}")
+    check_choice(name, str(value).lower(), tuple(table))
     return table[str(value).lower()]
 
 

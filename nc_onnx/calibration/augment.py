@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+import operator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from nc_onnx.calibration.calibrator import Calibrator
+from nc_onnx.calibration.cache import SummaryCache, observe
+from nc_onnx.calibration.overlap import run_each
+from nc_onnx.calibration.probe import Probe, Readings, Transform
 from nc_onnx.calibration.q_config import grid_of, grid_spanning
-from nc_onnx.calibration.ranges import effective_range, with_constants
-from nc_onnx.calibration.statistics import Statistics, summaries_for
-from nc_onnx.calibration.taps import Selection, Taps
+from nc_onnx.calibration.ranges import effective_range
+from nc_onnx.calibration.statistics import Need, Statistics, Summary, summaries_for
+from nc_onnx.calibration.taps import Feed, NodeTensors, Taps
 from nc_onnx.config import QuantType
-from nc_onnx.errors import ConfigError, DataError
+from nc_onnx.errors import ConfigError, DataError, ModelError, suggest
 from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import name_everything
@@ -23,6 +26,7 @@ from nc_onnx.graph.values import array_of, name_of, sole_consumer
 from nc_onnx.numerics.grid import Grid
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.summaries import Range
+from nc_onnx.progress import track
 from nc_onnx.registry import observers
 from nc_onnx.runtime.data import Samples, load_samples
 from nc_onnx.runtime.session import RuntimeOptions
@@ -45,7 +49,7 @@ class ONNXRTAugment:
         black_nodes: Sequence[str] = (),
         white_nodes: Sequence[str] = (),
         iterations: Sequence[int] = (),
-        backend: str | Sequence[str] = ("CPUExecutionProvider",),
+        backend: str | Sequence[str] | RuntimeOptions = ("CPUExecutionProvider",),
         reduce_range: bool = False,
     ) -> None:
         if not isinstance(model_wrapper, ONNXModel):
@@ -54,7 +58,7 @@ class ONNXRTAugment:
         self.dump_op_types, self.iterations = list(dump_op_types), list(iterations)
         self.black_nodes, self.white_nodes = list(black_nodes), list(white_nodes)
         self.backend, self.reduce_range = backend, reduce_range
-        self._options = RuntimeOptions(backend if isinstance(backend, str) else tuple(backend))
+        self._options = backend if isinstance(backend, RuntimeOptions) else RuntimeOptions(backend)
         self._statistics = Statistics()
         self._taps: Taps | None = None
 
@@ -92,7 +96,9 @@ class ONNXRTAugment:
         return self._taps
 
     def _graph(self) -> ir.Model:
-        return self.model_wrapper._snapshot() if self._taps is None else self._taps.model
+        """The graph that runs, which must not be edited."""
+        wrapper = self.model_wrapper
+        return self._taps.model if self._taps else wrapper._graph or wrapper._snapshot()
 
     @cached_property
     def _samples(self) -> Samples:
@@ -112,9 +118,46 @@ class ONNXRTAugment:
             raise ConfigError("Choose one of activation_only and weight_only, or neither.")
         self._taps = Taps(
             self.model_wrapper._snapshot(),
-            Selection(self.dump_op_types, self.black_nodes, self.white_nodes),
+            (self.dump_op_types, self.black_nodes, self.white_nodes),
             "weights" if weight_only else "outputs" if activation_only else "all",
         )
+
+    def read_tensors(
+        self,
+        tensors: Collection[str | ir.Value],
+        feeds: Iterable[Feed] | None = None,
+        transform: Transform | None = None,
+    ) -> Iterator[Readings]:
+        """For each batch, the arrays that the named tensors took. Only what they need is run.
+
+        `feeds` replace the dataloader's batches, and may give inner tensors too. `transform` may
+        edit each piece of the graph before it runs.
+        """
+        model, feeds = self._graph(), self._samples if feeds is None else feeds
+        names = [name for name in tensors if isinstance(name, str)]
+        known = ir.convenience.create_value_mapping(model.graph) if names else {}
+        for name in (name for name in names if name not in known):
+            raise ModelError(f"The model has no tensor {name!r}. {suggest(name, known)}")
+        values = [known[tensor] if isinstance(tensor, str) else tensor for tensor in tensors]
+        make_probe = partial(Probe, model, values, transform=transform)
+        count = operator.length_hint(feeds) or operator.length_hint(self.dataloader)
+        return run_each(make_probe, self._options, feeds, count)
+
+    def summarize(
+        self,
+        needs: Sequence[Need],
+        optional: Iterable[Need] = (),
+        feeds: Iterable[Feed] | None = None,
+    ) -> dict[Need, Summary]:
+        """Each need's summary, from one pass. An `optional` one may name a tensor that is gone."""
+        present = ir.convenience.create_value_mapping(self._graph().graph)
+        wanted = (*needs, *(need for need in optional if need.tensor in present))
+        summaries = {need: need.empty_summary() for need in wanted}
+        runs = self.read_tensors([need.tensor for need in summaries], feeds)
+        for readings in track(runs, "Calibrating", operator.length_hint(feeds) or None):
+            observe(summaries, readings)
+            del readings  # or they would stay in memory throughout the next run
+        return summaries
 
     def get_intermediate_outputs(
         self, calib_mode: str | None = None
@@ -124,22 +167,21 @@ class ONNXRTAugment:
             raise ConfigError(f"calib_mode must be None or 'naive', not {calib_mode!r}.")
         taps = self._current_taps()
         collected: dict[str, list[Any]] = {name: [] for name in taps.exposed}
-        for readings in taps.read(self._samples, self._options):
-            for name, arrays in readings.items():
+        for readings in self.read_tensors(taps.exposed.values()):
+            for name, value in taps.exposed.items():
+                arrays = readings.get(name_of(value), [])
                 if calib_mode is not None:
                     arrays = [[a.min(), a.max()] for a in arrays if getattr(a, "size", 0)]
                 collected[name].extend(arrays)
         return list(collected), collected
 
     def _thresholds(self, specs: Mapping[str, ActivationSpec]) -> dict[str, tuple[float, float]]:
-        taps, summaries = self._current_taps(), self._statistics._summaries
-        samples = None if self.dataloader is None and summaries else self._samples
-        exposed, calibrator = (
-            taps.exposed,
-            Calibrator(taps.model, samples, self._options, summaries),
+        exposed, summaries = self._current_taps().exposed, self._statistics._summaries
+        cache = SummaryCache(
+            None if self.dataloader is None and summaries else self.summarize, summaries
         )
         constants = {name: array_of(exposed[name]) for name in specs}
-        ranges = calibrator.thresholds(
+        ranges = cache.thresholds(
             {name_of(exposed[n]): specs[n] for n in specs if constants[n] is None}
         )
         for name, array in constants.items():
@@ -165,7 +207,7 @@ class ONNXRTAugment:
         return self.calculate_quantization_params(q_config, self._thresholds(specs))
 
     def _values(self) -> dict[str, ir.Value]:
-        model = self._graph()
+        model = self._taps.model if self._taps else self.model_wrapper._snapshot()
         name_everything(model)
         return ir.convenience.create_value_mapping(model.graph)
 
@@ -222,7 +264,11 @@ class ONNXRTAugment:
     def _node(self, node: onnx.NodeProto | ir.Node | None) -> ir.Node | None:
         if not isinstance(node, onnx.NodeProto):
             return node
-        return with_constants(node, self._values() if node.op_type == "Clip" else {})
+        detached = ir.serde.deserialize_node(node)
+        values = self._values() if node.op_type == "Clip" else {}
+        for value in (v for v in detached.inputs if v is not None and v.name in values):
+            value.const_value = ir.convenience.get_const_tensor(values[name_of(value)])
+        return detached
 
     def dump_tensor(self, activation: bool = True, weight: bool = False) -> dict[str, Any]:
         """The white nodes' outputs per batch and their weights, dequantized, by original name."""
@@ -232,11 +278,23 @@ class ONNXRTAugment:
         result: dict[str, Any] = {}
         if activation:
             outputs = {name: taps.activations[name] for name in white}
-            result["activation"] = taps.read_by_node(outputs, self._samples, self._options)
+            result["activation"] = self._by_node(outputs, self._samples)
         if weight:
             weights = {name: taps.weights[name] for name in white}
-            (result["weight"],) = taps.read_by_node(weights, [{}], self._options)
+            (result["weight"],) = self._by_node(weights, [{}])
         return result
+
+    def _by_node(self, tensors: NodeTensors, feeds: Iterable[Feed]) -> list[dict[str, Any]]:
+        """For each feed, the last array that each of `tensors` held."""
+        keys = [key for own in tensors.values() for key in own.values()]
+        return [
+            {
+                node: {name: readings[key][-1] for name, key in own.items() if readings.get(key)}
+                for node, own in tensors.items()
+                if own
+            }
+            for readings in self.read_tensors(keys, feeds)
+        ]
 
 
 def _observer(name: str) -> str:

@@ -1,40 +1,27 @@
-"""Collect the statistics that algorithms need, in as few runs of the float model as possible."""
+"""The cache of summaries that a run keeps in front of ONNXRTAugment."""
 
 from __future__ import annotations
 
 import copy
-import hashlib
-import operator
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.calibration.overlap import run_each
-from nc_onnx.calibration.probe import Probe, Readings
+from nc_onnx.calibration.augment import ONNXRTAugment
+from nc_onnx.calibration.cache import SummaryCache
 from nc_onnx.calibration.statistics import Key, Need, Summary
-from nc_onnx.errors import DataError, ModelError, suggest
+from nc_onnx.config.builtin import MOVING_AVERAGE
+from nc_onnx.errors import DataError
+from nc_onnx.graph.model import ONNXModel
 from nc_onnx.numerics.grid import Array
-from nc_onnx.numerics.observers import ActivationSpec
-from nc_onnx.numerics.summaries import ChannelSummary, Range
-from nc_onnx.progress import track
+from nc_onnx.numerics.summaries import Range
 from nc_onnx.runtime.session import RuntimeOptions
 
 
-def need_for(tensor: str, spec: ActivationSpec) -> Need:
-    return Need(tensor, "histogram" if spec.needs_histogram else "range")
-
-
-def observe(summaries: Mapping[Need, Summary], readings: Readings) -> None:
-    for need, summary in summaries.items():
-        for array in readings.get(need.tensor, ()):
-            if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size:
-                summary.update(array)
-
-
-class Calibrator:
+class Calibrator(SummaryCache):
     """Answers needs from `summaries` where it can, and runs the model for the rest."""
 
     def __init__(
@@ -46,108 +33,28 @@ class Calibrator:
         sample_choice: str = "",
     ) -> None:
         self.model, self.samples, self.options = model, samples, options
-        self.summaries = {} if summaries is None else summaries
-        if samples is None:
-            sample_choice = min((key.samples for key in self.summaries), default="")
-        self._sample_choice = sample_choice
-        self._declared: dict[str, list[Need]] = {}
-        self._rewrites: dict[str, str] = {}
-        self._model_rewrites = ""
-        self._channel_axes: dict[str, set[int]] = {}
+        known = {} if summaries is None else summaries
+        super().__init__(None if samples is None else self._run, known, sample_choice)
 
-    def declare(self, needs: Iterable[Need]) -> None:
-        """Have `needs` collected along with the next run, if there is one."""
-        for need in needs:
-            self._declared.setdefault(need.tensor, []).append(need)
+    def _augment(self) -> ONNXRTAugment:
+        return ONNXRTAugment(ONNXModel(self.model), None, (), backend=self.options)
 
-    def get(self, needs: Iterable[Need]) -> dict[Need, Any]:
-        """The summaries, collected first if need be. Check each one's `usable`."""
-        needs = list(dict.fromkeys(needs))
-        if missing := [need for need in needs if self._stored(need) is None]:
-            self._collect(missing)
-        return {need: self._stored(need) for need in needs}
-
-    def thresholds(self, specs: Mapping[str, ActivationSpec]) -> dict[str, tuple[float, float]]:
-        """The range that each tensor's observer keeps. Tensors never seen are left out."""
-        needs = {tensor: need_for(tensor, spec) for tensor, spec in specs.items()}
-        summaries = self.get(needs.values())
-        ranges = {}
-        for tensor, spec in specs.items():
-            summary = summaries[needs[tensor]]
-            if summary.usable:
-                ranges[tensor] = spec.choose(summary)
-            elif not summary.low > summary.high:
-                ranges[tensor] = summary.low, summary.high
-        return ranges
-
-    def _key(self, need: Need) -> Key:
-        rewrites = self._model_rewrites + self._rewrites.get(need.tensor, "")
-        return Key(need, self._sample_choice, rewrites)
-
-    def _stored(self, need: Need) -> Summary | None:
-        if need.kind == "channels":
-            self._channel_axes.setdefault(need.tensor, set()).add(need.axis)
-        summary = self.summaries.get(self._key(need))
-        if summary is None and need.kind == "range":
-            summary = self.summaries.get(self._key(Need(need.tensor, "histogram")))
-        return summary
-
-    def _collect(self, missing: list[Need]) -> None:
-        if self.samples is None:
-            lacking = f"The statistics lack the {missing[0].kind} of {missing[0].tensor!r}. "
-            raise DataError(
-                f"{lacking if self.summaries else ''}This config needs calibration samples: pass "
-                "data= (--data), or use dynamic_quant or rtn, which need none."
-            )
-        graph = self.model.graph
-        values = ir.convenience.create_value_mapping(graph)
-        for need in missing:
-            if need.tensor not in values:
-                hint = suggest(need.tensor, values)
-                raise ModelError(f"The model has no tensor {need.tensor!r}. {hint}")
-        fresh = {need: need.empty_summary() for need in missing} | self.outstanding(values)
-        make_probe = partial(Probe, self.model, [values[need.tensor] for need in fresh])
-        feeds, count = track(self.samples, "Calibrating"), operator.length_hint(self.samples)
-        for readings in run_each(make_probe, self.options, feeds, count):
-            observe(fresh, readings)
-            del readings  # or they would stay in memory throughout the next run
-        self.keep(fresh)
-
-    def outstanding(self, tensors: Iterable[str]) -> dict[Need, Summary]:
-        """Empty summaries for what was declared of `tensors`, for a run over all the samples."""
-        needs = (need for tensor in tensors for need in self._declared.get(tensor, ()))
-        return {need: need.empty_summary() for need in needs if self._stored(need) is None}
-
-    def keep(self, summaries: Mapping[Need, Summary]) -> None:
-        for need in summaries:
-            self._declared.pop(need.tensor, None)
-        self.summaries.update((self._key(need), summary) for need, summary in summaries.items())
+    def _run(self, needs: list[Need], optional: list[Need]) -> dict[Need, Summary]:
+        return self._augment().summarize(needs, optional, self.samples)
 
     def on_fewer(self, samples: Sequence[Mapping[str, Any]]) -> Calibrator:
         """A calibrator of the same graph for a subset of the samples, evenly spaced."""
         fewer = copy.copy(self)
-        fewer.samples, fewer._declared = samples, {}
+        fewer.samples, fewer._declared, fewer._summarize = samples, {}, fewer._run
         fewer._sample_choice += f" thinned to {len(samples)}"
         return fewer
 
-    def rescaled(self, tensor: str, factors: Array, source: str | None = None) -> None:
-        """Note that `tensor` is now `source` (by default itself) times a factor per channel."""
-        source = source or tensor
-        axes = self._channel_axes.get(source, set())
-        before = [self._stored(Need(source, "channels", axis)) for axis in sorted(axes)]
-        history = self._rewrites.get(source, "").encode() + factors.tobytes()
-        self._rewrites[tensor] = hashlib.sha256(history).hexdigest()[:16]
-        old = before[0] if len(before) == 1 else None
-        if isinstance(old, ChannelSummary) and old.usable and len(old.low) == len(factors):
-            new = old.scaled(factors)
-            self._channel_axes[tensor] = {new.axis}
-            self.summaries[self._key(Need(tensor, "channels", new.axis))] = new
-            self.summaries[self._key(Need(tensor))] = Range(new.low.min(), new.high.max())
-
-    def changed(self, description: str, tensors: Iterable[str] | None = None) -> None:
-        """Note a rewrite after which `tensors`, by default all, must be measured again."""
-        mark = hashlib.sha256(description.encode()).hexdigest()[:16]
-        if tensors is None:
-            self._model_rewrites += mark
-        for tensor in tensors or ():
-            self._rewrites[tensor] = self._rewrites.get(tensor, "") + mark
+    def averaged_ranges(self, tensors: Collection[str]) -> dict[str, Range]:
+        """Runs the model again, since saved statistics do not tell the batches apart."""
+        if self.samples is None:
+            raise DataError(f"{MOVING_AVERAGE} needs the samples themselves: pass data= (--data).")
+        totals: dict[str, Array] = defaultdict(lambda: np.zeros(3))
+        for readings in self._augment().read_tensors(tensors, self.samples):
+            for name, arrays in readings.items():
+                totals[name] += sum(np.array([a.min(), a.max(), 1.0]) for a in arrays if a.size)
+        return {name: Range(low / n, high / n) for name, (low, high, n) in totals.items() if n}

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from nc_onnx.config import QuantType, coerce
-from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.errors import ConfigError, check_choice
 from nc_onnx.numerics.grid import Grid
 
 _CHOICES = {
@@ -33,8 +33,7 @@ def quant_type(dtype: Any) -> QuantType:
 
 def choice(entry: Mapping[str, Any], key: str, default: str) -> str:
     value = str(entry.get(key, default)).lower()
-    if value not in _CHOICES[key]:
-        raise ConfigError(f"Unknown {key} {value!r}. {suggest(value, _CHOICES[key])}")
+    check_choice(key, value, _CHOICES[key])
     return value
 
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from nc_onnx.graph.values import clamp_bounds
@@ -26,12 +23,3 @@ def effective_range(
             first, last = producer.attributes.get_floats("activation_params", (low, high))
             low, high = min(low, first), max(high, last)
     return low, high
-
-
-def with_constants(proto: onnx.NodeProto, values: Mapping[str, ir.Value]) -> ir.Node:
-    """A detached node whose inputs hold the data of the constants among `values`."""
-    node = ir.serde.deserialize_node(proto)
-    for value in node.inputs:
-        if value is not None and value.name and value.name in values:
-            value.const_value = ir.convenience.get_const_tensor(values[value.name])
-    return node

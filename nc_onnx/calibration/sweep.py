@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
-from nc_onnx.calibration.calibrator import Calibrator, observe
-from nc_onnx.calibration.overlap import run_each
-from nc_onnx.calibration.probe import Probe, Readings, Transform, owners
+from nc_onnx.calibration.augment import ONNXRTAugment
+from nc_onnx.calibration.cache import observe
+from nc_onnx.calibration.calibrator import Calibrator
+from nc_onnx.calibration.probe import Readings, Transform, owners
+from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.pieces import constant_nodes, upstream
 from nc_onnx.graph.values import name_of, reads
 from nc_onnx.runtime.session import RuntimeOptions
@@ -35,6 +36,7 @@ class Sweep:
     ) -> None:
         self._model, self._samples = model, samples
         self._options, self._transform, self._calibrator = options, transform, calibrator
+        self._augment = ONNXRTAugment(ONNXModel(model), samples, (), backend=options)
         self._constant = constant_nodes(model.graph)
         self._waiting_readers: dict[ir.Value, set[ir.Node]] = {}
         for node in model.graph:
@@ -58,13 +60,12 @@ class Sweep:
         passing = {name_of(value): value for value in (*graph.inputs, *available)}
         summaries = self._calibrator.outstanding(passing) if self._calibrator else {}
         tapped = [*values, *kept.values(), *(passing[need.tensor] for need in summaries)]
-        make_probe = partial(Probe, self._model, tapped, transform=self._transform)
         spool = Spool(in_memory=self._options.in_memory)
         feeds = (
             {**sample, **(self._spool[index] if self._spool else {})}
             for index, sample in enumerate(self._samples)
         )
-        for readings in run_each(make_probe, self._options, feeds, len(self._samples)):
+        for readings in self._augment.read_tensors(tapped, feeds, self._transform):
             spool.append({name: readings[name][0] for name in kept})
             observe(summaries, readings)
             yield readings

@@ -1,9 +1,8 @@
-"""Choose the tensors that ONNXRTAugment reads, and run the model for them."""
+"""Choose the tensors that ONNXRTAugment reads."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, Literal
 
@@ -11,44 +10,37 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.calibration import dequantized
-from nc_onnx.calibration.probe import Probe, Readings
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.normalize import convert_opset, infer_shapes, name_everything
 from nc_onnx.graph.saving import to_proto
 from nc_onnx.graph.values import array_of, name_of
-from nc_onnx.runtime.session import RuntimeOptions
 
 Feed = Mapping[str, Any]
 #: By node: each tensor's name in the float model, and the float tensor that holds it in this one.
 NodeTensors = dict[str, dict[str, str]]
+#: Operator types, black nodes and white nodes.
+Selection = tuple[Collection[str], Collection[str], Collection[str]]
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The nodes of these types that are not black, and all white ones."""
-
-    op_types: Collection[str]
-    black: Collection[str]
-    white: Collection[str]
-
-    def nodes(self, editor: GraphEditor, quantized: bool) -> dict[str, ir.Node]:
-        named = {*self.black, *self.white}
-        nodes = {
-            dequantized.original_node_name(name, named) if quantized else name: node
-            for name, node in editor.nodes.items()
-        }
-        # A quantizer removes folded activations, so there a missing name need not be a typo.
-        unknown = sorted(named - nodes.keys())
-        if unknown and (not quantized or len(unknown) == len(named)):
-            hint = suggest(unknown[0], nodes)
-            raise ConfigError(f"The model has no node {unknown[0]!r}. {hint}")
-        white, black = set(self.white), set(self.black)
-        return {
-            name: node
-            for name, node in nodes.items()
-            if name in white or (node.op_type in self.op_types and name not in black)
-        }
+def _selected(editor: GraphEditor, selection: Selection, quantized: bool) -> dict[str, ir.Node]:
+    """The nodes of the given types that are not black, and all white ones."""
+    op_types, black, white = map(set, selection)
+    named = black | white
+    nodes = {
+        dequantized.original_node_name(name, named) if quantized else name: node
+        for name, node in editor.nodes.items()
+    }
+    # A quantizer removes folded activations, so there a missing name need not be a typo.
+    unknown = sorted(named - nodes.keys())
+    if unknown and (not quantized or len(unknown) == len(named)):
+        hint = suggest(unknown[0], nodes)
+        raise ConfigError(f"The model has no node {unknown[0]!r}. {hint}")
+    return {
+        name: node
+        for name, node in nodes.items()
+        if name in white or (node.op_type in op_types and name not in black)
+    }
 
 
 class Taps:
@@ -66,7 +58,7 @@ class Taps:
         names: dict[str, str] = {}
         self.activations: NodeTensors = {}
         self.weights: NodeTensors = {}
-        for name, node in selection.nodes(editor, quantized).items():
+        for name, node in _selected(editor, selection, quantized).items():
             inputs = {name_of(v): name_of(v) for v in node.inputs if v is not None}
             outputs = {name_of(v): name_of(v) for v in node.outputs if v.name}
             weights = {key: key for key in inputs if array_of(editor.values[key]) is not None}
@@ -92,25 +84,3 @@ class Taps:
             if name in values and not values[name].is_graph_output():
                 model.graph.outputs.append(values[name])
         return to_proto(model)
-
-    def read(self, feeds: Iterable[Feed], options: RuntimeOptions) -> Iterator[Readings]:
-        """For each feed, the arrays of every exposed tensor."""
-        probe = Probe(self.model, self.exposed.values(), options)
-        for readings in map(probe.run, feeds):
-            yield {name: readings.get(name_of(value), []) for name, value in self.exposed.items()}
-
-    def read_by_node(
-        self, tensors: NodeTensors, feeds: Iterable[Feed], options: RuntimeOptions
-    ) -> list[dict[str, dict[str, Any]]]:
-        """For each feed, the last array that each of `tensors` held."""
-        values = ir.convenience.create_value_mapping(self.model.graph)
-        wanted = dict.fromkeys(values[key] for own in tensors.values() for key in own.values())
-        probe = Probe(self.model, wanted, options)
-        return [
-            {
-                node: {name: readings[key][-1] for name, key in own.items() if readings.get(key)}
-                for node, own in tensors.items()
-                if own
-            }
-            for readings in map(probe.run, feeds)
-        ]

@@ -25,10 +25,10 @@ from nc_onnx.graph.loading import load_model, read_model
 from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.saving import check_output_path
 from nc_onnx.graph.values import is_op, name_of
-from nc_onnx.pipeline.dispatch import jobs_for
 from nc_onnx.pipeline.run import run
+from nc_onnx.pipeline.settings import Arguments
+from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.runtime.data import RandomData
-from nc_onnx.runtime.session import RuntimeOptions
 
 __all__ = ["ModelInfo", "model_info", "quantize", "quantize_with_calibration"]
 
@@ -208,6 +208,6 @@ def _write(
     for layer, count in local.items():
         for name in nodes[layer]:
             config.set_local(f"{re.escape(name)}$", width(count))
-    result = run(jobs_for(config), model, output, data=data, runtime=RuntimeOptions())
+    result = run(jobs_for(config), model, Arguments(), output, data=data)
     for message in result.report.warnings if data is not None else ():
         warnings.warn(message, NcOnnxWarning, stacklevel=3)

@@ -1,7 +1,7 @@
 """Validated, serialisable configs."""
 
 from nc_onnx.config._fields import coerce, fields_of, to_plain
-from nc_onnx.config.base import FALLBACKS, BaseConfig, ComposableConfig
+from nc_onnx.config.base import FALLBACKS, BaseConfig, ComposableConfig, config_class
 from nc_onnx.config.builtin import (
     DynamicQuantConfig,
     IntegerConfig,
@@ -10,35 +10,5 @@ from nc_onnx.config.builtin import (
     StaticQuantConfig,
     WeightOnlyConfig,
 )
-from nc_onnx.config.enums import (
-    CalibrationMethod,
-    PowerOfTwo,
-    QuantFormat,
-    QuantType,
-    WeightFormat,
-)
-from nc_onnx.config.recipes import ConfigLike, as_config, compose, config_class
-
-__all__ = [
-    "FALLBACKS",
-    "BaseConfig",
-    "CalibrationMethod",
-    "ComposableConfig",
-    "ConfigLike",
-    "DynamicQuantConfig",
-    "IntegerConfig",
-    "LayerConfig",
-    "PowerOfTwo",
-    "QuantFormat",
-    "QuantType",
-    "RTNConfig",
-    "StaticQuantConfig",
-    "WeightFormat",
-    "WeightOnlyConfig",
-    "as_config",
-    "coerce",
-    "compose",
-    "config_class",
-    "fields_of",
-    "to_plain",
-]
+from nc_onnx.config.enums import CalibrationMethod, PowerOfTwo, QuantFormat, QuantType, WeightFormat
+from nc_onnx.config.recipes import ConfigLike, as_config, compose

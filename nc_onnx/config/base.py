@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import json
@@ -14,7 +15,8 @@ from nc_onnx.config._checked import CheckedFields
 from nc_onnx.config._fields import fields_of, parameters_of, to_plain
 from nc_onnx.config.selectors import OP_TYPE_PREFIX, select
 from nc_onnx.errors import ConfigError, suggest
-from nc_onnx.files import atomic_write, parse_json, read_text
+from nc_onnx.files import atomic_write, parse_json, read_text, upgraded
+from nc_onnx.registry import algos_mapping, config_classes
 
 FORMAT_VERSION = 1
 FALLBACKS = ("fp32", "fp16", "bf16")
@@ -36,6 +38,8 @@ class BaseConfig(CheckedFields):
 
     white_list: Sequence[str] | str | None = field(default="*", kw_only=True)
     _local: list[tuple[str, Any]] = field(default_factory=list, init=False, repr=False)
+    #: The fields that the caller named, with whatever value.
+    _given: frozenset[str] = field(init=False, repr=False, compare=False)
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         signature = inspect.signature(cls.__init__).parameters.values()
@@ -45,6 +49,7 @@ class BaseConfig(CheckedFields):
                 raise ConfigError(f"{cls.__name__} has no field {key!r}. {suggest(key, known)}")
         config = super().__new__(cls)
         config._local = []  # a hand-written __init__ need not call ours
+        config._given = frozenset([*list(known)[: len(args)], *options])
         return config
 
     def __eq__(self, other: object) -> bool:
@@ -57,7 +62,7 @@ class BaseConfig(CheckedFields):
         result = type(self)(
             **{**{name: getattr(self, name) for name in fields_of(self)}, **changes}
         )
-        result._local = list(self._local)
+        result._local, result._given = list(self._local), self._given | changes.keys()
         return result
 
     # Per-node overrides
@@ -202,7 +207,7 @@ class BaseConfig(CheckedFields):
         if not isinstance(fields, Mapping):
             raise ConfigError(f"Expected a mapping of config fields, found {fields!r}.")
         if cls in (BaseConfig, ComposableConfig):
-            return _from_recipe(fields)
+            return from_recipe(fields)
         flat = {str(key): value for key, value in fields.items()}
         own, local = flat.pop("global", None) or {}, flat.pop("local", None) or {}
         if not isinstance(own, Mapping) or not isinstance(local, Mapping):
@@ -233,7 +238,7 @@ class BaseConfig(CheckedFields):
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"The config is not valid JSON: {error}.") from None
         is_recipe = isinstance(fields, dict) and ("version" in fields or cls.name in fields)
-        config = _from_recipe(fields) if is_recipe else cls.from_dict(fields)
+        config = from_recipe(fields) if is_recipe else cls.from_dict(fields)
         if cls.name and [part.name for part in config.parts] != [cls.name]:
             raise ConfigError(f"This is not a {cls.name} config. Read it with BaseConfig.")
         return config
@@ -274,7 +279,40 @@ class ComposableConfig(BaseConfig):
         return self.to_recipe()
 
 
-def _from_recipe(recipe: Mapping[str, Any]) -> BaseConfig:
-    from nc_onnx.config.recipes import from_recipe  # it builds on the classes above
+def config_class(algorithm: str) -> type[BaseConfig]:
+    """The config class of an algorithm.
 
-    return from_recipe(recipe)
+    One that registered none gets the fields of the class that its function's second parameter is
+    annotated with, or else no fields.
+    """
+    name = algorithm if algorithm in config_classes else algos_mapping.find(algorithm)
+    found: type[BaseConfig] = config_classes.get(name) or _derived(name, _annotated(name))
+    return found
+
+
+def _annotated(algorithm: str) -> type:
+    function = algos_mapping[algorithm]
+    for parameter in list(inspect.signature(function).parameters.values())[1:2]:
+        annotation = parameter.annotation
+        if isinstance(annotation, str):
+            by_name = {cls.__name__: cls for cls in config_classes.values()}
+            annotation = by_name.get(annotation.rpartition(".")[2])
+        if isinstance(annotation, type) and issubclass(annotation, BaseConfig):
+            return annotation
+    return BaseConfig
+
+
+@functools.cache
+def _derived(name: str, base: type) -> type[BaseConfig]:
+    return type(f"The config of {name}", (base,), {"name": name})
+
+
+def from_recipe(recipe: Mapping[str, Any]) -> BaseConfig:
+    entries = upgraded({"version": FORMAT_VERSION, **recipe}, "a recipe", ConfigError)
+    if not entries:
+        raise ConfigError('The config names no algorithm. An example: {"static_quant": {}}.')
+    configs = [
+        config_class(str(name)).from_dict({} if fields is None else fields)
+        for name, fields in entries.items()
+    ]
+    return configs[0] if len(configs) == 1 else ComposableConfig(configs)

@@ -20,6 +20,7 @@ _ENTROPY_BINS_PER_LEVEL = 8
 _ENTROPY_KEEPS_PERCENT = 99.97
 
 
+@register_observer("moving_average")  # which is handed the batches' mean range
 @register_observer("minmax")
 def minmax(histogram: Range, grid: Grid) -> tuple[float, float]:
     """Everything that was seen."""

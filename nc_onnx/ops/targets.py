@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nc_onnx.config import PowerOfTwo, QuantFormat, QuantType
-from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.errors import ConfigError
+from nc_onnx.registry import Registry
 
 _DEFAULTS: dict[str, Any] = {
     "activation_type": QuantType.QUInt8,
@@ -44,6 +45,8 @@ class Target:
     fuses_residuals: bool = False
     #: Whether embedding tables and recurrent weights may be stored as integers.
     stores_any_weight: bool = True
+    #: The time of a multiply-add in each kind of kernel, where a float one takes 1.
+    costs: dict[str, float] = field(default_factory=lambda: {"integer": 0.4, "blockwise": 0.8})
 
     def setting(self, config: object, name: str) -> Any:
         """A config field's value on this target: the user's if allowed, else the default."""
@@ -73,8 +76,19 @@ _SYMMETRIC_QDQ: dict[str, tuple[Any, ...]] = {
     "weight_symmetric": (True,),
 }
 
-TARGETS = {
-    target.name: target
+TARGETS: Registry[Target] = Registry("target")
+
+
+def register_target(target: Target) -> Target:
+    """Make `target` known by its name, in place of any other that has it."""
+    if not isinstance(target, Target):
+        raise ConfigError(f"register_target takes a Target, not {target!r}.")
+    TARGETS[target.name] = target
+    return target
+
+
+TARGETS.update(
+    (target.name, target)
     for target in (
         Target("cpu", "onnxruntime on any x86 or Arm processor", prefers={"reduce_range": True}),
         Target("cpu-vnni", "onnxruntime on x86 processors with VNNI, and on Arm"),
@@ -119,13 +133,8 @@ TARGETS = {
             onnxruntime_cpu=False,
         ),
     )
-}
+)
 
 
 def get_target(target: str | Target) -> Target:
-    if isinstance(target, Target):
-        return target
-    name = str(target).strip().lower()
-    if name not in TARGETS:
-        raise ConfigError(f"Unknown target {target!r}. {suggest(name, TARGETS)}")
-    return TARGETS[name]
+    return target if isinstance(target, Target) else TARGETS[TARGETS.find(str(target).strip())]

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.calibration.blocks import Walk, by_memory, walk
 from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.statistics import Need
 from nc_onnx.calibration.sweep import Sweep
 from nc_onnx.config import BaseConfig
-from nc_onnx.errors import DataError
+from nc_onnx.errors import ConfigError, DataError, suggest
+from nc_onnx.graph.edits import set_input_constant
 from nc_onnx.graph.spill import stash
 from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.weights import QuantizedWeight
-from nc_onnx.ops.layers import Layer, find_layers
-from nc_onnx.ops.targets import Target
+from nc_onnx.ops.layers import Layer, LayerKind, find_layers
+from nc_onnx.pipeline.settings import Settings
+from nc_onnx.precision.estimate import FEW_SAMPLES, Estimate, estimate
+from nc_onnx.precision.ladder import remedy_for
+from nc_onnx.precision.ranking import estimated
+from nc_onnx.quantizer.forms import Choice, named_form
 from nc_onnx.quantizer.placement import place_activations
-from nc_onnx.quantizer.plan import NodePlan, Plan
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.quantizer.ties import keep_tied
 from nc_onnx.runtime.data import Samples
-from nc_onnx.runtime.session import RuntimeOptions
 
 _Config = TypeVar("_Config", bound=BaseConfig)
 
@@ -47,36 +52,49 @@ class Context:
     def __init__(
         self,
         model: ir.Model,
-        target: Target,
+        settings: Settings,
         samples: Samples | None,
-        runtime: RuntimeOptions,
         calibrator: Calibrator,
         original_nodes: Mapping[str, str],
     ) -> None:
-        self.model, self.target, self.runtime = model, target, runtime
+        self.model, self.target, self.runtime = model, settings.target, settings.options
         #: The samples to fit to. Those held out for verification are not among them.
         self.samples = samples
         self.calibrator = calibrator
-        self.plan = Plan(target)
+        self.plan = Plan(self.target)
         #: The configs of all the algorithms in this run.
         self.configs: list[BaseConfig] = []
         #: Sentences for the report: what was chosen and why, and what the user must know.
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self._original_nodes = original_nodes
+        #: Whether some algorithm will fit the weights' rounding to the samples.
+        self.fits_rounding = False
+        self._settings, self._nodes = settings, original_nodes
         self._unsettled: Plan | None = None
         self._claims: dict[str, tuple[Claim, str]] = {}
+        #: During the rewrites: how to plan a scratch context, and the one that was so planned.
+        self._plan_all: Callable[[Context], None] | None = None
+        self._preview: Context | None = None
+        #: While a new choice of forms is rounded, the layers that it changed.
+        self._only: Collection[str] | None = None
+        self._floor: tuple[float, set[str]] | None = None
 
     def scratch(self) -> Context:
         """The same graph and samples with an empty plan, to try decisions out on."""
-        return Context(
-            self.model,
-            self.target,
-            self.samples,
-            self.runtime,
-            self.calibrator,
-            self._original_nodes,
+        return Context(self.model, self._settings, self.samples, self.calibrator, self._nodes)
+
+    def _fork(self, model: ir.Model) -> Context:
+        """This context before it was settled, on a copy of its graph. The integers are shared."""
+        fork, plan = copy.copy(self), self._unsettled or self.plan
+        fork.model, fork._unsettled, fork._claims = model, None, dict(self._claims)
+        fork.notes, fork.warnings = list(self.notes), list(self.warnings)
+        fork.plan = replace(
+            plan,
+            nodes=dict(plan.nodes),
+            activations=dict(plan.activations),
+            bias_shifts=dict(plan.bias_shifts),
         )
+        return fork
 
     def layers(self) -> list[Layer]:
         """Every node with a constant weight, as the graph stands now."""
@@ -85,14 +103,63 @@ class Context:
     def resolve(self, config: _Config) -> dict[str, _Config | str]:
         """Each node that `config` covers: its own config, or "fp32", "fp16" or "bf16"."""
         present = {name_of(node): node.op_type for node in self.model.graph.all_nodes()}
-        chosen = config.resolve({**self._original_nodes, **present})
+        chosen = config.resolve({**self._nodes, **present})
         return {name: chosen[name] for name in present if name in chosen}
 
     def select(self, config: _Config) -> list[tuple[Layer, _Config]]:
         """The layers that `config` covers and does not exclude, each with its own config."""
         chosen = self.resolve(config)
-        pairs = ((layer, chosen.get(layer.name, "fp32")) for layer in self.layers())
+        layers = (x for x in self.layers() if self._only is None or x.name in self._only)
+        pairs = ((layer, chosen.get(layer.name, "fp32")) for layer in layers)
         return [(layer, local) for layer, local in pairs if not isinstance(local, str)]
+
+    def excluded(self) -> set[str]:
+        """The nodes that some config of the run keeps in a float type."""
+        chosen = (self.resolve(config) for config in self.configs)
+        return {name for each in chosen for name, local in each.items() if isinstance(local, str)}
+
+    def form(self, layer: Layer) -> NodePlan:
+        """The form that a layer has or, before the PLAN stage, is going to get."""
+        if self._plan_all and self._preview is None:
+            self._preview = self.scratch()
+            self._preview.configs = self.configs
+            self._plan_all(self._preview)
+        return (self._preview or self).plan.nodes.get(layer.name, NodePlan(Mode.FLOAT))
+
+    def choose(self, choice: Choice) -> None:
+        """Give layers other forms: "blockwise", "float_compute", "fp32", or plans of your own."""
+        layers = {layer.name: layer for layer in self.layers()}
+        for name, form in choice.items():
+            if name not in layers:
+                hint = suggest(name, layers)
+                raise ConfigError(f"The model has no weighted node {name!r}. {hint}")
+            if isinstance(form, str):
+                form = named_form(layers[name], form, self.target)
+            self.plan.nodes[name] = form
+
+    def raise_noisy(self, layers: Iterable[Layer], floor_db: float, max_share: float) -> None:
+        """Raise the layers whose input's rounding leaves under `floor_db`.
+
+        The worst go first, until they hold `max_share` of the multiply-adds.
+        """
+        estimates = self._estimates(layers)
+        ranking = {x.name: x for x in estimated(self.plan, list(estimates), estimates)}
+        room, choice = max_share * sum(each.multiply_adds for each in estimates.values()), {}
+        for layer, found in sorted(estimates.items(), key=lambda item: -item[1].from_input):
+            if found.from_input > 10 ** (-floor_db / 10) and found.multiply_adds <= room:
+                room -= found.multiply_adds
+                choice[layer.name] = remedy_for(ranking[layer.name], stored=True)
+        self.choose(choice)
+
+    def limit_loss(self, layers: Iterable[Layer], max_loss: float) -> None:
+        """After the last stage, have as few of `layers` raised as bring the loss within this."""
+        self.require_samples("A limit on the loss")
+        self._floor = max_loss, {layer.name for layer in layers}
+
+    def _estimates(self, layers: Iterable[Layer]) -> dict[Layer, Estimate]:
+        kinds = LayerKind.CONV, LayerKind.LINEAR
+        products = [x for x in layers if x.kind in kinds and self.plan.weight_spec(x)]
+        return estimate(self.plan, self.blocks("mixed_precision", products, at_most=FEW_SAMPLES))
 
     def assign(
         self, name: str, plan: NodePlan, config: BaseConfig, claim: Claim = Claim.ORDINARY
@@ -108,18 +175,7 @@ class Context:
 
     def set_constant(self, node: ir.Node, index: int, array: Array) -> None:
         """Give a float constant of the graph new values, for this one input only."""
-        old = node.inputs[index]
-        assert old is not None
-        values = stash(self.model, np.asarray(array, np.float32, order="C"))
-        value = old
-        if len(old.uses()) > 1 or old.is_graph_output() or not old.is_initializer():
-            name = f"{old.name}_for_{node.name}_{index}"
-            value = ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT))
-            node.replace_input_with(index, value)
-        value.const_value = ir.Tensor(values, name=value.name)
-        value.shape = value.const_value.shape
-        if value is not old:
-            self.model.graph.register_initializer(value)
+        set_input_constant(self.model, node, index, array)
 
     def set_weight(self, layer: Layer, weight: QuantizedWeight) -> None:
         """Fix a layer's integers. A huge model's wait on disk."""
@@ -161,6 +217,14 @@ class Context:
         place_activations(self.model, plan, self.calibrator)
         keep_tied(self.model, plan)
 
+    def blocks(
+        self, algorithm: str, layers: Iterable[Layer], *, at_most: int | None = None
+    ) -> Walk:
+        """The layers in blocks, each with its float inputs for one sample after another."""
+        samples = None if at_most is None else self.few_samples(algorithm, at_most)
+        sweep = self.sweep(algorithm, samples=samples)
+        return walk(by_memory(list(layers), second_order=False), [sweep], algorithm)
+
     def sweep(
         self, algorithm: str, *, quantized: bool = False, samples: Samples | None = None
     ) -> Sweep:
@@ -172,8 +236,7 @@ class Context:
         def quantize_piece(piece: ir.Model) -> None:
             apply_plan(piece, self.plan)
 
-        if quantized or samples is not None:
-            samples = samples or self.require_samples(algorithm)
-            return Sweep(self.model, samples, self.runtime, quantize_piece if quantized else None)
-        samples = self.require_samples(algorithm)
-        return Sweep(self.model, samples, self.runtime, calibrator=self.calibrator)
+        chosen = samples or self.require_samples(algorithm)
+        if quantized:
+            return Sweep(self.model, chosen, self._settings.runtime.options, quantize_piece)
+        return Sweep(self.model, chosen, self.runtime, None, None if samples else self.calibrator)

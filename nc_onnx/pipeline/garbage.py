@@ -10,8 +10,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-_WORTH_COLLECTING = 256 << 20
-_uncollected_bytes = 0
+_WORTH_COLLECTING = 64 << 20
 
 
 @contextlib.contextmanager
@@ -27,15 +26,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def note_model(size: int) -> None:
-    """Record that a model of this many bytes will be garbage by the time of a later run."""
-    global _uncollected_bytes
-    _uncollected_bytes += size
-
-
-def free_earlier_models() -> None:
-    """Collect, if enough has piled up and the program has not turned the collector off."""
-    global _uncollected_bytes
-    if _uncollected_bytes >= _WORTH_COLLECTING and gc.isenabled():
-        _uncollected_bytes = 0
+def free_earlier_models(size: int) -> None:
+    """Collect before work on a model of `size` bytes, if it is large and the collector is on."""
+    if size >= _WORTH_COLLECTING and gc.isenabled():
         gc.collect()

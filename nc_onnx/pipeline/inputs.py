@@ -3,23 +3,55 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.calibration.statistics import Statistics, summaries_for
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.graph.interface import TO_NHWC
+from nc_onnx.graph.source import Source
+from nc_onnx.graph.values import name_of
+from nc_onnx.ops.layers import layers_of
 from nc_onnx.pipeline.prepare import Prepared
-from nc_onnx.pipeline.settings import agreed
-from nc_onnx.pipeline.verify import VERIFIED_BATCHES
+from nc_onnx.pipeline.settings import Settings
+from nc_onnx.report.model import LayerReport
 from nc_onnx.runtime.data import Samples, drain, load_samples
 
+VERIFIED_BATCHES = 8
 _HOLD_OUT_ONE_IN = 16
 _FEWEST_TO_HOLD_OUT_FROM = 4
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a result is held against."""
+
+    source: Source
+    #: The float model, with the interface that was asked for. None if nothing is compared to it.
+    reference: ir.Model | None
+    samples: Samples | None
+    #: Those of the samples that no algorithm saw.
+    unseen: Samples | None = None
+    most_verified: int = VERIFIED_BATCHES
+
+
+def spread(samples: Samples, count: int) -> Samples:
+    """At most `count` of the samples, evenly spaced."""
+    indices = np.linspace(0, len(samples) - 1, min(count, len(samples)))
+    return samples.subset(indices.round().astype(int).tolist())
+
+
+def weighted_nodes(model: ir.Model) -> list[LayerReport]:
+    """A blank entry for each node with a constant weight."""
+    return [
+        LayerReport(name_of(node), node.op_type, sum(layer.size for layer in layers))
+        for node in model.graph.all_nodes()
+        if (layers := layers_of(node))
+    ]
 
 
 def data_source(configs: list[BaseConfig], data: Any) -> Any:
@@ -27,17 +59,18 @@ def data_source(configs: list[BaseConfig], data: Any) -> Any:
     readers = [getattr(config, "calibration_data_reader", None) for config in configs]
     sources = {id(source): source for source in (data, *readers) if source is not None}
     if len(sources) > 1:
-        raise ConfigError("Samples are given as both data= and calibration_data_reader. Give one.")
+        raise ConfigError(
+            "Samples are given more than once, as data= or calibration_data_reader. Give one."
+        )
     return next(iter(sources.values()), None)
 
 
-def load_data(
-    configs: list[BaseConfig], data: Any, prepared: Prepared, in_memory: bool
-) -> Samples | None:
+def load_data(data: Any, prepared: Prepared, settings: Settings) -> Samples:
     """The samples, as the reference model takes them."""
-    if (data := data_source(configs, data)) is None:
-        return None
-    options = {"limit": agreed(configs, "calibration_sampling_size"), "in_memory": in_memory}
+    options: dict[str, Any] = {
+        "limit": settings.sampling_size,
+        "in_memory": settings.options.in_memory,
+    }
     if prepared.reference is prepared.source:
         return load_samples(data, prepared.source, **options)
     data, fits_source = _peek(data, prepared.source)
@@ -68,24 +101,11 @@ def _peek(data: Any, model: ir.Model) -> tuple[Any, bool]:
     return data, True
 
 
-def hold_out(
-    samples: Samples | None, configs: list[BaseConfig]
-) -> tuple[Samples | None, Samples | None]:
+def hold_out(samples: Samples | None, settings: Settings) -> tuple[Samples | None, Samples | None]:
     """The samples to fit to, and those kept for verification. `verify` does not change them."""
-    wanted = any(config.holds_out_samples for config in configs)
-    if samples is None or not wanted or len(samples) < _FEWEST_TO_HOLD_OUT_FROM:
+    if samples is None or not settings.holds_out or len(samples) < _FEWEST_TO_HOLD_OUT_FROM:
         return samples, None
     count = max(1, min(VERIFIED_BATCHES, len(samples) // _HOLD_OUT_ONE_IN))
     unseen = [(2 * index + 1) * len(samples) // (2 * count) for index in range(count)]
     fitted = [index for index in range(len(samples)) if index not in unseen]
     return samples.subset(fitted), samples.subset(unseen)
-
-
-def reusable(
-    statistics: Statistics | str | os.PathLike[str] | None, model: ir.Model
-) -> dict[Any, Any]:
-    """The summaries in `statistics`, if they are this model's."""
-    if statistics is None:
-        return {}
-    known = statistics if isinstance(statistics, Statistics) else Statistics.load(statistics)
-    return summaries_for(known, model)

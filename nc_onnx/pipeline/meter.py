@@ -5,7 +5,6 @@ from __future__ import annotations
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.measure.closeness import decibels
 from nc_onnx.measure.judge import Judge
-from nc_onnx.measure.runtime import Runtime
 from nc_onnx.pipeline.context import Context
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.runtime.data import Samples
@@ -16,7 +15,7 @@ class OutputMeter:
 
     def __init__(self, context: Context, samples: Samples) -> None:
         self._context = context
-        self._judge = Judge(context.model, samples, Runtime(context.runtime, context.target))
+        self._judge = Judge(context.model, samples, context._settings.runtime)
 
     def sqnr_db(self) -> float:
         """The worst output's SQNR under the plan, which must be settled. Caches do not count."""

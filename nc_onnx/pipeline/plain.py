@@ -29,7 +29,9 @@ class _Reader(CalibrationDataReader):
         self._remaining = iter(self._samples)
 
 
-def run_function(context: Context, function: Callable[..., Any], config: BaseConfig) -> None:
+def run_function(
+    context: Context, model: ir.Model, function: Callable[..., Any], config: BaseConfig
+) -> ir.Model:
     parameters = inspect.signature(function).parameters
     reader = parameters.get("calibration_data_reader")
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -39,13 +41,11 @@ def run_function(context: Context, function: Callable[..., Any], config: BaseCon
     ):
         options["calibration_data_reader"] = _Reader(context.require_samples(config.name))
     context.resolve(config)
-    result = function(to_proto(context.model), config, **options)
+    result = function(to_proto(model), config, **options)
     result = getattr(result, "model", result)
     if not isinstance(result, onnx.ModelProto):
         raise PluginError(
             f"The algorithm {config.name!r} returned {type(result).__name__}. "
             "It must return an onnx.ModelProto."
         )
-    model: ir.Model = load_model(result, check_weights=False)
-    context.model = context.calibrator.model = model
-    context.calibrator.changed(repr(config.to_recipe()))
+    return load_model(result, check_weights=False)

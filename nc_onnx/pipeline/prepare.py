@@ -17,7 +17,7 @@ from nc_onnx.graph.normalize import FROM_FLOAT16, inline_functions, name_everyth
 from nc_onnx.graph.regions import Regions
 from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.ops.roles import integer_weight_count
-from nc_onnx.pipeline.settings import agreed
+from nc_onnx.pipeline.settings import Settings
 
 
 @dataclass
@@ -36,10 +36,11 @@ class Prepared:
     nodes: dict[str, str]
 
 
-def prepare(source: ir.Model, configs: list[BaseConfig], *, keep_source: bool = True) -> Prepared:
+def prepare(
+    source: ir.Model, configs: list[BaseConfig], settings: Settings, *, keep_source: bool
+) -> Prepared:
     """Without `keep_source` nothing is copied, and the three models are one."""
-    float32 = agreed(configs, "convert_fp16_to_fp32")
-    nhwc = agreed(configs, "convert_nchw_to_nhwc")
+    float32, nhwc = settings.float32, settings.channels_last
     reference = copy_model(source) if keep_source and (float32 or nhwc) else source
     if float32:
         use_float32(reference)
@@ -48,9 +49,9 @@ def prepare(source: ir.Model, configs: list[BaseConfig], *, keep_source: bool = 
     working = copy_model(reference) if keep_source else reference
     # Before normalising, because a selector may name a node that is about to be folded away.
     outside = [_outside_regions(working, config) for config in configs]
-    nodes = normalize(working, fold_batch_norm=agreed(configs, "fold_batch_norm") is not False)
+    nodes = normalize(working, fold_batch_norm=settings.fold_batch_norm)
     split_fused_convs(GraphEditor(working))
-    if agreed(configs, "merge_duplicate_nodes"):
+    if settings.merge_duplicates:
         CommonSubexpressionEliminationPass()(working)
         name_everything(working)
     for graph in working.graphs() if float32 else ():

@@ -44,8 +44,3 @@ class QuantizationResult:
             self._model, path, self._source, external_data=external_data
         )
         self.path = Path(path)
-
-
-def graph_of(result: QuantizationResult) -> ir.Model:
-    """The result's model, without the cost of making a ModelProto of it."""
-    return result._model

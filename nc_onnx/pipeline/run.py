@@ -1,36 +1,32 @@
-"""quantize(): from a model, a config and samples to a verified result."""
+"""quantize() and compare(): from models and samples to a verified result."""
 
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import onnx
-
-from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import ConfigError, NcOnnxWarning
-from nc_onnx.graph.loading import ModelSource, model_fingerprint
+from nc_onnx.graph.loading import ModelSource, read_model
 from nc_onnx.graph.model import ONNXModel, read_any
-from nc_onnx.graph.normalize import finalize
 from nc_onnx.graph.saving import check_output_path, serialized_size
-from nc_onnx.graph.spill import spilling
 from nc_onnx.measure.runtime import Runtime
-from nc_onnx.ops.conformance import check_result, check_source, custom_operators, provider_warnings
-from nc_onnx.ops.targets import get_target
-from nc_onnx.pipeline.context import Context
-from nc_onnx.pipeline.dispatch import Job, dispatch, jobs_for
-from nc_onnx.pipeline.garbage import collector_paused, free_earlier_models, note_model
-from nc_onnx.pipeline.inputs import data_source, hold_out, load_data, reusable
-from nc_onnx.pipeline.prepare import prepare
+from nc_onnx.ops.targets import Target
+from nc_onnx.pipeline.fit import fit
+from nc_onnx.pipeline.fitted import Built, Fitted
+from nc_onnx.pipeline.garbage import collector_paused
+from nc_onnx.pipeline.inputs import Inputs
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
-from nc_onnx.pipeline.settings import agreed, is_layer_wise, runtime_options, single
-from nc_onnx.pipeline.verify import attach_analysis, verify_model
+from nc_onnx.pipeline.settings import Arguments, Settings
+from nc_onnx.pipeline.stages import Job, jobs_for
+from nc_onnx.pipeline.verify import examine
 from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report
+from nc_onnx.runtime.data import load_samples
 from nc_onnx.runtime.session import Provider, RuntimeOptions
 
 
@@ -40,13 +36,14 @@ def quantize(
     config: ConfigLike | None = None,
     *,
     data: Any = None,
-    target: str = "cpu",
+    target: str | Target = "cpu",
     verify: bool = True,
     statistics: Statistics | PathLike | None = None,
     providers: Sequence[Provider] | None = None,
     custom_op_libraries: Sequence[PathLike] = (),
     external_data: bool | None = None,
     in_memory: bool = False,
+    threads: int = 0,
 ) -> QuantizationResult:
     """Quantize a model, and measure the result against it.
 
@@ -63,129 +60,85 @@ def quantize(
         custom_op_libraries: Shared libraries with operators that the model uses.
         external_data: Whether weights go in a file of their own. By default, only over 2 GB.
         in_memory: Write no temporary file, so that nothing but `output` reaches the disk.
+        threads: The threads of our sessions and pools. By default, one for each core.
     """
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass a config as config=.")
-    chosen = as_config("auto" if config is None else config)
-    result = run(
-        jobs_for(chosen),
-        model,
-        output,
-        data=data,
-        target=target,
-        verify=verify,
-        statistics=statistics,
-        runtime=runtime_options(chosen, providers, custom_op_libraries, in_memory),
-        external_data=external_data,
-    )
+    jobs = jobs_for(as_config("auto" if config is None else config))
+    arguments = Arguments(target, providers, custom_op_libraries, external_data, in_memory, threads)
+    result = run(jobs, model, arguments, output, data=data, verify=verify, statistics=statistics)
     for message in result.report.warnings:
         warnings.warn(message, NcOnnxWarning, stacklevel=2)
     return result
 
 
-def run_alone(algorithm: Any, model: ModelSource, config: BaseConfig, data: Any) -> onnx.ModelProto:
-    """A staged algorithm, called as a plain function."""
-    runtime = runtime_options(config)
-    return run([(algorithm, config)], model, data=data, verify=False, runtime=runtime).model
-
-
 def run(
     jobs: list[Job],
     model: ModelSource | ONNXModel,
+    arguments: Arguments,
     output: PathLike | None = None,
     *,
     data: Any = None,
-    target: str = "cpu",
     verify: bool = True,
     statistics: Statistics | PathLike | None = None,
-    runtime: RuntimeOptions,
-    external_data: bool | None = None,
 ) -> QuantizationResult:
-    configs = [single(config) for _, config in jobs]
-    layer_wise = is_layer_wise(configs, runtime)
-    with spilling("always" if layer_wise else "never" if runtime.in_memory else "huge models"):
-        return _run(
-            jobs, configs, model, output, data, target, verify, statistics, runtime, external_data
-        )
-
-
-def _run(
-    jobs: list[Job],
-    configs: list[BaseConfig],
-    model: ModelSource | ONNXModel,
-    output: PathLike | None,
-    data: Any,
-    target: str,
-    verify: bool,
-    statistics: Statistics | PathLike | None,
-    runtime: RuntimeOptions,
-    external_data: bool | None,
-) -> QuantizationResult:
-    profile = get_target(target)
-    external_data = agreed(configs, "use_external_data_format", external_data)
-    if external_data and output is None:
+    settings = Settings([config for _, config in jobs], arguments)
+    if settings.external_data and output is None:
         raise ConfigError("External data needs an output path to be written beside.")
-    # Only samples and statistics are ever held against the float model.
-    is_compared = data_source(configs, data) is not None or statistics is not None
-    free_earlier_models()
     with collector_paused():
-        source, origin = read_any(model)
-        if output is not None:
-            check_output_path(output, origin)
-        float_bytes = origin.size
-        note_model(float_bytes)
-        prepared = prepare(source, configs, keep_source=is_compared)
-    original, working = prepared.reference, prepared.working
-    notices = prepared.notices + check_source(working, profile)
-    inherited = custom_operators(working)
-    samples = load_data(configs, data, prepared, runtime.in_memory)
-    fitted, unseen = hold_out(samples, configs)
+        loaded, source = read_any(model)
+    if output is not None:
+        check_output_path(output, source)
+    fitted = fit(jobs, loaded, source, settings, data, statistics)
+    return conclude(fitted, fitted.build(last=True), output, verify=verify)
 
-    summaries = reusable(statistics, original)
-    choice = "" if unseen is None or fitted is None else f"{len(fitted)} kept for fitting"
-    calibrator = Calibrator(working, fitted, runtime, summaries, choice)
-    context = Context(working, profile, fitted, runtime, calibrator, prepared.nodes)
-    outcome = dispatch(
-        context, [(job[0], c) for job, c in zip(jobs, prepared.configs, strict=True)]
-    )
-    quantized = context.model
-    finalize(quantized)
-    check_result(quantized, profile, inherited)
-    providers = [p if isinstance(p, str) else p[0] for p in runtime.providers]
-    context.warnings.extend(provider_warnings(quantized, providers))
 
-    names = " + ".join(part.name for part in outcome.recipe.parts)
+def conclude(
+    fitted: Fitted,
+    built: Built,
+    output: PathLike | None,
+    *,
+    verify: bool,
+    recipe: BaseConfig | None = None,
+) -> QuantizationResult:
+    """Report on a build, and save it. `recipe` makes it, if that is not the fit's own."""
+    inputs, settings, recipe = fitted.inputs, fitted.settings, recipe or fitted.recipe
     report = Report(
-        float_bytes,
-        serialized_size(quantized) if output is None else 0,  # saving measures it
-        outcome.recipe.to_recipe(),
-        " ".join([f"{names}.", *context.notes]),
-        profile.name,
-        layers=outcome.layers,
-        warnings=[*notices, *(samples.notices if samples else ()), *context.warnings],
-        raised_layers=outcome.raised,
+        inputs.source.size,
+        serialized_size(built.model) if output is None else 0,  # saving measures it
+        recipe.to_recipe(),
+        " ".join([" + ".join(part.name for part in recipe.parts) + ".", *built.notes]),
+        settings.target.name,
+        layers=built.layers,
+        warnings=built.warnings,
+        raised_layers=built.raised,
     )
-    if verify:
-        verify_model(
-            report, original, quantized, outcome.origins, samples, unseen, Runtime(runtime, profile)
-        )
-    rewritten = outcome.reference is not None
-    attach_analysis(
-        report,
-        outcome.reference or original,
-        quantized,
-        unseen or samples,
-        Runtime(runtime, profile),
-        outcome.origins if rewritten else None,
-    )
-    result = QuantizationResult(
-        quantized,
-        report,
-        lambda: Statistics(model_fingerprint(original) if is_compared else "", summaries),
-        origin,
-    )
+    fit = None if built.origins is None else lambda: fitted
+    examine(report, built.model, built.origins, inputs, settings.runtime, fit, verify=verify)
+    result = QuantizationResult(built.model, report, lambda: fitted.statistics, inputs.source)
     if output is not None:
         with collector_paused():
-            result.save(output, external_data=external_data)
+            result.save(output, external_data=settings.external_data)
     add_warnings(report)
     return result
+
+
+def compare(
+    float_model: ModelSource,
+    quantized_model: ModelSource,
+    *,
+    data: Any = None,
+    providers: Sequence[Provider] = ("CPUExecutionProvider",),
+    custom_op_libraries: Sequence[PathLike] = (),
+    threads: int = 0,
+) -> Report:
+    """Compare sizes and kernels, and given `data`, outputs, latency and each layer's error."""
+    runtime = Runtime(RuntimeOptions(providers, custom_op_libraries, threads))
+    reference, before = read_model(float_model)
+    candidate, after = read_model(quantized_model, check_weights=False)
+    report = Report(before.size, after.size)
+    samples = None if data is None else load_samples(data, reference)
+    report.warnings.extend(samples.notices if samples else ())
+    examine(report, candidate, None, Inputs(before, reference, samples, None, sys.maxsize), runtime)
+    add_warnings(report)
+    return report

@@ -4,55 +4,75 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError
+from nc_onnx.graph.spill import Spill
+from nc_onnx.measure.runtime import Runtime
+from nc_onnx.ops.targets import Target, get_target
 from nc_onnx.runtime.session import Provider, RuntimeOptions
 
 
-def single(config: BaseConfig) -> BaseConfig:
-    """`config`, unless it is a search space."""
-    variants = config.expand()
-    if len(variants) > 1 or variants[0].to_dict() != config.to_dict():
-        raise ConfigError(
-            f"The {config.name} config lists alternatives for a field. Pick one, or search them "
-            "with tune or expand()."
+@dataclass(frozen=True)
+class Arguments:
+    """What a caller says of a run beside its configs."""
+
+    target: str | Target = "cpu"
+    providers: Sequence[Provider] | None = None
+    custom_op_libraries: Sequence[str | os.PathLike[str]] = ()
+    external_data: bool | None = None
+    in_memory: bool = False
+    threads: int = 0
+
+
+class Settings:
+    """The arguments and the configs' fields about the whole run, reconciled once."""
+
+    def __init__(self, configs: Sequence[BaseConfig], arguments: Arguments) -> None:
+        self._configs = configs
+        self.target = get_target(arguments.target)
+        self.options = RuntimeOptions(
+            self._providers(arguments.providers),
+            arguments.custom_op_libraries,
+            arguments.threads,
+            arguments.in_memory,
         )
-    return config
+        self.runtime = Runtime(self.options, self.target)
+        self.external_data = self._agreed("use_external_data_format", arguments.external_data)
+        self.spill = self._spill(arguments.in_memory)
+        self.sampling_size: int | None = self._agreed("calibration_sampling_size")
+        self.holds_out = any(config.holds_out_samples for config in configs)
+        self.float32 = bool(self._agreed("convert_fp16_to_fp32"))
+        self.channels_last = bool(self._agreed("convert_nchw_to_nhwc"))
+        self.fold_batch_norm = self._agreed("fold_batch_norm") is not False
+        self.merge_duplicates = bool(self._agreed("merge_duplicate_nodes"))
 
+    def _agreed(self, field: str, argument: Any = None) -> Any:
+        """The one value that an argument and the configs' fields of the same meaning give."""
+        given = [argument, *(getattr(config, field, None) for config in self._configs)]
+        values = [list(v) if isinstance(v, tuple) else v for v in given if v is not None]
+        if any(value is not values[0] and value != values[0] for value in values[1:]):
+            raise ConfigError(f"{field} is set more than once, to different values. Set it once.")
+        return values[0] if values else None
 
-def agreed(configs: list[BaseConfig], field: str, argument: Any = None) -> Any:
-    """The one value that an argument and the configs' fields of the same meaning give."""
-    given = [argument, *(getattr(config, field, None) for config in configs)]
-    values = [list(v) if isinstance(v, tuple) else v for v in given if v is not None]
-    if any(value is not values[0] and value != values[0] for value in values[1:]):
-        raise ConfigError(f"{field} is set more than once, to different values. Set it once.")
-    return values[0] if values else None
+    def _providers(self, given: Sequence[Provider] | None) -> Sequence[Provider]:
+        if (only := self._agreed("execution_provider")) is not None:
+            given = given or [only]
+            if list(given) != [only]:
+                raise ConfigError(
+                    "providers and execution_provider disagree. Set only one of them."
+                )
+        given = self._agreed("providers", given)
+        return ("CPUExecutionProvider",) if given is None else given
 
-
-def is_layer_wise(configs: list[BaseConfig], runtime: RuntimeOptions) -> bool:
-    """Whether each layer's result goes to disk as soon as it is made."""
-    every = [c for config in configs for c in (config, *config.local_config.values())]
-    wanted = any(getattr(config, "layer_wise_quant", False) for config in every)
-    if wanted and runtime.in_memory:
-        raise ConfigError(
-            "layer_wise_quant keeps weights in temporary files, which in_memory forbids. "
-            "Turn one of them off."
-        )
-    return wanted
-
-
-def runtime_options(
-    config: BaseConfig,
-    providers: Sequence[Provider] | None = None,
-    libraries: Sequence[str | os.PathLike[str]] = (),
-    in_memory: bool = False,
-) -> RuntimeOptions:
-    if (only := agreed(config.parts, "execution_provider")) is not None:
-        providers = providers or [only]
-        if list(providers) != [only]:
-            raise ConfigError("providers and execution_provider disagree. Set only one of them.")
-    providers = agreed(config.parts, "providers", providers)
-    providers = ("CPUExecutionProvider",) if providers is None else providers
-    return RuntimeOptions(providers, libraries, in_memory=in_memory)
+    def _spill(self, in_memory: bool) -> Spill:
+        every = [c for config in self._configs for c in (config, *config.local_config.values())]
+        layer_wise = any(getattr(config, "layer_wise_quant", False) for config in every)
+        if layer_wise and in_memory:
+            raise ConfigError(
+                "layer_wise_quant keeps weights in temporary files, which in_memory forbids. "
+                "Turn one of them off."
+            )
+        return "always" if layer_wise else "never" if in_memory else "huge models"

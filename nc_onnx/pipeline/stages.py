@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
-import onnx
-
-from nc_onnx.config import BaseConfig, as_config, config_class
-from nc_onnx.errors import ConfigError
+from nc_onnx.calibration.statistics import Need
+from nc_onnx.config import BaseConfig
+from nc_onnx.pipeline.context import Context
 from nc_onnx.registry import algos_mapping
 
-if TYPE_CHECKING:
-    from nc_onnx.calibration.statistics import Need
-    from nc_onnx.graph.loading import ModelSource
-    from nc_onnx.pipeline.context import Context
-
-_Step = TypeVar("_Step", bound=Callable[..., Any])
+Job = tuple[Callable[..., Any], BaseConfig]
 
 
 class Stage(IntEnum):
@@ -38,46 +32,26 @@ class Step:
     needs: Callable[[Context, Any], Iterable[Need]] | None = None
 
 
-class StagedAlgorithm:
-    """An entry of `algos_mapping` made of steps. Like any entry, it can be called on a model."""
+class Staged:
+    """An algorithm made of steps."""
 
     def __init__(self, name: str) -> None:
         self.name = self.__name__ = name
         self.steps: dict[Stage, Step] = {}
 
-    def __call__(
-        self,
-        model: ModelSource,
-        quant_config: BaseConfig | Mapping[str, Any] | None = None,
-        calibration_data_reader: Any = None,
-    ) -> onnx.ModelProto:
-        from nc_onnx.pipeline.run import run_alone
 
-        expected = config_class(self.name)
-        config = {} if quant_config is None else quant_config
-        if isinstance(config, Mapping) and self.name not in config:
-            config = expected.from_dict(config)
-        own = next((part for part in as_config(config).parts if isinstance(part, expected)), None)
-        if own is None:
-            raise ConfigError(f"{self.name} takes a {expected.__name__}, not {quant_config!r}.")
-        return run_alone(self, model, own, calibration_data_reader)
+def jobs_for(config: BaseConfig) -> list[Job]:
+    return [(algos_mapping[algos_mapping.find(part.name)], part) for part in config.parts]
 
 
-def register_stage(
-    name: str, stage: Stage, *, needs: Callable[[Context, Any], Iterable[Need]] | None = None
-) -> Callable[[_Step], _Step]:
-    """Register `fn(context, config)` as the step of algorithm `name` in one stage.
+def steps_of(algorithm: object) -> dict[Stage, Step]:
+    """A plain function has none."""
+    return algorithm.steps if isinstance(algorithm, Staged) else {}
 
-    `needs(context, config)` lists the statistics that the step will ask for, so that one run of
-    the model collects them for all algorithms.
-    """
 
-    def register(function: _Step) -> _Step:
-        algorithm = dict.get(algos_mapping, name)
-        if not isinstance(algorithm, StagedAlgorithm):
-            algorithm = algos_mapping[name] = StagedAlgorithm(name)
-            algorithm.__doc__, algorithm.__module__ = function.__doc__, function.__module__
-        algorithm.steps[Stage(stage)] = Step(function, needs)
-        return function
-
-    return register
+def run_stage(context: Context, jobs: list[Job], stage: Stage) -> None:
+    """Planners run in the order of the sum, and other steps by priority."""
+    ordered = jobs if stage is Stage.PLAN else sorted(jobs, key=lambda job: -job[1].priority)
+    for algorithm, config in ordered:
+        if stage in steps_of(algorithm):
+            steps_of(algorithm)[stage].run(context, config)

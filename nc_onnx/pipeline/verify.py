@@ -2,88 +2,95 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.loading import load_model
-from nc_onnx.graph.normalize import normalize
-from nc_onnx.measure.figures import LayerErrorReport
+from nc_onnx.graph.loading import copy_model
+from nc_onnx.graph.normalize import name_everything, normalize
+from nc_onnx.graph.spill import spilling
+from nc_onnx.graph.values import name_of
+from nc_onnx.measure.figures import LayerErrorReport, worst_layers
 from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.layer_errors import measure_layers
+from nc_onnx.measure.matching import first_layers, match_layers
 from nc_onnx.measure.runtime import Runtime
+from nc_onnx.pipeline.fitted import Fitted
+from nc_onnx.pipeline.inputs import Inputs, spread, weighted_nodes
+from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.report.model import Analysis, Report
 from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.kernels import layer_kernels
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
-VERIFIED_BATCHES = 8
-_ANALYSED_BATCHES = 4
 _TIMED_ROUNDS = (3, 15)
 _TIMING_SECONDS = 1.0
 
 
-def spread(samples: Samples, count: int) -> Samples:
-    """At most `count` of the samples, evenly spaced."""
-    indices = np.linspace(0, len(samples) - 1, min(count, len(samples)))
-    return samples.subset(indices.round().astype(int).tolist())
-
-
-def verify_model(
+def examine(
     report: Report,
-    original: ir.Model,
     quantized: ir.Model,
-    origins: dict[str, str],
-    samples: Samples | None,
-    unseen: Samples | None,
+    origins: Mapping[str, str] | None,
+    inputs: Inputs,
     runtime: Runtime,
+    fit: Callable[[], Fitted] | None = None,
+    *,
+    verify: bool = True,
 ) -> None:
-    """Load the result, run it on the `unseen` samples or else some others, and find its kernels."""
-    if samples is None:
+    """Fill in the outputs, latencies and kernels, and let `report` measure its layers if asked.
+
+    `origins` and `fit` are known for a model that we built from a plan.
+    """
+    reference, samples = inputs.reference, inputs.unseen or inputs.samples
+
+    @functools.cache
+    def normalized() -> ir.Model:
+        assert reference is not None
+        normalize(model := copy_model(reference))
+        return model
+
+    @spilling("never" if runtime.plain.in_memory else "huge models")
+    def analyse() -> list[LayerErrorReport]:
+        assert samples is not None
+        few = spread(samples, FEW_SAMPLES)
+        if fit is None:
+            return measure_layers(normalized(), quantized, few, runtime, None)
+        errors = measure_layers((fitted := fit()).model, quantized, few, runtime, origins)
+        names = {entry.name for entry in worst_layers(errors)} - set(report.raised_layers)
+        forms = fitted.remedies(names, few)
+        return [replace(e, safer_form=forms[e.name]) if e.name in forms else e for e in errors]
+
+    if samples is not None:
+        report._analysis = Analysis(analyse)
+    if not verify:
+        return
+    if reference is None or samples is None:
         Session(quantized, runtime.plain)
         report.warnings.append(
             "The result loads, but its accuracy and speed were not measured: that needs data "
             "(--data)."
         )
     else:
-        checked = unseen or spread(samples, VERIFIED_BATCHES)
-        compare_outputs(report, original, quantized, checked, runtime)
-        report.held_out = unseen is not None
-    record_kernels(report, quantized, origins, runtime.plain)
+        _compare_outputs(
+            report, reference, quantized, spread(samples, inputs.most_verified), runtime
+        )
+        report.held_out = inputs.unseen is not None
+    names = dict(origins or {})
+    if origins is None and reference is not None:
+        report.layers = report.layers or weighted_nodes(normalized())
+        name_everything(quantized)
+        names = {
+            name_of(n): x for x, n in match_layers(first_layers(normalized()), quantized).items()
+        }
+    _record_kernels(report, quantized, names, runtime.plain)
 
 
-def attach_analysis(
-    report: Report,
-    reference: ir.Model,
-    quantized: ir.Model,
-    samples: Samples | None,
-    runtime: Runtime,
-    origins: Mapping[str, str] | None = None,
-) -> None:
-    """Let `report` measure its layers when first asked. Nothing runs now.
-
-    With `origins`, `reference` is the very graph that was quantized, after any float rewrite.
-    """
-    if samples is None:
-        return
-    few = spread(samples, _ANALYSED_BATCHES)
-
-    def measure() -> list[LayerErrorReport]:
-        model = reference
-        if origins is None:
-            model = load_model(reference, check_weights=False)
-            normalize(model)
-        return measure_layers(model, quantized, few, runtime, origins)
-
-    report._analysis = Analysis(measure)
-
-
-def compare_outputs(
+def _compare_outputs(
     report: Report,
     reference: ir.Model,
     candidate: ir.Model,
@@ -112,7 +119,7 @@ def _latencies(sessions: Sequence[Session], sample: Mapping[str, Any]) -> list[f
     return [statistics.median(record) for record in times]
 
 
-def record_kernels(
+def _record_kernels(
     report: Report, candidate: ir.Model, origins: Mapping[str, str], options: RuntimeOptions
 ) -> None:
     """Record the kernel that onnxruntime gives each layer. `origins` maps new node names to old."""

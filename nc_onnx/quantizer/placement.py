@@ -7,7 +7,6 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from nc_onnx.calibration.calibrator import Calibrator
-from nc_onnx.calibration.moving_average import averaged_ranges
 from nc_onnx.config import WeightFormat
 from nc_onnx.config.builtin import MOVING_AVERAGE
 from nc_onnx.errors import ConfigError, suggest
@@ -217,7 +216,7 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
             plan.nodes[name_of(node)] = replace(entry, mode=mode, storage=storage, reason=why)
 
     averaged = [name for name, spec in placement.specs.items() if spec.method == MOVING_AVERAGE]
-    for name, average in averaged_ranges(calibrator, averaged).items():
+    for name, average in calibrator.averaged_ranges(averaged).items() if averaged else ():
         ranges[name] = placement.specs[name].choose(average)
 
     plan.nodes = {name: e for name, e in plan.nodes.items() if e.mode is not Mode.STATIC}

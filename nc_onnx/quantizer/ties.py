@@ -7,19 +7,26 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from nc_onnx.config import WeightFormat
-from nc_onnx.ops.layers import LayerKind, find_layers
+from nc_onnx.ops.layers import Layer, LayerKind, find_layers
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+
+
+def tables_by_head(layers: list[Layer]) -> dict[str, list[Layer]]:
+    """The embedding tables that share each matrix product's weight, by that product's name."""
+    heads = {x.key: x.name for x in layers if x.is_tied and x.kind is LayerKind.LINEAR}
+    tables: dict[str, list[Layer]] = {}
+    for layer in layers:
+        if layer.kind is LayerKind.TABLE and layer.key in heads:
+            tables.setdefault(heads[layer.key], []).append(layer)
+    return tables
 
 
 def keep_tied(model: ir.Model, plan: Plan) -> None:
     """An embedding table follows the layer that shares its weight, so that one copy is stored."""
-    layers, nodes = find_layers(model), plan.nodes
-    heads = {
-        layer.key: layer for layer in layers if layer.is_tied and layer.kind is LayerKind.LINEAR
-    }
-    for layer in layers:
-        if layer.kind is LayerKind.TABLE and layer.key in heads and plan.weight_spec(layer):
-            head = nodes.get(heads[layer.key].name)
+    nodes = plan.nodes
+    for name, tables in tables_by_head(find_layers(model)).items():
+        head = nodes.get(name)
+        for layer in filter(plan.weight_spec, tables):
             if head is None or head.weight is None or head.pair_on_weight:
                 nodes[layer.name] = NodePlan(Mode.FLOAT, reason="tied to a weight stored in float")
                 continue

@@ -16,7 +16,8 @@ from nc_onnx.measure.figures import (
     worst_layers,
 )
 from nc_onnx.measure.verdict import INACCURATE_DB, Verdict
-from nc_onnx.report.content import Evidence, LayerReport
+from nc_onnx.precision.recipes import raised_layers, raising
+from nc_onnx.report.content import Evidence
 
 PASTE = "by adding this to the config: "
 _STANDS_OUT_DB = 6.0
@@ -51,18 +52,14 @@ def unexplained_drop(report: Evidence) -> str:
     return ""
 
 
-def _safer_form(layer: LayerReport) -> str:
-    """float_compute keeps 8-bit weights, so it cannot help a layer that has only those."""
-    is_weight_only = layer.op_type == "Gather" or layer.form.startswith("weight_only")
-    return (
-        "fp32" if is_weight_only and (not layer.form or "int8" in layer.form) else "float_compute"
-    )
-
-
 def short_recipe(report: Evidence) -> dict[str, Any]:
     """The report's recipe without the fields that have their default values."""
+    return _without_defaults(report.recipe)
+
+
+def _without_defaults(whole: dict[str, Any]) -> dict[str, Any]:
     recipe = {}
-    for name, fields in report.recipe.items():
+    for name, fields in whole.items():
         try:
             defaults = as_config({name: {}}).to_recipe()[name]
         except NcOnnxError:  # a stored report may name a plugin that is not installed
@@ -73,12 +70,10 @@ def short_recipe(report: Evidence) -> dict[str, Any]:
 
 def remedy(report: Evidence) -> dict[str, Any]:
     """The report's recipe with the culprits raised too; empty if there are none."""
-    if not (blamed := {entry.name for entry in culprits(report)}):
+    if not (blamed := {entry.name: entry.safer_form for entry in culprits(report)}):
         return {}
-    layers = dict(report.recipe.get("mixed_precision", {}).get("layers") or {})
-    layers.update((each.name, _safer_form(each)) for each in report.layers if each.name in blamed)
-    recipe = short_recipe(report) or {"auto": {}}
-    return {**recipe, "mixed_precision": {**recipe.get("mixed_precision", {}), "layers": layers}}
+    raised = raising(report.recipe, {**raised_layers(report.recipe), **blamed})
+    return {**(short_recipe(report) or {"auto": {}}), **_without_defaults(raised.to_recipe())}
 
 
 def fault_of(output: OutputReport) -> str:

@@ -1,12 +1,12 @@
 """Accuracy-driven tuning: the search, its strategies, and the ranking of layers."""
 
+from nc_onnx.precision.ranking import LayerSensitivity
 from nc_onnx.tuning._autotune import SequentialSampler, TuningConfig, autotune
 from nc_onnx.tuning._tune import TuningResult, tune
-from nc_onnx.tuning.goal import Goal
+from nc_onnx.tuning.goal import Goal, Trial, TuningError
 from nc_onnx.tuning.search import Search
-from nc_onnx.tuning.sensitivity import LayerSensitivity, rank_layers
+from nc_onnx.tuning.sensitivity import rank_layers
 from nc_onnx.tuning.strategies import register_strategy
-from nc_onnx.tuning.trial import Trial, TuningError
 
 __all__ = [
     "Goal",

@@ -83,6 +83,6 @@ def autotune(
     with explore(problem, confirm=False) as ending:
         for message in ending.warnings:
             warnings.warn(message, NcOnnxWarning, stacklevel=2)
-        if ending.best.met or len(ending.trials) >= tune_config.max_trials:
+        if ending.winner.met or len(ending.trials) >= tune_config.max_trials:
             return to_proto(load_model(ending.path, check_weights=False))
     return None

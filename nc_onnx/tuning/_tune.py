@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,21 +16,21 @@ from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.saving import check_output_path
 from nc_onnx.graph.source import Source
-from nc_onnx.measure.runtime import Runtime
-from nc_onnx.ops.targets import get_target
-from nc_onnx.pipeline.compare import measure_pair
+from nc_onnx.ops.targets import Target
+from nc_onnx.pipeline.inputs import Inputs
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
-from nc_onnx.pipeline.verify import VERIFIED_BATCHES, spread
+from nc_onnx.pipeline.settings import Arguments
+from nc_onnx.pipeline.stages import jobs_for
+from nc_onnx.pipeline.verify import examine
 from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report, TrialReport
 from nc_onnx.runtime.session import Provider
 from nc_onnx.tuning.ending import Ending
-from nc_onnx.tuning.goal import Goal, LossKind, Objective
-from nc_onnx.tuning.recipes import given_configs
+from nc_onnx.tuning.goal import Goal, LossKind, Objective, Trial
+from nc_onnx.tuning.recipes import given_configs, is_staged
 from nc_onnx.tuning.runner import Evaluate
 from nc_onnx.tuning.session import Problem, explore
 from nc_onnx.tuning.strategies import Strategy
-from nc_onnx.tuning.trial import Trial
 from nc_onnx.tuning.workload import Workload
 
 
@@ -39,11 +38,12 @@ class TuningResult(QuantizationResult):
     """The best model that was found, whether or not it meets the goal."""
 
     def __init__(self, model: ir.Model, report: Report, ending: Ending, source: Source) -> None:
-        super().__init__(model, report, lambda: ending.statistics, source)
-        self.goal_met: bool = ending.best.met
+        statistics = ending.statistics
+        super().__init__(model, report, lambda: statistics, source)
+        self.goal_met: bool = ending.winner.met
         #: The float model's score.
         self.baseline: float = ending.baseline
-        self.best: Trial = ending.best
+        self.best: Trial = ending.winner
         self.trials: list[Trial] = ending.trials
         #: The config from which `quantize` makes this model again.
         self.config: BaseConfig = ending.config
@@ -71,10 +71,11 @@ def tune(
     work_dir: PathLike | None = None,
     cluster: Any = None,
     recipe_path: PathLike | None = None,
-    target: str = "cpu",
+    target: str | Target = "cpu",
     providers: Sequence[Provider] | None = None,
     custom_op_libraries: Sequence[PathLike] = (),
     external_data: bool | None = None,
+    threads: int = 0,
 ) -> TuningResult:
     """Search for a quantized model that meets a goal. Check the result's `goal_met`.
 
@@ -99,31 +100,32 @@ def tune(
         work_dir: A folder that keeps finished trials, so that the same call resumes.
         cluster: A Dask client, or a scheduler's address, to run the trials on.
         recipe_path: Where to save the best config. By default, OUTPUT's name with .recipe.json.
-        target, providers, custom_op_libraries, external_data: As for `quantize`.
+        target, providers, custom_op_libraries, external_data, threads: As for `quantize`.
     """
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass configs as config=.")
     goal = Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes)
+    configs = None if config is None else given_configs(config)
+    arguments = Arguments(target, providers, custom_op_libraries, external_data, threads=threads)
     problem = Problem(
         model,
-        None if config is None else given_configs(config),
+        configs,
         goal,
-        data=data,
-        eval_fn=eval_fn,
-        eval_data=eval_data,
-        metric=metric,
-        strategy=strategy,
-        max_trials=max_trials,
-        time_budget=time_budget,
-        target=target,
-        providers=providers,
-        custom_op_libraries=custom_op_libraries,
-        external_data=external_data,
+        data,
+        eval_fn,
+        strategy,
+        max_trials,
+        eval_data,
+        metric,
+        time_budget,
+        arguments,
     )
-    recipe_path = _checked_outputs(output, recipe_path, problem.source)
+    recipe_path = _checked_outputs(output, recipe_path, problem.workload.source)
     with explore(problem, work_dir, cluster, confirm=True) as ending:
         best = load_model(ending.path, check_weights=False)
-        result = TuningResult(best, _report(problem.workload, best, ending), ending, problem.source)
+        result = TuningResult(
+            best, _report(problem.workload, best, ending), ending, problem.workload.source
+        )
         if output is not None:
             result.save(output, external_data=any(ending.path.parent.glob("*.data")))
     if recipe_path is not None:
@@ -149,22 +151,21 @@ def _checked_outputs(
 
 
 def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:
-    runtime, built = workload.runtime(ending.config), Report.from_dict(ending.report)
-    data = workload.real_samples and spread(workload.real_samples, VERIFIED_BATCHES)
-    report = measure_pair(workload.model, best, data, Runtime(runtime, get_target(workload.target)))
-    planned = {layer.name: layer for layer in built.layers}
-    for index, layer in enumerate(report.layers):
-        if (plan := planned.get(layer.name)) is not None:
-            reason = "" if layer.integer else plan.reason or layer.reason
-            report.layers[index] = replace(layer, form=plan.form, reason=reason)
-    report.float_bytes, report.quantized_bytes = built.float_bytes, built.quantized_bytes
-    report.recipe, report.description = built.recipe, built.description
+    """The winner's report as it was built, verified now."""
+    report, jobs = Report.from_dict(ending.entry.report), jobs_for(ending.config)
+    built, report.warnings, fitted = report.warnings, [], workload.earlier_fit(jobs)
+    fit = (lambda: fitted or workload.fit(jobs)) if is_staged(ending.config) else None
+    inputs = Inputs(workload.source, workload.model, workload.real_samples)
+    examine(
+        report, best, ending.entry.origins, inputs, workload.settings(ending.config).runtime, fit
+    )
+    report.warnings.clear()  # without samples, `eval_fn` has measured it
     report.trials = [
         TrialReport(t.number, t.description, t.score, t.loss, t.bytes, t.met, t.error, t.seconds)
         for t in ending.trials
     ]
-    report.goal_met = ending.best.met
-    report.raised_layers = list(dict.fromkeys([*ending.raised_layers, *built.raised_layers]))
+    report.goal_met = ending.winner.met
+    report.raised_layers = list(dict.fromkeys([*ending.raised_layers, *report.raised_layers]))
     add_warnings(report)
-    report.warnings = list(dict.fromkeys([*ending.warnings, *built.warnings, *report.warnings]))
+    report.warnings = list(dict.fromkeys([*ending.warnings, *built, *report.warnings]))
     return report

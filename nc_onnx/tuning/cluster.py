@@ -10,6 +10,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, MissingExtraError
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.saving import save_model
+from nc_onnx.graph.source import Source
 from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.session import private_folder
-from nc_onnx.tuning.runner import MODEL_FILE, Attempt, Order, Runner, explain
-from nc_onnx.tuning.trial import TuningError
+from nc_onnx.tuning.goal import TuningError
+from nc_onnx.tuning.runner import MODEL_FILE, Attempt, Entry, Order, Runner, explain
 from nc_onnx.tuning.workload import Workload
 
 _WAIT_FOR_WORKERS_SECONDS = 120
@@ -60,7 +62,10 @@ class _Shipment:
         self.samples = _in_memory(work.samples)
         is_same = work.eval_samples is work.samples
         self.eval_samples = self.samples if is_same else _in_memory(work.eval_samples)
-        self.settings = work.target, work.providers, work.custom_op_libraries, work.external_data
+        self.settings = (
+            Source(work.source.size),
+            replace(work.arguments, target=work.settings().target),
+        )
         self.evaluate = runner.evaluate
 
     def arrive(self) -> _Shipment:
@@ -70,35 +75,28 @@ class _Shipment:
     def unpacked(self) -> Iterator[Runner]:
         with private_folder() as scratch:
             path = _write(self.files, scratch) / MODEL_FILE
-            workload = Workload(load_model(path), self.samples, *self.settings, self.eval_samples)
+            workload = Workload(load_model(path), *self.settings, self.samples, self.eval_samples)
             yield Runner(workload, self.evaluate, scratch, str(path))
 
 
-class _Baseline:
-    def __init__(self, configs: Sequence[BaseConfig]) -> None:
-        self.configs = configs
-
-    def __call__(self, shipment: _Shipment) -> float:
-        with shipment.unpacked() as runner:
-            return runner.baseline(self.configs)
+def _baseline(configs: Sequence[BaseConfig], shipment: _Shipment) -> float:
+    with shipment.unpacked() as runner:
+        return runner.baseline(configs)
 
 
-class _Task:
-    def __init__(self, order: Order) -> None:
-        self.order = order
-
-    def __call__(self, shipment: _Shipment) -> tuple[Attempt, Files]:
-        with shipment.unpacked() as runner:
-            attempt = runner.attempt(self.order)
-            files = _read(attempt.folder) if attempt.folder and attempt.score is not None else {}
-            return replace(attempt, folder=None), files
+def _attempt(order: Order, shipment: _Shipment) -> tuple[Attempt, Files]:
+    with shipment.unpacked() as runner:
+        attempt = runner.attempt(order)
+        files = _read(attempt.folder) if attempt.folder and attempt.entry.score is not None else {}
+        return replace(attempt, folder=None), files
 
 
-class Cluster:
-    """The Dask executor. Dask itself moves a trial to another worker if its own dies."""
+class Cluster(Runner):
+    """Runs trials with Dask. Dask itself moves a trial to another worker if its own dies."""
 
     def __init__(self, client: Any, runner: Runner) -> None:
-        self._client, self._scratch = client, runner.scratch
+        super().__init__(runner.workload, runner.evaluate, runner.scratch)
+        self._client = client
         # Scattered data dies with its worker. A task's result is made again by the scheduler.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
@@ -139,16 +137,18 @@ class Cluster:
             self._wait(future, deadline)
         if self._shipment.status == "error":
             self._shipment.retry()
-        return self._result(self._submit(_Task(order), self._shipment), deadline)
+        return self._result(self._submit(partial(_attempt, order), self._shipment), deadline)
 
     def baseline(self, configs: Sequence[BaseConfig]) -> float:
-        return float(self._result(self._submit(_Baseline(configs), self._shipment), math.inf))
+        return float(
+            self._result(self._submit(partial(_baseline, configs), self._shipment), math.inf)
+        )
 
     def run(self, orders: Sequence[Order], deadline: float) -> Iterator[Attempt]:
         from distributed import KilledWorker
 
         start = time.monotonic()
-        futures = [self._submit(_Task(order), self._shipment) for order in orders]
+        futures = [self._submit(partial(_attempt, order), self._shipment) for order in orders]
         try:
             for order, future in zip(orders, futures, strict=True):
                 try:
@@ -160,7 +160,7 @@ class Cluster:
                     return
                 except KilledWorker:
                     error = "Every worker that ran this trial died. It may need more memory."
-                    yield Attempt(error=error, seconds=time.monotonic() - start)
+                    yield Attempt(Entry(error=error, seconds=time.monotonic() - start))
                 except TuningError:
                     raise
                 except Exception as error:  # not the trial's fault, so it must not be recorded
@@ -169,7 +169,7 @@ class Cluster:
                         "workers have nc-onnx, its plugins and the evaluation's modules."
                     ) from error
                 else:
-                    yield replace(attempt, folder=_write(files, self._scratch))
+                    yield replace(attempt, folder=_write(files, self.scratch))
         finally:
             for future in futures:
                 future.release()

@@ -3,72 +3,46 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from nc_onnx.calibration.statistics import Statistics
-from nc_onnx.config import BaseConfig
-from nc_onnx.pipeline.dispatch import jobs_for
-from nc_onnx.tuning.goal import Goal
-from nc_onnx.tuning.journal import Entry
-from nc_onnx.tuning.recipes import key_of, raised_layers
-from nc_onnx.tuning.runner import Order
+from nc_onnx.pipeline.stages import jobs_for
+from nc_onnx.precision.recipes import raised_layers
+from nc_onnx.tuning.goal import Goal, Trial, TuningError
+from nc_onnx.tuning.recipes import key_of
+from nc_onnx.tuning.runner import Entry, Order
 from nc_onnx.tuning.search import OutOfBudget, Search, statistics_scope
 from nc_onnx.tuning.strategies import Strategy
-from nc_onnx.tuning.trial import Trial, TuningError
 
 
-@dataclass(frozen=True)
-class Ending:
-    best: Trial
-    config: BaseConfig
-    raised_layers: list[str]
-    #: The best model's file, which may be gone once `explore` is left, and its report as built.
-    path: Path
-    report: dict[str, Any]
-    statistics: Statistics
-    baseline: float
-    trials: list[Trial]
-    warnings: list[str]
+class Ending(Search):
+    """A search that has been driven to its end. Strategies are not meant to call this part."""
 
-
-class DrivenSearch(Search):
-    """A search, with the part that strategies are not meant to call."""
-
-    def drive(self, strategy: Strategy, *, confirm: bool) -> Ending:
+    def drive(self, strategy: Strategy, *, confirm: bool) -> None:
         """With `confirm`, the best model is the one that its recipe alone gives."""
         why = "there was nothing more to try"
         try:
             strategy(self)
         except OutOfBudget as stop:
             why = str(stop)
-        best, path, report = self._winner(confirm)
-        config = self.config_of(best)
-        by_search = self._raised.get(key_of(self._configs[best.number - 1]), [])
-        missed = [] if best.met else [_miss(self.goal, best, self.baseline, why)]
-        return Ending(
-            best,
-            config,
-            list(dict.fromkeys([*by_search, *raised_layers(best.recipe)])),
-            path,
-            report,
-            self._journal.statistics(statistics_scope(config)) or Statistics(),
-            self.baseline,
-            self.trials,
-            [*missed, *self.warnings],
-        )
+        #: The best model's file may be gone once `explore` is left.
+        self.winner, self.path, self.entry = self._winner(confirm)
+        self.config = self.config_of(self.winner)
+        self.statistics = self._journal.statistics(statistics_scope(self.config)) or Statistics()
+        by_search = self._raised.get(key_of(self._configs[self.winner.number - 1]), [])
+        self.raised_layers = [*by_search, *raised_layers(self.winner.recipe)]
+        if not self.winner.met:
+            self.warnings.insert(0, _miss(self.goal, self.winner, self.baseline, why))
 
-    def _winner(self, confirm: bool) -> tuple[Trial, Path, dict[str, Any]]:
-        """The winner, its model's path and its report."""
+    def _winner(self, confirm: bool) -> tuple[Trial, Path, Entry]:
         while (best := self.best) is not None:
             key = list(self._keys)[best.number - 1]
             entry = self._journal.entries[key]
             path = self._journal.model_path(entry.digest)
-            if path.exists() and not (confirm and entry.reused):
-                return best, path, entry.report
-            if not self._rebuild(best, key, is_lost=not path.exists()):
-                return best, path, entry.report
+            is_final = path.exists() and not (confirm and entry.reused)
+            if is_final or not self._rebuild(best, key, is_lost=not path.exists()):
+                return best, path, entry
         causes = "; ".join(dict.fromkeys(trial.error for trial in self.trials))
         raise TuningError(
             f"None of the {len(self.trials)} trial(s) gave a model. {causes or 'Try a config.'}",
@@ -83,14 +57,14 @@ class DrivenSearch(Search):
         """
         config, journal = self.config_of(trial), self._journal
         evaluate = is_lost or len(self.trials) < self._max_trials
-        order = Order(jobs_for(config), None, self._scores(), evaluate=evaluate)
+        order = Order(jobs_for(config), None, self._scores(), evaluate=evaluate, alone=True)
         attempt = next(self._executor.run([order], math.inf))
-        entry = replace(Entry.of(attempt, reused=False), seconds=trial.seconds)
+        entry = replace(attempt.entry, seconds=trial.seconds)
         again = self._trial(trial.number, config, entry, trial.description)
         if not is_lost and (again.score is None or again.met < trial.met):
             self.warnings.append(
                 "The recipe gives a model whose scales differ slightly from this one's, which "
-                "shared its calibration with other trials. Evaluate that model before using it."
+                "shared its fit with other trials. Evaluate that model before using it."
             )
             return False
         if attempt.folder is not None and again.score is not None:

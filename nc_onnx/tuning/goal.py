@@ -1,20 +1,43 @@
-"""What a search is after, and which of two trials is nearer to it."""
+"""Trials, the goal that they are after, and which of two is nearer to it."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from nc_onnx.errors import ConfigError, check_choice, check_positive
+from nc_onnx.errors import ConfigError, NcOnnxError, check_choice, check_positive
+from nc_onnx.precision.ladder import Budget
 from nc_onnx.tuning.recipes import precision_cost
-from nc_onnx.tuning.trial import Trial
 
 Objective = Literal["first", "smallest", "most_accurate"]
 LossKind = Literal["relative", "absolute"]
-# 1 - 0.99 is a little over 0.01 in floating point.
-_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One config, built and scored. A trial that has no score says why in `error`."""
+
+    number: int
+    description: str
+    #: The dict form of what ran.
+    recipe: dict[str, Any] = field(default_factory=dict)
+    score: float | None = None
+    loss: float | None = None
+    bytes: int | None = None
+    met: bool = False
+    error: str = ""
+    seconds: float = 0.0
+
+
+class TuningError(NcOnnxError, RuntimeError):
+    """The float model cannot be scored, or no trial gave a model. `trials` has the history."""
+
+    def __init__(self, message: str, trials: Sequence[Trial] = ()) -> None:
+        super().__init__(message)
+        self.trials = list(trials)
 
 
 @dataclass(frozen=True)
@@ -46,14 +69,15 @@ class Goal:
         worse_by = baseline - score if self.higher_is_better else score - baseline
         return worse_by / abs(baseline) if self.loss == "relative" and baseline else worse_by
 
+    @property
+    def _budget(self) -> Budget:
+        return Budget(self.tolerable_loss, self.max_bytes)
+
     def fits(self, size: int | None) -> bool:
-        return size is not None and (self.max_bytes is None or size <= self.max_bytes)
+        return self._budget.fits(size)
 
     def is_met(self, loss: float | None, size: int | None) -> bool:
-        if loss is None or not self.fits(size):
-            return False
-        limit = self.tolerable_loss
-        return limit is None or bool(loss <= limit + _ROUNDING * abs(limit))
+        return self._budget.is_met(loss, size)
 
     def order(self, trial: Trial) -> tuple[float, ...]:
         """A sort key for scored trials, the best first."""

@@ -4,49 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.config import as_config
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.files import atomic_write, check_writable, output_errors, read_text, upgraded
-from nc_onnx.tuning.runner import MODEL_FILE, Attempt
-from nc_onnx.tuning.sensitivity import LayerSensitivity
+from nc_onnx.precision.ranking import LayerSensitivity
+from nc_onnx.tuning.recipes import key_of
+from nc_onnx.tuning.runner import MODEL_FILE, Entry
 
 FORMAT_VERSION = 1
 STATE_FILE = "tuning.json"
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A finished trial, apart from any goal."""
+def _plain(item: Any) -> dict[str, Any]:
+    """Without the keys that format version 1 may leave out."""
+    fields = dataclasses.asdict(item).items()
+    return {key: value for key, value in fields if value or key not in ("origins", "safer")}
 
-    #: The report of the model as it was built, or nothing if it could not be.
-    report: dict[str, Any] = field(default_factory=dict)
-    digest: str = ""
-    score: float | None = None
-    error: str = ""
-    seconds: float = 0.0
-    #: Whether it was given the statistics of earlier trials.
-    reused: bool = False
 
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"([0-9a-f]{64})?", self.digest):
-            raise ValueError(f"{self.digest!r} is not a digest")
-        if self.score is not None:
-            size, recipe = self.report["quantized_bytes"], self.report["recipe"]
-            if not isinstance(self.score + size, float) or not isinstance(recipe, dict):
-                raise TypeError("a trial's score, size or recipe is damaged")
-
-    @classmethod
-    def of(cls, attempt: Attempt, reused: bool) -> Entry:
-        return cls(
-            attempt.report, attempt.digest, attempt.score, attempt.error, attempt.seconds, reused
-        )
+def _respelled(key: str) -> str:
+    """A config's key, with the fields that its algorithms have gained since it was stored."""
+    try:
+        return key_of(as_config(json.loads(key)))
+    except ConfigError:  # it names a plugin that is gone, so no trial will ask for it
+        return key
 
 
 class Journal:
@@ -71,10 +57,13 @@ class Journal:
             state = upgraded(json.loads(text), "a tuning state", DataError)
             other = [k for k, v in self._identity.items() if state["made_for"][k] != v]
             self.baseline = float(state["baseline"])
-            self.entries = {key: Entry(**entry) for key, entry in state["trials"].items()}
+            self.entries = {
+                _respelled(key): Entry(**entry) for key, entry in state["trials"].items()
+            }
             self.rankings = {
-                key: [LayerSensitivity(**layer) for layer in ranking]
+                json.dumps([_respelled(config), only]): [LayerSensitivity(**x) for x in ranking]
                 for key, ranking in state["rankings"].items()
+                for config, only in [json.loads(key)]
             }
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(
@@ -95,7 +84,7 @@ class Journal:
                 "trials": self.entries,
                 "rankings": self.rankings,
             }
-            text = json.dumps(state, default=dataclasses.asdict, allow_nan=False)
+            text = json.dumps(state, default=_plain, allow_nan=False)
             atomic_write(self._folder / STATE_FILE, text + "\n")
 
     def statistics(self, scope: str) -> Statistics | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,10 +10,8 @@ from typing import Any
 
 from nc_onnx.config import BaseConfig, as_config, compose, fields_of, to_plain
 from nc_onnx.errors import ConfigError
-from nc_onnx.pipeline.dispatch import jobs_for
-from nc_onnx.pipeline.stages import StagedAlgorithm
-
-_MIXED = "mixed_precision"
+from nc_onnx.pipeline.stages import jobs_for, steps_of
+from nc_onnx.precision.recipes import MIXED, raised_layers, raising
 
 
 def given_configs(configs: Any) -> list[BaseConfig]:
@@ -24,15 +23,15 @@ def given_configs(configs: Any) -> list[BaseConfig]:
     return [alternative for config in listed for alternative in config.expand()]
 
 
-def without_readers(config: BaseConfig) -> tuple[BaseConfig, list[Any]]:
-    """The config without its data, and that data: the tuner reads it once for all trials."""
-    parts, readers = [], []
-    for part in config.parts:
-        if (reader := getattr(part, "calibration_data_reader", None)) is not None:
-            readers.append(reader)
-            part = part.replace(calibration_data_reader=None)
-        parts.append(part)
-    return (compose(parts) if readers else config), readers
+def without_readers(config: BaseConfig) -> BaseConfig:
+    """The config without its data, which the tuner reads once for all trials."""
+    field = "calibration_data_reader"
+    return compose(
+        [
+            p.replace(**{field: None}) if getattr(p, field, None) is not None else p
+            for p in config.parts
+        ]
+    )
 
 
 def key_of(config: BaseConfig) -> str:
@@ -47,11 +46,7 @@ def key_of(config: BaseConfig) -> str:
 
 def is_staged(config: BaseConfig) -> bool:
     """Whether every part fills the plan, as opposed to being a function from model to model."""
-    return all(isinstance(algorithm, StagedAlgorithm) for algorithm, _ in jobs_for(config))
-
-
-def raised_layers(recipe: Mapping[str, Any]) -> dict[str, str]:
-    return dict(recipe.get(_MIXED, {}).get("layers") or {})
+    return all(steps_of(algorithm) for algorithm, _ in jobs_for(config))
 
 
 def precision_cost(recipe: Mapping[str, Any]) -> int:
@@ -65,18 +60,22 @@ def with_raised(config: BaseConfig, layers: Mapping[str, str]) -> BaseConfig:
     """A copy in which `layers` take the given safer forms."""
     if not is_staged(config):
         return with_float(config, layers)
-    parts = [part for part in config.parts if part.name != _MIXED]
-    fields = config.to_recipe().get(_MIXED, {})
-    merged = {**(fields.get("layers") or {}), **layers}
-    return compose([*parts, as_config({_MIXED: {**fields, "layers": merged}})])
+    recipe, parts = config.to_recipe(), [part for part in config.parts if part.name != MIXED]
+    return compose([*parts, raising(recipe, {**raised_layers(recipe), **layers})])
+
+
+def fit_key(config: BaseConfig) -> str:
+    """Equal for configs that differ only in the layers that they name, and so can share a fit."""
+    recipe = config.to_recipe()
+    floors = raising(recipe, {}).to_dict()
+    return json.dumps([[item for item in recipe.items() if item[0] != MIXED], floors])
 
 
 def with_float(config: BaseConfig, names: Iterable[str]) -> BaseConfig:
     """A copy that excludes the named nodes: all that a plain function can be asked for."""
     parts = [part.replace() for part in config.parts]
-    for name in names:
-        for part in parts:
-            part.set_local(f"{re.escape(name)}$", "fp32")
+    for name, part in itertools.product(names, parts):
+        part.set_local(f"{re.escape(name)}$", "fp32")
     return compose(parts)
 
 
@@ -93,7 +92,7 @@ def _changes(config: BaseConfig) -> Iterator[str]:
         value = getattr(config, name)
         if name in config.transient_fields or value == getattr(type(config), name, None):
             continue
-        if config.name == _MIXED and name == "layers":
+        if config.name == MIXED and name == "layers":
             forms = list(value.values())
             yield from (f"{forms.count(form)} {form}" for form in dict.fromkeys(forms))
         else:

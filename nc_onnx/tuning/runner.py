@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from nc_onnx.calibration.statistics import Statistics
-from nc_onnx.config import BaseConfig
+from nc_onnx.config import BaseConfig, ComposableConfig
 from nc_onnx.errors import NcOnnxError, PluginError
 from nc_onnx.graph.saving import save_model
-from nc_onnx.measure.runtime import Runtime
-from nc_onnx.ops.targets import get_target
-from nc_onnx.pipeline.dispatch import Job
+from nc_onnx.pipeline.run import conclude
+from nc_onnx.pipeline.stages import Job
+from nc_onnx.precision.recipes import raised_layers
 from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx.tuning.metrics import METRICS
 from nc_onnx.tuning.workload import Workload
@@ -39,30 +40,40 @@ class Order:
     scores: Mapping[str, float] = field(default_factory=dict)
     max_bytes: float = math.inf
     evaluate: bool = True
+    #: Whether to fit anew, as `quantize` would, even if an earlier fit could serve.
+    alone: bool = False
+
+
+@dataclass
+class Entry:
+    """A finished trial, apart from any goal."""
+
+    #: The report of the model as it was built, or nothing if it could not be.
+    report: dict[str, Any] = field(default_factory=dict)
+    digest: str = ""
+    score: float | None = None
+    error: str = ""
+    seconds: float = 0.0
+    #: Whether it was built on the fit or the statistics of earlier trials.
+    reused: bool = False
+    origins: dict[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"([0-9a-f]{64})?", self.digest):
+            raise ValueError(f"{self.digest!r} is not a digest")
+        if self.score is not None:
+            size, recipe = self.report["quantized_bytes"], self.report["recipe"]
+            if not isinstance(self.score + size, float) or not isinstance(recipe, dict):
+                raise TypeError("a trial's score, size or recipe is damaged")
 
 
 @dataclass
 class Attempt:
     """What came of an order. `folder` holds the model's files, if it was built."""
 
+    entry: Entry
     folder: Path | None = None
-    digest: str = ""
-    report: dict[str, Any] = field(default_factory=dict)
     statistics: Statistics | None = None
-    score: float | None = None
-    error: str = ""
-    seconds: float = 0.0
-
-
-class Executor(Protocol):
-    def width(self) -> int:
-        """How many orders can run at once."""
-
-    def baseline(self, configs: Sequence[BaseConfig]) -> float:
-        """The float model's score, on the providers that `configs` name."""
-
-    def run(self, orders: Sequence[Order], deadline: float) -> Iterator[Attempt]:
-        """The attempts, in order. Work that is still running at `deadline` may be given up."""
 
 
 def explain(error: BaseException) -> str:
@@ -70,7 +81,7 @@ def explain(error: BaseException) -> str:
 
 
 class Runner:
-    """The serial executor. `evaluate` is a function, or the name of a built-in metric."""
+    """Runs trials one after another. `evaluate` is a function, or the name of a built-in metric."""
 
     def __init__(
         self,
@@ -84,20 +95,19 @@ class Runner:
         self._metrics: dict[RuntimeOptions, Evaluate] = {}
 
     def width(self) -> int:
+        """How many orders can run at once."""
         return 1
 
     def _scorer(self, configs: Sequence[BaseConfig]) -> Evaluate:
         """A built-in metric runs on the providers that the run or these configs name."""
         if not isinstance(self.evaluate, str):
             return self.evaluate
-        work, runtime = self.workload, self.workload.runtime(*configs)
-        if runtime not in self._metrics:
+        work, runtime = self.workload, self.workload.settings(*configs).runtime
+        if runtime.plain not in self._metrics:
             metric = METRICS[self.evaluate]
             assert work.eval_samples is not None
-            self._metrics[runtime] = metric(
-                work.model, work.eval_samples, Runtime(runtime, get_target(work.target))
-            )
-        return self._metrics[runtime]
+            self._metrics[runtime.plain] = metric(work.model, work.eval_samples, runtime)
+        return self._metrics[runtime.plain]
 
     def _score(self, path: str | Path, configs: Sequence[BaseConfig]) -> float:
         result = self._scorer(configs)(str(path))
@@ -119,30 +129,30 @@ class Runner:
             return self._score(Path(folder, MODEL_FILE), configs)
 
     def run(self, orders: Sequence[Order], deadline: float) -> Iterator[Attempt]:
+        """The attempts, in order. Work that is still running at `deadline` may be given up."""
         return (self.attempt(order) for order in orders)
 
     def attempt(self, order: Order) -> Attempt:
-        start, attempt = time.monotonic(), Attempt()
+        start, folder, entry = time.monotonic(), Path(tempfile.mkdtemp(dir=self.scratch)), Entry()
+        attempt, configs = Attempt(entry, folder), [config for _, config in order.jobs]
         try:
-            self._build(order, attempt)
-            assert attempt.folder is not None
-            attempt.score = order.scores.get(attempt.digest)
-            if attempt.score is None and attempt.report["quantized_bytes"] > order.max_bytes:
-                attempt.error = TOO_LARGE
-            elif attempt.score is None and order.evaluate:
-                configs = [config for _, config in order.jobs]
-                attempt.score = self._score(attempt.folder / MODEL_FILE, configs)
+            earlier = None if order.alone else self.workload.earlier_fit(order.jobs)
+            fitted = earlier or self.workload.fit(order.jobs, order.statistics)
+            recipe = ComposableConfig(configs) if earlier else None
+            built = fitted.build(raised_layers(recipe.to_recipe()) if recipe else None)
+            result = conclude(fitted, built, folder / MODEL_FILE, verify=False, recipe=recipe)
+            attempt.statistics = result.statistics if self.workload.samples else None
+            entry.report, entry.origins = result.report.to_dict(), built.origins
+            entry.reused = bool(earlier or (order.statistics and fitted.jobs))
+            # External data is named after its content, so this digest covers it too.
+            with open(folder / MODEL_FILE, "rb") as file:
+                entry.digest = hashlib.file_digest(file, "sha256").hexdigest()
+            entry.score = order.scores.get(entry.digest)
+            if entry.score is None and entry.report["quantized_bytes"] > order.max_bytes:
+                entry.error = TOO_LARGE
+            elif entry.score is None and order.evaluate:
+                entry.score = self._score(folder / MODEL_FILE, configs)
         except Exception as error:  # an algorithm or an evaluation may raise anything
-            attempt.error = explain(error)
-        attempt.seconds = time.monotonic() - start
+            entry.error = explain(error)
+        entry.seconds = time.monotonic() - start
         return attempt
-
-    def _build(self, order: Order, attempt: Attempt) -> None:
-        attempt.folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        path = attempt.folder / MODEL_FILE
-        result = self.workload.quantize(order.jobs, path, order.statistics)
-        attempt.report = result.report.to_dict()
-        attempt.statistics = result.statistics if self.workload.samples else None
-        # External data is named after its content, so this digest covers it too.
-        with open(path, "rb") as file:
-            attempt.digest = hashlib.file_digest(file, "sha256").hexdigest()

@@ -12,14 +12,13 @@ from itertools import islice
 
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import NcOnnxError
-from nc_onnx.pipeline.dispatch import jobs_for
-from nc_onnx.tuning.goal import Goal
-from nc_onnx.tuning.journal import Entry, Journal
+from nc_onnx.pipeline.stages import jobs_for
+from nc_onnx.precision.ranking import LayerSensitivity
+from nc_onnx.tuning.goal import Goal, Trial, TuningError
+from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.recipes import describe, is_staged, key_of, with_raised
-from nc_onnx.tuning.runner import TOO_LARGE, Attempt, Executor, Order, explain
-from nc_onnx.tuning.sensitivity import LayerSensitivity, measure_layers
-from nc_onnx.tuning.trial import Trial, TuningError
-from nc_onnx.tuning.workload import Workload
+from nc_onnx.tuning.runner import TOO_LARGE, Attempt, Entry, Order, Runner, explain
+from nc_onnx.tuning.sensitivity import measure_layers
 
 # Trials share statistics only if they agree on these, which change what calibration sees.
 _CALIBRATION_FIELDS = ("calibration_sampling_size", "providers", "execution_provider")
@@ -38,8 +37,7 @@ class Search:
 
     def __init__(
         self,
-        workload: Workload,
-        executor: Executor,
+        executor: Runner,
         journal: Journal,
         goal: Goal,
         configs: list[BaseConfig] | None,
@@ -49,11 +47,11 @@ class Search:
         self.goal = goal
         #: The user's configs, expanded, or None if they gave none.
         self.configs = configs
-        self.has_data = workload.samples is not None
+        self.has_data = executor.workload.samples is not None
         self.trials: list[Trial] = []
         #: Sentences for the report's warnings.
         self.warnings: list[str] = []
-        self._workload, self._executor, self._journal = workload, executor, journal
+        self._workload, self._executor, self._journal = executor.workload, executor, journal
         self._max_trials, self._deadline = max_trials, deadline
         self._keys: dict[str, int] = {}
         self._configs: list[BaseConfig] = []
@@ -98,7 +96,9 @@ class Search:
         """The layers that `config` quantizes, the most harmful first. Costs no evaluation."""
         config = as_config(config)
         key = json.dumps([key_of(config), only and sorted(only)])
-        if key not in self._journal.rankings:
+        stored = self._journal.rankings.get(key)
+        # One that an earlier release stored does not say what the safer forms would leave.
+        if stored is None or (stored and not stored[0].safer and is_staged(config)):
             self._require_budget()
             statistics = self._journal.statistics(statistics_scope(config))
             try:
@@ -148,7 +148,7 @@ class Search:
                     started = True
                     if (attempt := next(attempts, None)) is None:
                         raise OutOfBudget("the time budget ran out")
-                    self._record(key, config, orders[key], attempt)
+                    self._record(key, config, attempt)
                 self._keys[key] = len(self.trials)
                 self._configs.append(config)
                 entry = self._journal.entries[key]
@@ -182,20 +182,15 @@ class Search:
         met = self.goal.is_met(loss, size)
         return Trial(number, text, ran, entry.score, loss, size, met, entry.error, entry.seconds)
 
-    def _standing(self, entry: Entry) -> tuple[float, ...]:
-        assert entry.score is not None
-        loss, size = self.goal.loss_of(entry.score, self.baseline), entry.report["quantized_bytes"]
-        met = self.goal.is_met(loss, size)
-        return self.goal.order(Trial(0, "", entry.report["recipe"], entry.score, loss, size, met))
-
-    def _record(self, key: str, config: BaseConfig, order: Order, attempt: Attempt) -> None:
+    def _record(self, key: str, config: BaseConfig, attempt: Attempt) -> None:
         """Write the trial down, and keep its model only if it is the best so far."""
         journal = self._journal
         journal.keep_statistics(statistics_scope(config), attempt.statistics)
-        reused = bool(order.statistics) and is_staged(config)
-        entry = journal.entries[key] = Entry.of(attempt, reused)
+        entry = journal.entries[key] = attempt.entry
         scored = [entry for entry in journal.entries.values() if entry.score is not None]
-        best = min(scored, key=self._standing, default=None)
+        best = min(
+            scored, key=lambda e: self.goal.order(self._trial(0, config, e, "")), default=None
+        )
         if attempt.folder is not None:
             if best is entry:
                 journal.keep_model(entry.digest, attempt.folder)

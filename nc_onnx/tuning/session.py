@@ -7,7 +7,8 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,65 +16,59 @@ from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, DataError, check_choice, check_positive
 from nc_onnx.graph.loading import ModelSource, model_fingerprint
 from nc_onnx.graph.model import ONNXModel, read_any
-from nc_onnx.ops.targets import get_target
+from nc_onnx.pipeline.inputs import data_source
 from nc_onnx.pipeline.result import PathLike
+from nc_onnx.pipeline.settings import Arguments
 from nc_onnx.runtime.data import Samples, load_samples
-from nc_onnx.runtime.session import Provider, private_folder
+from nc_onnx.runtime.session import private_folder
 from nc_onnx.tuning.cluster import Cluster, connected
-from nc_onnx.tuning.ending import DrivenSearch, Ending
+from nc_onnx.tuning.ending import Ending
 from nc_onnx.tuning.goal import Goal
 from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.recipes import key_of, without_readers
-from nc_onnx.tuning.runner import Evaluate, Executor, Runner
+from nc_onnx.tuning.runner import Evaluate, Runner
 from nc_onnx.tuning.strategies import Strategy, strategies
 from nc_onnx.tuning.workload import Workload
 
 
+@dataclass
 class Problem:
     """The checked arguments of a run, with the model and the data read."""
 
-    def __init__(
-        self,
-        model: ModelSource | ONNXModel,
-        configs: list[BaseConfig] | None,
-        goal: Goal,
-        *,
-        data: Any,
-        eval_fn: Evaluate | None,
-        strategy: str | Strategy,
-        max_trials: int,
-        eval_data: Any = None,
-        metric: str | None = None,
-        time_budget: float | None = None,
-        target: str = "cpu",
-        providers: Sequence[Provider] | None = None,
-        custom_op_libraries: Sequence[PathLike] = (),
-        external_data: bool | None = None,
-    ) -> None:
-        check_positive("max_trials", max_trials)
-        if time_budget is not None:
-            check_positive("time_budget", time_budget, numbers.Real)
-        self.goal, self.max_trials = goal, max_trials
-        self.deadline = time.monotonic() + (time_budget or math.inf)
-        self.strategy = (
-            strategy if callable(strategy) else strategies[strategies.find(str(strategy))]
-        )
-        _check_evaluation(eval_fn, metric, eval_data, goal)
-        self.configs, data = _take_data(configs, data)
+    model: ModelSource | ONNXModel
+    configs: list[BaseConfig] | None
+    goal: Goal
+    data: Any
+    eval_fn: Evaluate | None
+    strategy: str | Strategy
+    max_trials: int
+    eval_data: Any = None
+    metric: str | None = None
+    time_budget: float | None = None
+    arguments: Arguments = field(default_factory=Arguments)
+
+    def __post_init__(self) -> None:
+        check_positive("max_trials", self.max_trials)
+        if self.time_budget is not None:
+            check_positive("time_budget", self.time_budget, numbers.Real)
+        self.deadline = time.monotonic() + (self.time_budget or math.inf)
+        known = self.strategy
+        self.drive = known if callable(known) else strategies[strategies.find(str(known))]
+        _check_evaluation(self.eval_fn, self.metric, self.eval_data, self.goal)
         _check_same_interface(self.configs or [])
-        loaded, self.source = read_any(model)
-        self.path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        samples = None if data is None else load_samples(data, loaded)
-        scored = None
-        if eval_fn is None:
-            scored = samples if eval_data is None else load_samples(eval_data, loaded)
+        data = data_source([part for c in self.configs or () for part in c.parts], self.data)
+        if self.configs is not None:
+            self.configs = list({key_of(c): without_readers(c) for c in self.configs}.values())
+        loaded, source = read_any(self.model)
+        samples = scored = None if data is None else load_samples(data, loaded)
+        if self.eval_data is not None:
+            scored = load_samples(self.eval_data, loaded)
+        self.evaluate = _metric(self.metric, scored) if self.eval_fn is None else self.eval_fn
         self.workload = Workload(
-            loaded, samples, target, providers, custom_op_libraries, external_data, scored
+            loaded, source, self.arguments, samples, scored if self.eval_fn is None else None
         )
         # A wrong target or provider is refused now, and not once for every trial.
-        get_target(target)
-        self.workload.runtime()
-        self.evaluate = _metric(metric, scored) if eval_fn is None else eval_fn
+        self.settings = self.workload.settings()
 
     def identity(self) -> dict[str, str]:
         """All that a stored score depends on, as far as it can be known."""
@@ -85,9 +80,9 @@ class Problem:
             "evaluation data": judged.fingerprint() if judged else "",
             "labels": Samples([{"label": x} for x in labels]).fingerprint() if labels else "",
             "metric": self.evaluate if isinstance(self.evaluate, str) else "eval_fn",
-            "target": work.target,
-            "providers": repr(work.runtime().providers),
-            "external_data": repr(work.external_data),
+            "target": self.settings.target.name,
+            "providers": repr(self.settings.options.providers),
+            "external_data": repr(work.arguments.external_data),
         }
 
 
@@ -111,15 +106,6 @@ def _check_same_interface(configs: list[BaseConfig]) -> None:
             )
 
 
-def _take_data(configs: list[BaseConfig] | None, data: Any) -> tuple[list[BaseConfig] | None, Any]:
-    pairs = [without_readers(config) for config in configs or ()]
-    sources = {id(s): s for s in (data, *(r for _, rs in pairs for r in rs)) if s is not None}
-    if len(sources) > 1:
-        raise ConfigError("All trials share one set of samples, but several are given. Give one.")
-    distinct = {key_of(config): config for config, _ in pairs}
-    return None if configs is None else list(distinct.values()), next(iter(sources.values()), None)
-
-
 def _metric(metric: str | None, samples: Samples | None) -> str:
     if samples is None:
         raise DataError("Tuning needs a way to score a model: pass data= (--data), or eval_fn.")
@@ -140,18 +126,11 @@ def explore(
             if work_dir is None
             else Journal(Path(work_dir), scratch, problem.identity())
         )
-        workload = problem.workload
-        runner = Runner(workload, problem.evaluate, scratch, problem.path)
-        executor: Executor = runner
+        path = os.fspath(problem.model) if isinstance(problem.model, str | os.PathLike) else None
+        runner = Runner(problem.workload, problem.evaluate, scratch, path)
         if cluster is not None:
-            executor = Cluster(stack.enter_context(connected(cluster)), runner)
-        search = DrivenSearch(
-            workload,
-            executor,
-            journal,
-            problem.goal,
-            problem.configs,
-            problem.max_trials,
-            problem.deadline,
-        )
-        yield search.drive(problem.strategy, confirm=confirm)
+            runner = Cluster(stack.enter_context(connected(cluster)), runner)
+        limits = problem.max_trials, problem.deadline
+        search = Ending(runner, journal, problem.goal, problem.configs, *limits)
+        search.drive(problem.drive, confirm=confirm)
+        yield search

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from nc_onnx.config import ConfigLike
+from nc_onnx.precision.ladder import Budget, Ladder, Point, moves_of
 from nc_onnx.registry import Registry, registrar
-from nc_onnx.tuning.raising import Ladder
+from nc_onnx.tuning.goal import Trial
+from nc_onnx.tuning.recipes import is_staged
 from nc_onnx.tuning.search import Search
-from nc_onnx.tuning.trial import Trial
 
 Strategy = Callable[[Search], object]
 _Function = TypeVar("_Function", bound=Strategy)
@@ -60,6 +61,18 @@ def grid(search: Search) -> None:
         _run_until_met(search, _variations(search, search.run("auto")))
 
 
+def _climb(search: Search, base: Trial, budget: Budget) -> None:
+    def score(choice: dict[str, str]) -> Point:
+        config = search.raised(base, choice)
+        text = None if is_staged(config) else f"{base.description}, {len(choice)} in fp32"
+        trial = search.run(config, text)
+        return Point(choice, trial.loss, trial.bytes)
+
+    moves = moves_of(search.rank(search.config_of(base)))
+    # The last move would leave nothing quantized.
+    Ladder(moves, score, Point({}, base.loss, base.bytes), len(moves) - 1).climb(budget)
+
+
 @register_strategy("mixed_precision")
 def mixed_precision(search: Search) -> None:
     """Try the configs, and then raise the most harmful layers of the best one."""
@@ -68,13 +81,13 @@ def mixed_precision(search: Search) -> None:
     if best is None or not goal.fits(best.bytes):
         return
     if goal.objective == "most_accurate" and goal.max_bytes:
-        Ladder(search, best).climb_to_size()
+        _climb(search, best, Budget(max_bytes=goal.max_bytes))
     elif not best.met:
-        Ladder(search, best).climb_to_goal()
+        _climb(search, best, goal._budget)
     winner = search.best
     if goal.objective == "smallest" and winner is not None and winner.met:
         # A much smaller model that missed may still be the smallest with a few layers raised.
         limit = 0.9 * min(winner.bytes or 0, best.bytes or 0)
         smaller = [t for t in tried if t.score is not None and (t.bytes or 0) < limit]
         if smaller:
-            Ladder(search, min(smaller, key=goal.order)).climb_to_goal()
+            _climb(search, min(smaller, key=goal.order), goal._budget)

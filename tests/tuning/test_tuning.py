@@ -26,8 +26,9 @@ from nc_onnx import (
 )
 from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.cli import main
+from nc_onnx.precision.ranking import measured
 from nc_onnx.registry import algos_mapping, config_classes
-from nc_onnx.tuning import Goal, sensitivity
+from nc_onnx.tuning import Goal, LayerSensitivity
 from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.strategies import strategies
 from tests.models import networks
@@ -256,8 +257,8 @@ def test_ranking_many_layers_takes_a_bounded_number_of_measurements():
         calls.append(group)
         return len(harmful.intersection(group)) + 1e-6 * len(group)
 
-    errors = sensitivity._attribute(names, error_of)
-    assert set(sorted(names, key=errors.get)[-3:]) == harmful and len(calls) <= 160
+    ranking = measured([LayerSensitivity(name, 0, 1) for name in names], error_of)
+    assert {layer.name for layer in ranking[:3]} == harmful and len(calls) <= 160
 
 
 def test_external_data(small, tmp_path):
@@ -340,7 +341,12 @@ def test_the_stored_form_of_a_run(tmp_path):
     assert result.baseline == 1 and result.trials[0].score == 0.5
     (tmp_path / "tuning.json").write_text(json.dumps(state))
     Journal(tmp_path, tmp_path, state["made_for"]).save()
-    assert json.loads((tmp_path / "tuning.json").read_text()) == state
+    saved = json.loads((tmp_path / "tuning.json").read_text())
+    for part in ("trials", "rankings"):  # whose keys gain the fields that configs have gained
+        assert list(saved[part].values()) == list(state[part].values())
+    assert {**saved, "trials": state["trials"], "rankings": state["rankings"]} == state
+    assert WIDTHS.expand()[0].to_recipe() == json.loads(next(iter(saved["trials"])))
+    assert result.trials[0].seconds == next(iter(state["trials"].values()))["seconds"]
     with pytest.raises(DataError, match="version 2"):
         resume(version=2)
     with pytest.raises(DataError, match="not the state"):

@@ -19,10 +19,10 @@ from nc_onnx.compat.quark._two_precisions import quantize_mixed
 from nc_onnx.errors import ConfigError, DataError, NcOnnxWarning
 from nc_onnx.files import check_writable
 from nc_onnx.graph.loading import ModelSource
-from nc_onnx.pipeline.dispatch import jobs_for
 from nc_onnx.pipeline.result import QuantizationResult
 from nc_onnx.pipeline.run import run
-from nc_onnx.pipeline.settings import runtime_options
+from nc_onnx.pipeline.settings import Arguments
+from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.report.model import Report
 from nc_onnx.report.text import printable
 
@@ -78,14 +78,15 @@ class ModelQuantizer:
         self, translation: Translation, model: ModelSource, output: _Path | None, data: Any
     ) -> QuantizationResult:
         quark, config = self.config, translation.config
-        runtime = runtime_options(config, quark.execution_providers or None, (), quark.crypto_mode)
-        external = quark.use_external_data_format or None
-        arguments: dict[str, Any] = {"data": data, "target": translation.target, "runtime": runtime}
+        external, providers = quark.use_external_data_format or None, quark.execution_providers
+        arguments = Arguments(
+            translation.target, providers or None, (), external, quark.crypto_mode
+        )
         if translation.search is None:
-            return run(jobs_for(config), model, output, external_data=external, **arguments)
+            return run(jobs_for(config), model, arguments, output, data=data)
         if output is not None:
             check_writable(output)
-        result = quantize_mixed(model, config, translation.search, **arguments)
+        result = quantize_mixed(model, config, translation.search, data, arguments)
         if output is not None:
             result.save(output, external_data=external)
         return result

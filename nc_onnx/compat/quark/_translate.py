@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from nc_onnx.compat.quark._config import ExtendedQuantFormat, PowerOfTwoMethod, QuantizationConfig
 from nc_onnx.compat.quark._options import Options, checked, tensor_type
-from nc_onnx.compat.quark._two_precisions import Outputs, Precision, TwoPrecisions, mean_distance
+from nc_onnx.compat.quark._two_precisions import Precision, TwoPrecisions, mean_distance
 from nc_onnx.config import BaseConfig, QuantType, as_config
 from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.measure.judge import Outputs
 from nc_onnx.ops.table import OPERATORS, Role
 
 Fields = dict[str, Any]

@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import bisect
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from nc_onnx.config import BaseConfig, ComposableConfig, StaticQuantConfig
 from nc_onnx.errors import DataError
-from nc_onnx.graph.loading import ModelSource, load_model
-from nc_onnx.measure.runtime import Runtime
-from nc_onnx.ops.targets import get_target
-from nc_onnx.pipeline.dispatch import jobs_for
-from nc_onnx.pipeline.inputs import load_data
-from nc_onnx.pipeline.prepare import prepare
-from nc_onnx.pipeline.result import QuantizationResult, graph_of
-from nc_onnx.pipeline.run import run
-from nc_onnx.runtime.session import RuntimeOptions
+from nc_onnx.graph.loading import ModelSource, copy_model, read_model
+from nc_onnx.measure.judge import Judge, LossFunction, Outputs
+from nc_onnx.pipeline.fit import fit
+from nc_onnx.pipeline.fitted import Fitted
+from nc_onnx.pipeline.result import QuantizationResult
+from nc_onnx.pipeline.run import conclude
+from nc_onnx.pipeline.settings import Arguments, Settings
+from nc_onnx.pipeline.stages import jobs_for
+from nc_onnx.precision.estimate import FEW_SAMPLES
+from nc_onnx.precision.ladder import Budget, Ladder, Move, Point
 
 #: Fields of StaticQuantConfig, or "fp16" or "bf16".
 Precision = Mapping[str, Any] | str
-#: Each batch's outputs.
-Outputs = list[list[Any]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class TwoPrecisions:
 
     low: Precision
     high: Precision
-    loss: Callable[[Outputs, Outputs], float]
+    loss: LossFunction
     #: None is half the loss of the model with every layer at the lower precision.
     limit: float | None = None
 
@@ -48,67 +44,53 @@ def mean_distance(wanted: Outputs, got: Outputs) -> float:
 
 
 def quantize_mixed(
-    model: ModelSource,
-    config: BaseConfig,
-    search: TwoPrecisions,
-    *,
-    data: Any,
-    target: str,
-    runtime: RuntimeOptions,
+    model: ModelSource, config: BaseConfig, search: TwoPrecisions, data: Any, arguments: Arguments
 ) -> QuantizationResult:
-    """Lower the least sensitive layers first, and bisect on how many."""
-    source = load_model(model)
-    prepared = prepare(source, config.parts)
-    samples = load_data(config.parts, data, prepared, runtime.in_memory)
-    if samples is None:
-        raise DataError("Choosing between two precisions needs calibration samples.")
+    """The ladder, with Quark's loss, and the higher precision as each layer's one move."""
+    loaded, source = read_model(model)
     static = next(part for part in config.parts if type(part) is StaticQuantConfig)
     others = [part for part in config.parts if part is not static]
-    static = static.replace(convert_nchw_to_nhwc=None)  # the reference is converted already
-    statistics = None
 
-    def quantized(base: Precision, lowered: Sequence[str], verify: bool) -> QuantizationResult:
-        if isinstance(base, str):
-            chosen = static.replace().set_local(".*", base)
-        else:
-            chosen = static.replace(**base)
+    def fit_as(base: Precision, lowered: Iterable[str] = (), like: Fitted | None = None) -> Fitted:
+        chosen = (
+            static.replace().set_local(".*", base)
+            if isinstance(base, str)
+            else static.replace(**base)
+        )
         for name in lowered:
             chosen.set_local(f"{re.escape(name)}$", search.low)
-        return run(
-            jobs_for(ComposableConfig([chosen, *others])),
-            prepared.reference,
-            data=samples,
-            target=target,
-            verify=verify,
-            statistics=statistics,
-            runtime=runtime,
-        )
+        jobs = jobs_for(ComposableConfig([chosen, *others]))
+        settings = Settings([chosen, *others], arguments)
+        known = (like.inputs.samples, like.statistics) if like else (data, None)
+        return fit(jobs, copy_model(loaded), source, settings, *known)
 
-    def outputs(network: ir.Model) -> Outputs:
-        return list(map(Runtime(runtime, get_target(target)).open(network).run, samples))
+    low = fit_as(search.low)
+    reference, samples, runtime = low.inputs.reference, low.inputs.samples, low.settings.runtime
+    if reference is None or samples is None:
+        raise DataError("Choosing between two precisions needs calibration samples.")
+    judge, lowest = Judge(reference, samples, runtime), low.build()
+    most = judge.loss_by(search.loss, lowest.model)
+    budget = Budget(most / 2 if search.limit is None else search.limit)
+    if budget.is_met(most, 0):
+        return conclude(low, lowest, None, verify=True)
+    ranking = low.rank(Judge(low.model, low.context.few_samples("Quark", FEW_SAMPLES), runtime), {})
+    high, forms = fit_as(search.high, like=low), low.context.plan.nodes
 
-    def loss(result: QuantizationResult) -> float:
-        return search.loss(wanted, outputs(graph_of(result)))
+    def score(raised: dict[str, str]) -> Point:
+        built = high.build({x.name: forms[x.name] for x in ranking if x.name not in raised})
+        return Point(raised, judge.loss_by(search.loss, built.model))
 
-    def misses(result: QuantizationResult) -> bool:
-        return not loss(result) <= limit
-
-    wanted, lowest = outputs(prepared.reference), quantized(search.low, (), verify=True)
-    most = loss(lowest)
-    limit = most / 2 if search.limit is None else search.limit
-    if most <= limit:
-        return lowest
-    statistics, errors = lowest.statistics, lowest.report.layer_errors
-    own = {e.name: math.inf if e.own_sqnr_db is None else e.own_sqnr_db for e in errors}
-    ranked = sorted(own, key=lambda name: -own[name])
-    count = bisect.bisect_left(
-        range(1, len(ranked)), True, key=lambda n: misses(quantized(search.high, ranked[:n], False))
-    )
-    result = quantized(search.high, ranked[:count], verify=True)
-    result.report.raised_layers = ranked[count:]
-    result.report.goal_met = bool(count) or not misses(result)
+    moves = [Move(layer.name, "high", layer.error, 1) for layer in ranking]
+    raised = Ladder(moves, score, Point({}, most)).climb(budget).choice
+    # Fitted once more, so that the report's recipe makes this very model.
+    final = fit_as(search.high, [x.name for x in ranking if x.name not in raised], low)
+    built = final.build()
+    result = conclude(final, built, None, verify=True)
+    result.report.raised_layers = list(raised)
+    result.report.goal_met = budget.is_met(judge.loss_by(search.loss, built.model), 0)
     if not result.report.goal_met:
         result.report.warnings.append(
-            f"The loss exceeds {limit:g} even with every layer at the higher precision."
+            f"The loss exceeds {budget.max_loss:g} even with {len(raised)} of {len(ranking)} "
+            "layers at the higher precision."
         )
     return result

@@ -1,91 +1,53 @@
-"""Turn configs into node plans: the rules that all quantizing algorithms share."""
+"""The forms that a layer can take on a target."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
 
-import onnx
-import onnx_ir as ir
-
-from nc_onnx import ConfigError, QuantType, WeightFormat
-from nc_onnx.errors import suggest
-from nc_onnx.plugin import (
-    Claim,
-    Context,
-    Grid,
+from nc_onnx.config import (
+    DynamicQuantConfig,
     IntegerConfig,
-    Layer,
-    LayerConfig,
-    LayerKind,
-    Mode,
-    NodePlan,
-    Target,
+    QuantType,
+    RTNConfig,
+    WeightFormat,
     WeightOnlyConfig,
-    WeightSpec,
-    layers_of,
-    name_of,
-    shape_arithmetic,
 )
+from nc_onnx.errors import ConfigError
+from nc_onnx.numerics.grid import Grid
+from nc_onnx.numerics.weights import WeightSpec
+from nc_onnx.ops.layers import Layer, LayerKind
+from nc_onnx.ops.targets import Target
+from nc_onnx.quantizer.plan import Mode, NodePlan
 
-_Config = TypeVar("_Config", bound=LayerConfig)
-#: Plans one node, given its config and whether the user asked for that node or its type by name.
-Decide = Callable[[ir.Node, _Config, bool], NodePlan | None]
+#: By layer name: the name of a safer form, or a form itself.
+Choice = Mapping[str, str | NodePlan]
 
 NBITS_GROUP_SIZES = (16, 32, 64, 128, 256)
 _LOOKUP = "a lookup: stored as integers, with nothing to multiply"
 _UNSTORABLE = "the target takes integer weights only for convolutions and matrix products"
-_CONTRIB_TYPES = ("FusedConv", "Attention", "EmbedLayerNormalization")
+_RAISED = "raised for accuracy"
 
 
-def plan_nodes(
-    context: Context, config: _Config, decide: Decide[_Config], implied: bool = False
-) -> None:
-    """Claim the nodes that `config` covers. `implied` claims yield to every other config."""
-    nodes = {name_of(node): node for node in context.model.graph.all_nodes()}
-    _check_op_types(config, {node.op_type for node in nodes.values()})
-    confined = config.white_list != "*" or bool(config.nodes_to_quantize)
-    from_shapes = shape_arithmetic(context.model)
-    last_matmul = [layer.name for layer in context.layers() if layer.kind is LayerKind.LINEAR][-1:]
-    for name, local in context.resolve(config).items():
-        node, layers = nodes[name], layers_of(nodes[name])
-        named = confined or local is not config
-        claim = Claim.IMPLIED if implied else Claim.NAMED if named else Claim.ORDINARY
-        if not config.quant_last_matmul and name in last_matmul:
-            local = "fp32"
-        if local == "fp32" or getattr(local, "weight_dtype", "") == "fp32":
-            plan: NodePlan | None = stay_float("the config excludes it")
-            claim = min(claim, Claim.EXCLUDED)
-        elif isinstance(local, str):
-            plan = NodePlan(Mode(local), reason=f"the config asks for {local}")
-            plan = None if node in from_shapes else plan
-        elif node in from_shapes and not (layers and layers[0].kind is LayerKind.TABLE):
-            plan = stay_float("it computes from shapes and constants") if layers else None
-        elif layers and layers[0].kind is not LayerKind.CONV and layers[0].columns == 1:
-            plan = stay_float("each weight would need a scale of its own")
-        else:
-            plan = decide(node, local, named or bool(config.op_types_to_quantize))
-        if plan is not None:
-            context.assign(name, plan, config, Claim.IMPLIED if plan.optional else claim)
+def named_form(layer: Layer, name: str, target: Target) -> NodePlan:
+    """A layer raised to "blockwise", "float_compute" or "fp32"."""
+    if name == "fp32":
+        form = stay_float(_RAISED)
+    elif name == "blockwise" and layer.kind is LayerKind.LINEAR and target.contrib_ops:
+        form = weight_only_plan(layer, RTNConfig(weight_bits=8), target)
+    else:
+        form = replace(stored_only(layer, DynamicQuantConfig(), target), reason=_RAISED)
+    return replace(form, raised=True)
 
 
-def _check_op_types(config: LayerConfig, present: set[str]) -> None:
-    for field, also in (("op_types_to_quantize", ()), ("extra_op_types_to_quantize", ("*",))):
-        for op_type in getattr(config, field, None) or ():
-            if op_type not in (*present, *_CONTRIB_TYPES, *also) and not onnx.defs.has(op_type):
-                hint = suggest(op_type, sorted(present))
-                raise ConfigError(f"{field} has the unknown type {op_type!r}. {hint}")
-
-
-def require_effect(context: Context, config: LayerConfig) -> None:
-    """Refuse a quantizing config in a sum whose other parts took all of its nodes."""
-    owners = {context.owner(name) for name, plan in context.plan.nodes.items() if not plan.optional}
-    if config.name not in owners:
-        raise ConfigError(
-            f"{config.name} would have no effect: the other configs in the sum cover all of its "
-            "nodes. Divide the nodes with white_list or op_types_to_quantize."
-        )
+def safer_forms(layer: Layer, now: NodePlan, target: Target) -> dict[str, NodePlan]:
+    """The distinct forms that a layer can be raised to, by name."""
+    forms: dict[str, NodePlan] = {}
+    for name in ("fp32", "float_compute", "blockwise"):
+        form = named_form(layer, name, target)
+        if all((form.mode, form.weight) != (f.mode, f.weight) for f in (now, *forms.values())):
+            forms[name] = form
+    return forms
 
 
 def stay_float(reason: str) -> NodePlan:
@@ -191,14 +153,3 @@ def _storage(layer: Layer, spec: WeightSpec, wanted: WeightFormat, target: Targe
     return (
         WeightFormat.MatMulNBits if layer.kind is LayerKind.LINEAR and fits else WeightFormat.Cast
     )
-
-
-def plan_weight_only(context: Context, config: WeightOnlyConfig, implied: bool = False) -> None:
-    def decide(node: ir.Node, local: WeightOnlyConfig, named: bool) -> NodePlan | None:
-        layers = layers_of(node)
-        return weight_only_plan(layers[0], local, context.target) if layers else None
-
-    has_partner = any(isinstance(other, IntegerConfig) for other in context.configs)
-    if implied and has_partner and not context.target.onnxruntime_cpu:
-        return  # it only rounds its partner's weights, so its own format cannot contradict
-    plan_nodes(context, config, decide, implied)

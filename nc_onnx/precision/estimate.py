@@ -1,0 +1,105 @@
+"""Estimate the noise that each form adds to a layer's own output, from a few sampled rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nc_onnx.calibration.blocks import Walk
+from nc_onnx.calibration.rows import input_rows
+from nc_onnx.config import QuantType, WeightFormat
+from nc_onnx.graph.values import name_of
+from nc_onnx.numerics.grid import Array, Grid, TensorScale
+from nc_onnx.numerics.weights import WeightSpec, round_weight
+from nc_onnx.ops.layers import Layer
+from nc_onnx.quantizer.forms import safer_forms
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+
+#: The batches that estimates and measurements within a search use.
+FEW_SAMPLES = 4
+_ROWS_PER_SAMPLE = 96
+_OUTPUT_CHANNELS = 128
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Noise over signal, in power, and the layer's multiply-adds in the runs measured."""
+
+    from_input: float
+    from_weight: float
+    multiply_adds: float
+    #: The noise in each safer form, by its name.
+    safer: dict[str, float]
+
+    @property
+    def noise(self) -> float:
+        return self.from_input + self.from_weight
+
+
+def as_quantized(plan: Plan, layer: Layer, whole: Array, rows: Array) -> Array:
+    """`rows`, taken from the input `whole`, as they are once rounded to one scale."""
+    form = plan.nodes[layer.name]
+    if form.mode not in (Mode.STATIC, Mode.DYNAMIC):
+        return rows
+    # Until the plan is settled, this one sample's range stands in for a calibrated one.
+    fixed = plan.activations.get(name_of(layer.input)) if form.mode is Mode.STATIC else None
+    scale = fixed or TensorScale.covering(form.activation.grid, whole.min(), whole.max())
+    levels = scale.grid.round(rows, scale.scale, scale.zero_point)
+    rounded: Array = (levels - scale.zero_point) * scale.scale
+    return rounded
+
+
+def _rounded(stack: Array, spec: WeightSpec) -> Array:
+    return round_weight(stack.reshape(-1, stack.shape[-1]), spec).dequantize().reshape(stack.shape)
+
+
+def _estimate(plan: Plan, layer: Layer, arrays: list[tuple[Array, Array]], work: float) -> Estimate:
+    rows, seen = (np.concatenate(part, axis=1) for part in zip(*arrays, strict=True))
+    step = -(-layer.rows // layer.groups // _OUTPUT_CHANNELS)
+    exact, rounded = (
+        matrix.reshape(layer.groups, -1, layer.columns)[:, ::step]
+        for matrix in (layer.matrix(), plan.weight(layer).dequantize())
+    )
+
+    def power(inputs: Array, weight: Array) -> Array:
+        total: Array = np.square(inputs @ weight.transpose(0, 2, 1), dtype=float).sum(axis=(0, 2))
+        return total
+
+    # Row by row, or one token with huge activations would hide the damage to all the others.
+    signal = power(rows, exact)
+    typical = (signal + np.median(signal)) / 2 + 1e-30
+
+    def noise(inputs: Array, weight: Array) -> float:
+        return float(np.mean(power(inputs, weight) / typical))
+
+    def noise_in(form: NodePlan) -> float:
+        if form.weight is None:
+            return 0.0
+        total = noise(rows, _rounded(exact, form.weight) - exact)
+        if form.storage is WeightFormat.MatMulNBits:  # which rounds its input by blocks
+            blocks = WeightSpec(Grid(QuantType.QInt8, True), group_size=form.weight.group_size)
+            total += noise(_rounded(rows, blocks) - rows, exact)
+        return total
+
+    forms = safer_forms(layer, plan.nodes[layer.name], plan.target)
+    safer = {name: noise_in(form) for name, form in forms.items()}
+    return Estimate(noise(seen - rows, exact), noise(rows, rounded - exact), work, safer)
+
+
+def estimate(plan: Plan, blocks: Walk) -> dict[Layer, Estimate]:
+    """Layers that the samples do not reach are left out."""
+    estimates = {}
+    for block, samples in blocks:
+        taken: dict[Layer, list[tuple[Array, Array]]] = {layer: [] for layer in block}
+        work = dict.fromkeys(block, 0.0)
+        for seed, inputs in enumerate(samples):
+            for layer, (arrays,) in inputs.items():
+                for array in (a for a in arrays if a.size and np.isfinite(a.sum())):
+                    strides = np.prod(layer.node.attributes.get_ints("strides", [1]))
+                    work[layer] += array.size / array.shape[layer.input_axis] / strides * layer.size
+                    if len(taken[layer]) < 4 * FEW_SAMPLES:
+                        rows = input_rows(layer, array, _ROWS_PER_SAMPLE, seed)
+                        taken[layer].append((rows, as_quantized(plan, layer, array, rows)))
+        estimates.update({x: _estimate(plan, x, taken[x], work[x]) for x in block if taken[x]})
+    return estimates

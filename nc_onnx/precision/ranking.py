@@ -1,0 +1,104 @@
+"""Rank layers by the harm that each one's quantization does, and say what would lessen it."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from nc_onnx.ops.layers import Layer
+from nc_onnx.precision.costs import bytes_of, work_of
+from nc_onnx.precision.estimate import Estimate
+from nc_onnx.progress import track
+from nc_onnx.quantizer.forms import safer_forms
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+
+Group = tuple[str, ...]
+#: The error of the outputs with only these layers quantized.
+Measure = Callable[[Group], float]
+#: Each measurement runs the whole model, so there is a limit to them.
+MEASUREMENTS = 144
+
+
+@dataclass(frozen=True)
+class LayerSensitivity:
+    """The harm that one layer's quantization does."""
+
+    name: str
+    #: The loss of the model with this layer alone quantized.
+    error: float
+    weights: int
+    #: Whether its 8-bit weights are all that is quantized.
+    weight_only_8_bit: bool = False
+    #: For each safer form: the share of the error that it leaves, and what it adds to the model's
+    #: size and work, as shares of those.
+    safer: Mapping[str, Sequence[float]] = field(default_factory=dict, compare=False)
+
+
+def estimated(
+    plan: Plan, layers: list[Layer], estimates: Mapping[Layer, Estimate]
+) -> list[LayerSensitivity]:
+    """A ranking by the noise at each layer's own output. One with no estimate comes last."""
+
+    def price(layer: Layer, form: NodePlan) -> tuple[float, float]:
+        multiply_adds = estimates[layer].multiply_adds if layer in estimates else 0
+        return bytes_of(layer, form), work_of(multiply_adds, form, plan.target)
+
+    prices = {layer: price(layer, plan.nodes[layer.name]) for layer in layers}
+    totals = [sum(column) or 1 for column in zip(*prices.values(), strict=True)]
+    ranking = []
+    for layer in layers:
+        now, found, safer = plan.nodes[layer.name], estimates.get(layer), {}
+        assert now.weight is not None
+        for name, form in safer_forms(layer, now, plan.target).items():
+            left = 0.0 if form.weight is None else 4.0 ** (now.weight.grid.dtype.bits - 8)
+            if found and found.noise:
+                left = found.safer[name] / found.noise
+            if name == "float_compute" and now.mode is not Mode.WEIGHT_ONLY:
+                left = min(left, 0.5)  # no estimate sees a clipped output or a saturated sum
+            parts = zip(price(layer, form), prices[layer], totals, strict=True)
+            safer[name] = left, sum((new - old) / total for new, old, total in parts)
+        is_stored = now.mode is Mode.WEIGHT_ONLY and now.weight.grid.dtype.bits >= 8
+        noise = found.noise if found else 0.0
+        ranking.append(LayerSensitivity(layer.name, noise, layer.size, is_stored, safer))
+    return sorted(ranking, key=lambda layer: -layer.error)
+
+
+def measured(
+    ranking: Sequence[LayerSensitivity],
+    measure: Measure,
+    limit: int = MEASUREMENTS,
+    deadline: float = math.inf,
+) -> list[LayerSensitivity]:
+    """The same layers, by their effect on the outputs, from at most `limit` measurements.
+
+    If there are too many, the first are measured singly and the rest in groups, the worst of which
+    are split. The members of a group share its error as their estimates do. Raises
+    TimeoutError once `time.monotonic()` passes `deadline`.
+    """
+
+    def entry(group: Group) -> tuple[bool, float, Group]:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        return len(group) == 1, -measure(group), group
+
+    prior = {layer.name: layer.error + 1e-12 for layer in ranking}
+    names, quarter = tuple(prior), limit // 4
+    size = 1 if len(names) <= limit else math.ceil((len(names) - quarter) / quarter)
+    groups: list[Group] = [(name,) for name in names[:quarter]]
+    groups += [names[start : start + size] for start in range(quarter, len(names), size)]
+    heap = list(map(entry, track(groups, "Ranking layers")))
+    heapq.heapify(heap)
+    for _ in range(quarter):
+        if not heap or heap[0][0]:
+            break
+        group = heapq.heappop(heap)[2]
+        for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+            heapq.heappush(heap, entry(half))
+    errors = {}
+    for _, error, group in heap:
+        total = sum(prior[name] for name in group)
+        errors.update({name: -error * (prior[name] / total) for name in group})
+    return sorted((replace(x, error=errors[x.name]) for x in ranking), key=lambda x: -x.error)
