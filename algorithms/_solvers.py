@@ -7,7 +7,9 @@ where the rows divide evenly among the groups, as in a grouped convolution.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from nc_onnx.plugin import Array, QuantizedWeight
 _LEAF = 8
 _PANEL = 96
 _NEAR_TIE = 0.45
+_Block = TypeVar("_Block")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +78,27 @@ def _cholesky_in_place(matrix: Array, damping: float) -> bool:
             panel[_PANEL:] = panel[_PANEL:] @ np.linalg.inv(corner).T
         panel[:_PANEL], matrix[:start, start:end] = corner, 0
     return True
+
+
+def by_blocks(
+    matrix: Array,
+    start: QuantizedWeight,
+    blocks: Sequence[tuple[slice, _Block]],
+    solve: Callable[[Array, QuantizedWeight, _Block], QuantizedWeight],
+) -> QuantizedWeight:
+    """Solve each range of columns alone. A scale that spans several must stay as it is."""
+    if len(blocks) == 1:
+        return solve(matrix, start, blocks[0][1])
+    levels, scale = start.levels.copy(), start.scale.copy()
+    width = start.spec.group_width(matrix.shape[1])
+    for columns, block in blocks:
+        groups = slice(columns.start // width, -(-columns.stop // width))
+        part = QuantizedWeight(
+            start.spec, levels[:, columns], scale[:, groups], start.zero_point[:, groups]
+        )
+        solved = solve(matrix[:, columns], part, block)
+        levels[:, columns], scale[:, groups] = solved.levels, solved.scale
+    return replace(start, levels=levels, scale=scale)
 
 
 def _by_column(matrix: Array, groups: int) -> Array:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from nc_onnx import BaseConfig, register_config
 from nc_onnx.plugin import Context, Stage, fittable, layer_moments, register_stage
 
 from ._learned_rounding import adaround
+from ._solvers import by_blocks
 from .static_quant import plan_static_if_alone
 
 
@@ -34,9 +36,9 @@ register_stage("adaround", Stage.PLAN)(plan_static_if_alone)
 def learn_rounding(context: Context, config: AdaRoundConfig) -> None:
     chosen = {layer: local for layer, local in context.select(config) if fittable(context, layer)}
     for layer, moments in layer_moments(context, "adaround", chosen):
-        if (hessian := moments.hessian) is not None:
+        if blocks := moments.blocks:
             local, start = chosen[layer], context.plan.weight(layer)
-            learned = adaround(
-                layer.matrix(), start, hessian, local.iterations, local.learning_rate
+            solve = partial(
+                adaround, iterations=local.iterations, learning_rate=local.learning_rate
             )
-            context.set_weight(layer, learned)
+            context.set_weight(layer, by_blocks(layer.matrix(), start, blocks, solve))

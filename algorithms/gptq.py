@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from nc_onnx import PowerOfTwo, register_config
 from nc_onnx.plugin import (
+    Array,
     Context,
     Layer,
     LayerKind,
@@ -27,7 +28,7 @@ from nc_onnx.plugin import (
 )
 from nc_onnx.utility import PRIORITY_GPTQ
 
-from ._solvers import Factor, factorize, gptq, refine
+from ._solvers import Factor, by_blocks, factorize, gptq, refine
 
 _SLICE_COLUMNS = 1024
 # A third sweep gains half as much as the second.
@@ -88,18 +89,14 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
         one_at_a_time=config.layer_wise_quant,
         slices=partial(_slices, context),
     ):
-        local, hessian = chosen[layer], moments.hessian
-        if hessian is None:
+        local = chosen[layer]
+        if not (blocks := moments.blocks):
             continue
-        damping = local.percdamp + local.shrinkage * min(hessian.shape[1] / moments.count, 0.5)
+        damping = local.percdamp + local.shrinkage * min(blocks[0][0].stop / moments.count, 0.5)
         if factored != (moments, damping, local.actorder):
             factored = moments, damping, local.actorder
-            parts = np.split(hessian, _slices(context, layer))
-            factors = [factorize(part, damping, local.actorder) for part in parts]
-        weight = _solve(context, layer, local, factors)
-        if _searches_scales(local, weight.spec) and len(hessian) == 1 and _has_free_scales(weight):
-            weight = refine(layer.matrix(), weight, hessian[0], factors[0].damping, _SWEEPS)
-        context.set_weight(layer, weight)
+            factors = [(at, (h, factorize(h, damping, local.actorder))) for at, h in blocks]
+        context.set_weight(layer, _solve(context, layer, local, factors))
 
 
 def _searches_scales(config: GPTQConfig, spec: WeightSpec) -> bool:
@@ -124,21 +121,26 @@ def _slices(context: Context, layer: Layer) -> int:
 
 
 def _solve(
-    context: Context, layer: Layer, config: GPTQConfig, factors: list[Factor]
+    context: Context,
+    layer: Layer,
+    config: GPTQConfig,
+    blocks: list[tuple[slice, tuple[Array, Factor]]],
 ) -> QuantizedWeight:
+    """`blocks` has each range of columns with its Hessian, and that one's factor."""
     matrix, spec = layer.matrix(), context.plan.weight_spec(layer)
     assert spec is not None
-    if (
-        _searches_scales(config, spec)
-        and len(factors) == 1
-        and not context.plan.has_weight(layer, spec)
-    ):
-        start = round_weight(matrix, spec, fit_scales(matrix, spec, factors[0].importance))
+    searches = _searches_scales(config, spec)
+    if searches and not context.plan.has_weight(layer, spec):
+        importance = np.concatenate([factor.importance for _, (_, factor) in blocks])
+        start = round_weight(matrix, spec, fit_scales(matrix, spec, importance))
     else:
         start = context.plan.weight(layer)
-    pieces = (np.hsplit(array, len(factors)) for array in (matrix, start.levels))
-    solved = [
-        gptq(weights, replace(start, levels=levels), factor, config.blocksize).levels
-        for weights, levels, factor in zip(*pieces, factors, strict=True)
-    ]
-    return replace(start, levels=solved[0] if len(solved) == 1 else np.hstack(solved))
+    owns_scales = len(blocks) == 1 or start.scale.shape[1] > 1
+    refines = searches and layer.groups == 1 and owns_scales and _has_free_scales(start)
+
+    def solve(part: Array, weight: QuantizedWeight, block: tuple[Array, Factor]) -> QuantizedWeight:
+        hessian, factor = block
+        weight = gptq(part, weight, factor, config.blocksize)
+        return refine(part, weight, hessian[0], factor.damping, _SWEEPS) if refines else weight
+
+    return by_blocks(matrix, start, blocks, solve)

@@ -11,6 +11,7 @@ import numpy as np
 from nc_onnx.calibration.blocks import BLOCK_BYTES, BUFFERED_ROWS, by_depth, by_memory, walk
 from nc_onnx.calibration.rows import input_rows
 from nc_onnx.numerics.grid import Array
+from nc_onnx.numerics.weights import WeightSpec
 from nc_onnx.ops.layers import Layer, LayerKind
 from nc_onnx.pipeline.context import Context
 from nc_onnx.precision.estimate import as_quantized
@@ -18,17 +19,22 @@ from nc_onnx.precision.estimate import as_quantized
 _ROWS_PER_COLUMN = 4
 _FEWEST_ROWS = 8192
 _FEWEST_PATCHES = 6000
+_BUFFERED_VALUES = 40 << 20
+# A Hessian is kept whole if it is small, or its layer is shaped like those of language models.
+_SMALL_HESSIAN, _WIDEST_RATIO, _WIDEST = 6144**2, 8, 20_000
+_BLOCK_VALUES, _NARROWEST = 16 << 20, 32
 
 
 @dataclass(eq=False)
 class Moments:
     """Sums over input rows, per Conv group. `float_total` is the float model's `total`."""
 
-    second_order: bool
+    #: The ranges of columns within which products are summed. None are, for means alone.
+    ranges: list[slice]
     count: int = 0
     total: Array = field(default_factory=lambda: np.zeros(()))
     float_total: Array = field(default_factory=lambda: np.zeros(()))
-    _products: Array | None = None
+    _products: list[Array] = field(default_factory=list)
     _flushed: int = 0
     _waiting: list[Array] = field(default_factory=list)
 
@@ -39,28 +45,51 @@ class Moments:
         self.count += rows.shape[1]
         self.total = self.total + sums
         self.float_total = self.float_total + (sums if float_rows is rows else float_rows.sum(1))
-        if self.second_order:
+        if self.ranges:
             self._waiting.append(rows)
-            if self.count - self._flushed >= BUFFERED_ROWS:
+            most = min(BUFFERED_ROWS, _BUFFERED_VALUES // rows[:, 0].size)
+            if self.count - self._flushed >= most:
                 self._flush()
 
     def _flush(self) -> None:
-        rows = np.concatenate(self._waiting, axis=1)
-        self._waiting, self._flushed = [], self.count
-        with np.errstate(over="ignore", invalid="ignore"):  # `hessian` checks the outcome
-            products = rows.transpose(0, 2, 1) @ rows
-        if self._products is None:
-            self._products = products
-        else:
-            self._products += products
+        waiting, self._waiting, self._flushed = self._waiting, [], self.count
+        for index, columns in enumerate(self.ranges):
+            rows = np.concatenate([part[..., columns] for part in waiting], axis=1)
+            with np.errstate(over="ignore", invalid="ignore"):  # `blocks` checks the outcome
+                products = rows.transpose(0, 2, 1) @ rows
+            if index < len(self._products):
+                self._products[index] += products
+            else:
+                self._products.append(products)
+
+    @property
+    def blocks(self) -> list[tuple[slice, Array]]:
+        """The Hessian's diagonal blocks, each with its columns: one, unless the layer is wide.
+
+        The Hessian is the sum of the rows' outer products. Without finite rows there is none.
+        """
+        if self._waiting:
+            self._flush()
+        usable = all(np.isfinite(np.einsum("gkk->", block)) for block in self._products)
+        return list(zip(self.ranges, self._products, strict=False)) if usable else []
 
     @property
     def hessian(self) -> Array | None:
-        """The sum of the rows' outer products, or None if no finite rows were seen."""
-        if self._waiting:
-            self._flush()
-        usable = self._products is not None and np.isfinite(np.einsum("gkk->", self._products))
-        return self._products if usable else None
+        """The whole Hessian, or None if there is none or it comes in several `blocks`."""
+        return blocks[0][1] if len(blocks := self.blocks) == 1 else None
+
+
+def _column_ranges(layer: Layer, spec: WeightSpec | None, slices: int) -> list[slice]:
+    """At least `slices` ranges, narrow enough that memory is linear in the layer's size."""
+    columns, rows = layer.columns, layer.rows // layer.groups
+    is_ordinary = columns <= min(_WIDEST_RATIO * rows, _WIDEST)
+    if not is_ordinary and layer.groups * columns**2 > _SMALL_HESSIAN:
+        fitting = max(_BLOCK_VALUES, layer.size) // (layer.groups * columns)
+        slices = max(slices, -(-columns // max(fitting, _NARROWEST)))
+    # Weights that share a scale stay together, unless all of a row do.
+    unit = spec.group_width(columns) % columns or 1 if spec else 1
+    width = -(-columns // (slices * unit)) * unit
+    return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
 
 
 def fittable(context: Context, layer: Layer) -> bool:
@@ -104,7 +133,7 @@ def layer_moments(
 
     With `quantized`, the inputs are those of the model as planned so far, so what the caller does
     about one layer reaches the next. Without, all uses of a shared weight add to one Moments,
-    which comes with the last of them. `slices` cuts an ungrouped layer's columns into groups.
+    which comes with the last of them. `slices` asks for at least so many blocks of columns.
     """
     layers = list(layers)
     blocks = (
@@ -114,23 +143,26 @@ def layer_moments(
     )
     sweeps = [context.sweep(algorithm, quantized=q) for q in (False, True)[: 1 + quantized]]
     sample_count = len(context.require_samples(algorithm))
-    weight_of = {layer: (layer.key, layer.groups, slices(layer)) for layer in layers}
+    ranges = {
+        x: _column_ranges(x, context.plan.weight_spec(x), slices(x)) if second_order else []
+        for x in layers
+    }
+    width = {layer: own[0].stop if own else layer.columns for layer, own in ranges.items()}
+    weight_of = {layer: (layer.key, layer.groups, width[layer]) for layer in layers}
     uses = Counter(() if quantized else weight_of.values())
-    shared = {key: Moments(second_order) for key, count in uses.items() if count > 1}
+    shared = {key: Moments(ranges[x]) for x, key in weight_of.items() if uses[key] > 1}
     for block, samples in walk(blocks, sweeps, algorithm):
         readers: dict[Hashable, tuple[Layer, Moments]] = {}
         moments = {}
         for layer in block:
             own = shared.get(weight_of[layer])
-            key = layer if own else (_reading(context, layer, quantized), slices(layer))
-            moments[layer] = readers.setdefault(key, (layer, own or Moments(second_order)))[1]
+            key = layer if own else (_reading(context, layer, quantized), width[layer])
+            moments[layer] = readers.setdefault(key, (layer, own or Moments(ranges[layer])))[1]
         for seed, inputs in enumerate(samples):
             for layer, sums in readers.values():
                 fewest = _FEWEST_PATCHES if layer.kind is LayerKind.CONV else _FEWEST_ROWS
-                wanted = max(fewest, _ROWS_PER_COLUMN * layer.columns // slices(layer))
+                wanted = max(fewest, _ROWS_PER_COLUMN * width[layer])
                 for rows in _rows(context, layer, inputs[layer], wanted // sample_count + 1, seed):
-                    if (count := slices(layer)) > 1:
-                        rows = [np.stack(np.hsplit(part[0], count)) for part in rows]
                     sums.add(rows[-1], rows[0])
         readers.clear()
         for layer in block:
