@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import DataError
-from nc_onnx.files import atomic_write, read_text, upgraded
+from nc_onnx.files import atomic_write, guard_of, read_text, upgraded
 from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 
@@ -71,11 +71,12 @@ class Statistics:
             for key, summary in self._summaries.items()
         ]
         document = {"version": FORMAT_VERSION, "model": self._model, "summaries": entries}
-        atomic_write(path, json.dumps(document, separators=(",", ":"), allow_nan=False))
+        with guard_of(self).writing("statistics", path):
+            atomic_write(path, json.dumps(document, separators=(",", ":"), allow_nan=False))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Statistics:
-        text = read_text(path)
+        text = read_text(path, "statistics")
         try:
             document = upgraded(json.loads(text), "a file of calibration statistics", DataError)
             return cls(document["model"], dict(map(_parse_entry, document["summaries"])))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import io
 import os
 import sys
@@ -14,11 +15,14 @@ import nc_onnx
 from nc_onnx.cli import algorithms, batch, compare, info, job, quantize, tune
 from nc_onnx.cli.output import complain
 from nc_onnx.errors import NcOnnxError, NcOnnxWarning
+from nc_onnx.files import guarded, reason
 from nc_onnx.progress import show_progress
 
 __all__ = ["main"]
 
 _COMMANDS = (quantize, tune, compare, batch, job, info, algorithms)
+# By role, the flags for files that are written after the work, and have to be checked before it.
+_SIDE_OUTPUTS = {"report": "report", "statistics": "save_statistics"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,7 +42,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings(), show_progress(not getattr(args, "quiet", False)):
+        with (
+            warnings.catch_warnings(),
+            show_progress(not getattr(args, "quiet", False)),
+            guarded(**{role: getattr(args, flag, None) for role, flag in _SIDE_OUTPUTS.items()}),
+        ):
             warnings.simplefilter("ignore", NcOnnxWarning)  # the summary lists them
             for name, why in nc_onnx.load_plugins().items():
                 complain("warning", f"Plugin {name!r} failed to load ({why}).")
@@ -48,11 +56,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except NcOnnxError as error:
         complain("error", str(error))
         return 1
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC):
+            raise
         # Or Python would fail again as it flushes stdout on exit, and change the status.
         with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
-        return 141
+        if error.errno == errno.EPIPE:
+            return 141
+        complain("error", f"{reason(error)}. Free some space.")
+        return 1
     except KeyboardInterrupt:
         complain("error", "Interrupted. Earlier outputs are intact.")
         return 130

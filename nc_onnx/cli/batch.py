@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from nc_onnx.cli import options
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
 from nc_onnx.cli.tasks import Task, add_task_options, find_models, name_outputs, run_tasks
+from nc_onnx.files import expanded
 
 
 def register(commands: options.Commands) -> None:
@@ -28,5 +28,5 @@ def run(args: argparse.Namespace) -> int:
 
     config, data, target = recipe_from(args), options.data_source(args), get_target(args.target)
     models = [model for pattern in args.models for model in find_models(pattern)]
-    pairs, verify = name_outputs(models, Path(args.output), config).items(), not args.no_verify
+    pairs, verify = name_outputs(models, expanded(args.output), config).items(), not args.no_verify
     return run_tasks([Task(*pair, config, target.name, data, verify) for pair in pairs], args)

@@ -21,8 +21,6 @@ def register(commands: options.Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    inputs = options.input_files(args, args.float_model, args.quantized_model)
-    options.check_side_output(args.report, *inputs)
     report = nc_onnx.compare(
         args.float_model,
         args.quantized_model,

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from nc_onnx.cli import options
 from nc_onnx.cli.tasks import add_task_options, run_tasks
+from nc_onnx.files import expanded
 
 
 def register(commands: options.Commands) -> None:
@@ -24,4 +24,4 @@ def register(commands: options.Commands) -> None:
 def run(args: argparse.Namespace) -> int:
     from nc_onnx.cli.job_file import read_job
 
-    return run_tasks(read_job(Path(args.file)), args)
+    return run_tasks(read_job(expanded(args.file)), args)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ from typing import Any
 from nc_onnx.cli.recipe import build_recipe
 from nc_onnx.cli.tasks import Task, find_models, name_outputs
 from nc_onnx.config import as_config, coerce
-from nc_onnx.errors import ConfigError, import_extra, naming, suggest
-from nc_onnx.files import parse_json, read_text, upgraded
+from nc_onnx.errors import ConfigError, naming, suggest
+from nc_onnx.files import DOCUMENT_SUFFIXES, read_document, upgraded
 from nc_onnx.ops.targets import get_target
 
 #: What the top level sets for all, and each model or the batch for itself.
@@ -31,7 +30,9 @@ _TOP = {**_SETTINGS, "version": int, "models": list, "batch": dict}
 def read_job(path: Path) -> list[Task]:
     """The job's tasks, all checked. Relative paths start at the file's folder."""
     with naming(path, ConfigError):
-        document = _parse(path)
+        if path.suffix.lower() not in DOCUMENT_SUFFIXES:
+            raise ConfigError("a job file's name ends in .toml, .yaml, .yml or .json.")
+        document = read_document(path)
         if isinstance(document, dict) and isinstance(document.get("version"), int | float):
             document = upgraded(document, "a job file", ConfigError)
         top = _checked(document, _TOP, "the top level")
@@ -48,43 +49,6 @@ def read_job(path: Path) -> list[Task]:
         if not tasks:
             raise ConfigError("there is nothing to do. List models, or describe a batch.")
     return tasks
-
-
-def _parse(path: Path) -> Any:
-    parsers: dict[str, Callable[[str], Any]] = {
-        ".toml": tomllib.loads,
-        ".yaml": _parse_yaml,
-        ".yml": _parse_yaml,
-        ".json": parse_json,
-    }
-    suffix = path.suffix.lower()
-    if suffix not in parsers:
-        raise ConfigError("a job file's name ends in .toml, .yaml, .yml or .json.")
-    text = read_text(path)
-    try:
-        return parsers[suffix](text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"this is not valid {suffix[1:].upper()}: {error}") from None
-
-
-def _parse_yaml(text: str) -> Any:
-    import_extra("yaml", "yaml", "A YAML file")
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            # PyYAML would silently keep the last of two equal keys.
-            seen = set()
-            for key, _ in node.value:
-                if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                    raise ValueError(f"line {key.start_mark.line + 1} repeats {key.value!r}.")
-                seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
-            return super().construct_mapping(node, deep)
-
-    try:
-        return yaml.load(text, Loader)
-    except yaml.YAMLError as error:
-        raise ValueError(error) from None
 
 
 def _checked(table: Any, schema: Mapping[str, Any], where: str) -> dict[str, Any]:

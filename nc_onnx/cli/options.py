@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import nc_onnx
-from nc_onnx.errors import ConfigError, OutputError
-from nc_onnx.files import check_writable
+from nc_onnx.errors import ConfigError
+from nc_onnx.files import existing
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -25,30 +24,33 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="a .npy or .npz file, a folder of those or of images, a text file, or 'random'",
+        help="a .npy, .npz, .csv or text file, a folder of those or of images, or 'random'",
     )
     group.add_argument("--tokenizer", metavar="FILE", help="the tokenizer.json for a text file")
-    group.add_argument("--max-length", type=int, metavar="N", help="tokens to keep of each line")
+    group.add_argument("--max-length", type=int, metavar="N", help="tokens in a window of text")
     group.add_argument("--batch-size", type=int, metavar="N", help="lines of text in a batch")
+    group.add_argument("--field", metavar="NAME", help="the JSON field or CSV column of the text")
     group.add_argument("--resize", type=int, nargs="+", metavar="N", help="image size, or H W")
     group.add_argument("--mean", type=float, nargs="+", metavar="X", help="of pixels in 0..1")
     group.add_argument("--std", type=float, nargs="+", metavar="X", help="of pixels in 0..1")
+    group.add_argument("--max-value", type=float, metavar="X", help="white, in deep images")
 
 
 def data_source(args: argparse.Namespace) -> Any:
-    is_text = any(value is not None for value in (args.tokenizer, args.max_length, args.batch_size))
-    is_images = any(value is not None for value in (args.resize, args.mean, args.std))
+    text = (args.tokenizer, args.max_length, args.batch_size, args.field)
+    images = (args.resize, args.mean, args.std, args.max_value)
+    is_text, is_images = (any(value is not None for value in flags) for flags in (text, images))
     if (is_text or is_images) and args.data is None:
         raise ConfigError("The text and image options describe --data, which is missing.")
     if is_text and is_images:
         raise ConfigError("Give either the text options or the image options, not both.")
     if is_text:
         if args.tokenizer is None:
-            raise ConfigError("--max-length and --batch-size are for text, and need --tokenizer.")
-        return nc_onnx.TextFile(args.data, args.tokenizer, args.max_length, args.batch_size)
-    return (
-        nc_onnx.ImageFolder(args.data, args.resize, args.mean, args.std) if is_images else args.data
-    )
+            raise ConfigError(
+                "--max-length, --batch-size and --field are for text: add --tokenizer."
+            )
+        return nc_onnx.TextFile(args.data, *text)
+    return nc_onnx.ImageFolder(args.data, *images) if is_images else args.data
 
 
 def add_runtime_options(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +66,8 @@ def add_runtime_options(parser: argparse.ArgumentParser) -> None:
 
 def runtime_arguments(args: argparse.Namespace) -> dict[str, Any]:
     providers = {"providers": args.provider} if args.provider else {}
-    return {**providers, "custom_op_libraries": args.custom_ops or ()}
+    libraries = [existing(path, "custom operator library") for path in args.custom_ops or ()]
+    return {**providers, "custom_op_libraries": libraries}
 
 
 def add_report_option(parser: argparse.ArgumentParser) -> None:
@@ -81,20 +84,3 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--external-data", action="store_true", default=None, help="put weights in their own file"
     )
-
-
-def input_files(args: argparse.Namespace, *models: str) -> list[str | None]:
-    """The files that a command reads, which none of its outputs may replace."""
-    flags = ("data", "eval_data", "config", "tokenizer", "file")
-    named = [getattr(args, flag, None) for flag in flags]
-    return [*models, *(f"{model}.data" for model in models), *named, *(args.custom_ops or ())]
-
-
-def check_side_output(path: str | None, *other_files: str | None) -> None:
-    """Refuse, before the work starts, an extra output that is unwritable or is another file."""
-    if path is None:
-        return
-    check_writable(path)
-    for other in filter(None, other_files):
-        if os.path.realpath(other) == os.path.realpath(path):
-            raise OutputError(f"Writing {path} would overwrite {other}. Choose another path.")

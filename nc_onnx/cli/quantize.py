@@ -25,10 +25,6 @@ def register(commands: options.Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options.check_side_output(args.output, *options.input_files(args), args.statistics)
-    files = [*options.input_files(args, args.model), args.output]
-    options.check_side_output(args.save_statistics, *files)
-    options.check_side_output(args.report, *files, args.statistics, args.save_statistics)
     result = nc_onnx.quantize(
         args.model,
         args.output,

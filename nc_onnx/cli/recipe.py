@@ -27,7 +27,7 @@ def add_recipe_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--algo", action="append", metavar="NAME", help="an algorithm; repeat it to compose them"
     )
-    group.add_argument("--config", metavar="FILE", help="a recipe as JSON")
+    group.add_argument("--config", metavar="FILE", help="a recipe as JSON, TOML or YAML")
     group.add_argument(
         "--target", default="cpu", metavar="NAME", help="cpu, cpu-vnni, onnx, tensorrt or npu"
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import glob
 import os
 from collections import Counter
@@ -14,8 +15,8 @@ from typing import Any
 import nc_onnx
 from nc_onnx.cli import options
 from nc_onnx.cli.output import complain, show
-from nc_onnx.errors import ConfigError, MissingFileError, NcOnnxError
-from nc_onnx.files import existing
+from nc_onnx.errors import MissingFileError, NcOnnxError
+from nc_onnx.files import current_guard, existing
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
 
 def find_models(pattern: str, base: Path = Path()) -> list[Path]:
     """The file, the .onnx files of the folder, or the matches of the wildcards."""
+    pattern = os.path.expanduser(pattern)
     path = base / pattern
     if os.path.isdir(path):
         found = [file for file in path.glob("*") if file.suffix.lower() == ".onnx"]
@@ -84,7 +86,7 @@ def run_tasks(tasks: Sequence[Task], args: argparse.Namespace) -> int:
     from nc_onnx.runtime.session import RuntimeOptions
 
     RuntimeOptions(**options.runtime_arguments(args))  # a wrong provider is not one model's fault
-    _check_outputs(tasks, options.input_files(args))
+    _guard_files(tasks, args)
     entries: list[dict[str, Any]] = []
     for task in tasks:
         entry: dict[str, Any] = {"input": str(task.input), "output": str(task.output)}
@@ -107,24 +109,29 @@ def run_tasks(tasks: Sequence[Task], args: argparse.Namespace) -> int:
     return int("failed" in counts)
 
 
-def _check_outputs(tasks: Sequence[Task], other_inputs: Sequence[str | None]) -> None:
-    read = [*other_inputs, *(path for task in tasks for path in task.paths_read())]
-    inputs = set(map(os.path.realpath, filter(None, read)))
-    writers: dict[str, Task] = {}
-    for task in tasks:
-        output = os.path.realpath(task.output)
-        if output in inputs:
-            raise ConfigError(f"The output {task.output} is also an input. Choose another path.")
-        if (first := writers.setdefault(output, task)) is not task:
-            raise ConfigError(
-                f"{first.input} and {task.input} would both be written to {task.output}. Give "
-                "them different outputs."
-            )
+def _guard_files(tasks: Sequence[Task], args: argparse.Namespace) -> None:
+    """Refuse, before any task starts, an output that another one would read or write."""
+    from nc_onnx.graph.loading import read_model
+    from nc_onnx.runtime.data import sample_files
+
+    guard = current_guard()
+    outputs = [task.output for task in tasks if not _is_skipped(task, args)]
+    sources = {repr(task.data): task.data for task in tasks}.values()
+    if any(map(os.path.exists, outputs)):
+        for task in tasks:
+            with contextlib.suppress(NcOnnxError):  # The task will report it.
+                read_model(task.input, check_weights=False)  # which notes its external data
+    guard.will_write("model", *outputs)
+    guard.reads(*(task.input for task in tasks), *(f for s in sources for f in sample_files(s)))
+
+
+def _is_skipped(task: Task, args: argparse.Namespace) -> bool:
+    return (task.skip_existing or args.skip_existing) and os.path.isfile(task.output)
 
 
 def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> str:
     """Record the outcome in `entry`, and return the rest of its line."""
-    if (task.skip_existing or args.skip_existing) and os.path.isfile(task.output):
+    if _is_skipped(task, args):
         entry["status"] = "skipped"
         return " (exists)"
     if args.dry_run:

@@ -6,7 +6,6 @@ import argparse
 import os
 import pkgutil
 import sys
-from pathlib import Path
 from typing import Any
 
 import nc_onnx
@@ -80,11 +79,6 @@ def _import_function(reference: str) -> Any:
 
 
 def run(args: argparse.Namespace) -> int:
-    inputs = options.input_files(args, args.model)
-    options.check_side_output(args.output, *inputs)
-    recipe_path = args.save_recipe or str(Path(args.output).with_suffix(".recipe.json"))
-    options.check_side_output(recipe_path, args.output, *inputs)
-    options.check_side_output(args.report, args.output, recipe_path, *inputs)
     # The text and image options describe both sets of samples.
     eval_args = argparse.Namespace(**{**vars(args), "data": args.eval_data})
     result = nc_onnx.tune(
@@ -97,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
         metric=args.metric or ("auto" if args.eval is None else None),
         higher_is_better=not args.lower_is_better,
         cluster=args.scheduler,
-        recipe_path=recipe_path,
+        recipe_path=args.save_recipe,
         **{name: getattr(args, name) for name in (*_GOAL, *_SEARCH)},
         **options.runtime_arguments(args),
     )
@@ -106,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
     lines = [
         *str(result.report).splitlines(),
         f"Score    {result.best.score:.6g}, against the float model's {result.baseline:.6g}",
-        f"Saved    {args.output}, and its recipe as {recipe_path}",
+        f"Saved    {args.output}, and its recipe as {result.recipe_path}",
     ]
     show(args, result.report.to_dict() if args.json else None, *lines)
     if not result.goal_met:

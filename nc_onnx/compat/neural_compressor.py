@@ -23,6 +23,7 @@ from nc_onnx.config import (
     builtin,
 )
 from nc_onnx.errors import ConfigError
+from nc_onnx.files import guarded
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 
@@ -66,13 +67,14 @@ def quantize(
             "optimization_level must be onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, "
             f"ORT_ENABLE_BASIC, ORT_ENABLE_EXTENDED or ORT_ENABLE_ALL, not {optimization_level!r}."
         )
-    parts, fields = as_config(quant_config).parts, _PREPARATION[optimization_level]
-    first = next((i for i, part in enumerate(parts) if isinstance(part, LayerConfig)), None)
-    if first is not None:
-        parts[first] = parts[first].replace(**fields)
-    elif fields:
-        raise ConfigError("optimization_level needs a quantizing config in quant_config.")
-    nc_onnx.quantize(model_input, model_output, ComposableConfig(parts))
+    with guarded():
+        parts, fields = as_config(quant_config).parts, _PREPARATION[optimization_level]
+        first = next((i for i, part in enumerate(parts) if isinstance(part, LayerConfig)), None)
+        if first is not None:
+            parts[first] = parts[first].replace(**fields)
+        elif fields:
+            raise ConfigError("optimization_level needs a quantizing config in quant_config.")
+        nc_onnx.quantize(model_input, model_output, ComposableConfig(parts))
 
 
 def _quantize(

@@ -21,9 +21,9 @@ from nc_onnx.config import (
     coerce,
 )
 from nc_onnx.errors import ConfigError, NcOnnxError, NcOnnxWarning, suggest
+from nc_onnx.files import guarded
 from nc_onnx.graph.loading import load_model, read_model
 from nc_onnx.graph.normalize import name_everything
-from nc_onnx.graph.saving import check_output_path
 from nc_onnx.graph.values import is_op, name_of
 from nc_onnx.pipeline.run import run
 from nc_onnx.pipeline.settings import Arguments
@@ -79,8 +79,7 @@ def quantize(
         storage = "int4" if native_int4 and _checked_bits(count) == 4 else "int8"
         return {"weight_bits": _checked_bits(count), "tied_bits": count, "storage_type": storage}
 
-    model = _load(input_path, output_path)
-    with _failing("Quantization failed"):
+    with _quantizing(input_path, output_path) as model:
         config = RTNConfig(
             weight_sym=symmetric,
             per_channel=per_channel,
@@ -122,8 +121,7 @@ def quantize_with_calibration(
     methods = list(map(str, CalibrationMethod))
     if (name := str(method).lower()) not in methods:
         raise _Failure(f"Unknown method {method!r}. {suggest(name, methods)}")
-    model = _load(input_path, output_path)
-    with _failing("Quantization failed"):
+    with _quantizing(input_path, output_path) as model:
         config = StaticQuantConfig(
             calibrate_method=name,
             percentile=99.9 if name == CalibrationMethod.Percentile else None,
@@ -146,14 +144,16 @@ def _failing(action: str) -> Iterator[None]:
         raise _Failure(f"{action}: {error}") from error
 
 
-def _load(path: _Path, output: _Path) -> ir.Model:
-    with _failing("Failed to load model"):
-        model, source = read_model(path)
-    with _failing("Quantization failed"):
-        if not isinstance(output, str | os.PathLike):
-            raise ConfigError(f"output_path must be a path, not {output!r}.")
-        check_output_path(output, source)
-    return model
+@contextlib.contextmanager
+def _quantizing(path: _Path, output: _Path) -> Iterator[ir.Model]:
+    """The model, inside the run that it is loaded for."""
+    with guarded():
+        with _failing("Failed to load model"):
+            model, _ = read_model(path)
+        with _failing("Quantization failed"):
+            if not isinstance(output, str | os.PathLike):
+                raise ConfigError(f"output_path must be a path, not {output!r}.")
+            yield model
 
 
 def _checked_bits(bits: Any) -> int:

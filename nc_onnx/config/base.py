@@ -14,8 +14,8 @@ from typing import Any, ClassVar, Self
 from nc_onnx.config._checked import CheckedFields
 from nc_onnx.config._fields import fields_of, parameters_of, to_plain
 from nc_onnx.config.selectors import OP_TYPE_PREFIX, select
-from nc_onnx.errors import ConfigError, suggest
-from nc_onnx.files import atomic_write, parse_json, read_text, upgraded
+from nc_onnx.errors import ConfigError, naming, suggest
+from nc_onnx.files import atomic_write, parse_json, read_document, upgraded
 from nc_onnx.registry import algos_mapping, config_classes
 
 FORMAT_VERSION = 1
@@ -237,6 +237,10 @@ class BaseConfig(CheckedFields):
             fields = parse_json(text)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"The config is not valid JSON: {error}.") from None
+        return cls._from_document(fields)
+
+    @classmethod
+    def _from_document(cls, fields: Any) -> BaseConfig:
         is_recipe = isinstance(fields, dict) and ("version" in fields or cls.name in fields)
         config = from_recipe(fields) if is_recipe else cls.from_dict(fields)
         if cls.name and [part.name for part in config.parts] != [cls.name]:
@@ -245,10 +249,9 @@ class BaseConfig(CheckedFields):
 
     @classmethod
     def from_json_file(cls, path: str | os.PathLike[str]) -> BaseConfig:
-        try:
-            return cls.from_json_string(read_text(path))
-        except ConfigError as error:
-            raise ConfigError(f"{os.fspath(path)}: {error}") from None
+        """Read a file of JSON, or by its suffix of TOML or YAML."""
+        with naming(os.fspath(path), ConfigError):
+            return cls._from_document(read_document(path))
 
 
 @dataclass(eq=False)

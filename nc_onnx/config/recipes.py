@@ -8,17 +8,18 @@ from typing import Any
 
 from nc_onnx.config.base import BaseConfig, from_recipe
 from nc_onnx.errors import ConfigError
+from nc_onnx.files import DOCUMENT_SUFFIXES
 
 ConfigLike = BaseConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def as_config(config: ConfigLike) -> BaseConfig:
-    """A config from an object, its dict form, an algorithm's name or a JSON file's path."""
+    """A config from an object, its dict form, an algorithm's name or a file's path."""
     if isinstance(config, BaseConfig):
         return config
     if isinstance(config, Mapping):
         return from_recipe(config)
-    if isinstance(config, str) and not config.lower().endswith(".json"):
+    if isinstance(config, str) and not config.lower().endswith(DOCUMENT_SUFFIXES):
         return from_recipe({config: {}})
     if isinstance(config, str | os.PathLike):
         return BaseConfig.from_json_file(config)

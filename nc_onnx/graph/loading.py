@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import hashlib
 import os
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from nc_onnx.errors import ModelError, NcOnnxError
-from nc_onnx.files import existing, reason
+from nc_onnx.files import existing, expanded, reason
 from nc_onnx.graph.external_data import ExternalData, refuse_lfs_pointer
 from nc_onnx.graph.finite_weights import check_finite_weights
 from nc_onnx.graph.ownership import every_graph, own_contents, own_tensor
@@ -42,7 +41,7 @@ def read_model(source: ModelSource, *, check_weights: bool = True) -> tuple[ir.M
     """Like `load_model`, and also says what was read."""
     model, files = _load(source, check_weights)
     if isinstance(source, str | os.PathLike):
-        files[os.path.realpath(source)] = os.path.getsize(source)
+        files[os.path.realpath(expanded(source))] = os.path.getsize(expanded(source))
         return model, Source(sum(files.values()), tuple(files))
     size = serialized_size(model)
     # Measuring a proto serialises it, which is exact but needs its size again in memory.
@@ -57,7 +56,7 @@ def _load(source: ModelSource, check_weights: bool) -> tuple[ir.Model, dict[str,
             f"A model must be a path, an onnx.ModelProto or an onnx_ir.Model, "
             f"not {type(source).__name__}."
         )
-    path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
+    path = expanded(source).absolute() if isinstance(source, str | os.PathLike) else None
     external = ExternalData(path)
     try:
         if isinstance(source, ir.Model):

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.errors import OutputError
-from nc_onnx.files import check_writable, draft_file, output_errors, publish
+from nc_onnx.files import Guard, draft_file, expanded, locked, output_errors, publish
 from nc_onnx.graph.skeleton import Skeleton, is_external, make_skeleton, point_at, tensor_bytes
 from nc_onnx.graph.source import NO_SOURCE, Source
 from nc_onnx.graph.wire import header
@@ -32,16 +32,6 @@ _CONTAINERS = (onnx.ModelProto, onnx.GraphProto, onnx.FunctionProto, onnx.Attrib
 _Piece = bytes | ir.TensorProtocol
 
 
-def check_output_path(path: str | os.PathLike[str], source: Source) -> None:
-    """Raise OutputError if `path` is unwritable or is one of the source's files."""
-    check_writable(path)
-    if _is_source_file(path, source):
-        raise OutputError(
-            f"The output {os.fspath(path)} would overwrite the input model or its external data. "
-            "Choose another path."
-        )
-
-
 def save_model(
     model: ir.Model,
     path: str | os.PathLike[str],
@@ -53,7 +43,7 @@ def save_model(
 
     By default, weights go to a second file when the model or its source is over 2 GB.
     """
-    check_output_path(path, source)
+    guard = Guard() if source is NO_SOURCE else source.guard
     skeleton = make_skeleton(model)
     pieces = _encode(skeleton.proto, skeleton)
     size = _length(pieces)
@@ -63,23 +53,16 @@ def save_model(
         raise OutputError(
             f"The model takes {size:,} bytes and one ONNX file holds 2 GB. Use external data."
         )
-    with output_errors(path):
-        has_data_file = external_data and skeleton.weights
-        # Runtimes look for data beside the name that they are given, not beside a link's target.
-        target = Path(path if has_data_file else os.path.realpath(path))
-        stale = _own_data_files(target)
-        if has_data_file:
-            size, data_name = _save_with_data(skeleton, target)
-            stale = [file for file in stale if file.name != data_name]
-        else:
-            with draft_file(target.parent) as draft:
-                for piece in pieces:
-                    draft.write(piece if isinstance(piece, bytes) else tensor_bytes(piece).data)
+    with guard.writing("model", path), output_errors(path):
+        if external_data and skeleton.weights:
+            # Runtimes look for data beside the name that they are given, not a link's target.
+            return _save_with_data(skeleton, expanded(path), guard)
+        target = Path(os.path.realpath(expanded(path)))
+        with draft_file(target.parent) as draft:
+            for piece in pieces:
+                draft.write(piece if isinstance(piece, bytes) else tensor_bytes(piece).data)
+            with _replacing(target, guard):
                 publish(draft, target)
-    for file in stale:
-        if not _is_source_file(file, source):
-            with contextlib.suppress(OSError):
-                file.unlink()
     return size
 
 
@@ -113,7 +96,7 @@ def write_tensors(
     return extents, digest.hexdigest()[:_HASH_DIGITS]
 
 
-def _save_with_data(skeleton: Skeleton, target: Path) -> tuple[int, str]:
+def _save_with_data(skeleton: Skeleton, target: Path, guard: Guard) -> int:
     # Two files cannot be replaced at once. Named after its content, the new data never takes the
     # place of different data, so the rename of the model alone switches from old to new.
     holes = skeleton.holes()
@@ -124,14 +107,29 @@ def _save_with_data(skeleton: Skeleton, target: Path) -> tuple[int, str]:
             point_at(hole, data_path.name, offset, length)
         model_draft.write(skeleton.proto.SerializeToString(deterministic=True))
         size = data_draft.tell() + model_draft.tell()
-        data_is_new = not data_path.exists()
-        try:
-            publish(data_draft, data_path)
-            publish(model_draft, target)
-        finally:
-            if data_is_new and os.path.exists(model_draft.name):
-                data_path.unlink(missing_ok=True)
-    return size, data_path.name
+        with _replacing(target, guard, keeping=data_path):
+            data_is_new = not data_path.exists()
+            try:
+                publish(data_draft, data_path)
+                publish(model_draft, target)
+            finally:
+                if data_is_new and os.path.exists(model_draft.name):
+                    data_path.unlink(missing_ok=True)
+    guard.wrote("model", data_path)
+    return size
+
+
+@contextlib.contextmanager
+def _replacing(target: Path, guard: Guard, keeping: Path | None = None) -> Iterator[None]:
+    """Delete the data of the model that the block replaces."""
+    # Without the lock, we could delete data that another writer's model has just come to name.
+    with locked(target.parent):
+        stale = _own_data_files(target)
+        yield
+        for file in stale:
+            if file != keeping and not guard.is_input(file):
+                with contextlib.suppress(OSError):
+                    file.unlink()
 
 
 def _own_data_files(target: Path) -> list[Path]:
@@ -143,14 +141,6 @@ def _own_data_files(target: Path) -> list[Path]:
     except OSError:
         return []
     return [file for file in files if os.fsencode(file.name) in content]
-
-
-def _is_source_file(path: str | os.PathLike[str], source: Source) -> bool:
-    # realpath also sees through "missing/../model.onnx", whose folder a write would create.
-    real = os.path.realpath(path)
-    return os.path.exists(real) and any(
-        os.path.exists(file) and os.path.samefile(real, file) for file in source.files
-    )
 
 
 def _encode(message: Any, skeleton: Skeleton) -> list[_Piece]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from nc_onnx.files import Guard, current_guard
 
 
 @dataclass(frozen=True)
@@ -11,7 +13,12 @@ class Source:
 
     size: int = 0
     files: tuple[str, ...] = ()
+    #: That of the run that loaded it. Whatever is made of the model is saved through it.
+    guard: Guard = field(default_factory=current_guard, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.guard.reads(*self.files)
 
 
 #: For a model that was built in memory.
-NO_SOURCE = Source()
+NO_SOURCE = Source(guard=Guard())

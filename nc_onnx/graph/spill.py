@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from nc_onnx.files import output_errors
+from nc_onnx.files import temporary_errors
 from nc_onnx.graph.mapping import map_file
 
 Spill = Literal["never", "huge models", "always"]
@@ -37,8 +37,7 @@ def stash(model: ir.Model, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     """`array`, or for a huge model an equal read-only one in a nameless temporary file."""
     if array.dtype.hasobject or not _is_worth(model, array.nbytes):
         return array
-    folder = f"to the temporary folder {tempfile.gettempdir()} (TMPDIR sets it)"
-    with output_errors(folder), tempfile.TemporaryFile() as file:
+    with temporary_errors(), tempfile.TemporaryFile() as file:
         file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         file.flush()
         return map_file(file).view(array.dtype).reshape(array.shape)

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.files import expanded
 from nc_onnx.graph.saving import save_model, to_proto
 from nc_onnx.graph.source import Source
 from nc_onnx.report.model import Report
@@ -25,7 +26,7 @@ class QuantizationResult:
         self, model: ir.Model, report: Report, statistics: Callable[[], Statistics], source: Source
     ) -> None:
         self._model, self._statistics, self._source = model, statistics, source
-        self.report = report
+        self.report = source.guard.adopt(report)
         #: Where the model was last saved.
         self.path: Path | None = None
 
@@ -36,11 +37,11 @@ class QuantizationResult:
     @cached_property
     def statistics(self) -> Statistics:
         """Pass these to a later `quantize` of the same model, to spare it the calibration."""
-        return self._statistics()
+        return self._source.guard.adopt(self._statistics())
 
     def save(self, path: PathLike, *, external_data: bool | None = None) -> None:
         """Write the model atomically; with external data, by default, only if it needs any."""
         self.report.quantized_bytes = save_model(
             self._model, path, self._source, external_data=external_data
         )
-        self.path = Path(path)
+        self.path = expanded(path)

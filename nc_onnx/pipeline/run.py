@@ -11,9 +11,10 @@ from typing import Any
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import ConfigError, NcOnnxWarning
+from nc_onnx.files import guarded
 from nc_onnx.graph.loading import ModelSource, read_model
 from nc_onnx.graph.model import ONNXModel, read_any
-from nc_onnx.graph.saving import check_output_path, serialized_size
+from nc_onnx.graph.saving import serialized_size
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.fit import fit
@@ -50,7 +51,7 @@ def quantize(
     Args:
         model: A path or a ModelProto. It is never changed.
         output: Where to save the result, if anywhere.
-        config: A config, a sum of configs, their dict form, an algorithm's name or a JSON file.
+        config: A config, a sum of configs, their dict form, an algorithm's name or a file.
             By default a recipe is chosen from the graph and the data.
         data: Samples for calibration and verification, or "random".
         target: The runtime or device to quantize for.
@@ -64,9 +65,14 @@ def quantize(
     """
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass a config as config=.")
-    jobs = jobs_for(as_config("auto" if config is None else config))
-    arguments = Arguments(target, providers, custom_op_libraries, external_data, in_memory, threads)
-    result = run(jobs, model, arguments, output, data=data, verify=verify, statistics=statistics)
+    with guarded():
+        jobs = jobs_for(as_config("auto" if config is None else config))
+        arguments = Arguments(
+            target, providers, custom_op_libraries, external_data, in_memory, threads
+        )
+        result = run(
+            jobs, model, arguments, output, data=data, verify=verify, statistics=statistics
+        )
     for message in result.report.warnings:
         warnings.warn(message, NcOnnxWarning, stacklevel=2)
     return result
@@ -82,15 +88,14 @@ def run(
     verify: bool = True,
     statistics: Statistics | PathLike | None = None,
 ) -> QuantizationResult:
-    settings = Settings([config for _, config in jobs], arguments)
-    if settings.external_data and output is None:
-        raise ConfigError("External data needs an output path to be written beside.")
-    with collector_paused():
-        loaded, source = read_any(model)
-    if output is not None:
-        check_output_path(output, source)
-    fitted = fit(jobs, loaded, source, settings, data, statistics)
-    return conclude(fitted, fitted.build(last=True), output, verify=verify)
+    with guarded(model=output):
+        settings = Settings([config for _, config in jobs], arguments)
+        if settings.external_data and output is None:
+            raise ConfigError("External data needs an output path to be written beside.")
+        with collector_paused():
+            loaded, source = read_any(model)
+        fitted = fit(jobs, loaded, source, settings, data, statistics)
+        return conclude(fitted, fitted.build(last=True), output, verify=verify)
 
 
 def conclude(
@@ -133,12 +138,15 @@ def compare(
     threads: int = 0,
 ) -> Report:
     """Compare sizes and kernels, and given `data`, outputs, latency and each layer's error."""
-    runtime = Runtime(RuntimeOptions(providers, custom_op_libraries, threads))
-    reference, before = read_model(float_model)
-    candidate, after = read_model(quantized_model, check_weights=False)
-    report = Report(before.size, after.size)
-    samples = None if data is None else load_samples(data, reference)
-    report.warnings.extend(samples.notices if samples else ())
-    examine(report, candidate, None, Inputs(before, reference, samples, None, sys.maxsize), runtime)
+    with guarded() as guard:
+        runtime = Runtime(RuntimeOptions(providers, custom_op_libraries, threads))
+        reference, before = read_model(float_model)
+        candidate, after = read_model(quantized_model, check_weights=False)
+        report = guard.adopt(Report(before.size, after.size))
+        samples = None if data is None else load_samples(data, reference)
+        report.warnings.extend(samples.notices if samples else ())
+        examine(
+            report, candidate, None, Inputs(before, reference, samples, None, sys.maxsize), runtime
+        )
     add_warnings(report)
     return report

@@ -22,6 +22,7 @@ class _OnDisk:
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    glimpse: bytes
 
 
 class Spool(Sequence[dict[str, Any]]):
@@ -41,7 +42,11 @@ class Spool(Sequence[dict[str, Any]]):
     def append(self, feed: Mapping[str, Any]) -> None:
         """Store a snapshot of `feed`, whose values are arrays, lists of arrays or None."""
         with self._lock:
-            self._entries.append(_map_arrays(self._store, feed))
+            last = self._entries[-1] if self._entries else {}
+            # An input that is given once for all samples is stored once.
+            same = {name: last[name] for name in last if self._holds(last[name], feed.get(name))}
+            new = _map_arrays(self._store, {n: v for n, v in feed.items() if n not in same})
+            self._entries.append({name: (same if name in same else new)[name] for name in feed})
 
     def close(self) -> None:
         """Release the memory and the file. The spool is empty afterwards."""
@@ -57,6 +62,14 @@ class Spool(Sequence[dict[str, Any]]):
         with self._lock:
             return _map_arrays(self._load, self._entries[index])
 
+    def _holds(self, stored: Any, array: Any) -> bool:
+        if not isinstance(stored, np.ndarray | _OnDisk) or not isinstance(array, np.ndarray):
+            return False
+        if (stored.dtype, stored.shape) != (array.dtype, array.shape) or array.dtype.hasobject:
+            return False
+        glimpse = stored.glimpse if isinstance(stored, _OnDisk) else _glimpse(stored)
+        return glimpse == _glimpse(array) and self._load(stored).tobytes() == array.tobytes()
+
     def _store(self, array: np.ndarray) -> np.ndarray | _OnDisk:
         if self._in_memory or array.dtype.hasobject or self._held + array.nbytes <= MEMORY_BUDGET:
             self._held += array.nbytes
@@ -68,7 +81,7 @@ class Spool(Sequence[dict[str, Any]]):
             offset = self._file.seek(self._written)
             self._written += self._file.write(_bytes_of(np.ascontiguousarray(array)))
             self._file.flush()
-        return _OnDisk(offset, array.dtype, array.shape)
+        return _OnDisk(offset, array.dtype, array.shape, _glimpse(array))
 
     def _load(self, stored: np.ndarray | _OnDisk) -> np.ndarray:
         if not isinstance(stored, _OnDisk):
@@ -78,6 +91,11 @@ class Spool(Sequence[dict[str, Any]]):
         file.seek(stored.offset)
         file.readinto(_bytes_of(array))
         return array
+
+
+def _glimpse(array: np.ndarray) -> bytes:
+    """A few of the values, which tell most arrays apart."""
+    return array.flat[:: array.size // 7 + 1].tobytes()
 
 
 def _discard(file: IO[bytes]) -> None:

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from nc_onnx.config import BaseConfig, ConfigLike
-from nc_onnx.errors import ConfigError, NcOnnxWarning, OutputError
+from nc_onnx.errors import ConfigError, NcOnnxWarning
+from nc_onnx.files import expanded, guarded
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel
-from nc_onnx.graph.saving import check_output_path
 from nc_onnx.graph.source import Source
 from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.inputs import Inputs
@@ -105,49 +105,38 @@ def tune(
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass configs as config=.")
     goal = Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes)
-    configs = None if config is None else given_configs(config)
     arguments = Arguments(target, providers, custom_op_libraries, external_data, threads=threads)
-    problem = Problem(
-        model,
-        configs,
-        goal,
-        data,
-        eval_fn,
-        strategy,
-        max_trials,
-        eval_data,
-        metric,
-        time_budget,
-        arguments,
-    )
-    recipe_path = _checked_outputs(output, recipe_path, problem.workload.source)
-    with explore(problem, work_dir, cluster, confirm=True) as ending:
-        best = load_model(ending.path, check_weights=False)
-        result = TuningResult(
-            best, _report(problem.workload, best, ending), ending, problem.workload.source
+    if output is not None and not recipe_path:
+        recipe_path = os.path.splitext(output)[0] + ".recipe.json"
+    with guarded(model=output, recipe=recipe_path) as guard:
+        configs = None if config is None else given_configs(config)
+        problem = Problem(
+            model,
+            configs,
+            goal,
+            data,
+            eval_fn,
+            strategy,
+            max_trials,
+            eval_data,
+            metric,
+            time_budget,
+            arguments,
         )
-        if output is not None:
-            result.save(output, external_data=any(ending.path.parent.glob("*.data")))
-    if recipe_path is not None:
-        result.config.to_json_file(recipe_path)
-        result.recipe_path = Path(recipe_path)
+        with explore(problem, work_dir, cluster, confirm=True) as ending:
+            best = load_model(ending.path, check_weights=False)
+            result = TuningResult(
+                best, _report(problem.workload, best, ending), ending, problem.workload.source
+            )
+            if output is not None:
+                result.save(output, external_data=any(ending.path.parent.glob("*.data")))
+        if recipe_path is not None:
+            with guard.writing("recipe", recipe_path):
+                result.config.to_json_file(recipe_path)
+            result.recipe_path = expanded(recipe_path)
     for message in result.report.warnings:
         warnings.warn(message, NcOnnxWarning, stacklevel=2)
     return result
-
-
-def _checked_outputs(
-    output: PathLike | None, recipe_path: PathLike | None, source: Source
-) -> PathLike | None:
-    """The recipe's path. Fails before the search if either file could not be written after it."""
-    if output is not None:
-        check_output_path(output, source)
-        recipe_path = recipe_path or Path(output).with_suffix(".recipe.json")
-        if os.path.realpath(recipe_path) == os.path.realpath(output):
-            raise OutputError("The recipe would overwrite the output. Choose another path.")
-    if recipe_path is not None:
-        check_output_path(recipe_path, source)
-    return recipe_path
 
 
 def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:

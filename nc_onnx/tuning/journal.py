@@ -12,13 +12,14 @@ from typing import Any
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import as_config
 from nc_onnx.errors import ConfigError, DataError
-from nc_onnx.files import atomic_write, check_writable, output_errors, read_text, upgraded
+from nc_onnx.files import atomic_write, current_guard, output_errors, read_text, upgraded
 from nc_onnx.precision.ranking import LayerSensitivity
 from nc_onnx.tuning.recipes import key_of
 from nc_onnx.tuning.runner import MODEL_FILE, Entry
 
 FORMAT_VERSION = 1
 STATE_FILE = "tuning.json"
+_ROLE = "tuning state"
 
 
 def _plain(item: Any) -> dict[str, Any]:
@@ -47,12 +48,12 @@ class Journal:
         self.entries: dict[str, Entry] = {}
         self.rankings: dict[str, list[LayerSensitivity]] = {}
         self._statistics: dict[str, Statistics] = {}
-        check_writable(self._folder / STATE_FILE)
+        current_guard().will_write(_ROLE, self._folder / STATE_FILE)
         if (self._folder / STATE_FILE).exists():
             self._load(self._folder / STATE_FILE)
 
     def _load(self, path: Path) -> None:
-        text = read_text(path)
+        text = read_text(path, _ROLE)
         try:
             state = upgraded(json.loads(text), "a tuning state", DataError)
             other = [k for k, v in self._identity.items() if state["made_for"][k] != v]

@@ -16,7 +16,7 @@ import numpy as np
 
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ComposableConfig
-from nc_onnx.errors import NcOnnxError, PluginError
+from nc_onnx.errors import NcOnnxError, OutputError, PluginError
 from nc_onnx.graph.saving import save_model
 from nc_onnx.pipeline.run import conclude
 from nc_onnx.pipeline.stages import Job
@@ -152,6 +152,8 @@ class Runner:
                 entry.error = TOO_LARGE
             elif entry.score is None and order.evaluate:
                 entry.score = self._score(folder / MODEL_FILE, configs)
+        except OutputError:  # A full disk is no fault of the config's, to be stored with it.
+            raise
         except Exception as error:  # an algorithm or an evaluation may raise anything
             entry.error = explain(error)
         entry.seconds = time.monotonic() - start

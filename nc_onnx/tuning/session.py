@@ -9,11 +9,11 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, DataError, check_choice, check_positive
+from nc_onnx.files import cleaning_up, expanded
 from nc_onnx.graph.loading import ModelSource, model_fingerprint
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.pipeline.inputs import data_source
@@ -119,14 +119,16 @@ def explore(
     problem: Problem, work_dir: PathLike | None = None, cluster: Any = None, *, confirm: bool
 ) -> Iterator[Ending]:
     """Run the search. The best model's file lasts until the context is left."""
-    with contextlib.ExitStack() as stack:
+    with cleaning_up(), contextlib.ExitStack() as stack:
         scratch = stack.enter_context(private_folder())
         journal = (
             Journal(None, scratch, {})
             if work_dir is None
-            else Journal(Path(work_dir), scratch, problem.identity())
+            else Journal(expanded(work_dir), scratch, problem.identity())
         )
-        path = os.fspath(problem.model) if isinstance(problem.model, str | os.PathLike) else None
+        path = (
+            str(expanded(problem.model)) if isinstance(problem.model, str | os.PathLike) else None
+        )
         runner = Runner(problem.workload, problem.evaluate, scratch, path)
         if cluster is not None:
             runner = Cluster(stack.enter_context(connected(cluster)), runner)

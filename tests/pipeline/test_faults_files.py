@@ -56,6 +56,7 @@ def test_the_same_inputs_give_the_same_bytes_in_another_process():
         (FULL_DISK, 1, "enough free space", []),
         (FULL_DISK, 1, "enough free space", ["--external-data"]),
         (SIGNALLED.format("SIGINT"), 130, "Interrupted", ["--external-data"]),
+        (SIGNALLED.format("SIGTERM"), -15, "", ["--external-data"]),
         (SIGNALLED.format("SIGKILL"), -9, "", ["--external-data"]),
     ],
 )
@@ -80,6 +81,28 @@ def test_an_accident_leaves_the_earlier_output_whole(
     assert {file: file.read_bytes() for file in before} == before
     assert status == -signal.SIGKILL or set(Path("out").iterdir()) == set(before)
     assert sqnr(model, onnx.load("out/q.onnx"), samples)[0] > 35
+
+
+TERMINATED = """
+import os, signal, nc_onnx
+from tests.models import networks
+model, samples = networks.mlp()
+nc_onnx.quantize(model, None, "rtn")
+assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+def end(path):
+    print(os.listdir(os.environ["TMPDIR"]), flush=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+nc_onnx.tune(model, None, "rtn", eval_fn=end)
+"""
+
+
+@posix_only
+def test_sigterm_ends_a_program_and_leaves_no_temporary_file(tmp_path):
+    done = python(TERMINATED, cwd=ROOT, env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert done.returncode == -signal.SIGTERM and "nc-onnx-" in done.stdout, done.stderr
+    assert not list(tmp_path.glob("nc-onnx-*"))
 
 
 @posix_only

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.runtime.data import CalibrationDataReader, RandomData, load_samples
+from tests.models.written import written
 
 X = np.random.default_rng(0).normal(size=(5, 3, 4, 6))
 IDS = np.arange(1, 13).reshape(3, 4)
@@ -150,6 +152,43 @@ def test_settings_are_shared_and_a_named_batch_axis_is_used():
     samples = load({"x": X, "h": state, "k": 0.5, "gain": 2}, model)
     assert samples[3]["h"].tolist() == state[:, 3:4].tolist()
     assert (samples[3]["k"].tolist(), samples[3]["gain"].tolist()) == (0.5, [2])
+
+
+@pytest.mark.parametrize(("axis", "rows"), [("classes", 3), (None, 3), ("classes", 5)])
+def test_an_input_without_a_batch_axis_is_given_once(axis, rows):
+    model = model_of({"prompts": [axis, 2], "x": ["batch", 2]})
+    if rows == 5:  # As many as there are samples: only the output tells.
+        model.graph.outputs[1].shape = ir.Shape(["batch", "classes"])
+        model.graph.outputs[1].dtype = ir.DataType.FLOAT
+    samples = load({"prompts": np.ones((rows, 2)), "x": np.ones((5, 2))}, model)
+    assert [(len(feed["x"]), len(feed["prompts"])) for feed in samples] == [(1, rows)] * 5
+
+
+def test_inputs_with_one_batch_axis_must_have_as_many_samples():
+    for axis in ("N", None):
+        with pytest.raises(DataError, match="number of samples"):
+            load({"a": X, "b": X[:3]}, model_of({name: [axis, 3, 4, 6] for name in "ab"}))
+
+
+IMPUTER = "ai.onnx.ml.Imputer<imputed_value_floats = [0.0], replaced_value_float = {}>"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "accepted"),
+    [
+        (f"a = Neg(x)  y = {IMPUTER.format('nan')}(a)", True),
+        ("n = IsNaN(x)  y = Where(n, w, x)", True),
+        (f"y = {IMPUTER.format('-1.0')}(x)", False),
+        ("a = MatMul(x, w)  n = IsNaN(a)  y = Where(n, w, a)", False),
+    ],
+)
+def test_nan_is_accepted_where_the_model_fills_it_in(nodes, accepted):
+    proto, _ = written(f"(float[2,2] x) => (float[2,2] y) {{ {nodes} }}", w=(2, 2))
+    model = ir.from_proto(proto)
+    with contextlib.nullcontext() if accepted else pytest.raises(DataError, match="NaN"):
+        assert np.isnan(load([[[1, np.nan], [2, 3]]], model)[0]["x"]).sum() == 1
+    with pytest.raises(DataError, match="infinity"):
+        load([[[1, np.inf], [2, 3]]], model)
 
 
 def test_a_used_reader_is_rewound_and_a_spent_one_explained():

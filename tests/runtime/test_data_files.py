@@ -2,8 +2,10 @@ import json
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto as T
+from onnx.numpy_helper import from_array
 from PIL import Image
 
 from nc_onnx.errors import ConfigError, DataError, MissingExtraError, MissingFileError
@@ -20,7 +22,8 @@ def test_array_files_and_folders(tmp_path):
     np.save(tmp_path / "all.npy", np.asfortranarray(X).astype(">f8"))
     np.savez(tmp_path / "unnamed.npz", X)
     np.savez_compressed(tmp_path / "named.npz", x=X, unused=np.array([{}]))
-    for name in ("many", "all.npy", "unnamed.npz", "named.npz"):
+    np.savez(tmp_path / "other.npz", images=X, labels=np.arange(5))
+    for name in ("many", "all.npy", "unnamed.npz", "named.npz", "other.npz"):
         assert load(str(tmp_path / name), IMAGE).fingerprint() == load(X, IMAGE).fingerprint()
 
 
@@ -31,6 +34,23 @@ def test_files_or_subfolders_named_after_inputs(tmp_path, pattern):
         file.parent.mkdir(exist_ok=True)
         np.save(file, array)
     assert (joined(load(tmp_path, ENCODER), "attention_mask") == IDS % 2).all()
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_onnx_test_data(tmp_path, named):
+    for index in range(3):
+        (folder := tmp_path / f"test_data_set_{index}").mkdir()
+        tensors = [("input_ids", IDS[index:]), ("attention_mask", IDS[index:] % 2)]
+        for number, (name, array) in enumerate(tensors[:: -1 if named else 1]):
+            onnx.save_tensor(from_array(array, name * named), folder / f"input_{number}.pb")
+        onnx.save_tensor(from_array(X), folder / "output_0.pb")
+    samples = load(tmp_path, ENCODER)
+    assert [len(feed["input_ids"]) for feed in samples] == [3, 2, 1]
+    assert (joined(samples, "attention_mask") == joined(samples, "input_ids") % 2).all()
+    assert not any("skipped" in notice for notice in samples.notices)
+    (folder / "input_1.pb").write_text("junk")
+    with pytest.raises(DataError, match=r"Cannot read.*input_1\.pb"):
+        load(tmp_path, ENCODER)
 
 
 def test_bad_files_are_explained(tmp_path):
@@ -111,11 +131,63 @@ def text(tmp_path):
 @pytest.mark.parametrize(
     "content", [b"one two three\ntwo", b"\xef\xbb\xbfone two three \r\n\r\n \r\ntwo\r\n"]
 )
-def test_text_is_tokenized_cut_and_padded(text, content):
+def test_text_is_tokenized_split_and_padded(text, content):
     text.write_bytes(content)
-    (feed,) = load(TextFile(text, text.parent, max_length=2, batch_size=2), ENCODER)
-    assert feed["input_ids"].tolist() == [[2, 3], [3, 1]]
-    assert feed["attention_mask"].tolist() == [[1, 1], [1, 0]]
+    (feed,) = load(TextFile(text, text.parent, max_length=2, batch_size=3), ENCODER)
+    assert feed["input_ids"].tolist() == [[2, 3], [4, 1], [3, 1]]
+    assert feed["attention_mask"].tolist() == [[1, 1], [1, 0], [1, 0]]
+
+
+def test_each_window_gets_the_special_tokens(text):
+    tokenizer = text.with_name("tokenizer.json")
+    special = {"type": "BertProcessing", "cls": ["[CLS]", 8], "sep": ["[SEP]", 9]}
+    settings = json.loads(tokenizer.read_text("utf-8-sig"))
+    settings["model"]["vocab"] |= {"[CLS]": 8, "[SEP]": 9}
+    tokenizer.write_text(json.dumps({**settings, "post_processor": special}))
+    text.write_text("one two three two one")
+    samples = load(TextFile(text, tokenizer, max_length=5), ENCODER)
+    assert [feed["input_ids"][0].tolist() for feed in samples] == [[8, 2, 3, 4, 9], [8, 3, 2, 9]]
+    assert any("windows" in notice for notice in samples.notices)
+    with pytest.raises(DataError, match="adds 2 tokens"):
+        load(TextFile(text, tokenizer, max_length=2), ENCODER)
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "content"),
+    [
+        ("a.jsonl", None, '{"id": "x", "Text": "one two three"}\n\n{"Text": "two", "id": "y"}'),
+        ("a.jsonl", None, '{"review": "one two three", "stars": 1}\n{"review": "two"}'),
+        ("a.txt", "b", '{"a": "one", "b": "one two three"}\n{"a": "one", "b": "two"}'),
+        ("a.json", None, '[\n"one two three",\n"two"]'),
+        ("a.csv", None, 'Reviews;\n\nlabel;Sentence\n1;"one two\nthree"\n;\n0;two\n'),
+        ("a.csv", None, "stars,review\n1,one two three\n5,two\n"),
+        ("a.csv", None, "1,one two three\n5,two\n"),
+        ("a.csv", "2", "one,one two three\ncontent,two\n"),
+        ("a.tsv", "B", 'a\tb\n"one\tone two three\none\ttwo\n'),
+    ],
+)
+def test_structured_text_gives_its_bare_sentences(text, name, field, content):
+    text.with_name(name).write_text(content)
+    found = load(TextFile(text.with_name(name), text.parent, field=field), ENCODER)
+    assert found.fingerprint() == load(TextFile(text, text.parent), ENCODER).fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "content", "message"),
+    [
+        ("a.jsonl", None, '{"a": "one", "b": "two"}', "fields a, b.*--field"),
+        ("a.jsonl", "txt", '{"text": "one"}', "Did you mean 'text'"),
+        ("a.jsonl", None, '{"text": "one"}\n{"text": [1]}', "line 2.*not text"),
+        ("a.jsonl", None, '{"text": "one"}\n{"text"', "line 2 is not valid JSON"),
+        ("a.csv", None, "question,answer\none,two", "columns question, answer.*--field"),
+        ("a.csv", None, "id,text\n1,one\n2,one,two\n3,two", "line 3: expected 2 columns"),
+        ("a.csv", None, 'id,text\n1,one\n2,two\n3,"two\n4,one', "quotes"),
+    ],
+)
+def test_ambiguous_or_broken_structured_text_is_explained(text, name, field, content, message):
+    text.with_name(name).write_text(content)
+    with pytest.raises(DataError, match=message):
+        load(TextFile(text.with_name(name), text.parent, field=field), ENCODER)
 
 
 def test_text_meets_a_fixed_shape(text):

@@ -52,12 +52,25 @@ def test_memory_does_not_grow_with_the_length():
     store, megabyte = Spool(), np.ones(1 << 20, np.uint8)
     tracemalloc.start()
     try:
-        for _ in range(80):
+        for index in range(80):
+            megabyte[0] = index
             store.append({"x": megabyte})
         assert sum(int(feed["x"][-1]) for feed in store) == 80
         assert tracemalloc.get_traced_memory()[1] < 36 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_an_array_that_repeats_is_stored_once(monkeypatch):
+    monkeypatch.setattr(spool, "MEMORY_BUDGET", 0)
+    store, shared = Spool(), np.zeros(1000, np.uint8)
+    for index in range(6):
+        shared[1] = index // 3
+        store.append({"x": np.uint8([index]), "shared": shared})
+    assert [(feed["x"][0], feed["shared"].sum()) for feed in store] == [
+        (i, i // 3) for i in range(6)
+    ]
+    assert store._file.seek(0, io.SEEK_END) == 2006
 
 
 class FullDisk(io.BytesIO):

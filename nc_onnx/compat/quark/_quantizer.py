@@ -17,7 +17,7 @@ from nc_onnx.compat.quark._options import Options
 from nc_onnx.compat.quark._translate import Translation, translate
 from nc_onnx.compat.quark._two_precisions import quantize_mixed
 from nc_onnx.errors import ConfigError, DataError, NcOnnxWarning
-from nc_onnx.files import check_writable
+from nc_onnx.files import guarded
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.pipeline.result import QuantizationResult
 from nc_onnx.pipeline.run import run
@@ -84,9 +84,8 @@ class ModelQuantizer:
         )
         if translation.search is None:
             return run(jobs_for(config), model, arguments, output, data=data)
-        if output is not None:
-            check_writable(output)
-        result = quantize_mixed(model, config, translation.search, data, arguments)
+        with guarded(model=output):
+            result = quantize_mixed(model, config, translation.search, data, arguments)
         if output is not None:
             result.save(output, external_data=external)
         return result

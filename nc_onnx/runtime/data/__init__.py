@@ -2,7 +2,7 @@
 
 from nc_onnx.runtime.data._images import ImageFolder
 from nc_onnx.runtime.data._inputs import Role, Signature
-from nc_onnx.runtime.data._load import load_samples
+from nc_onnx.runtime.data._load import load_samples, sample_files
 from nc_onnx.runtime.data._random import RandomData
 from nc_onnx.runtime.data._reader import CalibrationDataReader, drain
 from nc_onnx.runtime.data._samples import Samples
@@ -18,4 +18,5 @@ __all__ = [
     "TextFile",
     "drain",
     "load_samples",
+    "sample_files",
 ]

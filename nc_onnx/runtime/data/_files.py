@@ -1,8 +1,7 @@
-"""Reads `.npy` and `.npz` files, and folders of them or of images."""
+"""Reads files of arrays: `.npy`, `.npz`, and the `input_N.pb` of onnx's test data."""
 
 from __future__ import annotations
 
-import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -12,27 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
 
-from nc_onnx.errors import DataError, NcOnnxError
-from nc_onnx.runtime.data._items import Context, Item, name_values, split
-
-ARRAY_SUFFIXES = (".npy", ".npz")
-
-
-def list_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """The visible files below `folder`, with numbers in their names in numeric order."""
-    files = []
-    for parent, children, names in os.walk(folder):
-        children[:] = [name for name in children if not name.startswith((".", "__MACOSX"))]
-        visible = (name for name in names if not name.startswith("."))
-        files += [Path(parent, name) for name in visible if name.lower().endswith(suffixes)]
-    return sorted(files, key=lambda p: (re.sub(r"\d+", lambda m: m[0].zfill(20), str(p)), p))
+from nc_onnx.errors import DataError, NcOnnxError, naming
+from nc_onnx.runtime.data._items import LABEL_KEYS, Context, Item, name_values, split
 
 
 def read_arrays(files: list[Path], context: Context) -> Iterator[Item]:
     """The samples in array files. Files or subfolders named after inputs belong together."""
     inputs = context.signature.inputs
-    keys = {*inputs, "label", "labels"}
+    keys = {*inputs, *LABEL_KEYS}
     columns: dict[str, list[Path]] = {}
     for file in files:
         columns.setdefault(file.stem if file.stem in keys else file.parent.name, []).append(file)
@@ -53,6 +42,34 @@ def read_arrays(files: list[Path], context: Context) -> Iterator[Item]:
         yield from split(replace(name_values(arrays, context), origin=str(group[0])), context)
 
 
+def read_tensors(files: list[Path], context: Context) -> Iterator[Item]:
+    """A batch for each folder. Its tensors go to the inputs by their names, or else numbers."""
+    inputs = list(context.signature.inputs.values())
+    sets: dict[Path, list[Path]] = {}
+    for file in files:
+        sets.setdefault(file.parent, []).append(file)
+    for folder, members in sets.items():
+        values = {}
+        for file in members:
+            if (number := int(file.stem.partition("_")[2])) >= len(inputs):
+                raise DataError(f"{file} has no input. The model expects {context.signature}.")
+            name, value = _read_tensor(file, inputs[number].is_sequence)
+            values[name if name in context.signature.inputs else inputs[number].name] = value
+        with naming(folder, DataError):
+            yield replace(name_values(values, context), origin=str(folder))
+
+
+def _read_tensor(file: Path, is_sequence: bool) -> tuple[str, Any]:
+    try:
+        if is_sequence:
+            sequence = onnx.SequenceProto.FromString(file.read_bytes())
+            return sequence.name, onnx.numpy_helper.to_list(sequence)
+        tensor = onnx.TensorProto.FromString(file.read_bytes())
+        return tensor.name, onnx.numpy_helper.to_array(tensor, str(file.parent))
+    except (OSError, DecodeError, TypeError, ValueError, onnx.checker.ValidationError) as error:
+        raise DataError(f"Cannot read {file}: {error}. It must hold one TensorProto.") from error
+
+
 def _open(file: Path) -> Any:
     # Mapped, so that neither a large file nor a false header makes us allocate.
     return np.load(file, mmap_mode="r", allow_pickle=False)
@@ -65,6 +82,11 @@ def _read_file(file: Path, context: Context) -> Item:
     if isinstance(content, np.ndarray):
         return name_values(content, context)
     with content:
+        essential, names = context.signature.essential, [*content]
+        others = [name for name in names if name.lower() not in LABEL_KEYS]
+        if len(essential) == len(others) == 1 and others[0] not in context.signature.inputs:
+            renamed = {essential[0].name if n in others else n: content[n] for n in names}
+            return name_values(renamed, context)
         unnamed = [f"arr_{index}" for index in range(len(content))]
         if not unnamed or set(content) != set(unnamed) or "arr_0" in context.signature.inputs:
             return name_values(content, context)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
+from numbers import Real
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +15,20 @@ from nc_onnx.errors import (
     ConfigError,
     DataError,
     check_positive,
-    import_extra,
 )
 from nc_onnx.files import existing
-from nc_onnx.runtime.data._files import list_files
-from nc_onnx.runtime.data._inputs import Input, check_size
+from nc_onnx.runtime.data._folders import Kind, Listing, list_files
+from nc_onnx.runtime.data._inputs import Input, Signature, check_size
 from nc_onnx.runtime.data._items import Context, Item
+from nc_onnx.runtime.data._pixels import MODES, Decoder
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _DEFAULT_SIZE = 224
+_NEARLY_BLACK = 16
+_DARK = (
+    "All the images are nearly black. Colour images of over 8 bits are read by their top 8 bits; "
+    "if yours use only the lower ones, give them as arrays."
+)
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,18 @@ class ImageFolder:
 
     `size` is one number or `(height, width)`, by default the model's. With neither `mean` nor
     `std`, RGB images get ImageNet's. A model with an integer input gets the raw pixels.
+    `max_value` is white in images of over 8 bits, and by default follows from their values.
     """
 
     path: str | os.PathLike[str]
     size: int | Sequence[int] | None = None
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
+    max_value: float | None = None
 
     def __post_init__(self) -> None:
+        if self.max_value is not None:
+            check_positive("max_value", self.max_value, Real)
         if self.size is not None:
             sides = list(self.size) if isinstance(self.size, Sequence) else [self.size]
             if len(sides) not in (1, 2):
@@ -62,26 +70,40 @@ def _numbers(name: str, value: float | Sequence[float] | None, default: float) -
     return numbers
 
 
-def read_images(source: ImageFolder, context: Context) -> Iterator[Item]:
-    folder = existing(source.path, "image folder")
-    files = list_files(folder, IMAGE_SUFFIXES) if folder.is_dir() else [folder]
-    if not files:
-        raise DataError(f"No samples: {folder} has no images ({', '.join(IMAGE_SUFFIXES)}).")
-    essential = context.signature.essential
+def _image_input(signature: Signature) -> Input:
+    essential = signature.essential
     if len(essential) != 1 or len(essential[0].shape or "NCHW") not in (3, 4):
         raise DataError(
-            f"Images suit a model with one image input, but this one expects {context.signature}. "
+            f"Images suit a model with one image input, but this one expects {signature}. "
             "Give the samples as dicts of arrays."
         )
-    spec = essential[0]
+    return essential[0]
+
+
+def read_images(
+    source: ImageFolder, context: Context, listing: Listing | None = None
+) -> Iterator[Item]:
+    listing = listing or list_files(existing(source.path, "image folder"))
+    files = listing.of(Kind.IMAGES) if listing.path.is_dir() else [listing.path]
+    if not files:
+        raise DataError(f"No samples: {listing.path} has no images.")
+    spec = _image_input(context.signature)
     channels_last, channels = _layout(spec)
     height, width = _size(source, spec, channels_last, context)
     check_size(spec.name, (channels, height, width))
     mean, std = _normalisation(source, spec, channels, context)
+    context.notice(listing.notice(Kind.IMAGES) if listing.path.is_dir() else None)
+    decoder, brightest = Decoder(files, source.max_value, context), 0.0
+    is_raw = spec.is_integer and spec.dtype not in (np.uint8, np.int8) and not source.max_value
+    context.notice(_DARK)
     for file in _interleave(files):
-        pixels = _decode(file, _MODES[channels], height, width).reshape(height, width, channels)
+        pixels = decoder.pixels(file, (height, width, channels), raw=is_raw)
+        if (brightest := max(brightest, np.abs(pixels[..., :3]).max())) >= _NEARLY_BLACK:
+            context.notices.pop(_DARK, None)
         if not spec.is_integer:
             pixels = (pixels / np.float32(255) - mean) / std
+        elif pixels.dtype.kind == "f":
+            pixels = np.rint(pixels if is_raw else pixels.clip(0, 255))
         pixels = pixels if channels_last else pixels.transpose(2, 0, 1)
         has_batch_axis = len(spec.shape or "NCHW") == 4
         yield Item({spec.name: pixels[None] if has_batch_axis else pixels}, origin=str(file))
@@ -98,9 +120,9 @@ def _interleave(files: list[Path]) -> Iterator[Path]:
 def _layout(spec: Input) -> tuple[bool, int]:
     """Whether channels come last, and how many there are."""
     first, last = spec.fixed(-3), spec.fixed(-1)
-    if first in _MODES:
+    if first in MODES:
         return False, first
-    if last in _MODES:
+    if last in MODES:
         return True, last
     if first is not None and last is not None:
         raise DataError(f"Input {spec} has no axis of 1, 3 or 4 channels, so images do not fit it.")
@@ -144,20 +166,3 @@ def _normalisation(
             "mean and std by 255."
         )
     return means, stds
-
-
-def _decode(file: Path, mode: str, height: int, width: int) -> np.ndarray:
-    import_extra("PIL", "images", "Reading images")
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored) or stored
-            if image.mode.startswith("I"):  # Converting 16 bits would clip them, not scale them.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.mode == "P":
-                image = image.convert("RGBA")
-            resized = image.convert(mode).resize((width, height), Image.Resampling.BILINEAR)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError(f"Cannot read the image {file}: {error}. Remove or replace it.") from error
-    return np.asarray(resized)

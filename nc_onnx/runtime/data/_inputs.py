@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from nc_onnx.errors import DataError
 
 MAX_GENERATED_BYTES = 2 << 30
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Expand"}
+_SPREADS_NAN = {"MatMul", "Gemm", "Einsum", "Conv", "Softmax", "Shape", "Size"}
 _TOKEN_NAME = re.compile(r"(input_|token_|input_word_)ids|(input_)?tokens", re.IGNORECASE)
 
 
@@ -41,11 +43,18 @@ class Input:
     is_optional: bool
     table_rows: int | None  # Of the smallest constant table that this input indexes.
     is_added: bool  # Whether it goes into an addition or an attention operator.
+    is_imputed: bool  # Whether the model looks for NaN in it.
 
     @property
     def batch_axis(self) -> int:
         names = (str(size).lower() for size in self.shape or ())
         return next((axis for axis, name in enumerate(names) if "batch" in name), 0)
+
+    @property
+    def batch_name(self) -> str:
+        """That of the batch axis, or "" if it is fixed or has none."""
+        size = self.shape[self.batch_axis] if self.shape else ""
+        return size if isinstance(size, str) else ""
 
     @property
     def is_integer(self) -> bool:
@@ -73,17 +82,25 @@ class Signature:
 
     def __init__(self, model: ir.Model) -> None:
         graph = model.graph
+        imputed = _imputed_values(graph)
         self.inputs = {
-            value.name: _describe(value, graph)
+            value.name: _describe(value, graph, value in imputed)
             for value in graph.inputs
             if value.name and value.name not in graph.initializers
         }
         required = [spec for spec in self.inputs.values() if not spec.is_optional]
         self.essential = [spec for spec in required if spec.role is None] or required
+        self._output_shapes = [tuple(map(_axis, v.shape)) for v in graph.outputs if v.shape]
+        leading = {shape[0] for shape in self._output_shapes} - {""}
         # The input that sets the batch: one with a free batch axis, else the first of highest rank.
         self.lead = lead = max(
             (spec for spec in self.essential if not spec.is_sequence),
-            key=lambda s: (_rank(s) > 1, s.fixed(s.batch_axis) is None, _rank(s)),
+            key=lambda s: (
+                _rank(s) > 1,
+                s.fixed(s.batch_axis) is None,
+                "batch" in s.batch_name.lower() or s.batch_name in leading,
+                _rank(s),
+            ),
             default=None,
         )
         self.batch_size = lead.fixed(lead.batch_axis) if lead and _rank(lead) > 1 else None
@@ -99,7 +116,20 @@ class Signature:
         """Whether the input holds one entry per sample, rather than a setting for the batch."""
         if spec.is_sequence or spec.shape == ():
             return False
+        axes = {spec.batch_name, self.lead.batch_name if self.lead else ""}
+        # An output that has both axes, such as [batch, classes], shows that they are not one.
+        if (
+            self.may_be_shared(spec)
+            and "" not in axes
+            and any(map(axes.issubset, self._output_shapes))
+        ):
+            return False
         return spec.fixed(spec.batch_axis) in (None, self.batch_size)
+
+    def may_be_shared(self, spec: Input) -> bool:
+        """Whether nothing says that the input's leading axis is the batch."""
+        is_named_so = "batch" in spec.batch_name.lower() or spec.role is not None
+        return not is_named_so and self.lead is not None and spec.batch_name != self.lead.batch_name
 
     def __str__(self) -> str:
         specs = [str(spec) for spec in self.inputs.values()]
@@ -126,7 +156,7 @@ def _rank(spec: Input) -> int:
     return 1 if spec.shape is None else len(spec.shape)
 
 
-def _describe(value: ir.Value, graph: ir.Graph) -> Input:
+def _describe(value: ir.Value, graph: ir.Graph, is_imputed: bool) -> Input:
     name, kind = value.name or "", value.type
     is_optional = isinstance(kind, ir.OptionalType)
     if isinstance(kind, ir.OptionalType):
@@ -148,7 +178,27 @@ def _describe(value: ir.Value, graph: ir.Graph) -> Input:
         is_optional=is_optional,
         table_rows=min((rows for rows in tables if rows), default=None),
         is_added=any(node.op_type == "Add" or "Attention" in node.op_type for node, _ in uses),
+        is_imputed=is_imputed,
     )
+
+
+def _imputed_values(graph: ir.Graph) -> set[ir.Value]:
+    """Those that lead to a node that handles NaN, and not through one that would spread it."""
+    pending = [node.inputs[0] for node in graph.all_nodes() if _handles_nan(node)]
+    found: set[ir.Value] = set()
+    while pending:
+        if (value := pending.pop()) is not None and value not in found:
+            found.add(value)
+            if (node := value.producer()) is not None and node.op_type not in _SPREADS_NAN:
+                pending.extend(node.inputs)
+    return found
+
+
+def _handles_nan(node: ir.Node) -> bool:
+    if node.op_type == "Imputer":
+        return math.isnan(node.attributes.get_float("replaced_value_float", 0.0))
+    is_self_test = node.op_type == "Equal" and node.inputs[0] is node.inputs[1]
+    return is_self_test or node.op_type == "IsNaN" or node.op_type.startswith("TreeEnsemble")
 
 
 def _axis(size: int | ir.SymbolicDim) -> int | str:

@@ -13,6 +13,8 @@ from nc_onnx.errors import DataError, suggest
 from nc_onnx.runtime.data._inputs import Input, Role, Signature
 from nc_onnx.runtime.data._values import as_array, refuse_shape, with_batch_axis
 
+LABEL_KEYS = ("label", "labels")
+
 
 @dataclass
 class Item:
@@ -31,8 +33,9 @@ class Context:
     add_batch_axis: bool
     notices: dict[str, None]
 
-    def notice(self, text: str) -> None:
-        self.notices[text] = None
+    def notice(self, text: str | None) -> None:
+        if text:
+            self.notices[text] = None
 
 
 def is_array(value: Any) -> bool:
@@ -76,7 +79,7 @@ def _from_mapping(item: Mapping[Any, Any], context: Context) -> Item:
             f"No value for input {missing[0]!r}. The model expects {context.signature}, but found "
             f"{found}.{hint}"
         )
-    label_key = next((key for key in unused if str(key).lower() in ("label", "labels")), None)
+    label_key = next((key for key in unused if str(key).lower() in LABEL_KEYS), None)
     for key in unused:
         if key != label_key:
             context.notice(f"The key {key!r} in the samples is no model input and was ignored.")
@@ -185,6 +188,9 @@ def _cut(spec: Input, array: np.ndarray, count: int, context: Context) -> str:
         if found == count:
             return "rows"
         if spec.fixed(spec.batch_axis) == found or found == 0:
+            return "whole"
+        if context.signature.may_be_shared(spec):
+            context.notice(f"The {found} rows of {spec.name!r} were given with each sample.")
             return "whole"
     elif spec.fits(array.shape) or (not array.ndim and spec.fits((1,))):
         return "whole"

@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.errors import DataError, check_positive, naming
-from nc_onnx.files import existing
+from nc_onnx.errors import DataError, MissingExtraError, check_positive, naming
+from nc_onnx.files import current_guard, existing, expanded
 from nc_onnx.progress import track
 from nc_onnx.runtime.data._batches import conform, regroup
 from nc_onnx.runtime.data._derive import complete
-from nc_onnx.runtime.data._files import ARRAY_SUFFIXES, list_files, read_arrays
-from nc_onnx.runtime.data._images import IMAGE_SUFFIXES, ImageFolder, read_images
+from nc_onnx.runtime.data._files import read_arrays, read_tensors
+from nc_onnx.runtime.data._folders import Kind, Listing, list_files
+from nc_onnx.runtime.data._images import ImageFolder, read_images
 from nc_onnx.runtime.data._inputs import Signature
 from nc_onnx.runtime.data._items import Context, Item, is_array, name_values, split
+from nc_onnx.runtime.data._numbers import read_numbers
 from nc_onnx.runtime.data._random import RandomData, generate
 from nc_onnx.runtime.data._reader import drain
 from nc_onnx.runtime.data._samples import Samples
+from nc_onnx.runtime.data._tables import json_records
 from nc_onnx.runtime.data._text import TextFile, read_tokens
 from nc_onnx.runtime.spool import Spool
 
 _KINDS = (
-    "Give arrays, an iterable of feeds, a reader with get_next, a .npy or .npz file, a folder, "
+    "Give arrays, an iterable of feeds, a reader with get_next, a file or folder of samples, "
     'an ImageFolder, a TextFile or "random".'
 )
 
@@ -45,8 +51,10 @@ def load_samples(
         check_positive("limit", limit)
     if isinstance(data, Samples):
         return data if limit is None or limit >= len(data) else data[:limit]
-    if isinstance(data, str) and data.lower() == "random":
+    if _is_random(data):
         data = RandomData()
+    if isinstance(data, Mapping | tuple | np.memmap):  # Readers of paths note their own files.
+        current_guard().reads(*sample_files(data))
     context = Context(Signature(model), add_batch_axis, {})
     feeds, labels = Spool(in_memory), Spool(in_memory)
     has_labels = has_content = False
@@ -130,18 +138,69 @@ def _checked(items: Iterable[Item], context: Context) -> Iterator[Item]:
             yield conform(item, context)
 
 
-def _read_path(location: str | os.PathLike[str], context: Context) -> Iterable[Item]:
-    path = existing(location, "data path")
-    if path.is_dir():
-        if files := list_files(path, ARRAY_SUFFIXES):
-            return read_arrays(files, context)
-        if not list_files(path, IMAGE_SUFFIXES):
-            raise DataError(f"No samples: the folder {path} has no .npy, .npz or image files.")
-    elif path.suffix.lower() in ARRAY_SUFFIXES:
-        return read_arrays([path], context)
-    elif path.suffix.lower() not in IMAGE_SUFFIXES:
+def _read_path(location: str | os.PathLike[str], context: Context) -> Iterator[Item]:
+    listing = list_files(existing(location, "data path"))
+    kind = _main_kind(listing, context)
+    files = listing.of(kind)
+    if kind is Kind.IMAGES:
+        yield from read_images(ImageFolder(location), context, listing)
+        return
+    context.notice(listing.notice(kind))
+    if kind is Kind.ARRAYS:
+        yield from read_arrays(files, context)
+    elif kind is Kind.TENSORS:
+        yield from read_tensors(files, context)
+    else:
+        for file in files:
+            yield from (read_numbers if kind is Kind.TABLES else _read_records)(file, context)
+
+
+def _read_records(file: Path, context: Context) -> Iterator[Item]:
+    for origin, record in json_records(file):
+        with naming(origin, DataError):
+            yield replace(name_values(record, context), origin=origin)
+
+
+def _main_kind(listing: Listing, context: Context) -> Kind:
+    """Beside images, arrays may be the samples, or only their mean or their labels."""
+    kinds = [kind for kind in Kind if listing.of(kind)]
+    if not kinds:
+        problem = "No samples in" if listing.path.is_dir() else "Cannot read samples from"
         raise DataError(
-            f"Cannot read samples from {path}. Give a .npy or .npz file or a folder; a text file "
-            "needs a tokenizer as well (TextFile). Pickles are never loaded."
+            f"{problem} {listing.path}. Give .npy, .npz, .csv, .jsonl, input_N.pb or image files; "
+            "text needs a tokenizer as well (TextFile). Pickles are never loaded."
         )
-    return read_images(ImageFolder(path), context)
+    arrays, images = listing.of(Kind.ARRAYS), len(listing.of(Kind.IMAGES))
+    if not 0 < len(arrays) < images:
+        return kinds[0]
+
+    def count(read: Callable[[Context], Iterator[Item]], most: int) -> int:
+        trial = replace(context, notices={})
+        with suppress(DataError, MissingExtraError):
+            batches = sum(1 for _ in islice(_checked(read(trial), trial), most))
+            return batches * (context.signature.batch_size or 1)
+        return 0
+
+    images_fit = count(lambda trial: read_images(ImageFolder(listing.path), trial, listing), 1)
+    rows = count(lambda trial: read_arrays(arrays, trial), images)
+    return Kind.ARRAYS if rows >= images or (rows and not images_fit) else Kind.IMAGES
+
+
+def sample_files(data: Any) -> list[Path]:
+    """The files that `data` names or maps."""
+    if isinstance(data, Mapping | tuple):
+        parts = data.values() if isinstance(data, Mapping) else data
+        return [file for part in parts if is_array(part) for file in sample_files(part)]
+    if isinstance(data, np.memmap):
+        return [Path(data.filename)] if data.filename else []
+    if isinstance(data, TextFile):
+        tokenizer = expanded(data.tokenizer)
+        return [expanded(data.path), tokenizer, tokenizer / "tokenizer.json"]
+    path = data.path if isinstance(data, ImageFolder) else data
+    if not isinstance(path, str | os.PathLike) or _is_random(data):
+        return []
+    return [expanded(path), *list_files(expanded(path)).samples]
+
+
+def _is_random(data: Any) -> bool:
+    return isinstance(data, str) and data.lower() == "random"

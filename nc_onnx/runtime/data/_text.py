@@ -16,27 +16,32 @@ from nc_onnx.errors import DataError, check_positive, import_extra
 from nc_onnx.files import existing, read_text
 from nc_onnx.runtime.data._inputs import Role, check_size
 from nc_onnx.runtime.data._items import Context, Item
+from nc_onnx.runtime.data._passages import passages
 
 _DEFAULT_LENGTH = 256
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """A UTF-8 file with one sample per line, and the `tokenizer.json` (or its folder) to use.
+    """A UTF-8 file with a sample in each line or row, and the `tokenizer.json` (or its folder).
 
-    Lines are cut to `max_length` tokens: by default the model's fixed length, or else 256.
-    `batch_size` is by default the model's fixed one, or else 1.
+    Longer samples are split into windows of `max_length` tokens: by default the model's fixed
+    length, or else 256. `batch_size` is by default the model's fixed one, or else 1. `field` is
+    the JSON field or the CSV column (a name, or a number from 1) that holds the text.
     """
 
     path: str | os.PathLike[str]
     tokenizer: str | os.PathLike[str]
     max_length: int | None = None
     batch_size: int | None = None
+    field: str | int | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_length", "batch_size"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
+        if not isinstance(self.field, str | None):
+            check_positive("field, unless it is a name,", self.field)
 
 
 def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
@@ -55,10 +60,10 @@ def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
             f"{batch_size}. Leave them out."
         )
     check_size(spec.name, (batch_size, fixed_length or 1))
-    lines = filter(None, map(str.strip, read_text(source.path).split("\n")))
-    tokenizer, pad_id = _load_tokenizer(existing(source.tokenizer, "tokenizer"), max_length)
+    lines = passages(existing(source.path, "text file"), source.field, context)
+    tokenizer, pad_id = _load_tokenizer(existing(source.tokenizer, "tokenizer"))
     masks = [mask for mask in signature.with_role(Role.MASK) if len(mask.shape or ()) <= 2]
-    encoded = filter(None, (_encode(tokenizer, line, source) for line in lines))
+    encoded = (ids for line in lines for ids in _windows(tokenizer, line, max_length, context))
     while batch := list(islice(encoded, batch_size)):
         lengths = np.array([len(ids) for ids in batch])
         is_token = np.arange(fixed_length or lengths.max()) < lengths[:, None]
@@ -70,14 +75,26 @@ def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
         yield Item(values, origin=os.fspath(source.path))
 
 
-def _encode(tokenizer: Any, line: str, source: TextFile) -> list[int]:
+def _windows(tokenizer: Any, text: str, length: int, context: Context) -> list[list[int]]:
+    """The text's ids in equal parts of at most `length`, each within the special tokens."""
     try:
-        return list(tokenizer.encode(line).ids)
+        ids = list(tokenizer.encode(text).ids)
+        if len(ids) <= length:
+            return [ids] if ids else []
+        bare = list(tokenizer.encode(text, add_special_tokens=False).ids)
     except Exception as error:  # tokenizers raises plain Exception.
-        raise DataError(f"{source.tokenizer} cannot encode {line[:60]!r}: {error}") from error
+        raise DataError(f"The tokenizer cannot encode {text[:60]!r}: {error}") from error
+    added = len(ids) - len(bare)
+    if added >= length:
+        raise DataError(f"The tokenizer adds {added} tokens, so max_length must be more than that.")
+    start = next((i for i in range(added + 1) if ids[i : i + len(bare)] == bare), 0)
+    before, after = ids[:start], ids[start + len(bare) :]
+    context.notice(f"Text of over {length} tokens was split into windows; max_length sets that.")
+    parts = np.array_split(bare, -(-len(bare) // (length - added)))
+    return [[*before, *part.tolist(), *after] for part in parts]
 
 
-def _load_tokenizer(file: Path, max_length: int) -> tuple[Any, int]:
+def _load_tokenizer(file: Path) -> tuple[Any, int]:
     tokenizers = import_extra("tokenizers", "text", "Reading text")
     if file.is_dir():
         file = existing(file / "tokenizer.json", "tokenizer")
@@ -85,13 +102,7 @@ def _load_tokenizer(file: Path, max_length: int) -> tuple[Any, int]:
         # The file format is the same before and after tokenizers 1.0; the setters are not.
         settings = json.loads(read_text(file))
         pad_id = (settings.get("padding") or {}).get("pad_id")
-        settings["padding"] = None
-        settings["truncation"] = {
-            "max_length": int(max_length),
-            "strategy": "LongestFirst",
-            "direction": "Right",
-            "stride": 0,
-        }
+        settings["padding"] = settings["truncation"] = None
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
         if hasattr(tokenizer, "compile"):
             tokenizer = tokenizer.compile()

@@ -96,7 +96,9 @@ def _convert(array: np.ndarray, target: np.dtype[Any], spec: Input) -> np.ndarra
 
 
 def _check_infinities(array: np.ndarray, spec: Input) -> None:
-    has_nan = np.isnan(array).any()
+    if spec.is_imputed and not np.isinf(array).any():
+        return
+    has_nan = not spec.is_imputed and np.isnan(array).any()
     if not has_nan and not (array == np.inf).any():
         only_blocks = not array[np.isfinite(array)].any()
         if _MASK_NAME.search(spec.name) or (spec.is_added and only_blocks):
