@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import edge
 import scoring
 
 HERE = Path(__file__).parent
@@ -21,6 +22,7 @@ RECIPES = {
     "minilm": ["nc-default", "ort-dynamic", "nncf-transformer"],
     "distilbert": ["nc-default", "ort-dynamic", "nncf-transformer"],
     "smollm2": ["float-pass", "nc-default", "nc-rtn4", "nc-gptq4", "ort-dynamic", "ort-int4"],
+    **{name: ["nc-default", "ort-minmax", "nncf"] for name in edge.MODELS},
 }
 SCALING = {"samples": (100, 1000), "nodes": (2000, 20000)}
 
