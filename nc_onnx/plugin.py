@@ -17,6 +17,7 @@ from nc_onnx.graph.values import (
     sole_consumer,
     subgraphs_of,
 )
+from nc_onnx.measure.rules import Output, OutputRule, Pair, register_output_rule
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
@@ -60,7 +61,10 @@ __all__ = [
     "Need",
     "NodePlan",
     "Operator",
+    "Output",
     "OutputMeter",
+    "OutputRule",
+    "Pair",
     "Plan",
     "QuantizedWeight",
     "Range",
@@ -92,6 +96,7 @@ __all__ = [
     "plan_nodes",
     "plan_weight_only",
     "reads",
+    "register_output_rule",
     "register_stage",
     "register_target",
     "require_effect",

@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from nc_onnx.graph.values import MASK_LEVEL
 from nc_onnx.measure.figures import OutputReport
+from nc_onnx.numerics.grid import Array
 
 #: SQNR is capped here, because JSON has no infinity.
 EXACT_DB = 200.0
-_CHUNK = 1 << 18
+_CHUNK = 1 << 16
+_STEADY_VALUES = 16
+_ALWAYS_A_FILL = 1e30
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -23,6 +27,29 @@ def decibels(signal: float, noise: float) -> float:
     return max(-EXACT_DB, min(EXACT_DB, 10 * math.log10(ratio))) if ratio > 0 else -EXACT_DB
 
 
+def without_fills(want: Array, *others: Array) -> tuple[Array, ...]:
+    """The tensors, zeroed wherever `want` holds a mask's fill value or is not finite.
+
+    A fill is one very low value, far from all the rest. It is no signal, and would drown it.
+    """
+    level = 0.9 * MASK_LEVEL
+    if want.dtype.kind != "f" or not want.size:
+        return want, *others
+    if float(want.min()) > level and float(want.max()) < _ALWAYS_A_FILL:
+        return want, *others
+    wide = want.astype(np.float64)
+    is_fill = ~(np.abs(wide) < _ALWAYS_A_FILL)
+    is_low = (wide <= level) & ~is_fill
+    if (low := wide[is_low]).size:
+        rest = np.abs(wide[~is_low & ~is_fill]).max(initial=0)
+        is_one_value = low.min() > 1.02 * low.max() and (low.size > 1 or low.max() <= -1e8)
+        if is_one_value and low.size < want.size and 20 * rest < -low.max():
+            is_fill |= is_low
+    if not is_fill.any():
+        return want, *others
+    return tuple(np.where(is_fill, 0, tensor) for tensor in (want, *others))
+
+
 @dataclass
 class Closeness:
     """Sums over any number of samples. Differing shapes count as wholly wrong."""
@@ -30,13 +57,12 @@ class Closeness:
     signal: float = 0.0
     noise: float = 0.0
     power: float = 0.0
+    fourth_powers: float = 0.0
     floats: int = 0
     equal: int = 0
     discrete: int = 0
 
     def update(self, reference: Any, candidate: Any) -> None:
-        if isinstance(reference, dict) and isinstance(candidate, dict):
-            reference, candidate = (np.array(list(d.values())) for d in (reference, candidate))
         if isinstance(reference, list) and isinstance(candidate, list):
             for pair in zip_longest(reference, candidate):
                 self.update(*pair)
@@ -48,22 +74,32 @@ class Closeness:
                 self.discrete += reference.size
                 self.equal += int(np.sum(reference == candidate)) if comparable else 0
 
-    def _add_floats(self, reference: Any, candidate: Any) -> None:
+    def _add_floats(self, reference: Array, candidate: Array) -> None:
         self.floats += reference.size
-        reference, candidate = reference.reshape(-1), candidate.reshape(-1)
+        reference, candidate = without_fills(reference.reshape(-1), candidate.reshape(-1))
+        # A language model's logits are so many that single precision is worth its rounding.
+        is_large = reference.size > _CHUNK * 16 and 1e-6 < abs(reference[:_CHUNK]).max() < 1e6
+        dtype = np.result_type(reference, np.float32 if is_large else np.float64)
         for start in range(0, reference.size, _CHUNK):
             want, got = (
-                a[start : start + _CHUNK].astype(np.float64) for a in (reference, candidate)
+                a[start : start + _CHUNK].astype(dtype, copy=False) for a in (reference, candidate)
             )
-            # A mask's -inf or lowest float is no signal, and would drown the values that are.
-            if not (real := np.abs(want) < 1e30).all():
-                want, got = want[real], got[real]
-            error = want - got
+            squares = np.square(want - got)
             self.signal += float(np.einsum("i,i", want, want))
             self.power += float(np.einsum("i,i", got, got))
-            self.noise += float(
-                np.nan_to_num(np.einsum("i,i", error, error), nan=np.inf, posinf=np.inf)
-            )
+            noise = float(squares.sum())
+            self.noise += math.inf if math.isnan(noise) else noise
+            self.fourth_powers += float(np.einsum("i,i", squares, squares))
+
+    def __add__(self, other: Closeness) -> Closeness:
+        return Closeness(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the noise is spread over many values, so that other samples give as much."""
+        return not self.noise * self.noise < _STEADY_VALUES * self.fourth_powers
 
     @property
     def sqnr_db(self) -> float:

@@ -2,11 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 #: Above this, a layer differs from float by no more than the order of a sum can explain.
 UNQUANTIZED_DB = 90.0
 _WORST_SHOWN = 6
+
+Word = Literal["accurate", "inaccurate", "unverified"]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A measured value, its 95% interval from resampling, and its value on the worst sample."""
+
+    value: float
+    low: float
+    high: float
+    worst: float | None = None
+
+    def __format__(self, spec: str) -> str:
+        low, high = (format(bound, spec).removesuffix("%") for bound in (self.low, self.high))
+        dash = " to " if low.startswith("-") else "\N{EN DASH}"
+        return f"{self.value:{spec}} ({low}{dash}{high})"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the rule for its `kind` finds of an output, of a part of one, or of several together."""
+
+    output: str
+    kind: str
+    verdict: Word
+    #: The task's figure, in words.
+    summary: str
+    figures: dict[str, Figure]
+    #: The batch that holds the sample with the highest loss, counted from 0 in the data given.
+    worst_batch: int = 0
+
+
+@dataclass(frozen=True)
+class Check:
+    """The findings on one group of samples."""
+
+    #: "all", "held out", "seen in fitting" or "in one batch".
+    group: str
+    samples: int
+    verdict: Word
+    reason: str
+    findings: list[Finding]
 
 
 @dataclass(frozen=True)
@@ -24,12 +69,29 @@ class OutputReport:
     #: each model gave. The figures above then cover only the batches where the lengths agree.
     float_length: int | None = None
     quantized_length: int | None = None
-    #: A decoder's keys or values. They matter only through the other outputs, so are not judged.
+    #: State that is fed back, such as a decoder's keys. It is judged through the other outputs.
     is_cache: bool = False
 
     @property
     def variable_length(self) -> bool:
         return self.float_length is not None
+
+
+@dataclass(frozen=True)
+class FloatConstant:
+    """A large constant that quantization left as it was, and the first node that reads it."""
+
+    name: str
+    node: str
+    op_type: str
+    bytes: int
+
+
+def lowest_sqnr_db(outputs: Iterable[OutputReport]) -> float | None:
+    """Caches aside. Outputs of variable length count only if all are such."""
+    judged = (output for output in outputs if not output.is_cache)
+    measured = [(o.variable_length, o.sqnr_db) for o in judged if o.sqnr_db is not None]
+    return min(measured)[1] if measured else None
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
-from nc_onnx.measure.outputs import OutputComparison
+from nc_onnx.graph.values import name_of
+from nc_onnx.measure.criteria import OwnRule
+from nc_onnx.measure.origins import is_cache, selected_tensors
+from nc_onnx.measure.outputs import pool
+from nc_onnx.measure.padding import Padding, token_axis
+from nc_onnx.measure.parts import Part, Tensors, find_parts, samples_in
+from nc_onnx.measure.rules.base import Pair, Tally
+from nc_onnx.measure.rules.classes import Logits
+from nc_onnx.measure.rules.sets import Items
 from nc_onnx.measure.runtime import Runtime
+from nc_onnx.measure.state import fed_back
+from nc_onnx.measure.tally import LENGTH_ERROR, NOT_FINITE, Measured
 from nc_onnx.measure.verdict import Verdict
 from nc_onnx.progress import track
-from nc_onnx.runtime.data import Samples
+from nc_onnx.runtime.data import Samples, Signature
 from nc_onnx.runtime.session import Session
 from nc_onnx.runtime.spool import Spool
 
@@ -22,11 +32,16 @@ Outputs = list[list[Any]]
 #: The float model's outputs and the quantized one's, to a loss.
 LossFunction = Callable[[Outputs, Outputs], float]
 
+# Kinds are read from this many of the float model's values, in at most this many batches.
+_EXAMPLE_VALUES, _EXAMPLE_BATCHES = 1 << 20, 256
+
 
 class Judge:
     """Runs the float model once, and compares any number of quantized ones with it.
 
-    A decoder's caches are large and not judged, so they are compared only with `caches`.
+    A decoder's caches are large and not judged, so they are compared only with `caches`. Where a
+    sample holds the outputs of the one before, a quantized model is fed its own in their place.
+    Sessions that are passed in must come from `runtime`, or random operators will differ.
     """
 
     def __init__(
@@ -38,41 +53,178 @@ class Judge:
         session: Session | None = None,
         caches: bool = False,
     ) -> None:
-        self._model, self.samples, self.runtime = model, samples, runtime
-        outputs = OutputComparison(model)
-        self._names = [name for name in outputs.names if caches or name not in outputs.caches]
+        self.samples, self.runtime, criteria = samples, runtime, runtime.criteria
+        self.signature, self._padding = Signature(model), Padding(model)
+        values = {name_of(value): value for value in model.graph.outputs}
+        criteria.check_names(list(values))
+        state = {name for name, v in values.items() if is_cache(v) and name not in criteria.kinds}
+        is_kept = caches or criteria.function is not None or len(state) == len(values)
+        self._values = {name: v for name, v in values.items() if is_kept or name not in state}
+        self._own = criteria.function and OwnRule(criteria.function)
+        self._perfect: list[float] = []
+        #: For each batch, the inputs that were outputs of the batch before, with those outputs.
+        self.links: list[dict[str, str]] = []
+        #: The values that the float session's other outputs took.
+        self.watched: dict[str, set[Any]] = {}
         self._wanted = Spool(in_memory=runtime.plain.in_memory)
-        for found in self._run(session or Session(model, runtime.plain)):
-            self._wanted.append(found)
+        examples = self._run_float(session or runtime.open_float(model))
 
-    def _run(self, model: ir.Model | Session) -> Iterator[dict[str, Any]]:
+        state |= {name for links in self.links for name in links.values()} - criteria.kinds.keys()
+        self._caches = state if len(state) < len(values) else set()
+        selected = selected_tensors(model.graph)
+        self._variable = {
+            name
+            for name, value in values.items()
+            if value in selected and (value.shape is None or not value.shape.is_static())
+        }
+        judged = [v for name, v in values.items() if name not in self._caches and not self._own]
+        with np.errstate(all="ignore"):
+            self.parts = find_parts(judged, selected, examples, self.signature, criteria.kinds)
+
+    def _run_float(self, session: Session) -> list[tuple[Tensors, Tensors]]:
+        examples: list[tuple[Tensors, Tensors]] = []
+        earlier: Tensors = {}
+        stride = 1
+        extra = [name for name in session.output_names if name.startswith(Runtime.WATCHED)]
+        for number, feed in enumerate(track(self.samples, "Running the float model")):
+            self.links.append(fed_back(feed, earlier))
+            raw = session.run(feed, [*self._values, *extra])
+            for name, value in zip(extra, raw[len(self._values) :], strict=True):
+                self.watched.setdefault(name, set()).add(value.item())
+            raw = raw[: len(self._values)]
+            if self._own:
+                self._perfect.append(self._own.score(raw, raw))
+            earlier = self._named(raw)
+            self._wanted.append({"raw": raw} if self._own else earlier)
+            if not number:
+                size = sum(v.size for v in earlier.values() if isinstance(v, np.ndarray))
+                room = max(1, min(_EXAMPLE_BATCHES, _EXAMPLE_VALUES // max(1, size)))
+                stride = -(-len(self.samples) // max(room, 4))
+            if number % stride == 0:
+                examples.append((feed, {name: _trimmed(v) for name, v in earlier.items()}))
+        return examples
+
+    def _named(self, raw: list[Any]) -> dict[str, Any]:
+        return dict(zip(self._values, map(_as_arrays, raw), strict=True))
+
+    def _session(self, model: ir.Model | Session) -> Session:
         session = model if isinstance(model, Session) else self.runtime.open(model)
-        if missing := set(self._names) - set(session.output_names):
+        if missing := set(self._values) - set(session.output_names):
             raise ModelError(
                 f"The quantized model lacks the float model's outputs {sorted(missing)}. "
                 "Check that the two belong together."
             )
-        for sample in track(self.samples, "Judging"):
-            found = map(_as_arrays, session.run(sample, self._names))
-            yield dict(zip(self._names, found, strict=True))
+        return session
+
+    def _runs(self, model: ir.Model | Session) -> Iterator[list[Any]]:
+        session = self._session(model)
+        earlier: Tensors = {}
+        for feed, links in zip(track(self.samples, "Judging"), self.links, strict=True):
+            own = {name: earlier[output] for name, output in links.items()}
+            fitting = {n: v for n, v in own.items() if np.shape(v) == np.shape(feed[n])}
+            raw = session.run({**feed, **fitting}, list(self._values))
+            earlier = dict(zip(self._values, raw, strict=True))
+            yield raw
 
     def verdict(self, model: ir.Model | Session) -> Verdict:
-        comparison = OutputComparison(self._model)
-        for sample, *runs in zip(self.samples, self._wanted, self._run(model), strict=True):
-            comparison.update(sample, *([run.get(n) for n in comparison.names] for run in runs))
-        return Verdict([output for output in comparison.reports() if output.name in self._names])
+        return self._verdict(range(len(self.samples)), self._runs(model))
+
+    def verdict_in_one_batch(self, session: Session, batches: Sequence[int]) -> Verdict | None:
+        """With the `batches` run as one, or None if they or the outputs do not lie along axis 0."""
+        feeds = [self.samples[number] for number in batches]
+        sizes = [samples_in(feed, self.signature) for feed in feeds]
+        joined = dict(feeds[0])
+        for name, first in feeds[0].items():
+            if self.signature.has_rows(self.signature.inputs[name]) and len(first) == sizes[0]:
+                joined[name] = np.concatenate([feed[name] for feed in feeds])
+            elif not all(np.array_equal(first, feed[name]) for feed in feeds):
+                return None
+        raw = self._session(session).run(joined, list(self._values))
+        if any(
+            not isinstance(v, np.ndarray | list) or np.shape(v)[:1] != (sum(sizes),) for v in raw
+        ):
+            return None
+        ends = np.cumsum(sizes)
+        runs = ([v[end - size : end] for v in raw] for end, size in zip(ends, sizes, strict=True))
+        return self._verdict(batches, runs)
+
+    def _verdict(self, batches: Iterable[int], runs: Iterable[list[Any]]) -> Verdict:
+        labelled = [(part.label, part.rule) for part in self.parts]
+        labelled += [(", ".join(self._values), self._own)] if self._own else []
+        tallies: list[dict[int, dict[str, Tally]]] = [{} for _ in labelled]
+        sizes, pooled = {}, {}
+        for number, raw in zip(batches, runs, strict=True):
+            feed, want, got = self.samples[number], self._wanted[number], self._named(raw)
+            sizes[number] = samples_in(feed, self.signature)
+            if self._own:
+                score = self._own.score(want["raw"], raw)
+                own = self._own.tallies(score, self._perfect[number], sizes[number])
+                tallies[-1][number], want = _finite(own), self._named(want["raw"])
+            with np.errstate(all="ignore"):
+                for part, found in zip(self.parts, tallies, strict=False):
+                    if measured := self._measure(part, feed, want, got, sizes[number]):
+                        found[number] = _finite(measured)
+                pooled[number] = {
+                    name: pool(value, want[name], got[name], feed, self._padding)
+                    for name, value in self._values.items()
+                }
+        parts = [Measured(*pair, found) for pair, found in zip(labelled, tallies, strict=True)]
+        return Verdict(parts, sizes, pooled, self._caches, self._variable)
+
+    def _measure(
+        self, part: Part, feed: Tensors, wanted: Tensors, given: Tensors, samples: int
+    ) -> dict[str, Tally]:
+        want, got, is_set = part.take(wanted), part.take(given), isinstance(part.rule, Items)
+        if want is None or (not want.size and not is_set and (got is None or not got.size)):
+            return {}
+        compared = slice(None, None, 2 if is_set else 1)
+        if got is None or want.shape[compared] != got.shape[compared]:
+            change = 1 if got is None else abs(got.size - want.size) / max(1, want.size) or 1
+            return {LENGTH_ERROR: (np.full(samples, min(change, 1) ** 2), np.ones(samples))}
+        if not len(want):
+            return {}
+        owners = np.arange(len(want)) * samples // len(want)
+        if len(want) % samples:  # axis 0 is not the batch
+            owners, samples = np.zeros(len(want), int), 1
+        # Where tokens are the classes, as in extractive question answering, rows stay whole.
+        is_whole = is_set or (isinstance(part.rule, Logits) and want.ndim == 2)
+        real = None if is_whole else self._padding.real(want, feed, part.rule.output.value.shape)
+        if real is not None:
+            axis, owners = token_axis(want), owners[np.nonzero(real)[0]]
+            want, got = (np.expand_dims(np.moveaxis(t, axis, 1)[real], axis) for t in (want, got))
+        if want.dtype.kind == "f" and not is_set and not want.max() < np.inf:
+            want, got = (np.where(want < np.inf, tensor, 0) for tensor in (want, got))
+        tallies = part.rule.measure(Pair(want, got, owners, samples, feed, real))
+        return {**tallies, LENGTH_ERROR: (np.zeros(samples), np.ones(samples))}
 
     def loss_by(self, function: LossFunction, model: ir.Model) -> float:
-        """The loss by a measure of the caller's own."""
+        """The loss by a measure of the caller's own, which sees all batches at once."""
+        wanted = [[run[name] for name in self._values] for run in self._wanted]
+        return function(wanted, [list(map(_as_arrays, raw)) for raw in self._runs(model)])
 
-        def listed(runs: Iterable[dict[str, Any]]) -> Outputs:
-            return [[run[name] for name in self._names] for run in runs]
 
-        return function(listed(self._wanted), listed(self._run(model)))
+def _finite(tallies: dict[str, Tally]) -> dict[str, Tally]:
+    """The tallies without the samples that gave NaN or infinity, which get one of their own."""
+    table = np.array(list(tallies.values()), np.float64)
+    is_broken = np.asarray(~np.isfinite(table).all((0, 1)))
+    table[..., is_broken] = 0
+    cleaned = {name: (sums, weights) for name, (sums, weights) in zip(tallies, table, strict=True)}
+    return {**cleaned, NOT_FINITE: (is_broken * 1.0, np.ones(len(is_broken)))}
+
+
+def _trimmed(output: Any) -> Any:
+    """Enough of a large output to tell its kind: some whole samples, or the first tokens."""
+    if not isinstance(output, np.ndarray) or output.size <= _EXAMPLE_VALUES or output.ndim != 3:
+        return output
+    if output.shape[1] >= output.shape[2] or output.shape[2] < 1 << 14:
+        return output
+    return output[:1, : max(8, _EXAMPLE_VALUES // 4 // output.shape[2])].copy()
 
 
 def _as_arrays(output: Any) -> Any:
-    """Maps, as classifiers from scikit-learn return, in a form that a spool can hold."""
+    """Maps, as classifiers from scikit-learn return, as their values in the order of their keys."""
     if isinstance(output, dict):
-        return np.array(list(output.values()))
-    return [_as_arrays(item) for item in output] if isinstance(output, list) else output
+        return np.array([output[key] for key in sorted(output)])
+    if isinstance(output, list) and output and isinstance(output[0], dict):
+        return np.array(list(map(_as_arrays, output)))
+    return output

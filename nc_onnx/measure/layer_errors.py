@@ -18,7 +18,7 @@ from nc_onnx.measure.figures import InputDistribution, LayerErrorReport, worst_l
 from nc_onnx.measure.matching import first_layers, match_layers
 from nc_onnx.measure.moments import Moments
 from nc_onnx.measure.padding import Padding
-from nc_onnx.measure.runtime import Runtime
+from nc_onnx.measure.runtime import Runtime, seeded
 from nc_onnx.measure.spans import Span, find_span
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.summaries import Histogram
@@ -53,6 +53,7 @@ def measure_layers(
     `origins` is known if `reference` is the very graph that was quantized. Without it, a float
     rewrite may lie between the two models.
     """
+    reference, quantized = seeded(reference), seeded(quantized)
     layers = first_layers(reference)
     kernels = match_layers(layers, quantized, origins)
     spans = [

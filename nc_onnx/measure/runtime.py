@@ -6,6 +6,10 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from nc_onnx.graph.loading import copy_model
+from nc_onnx.graph.values import is_op, is_random
+from nc_onnx.measure.criteria import Criteria
+from nc_onnx.ops.table import Role, operator_of
 from nc_onnx.ops.targets import Target
 from nc_onnx.runtime.session import Optimization, RuntimeOptions, Session
 
@@ -15,11 +19,22 @@ class Runtime:
 
     Without VNNI, the CPU provider's kernels saturate on full-range weights. A processor that was
     promised such weights does not, and an accelerator runs no fused kernels of that provider.
+    Every session draws the same random numbers.
     """
 
-    def __init__(self, options: RuntimeOptions, target: Target | None = None) -> None:
+    #: How the outputs that `open_float` adds are named.
+    WATCHED = "nc_onnx.condition."
+
+    def __init__(
+        self,
+        options: RuntimeOptions,
+        target: Target | None = None,
+        criteria: Criteria | None = None,
+    ) -> None:
         #: `plain` is how the user asked for models to be run.
         self.plain, self.target = options, target
+        #: What the user said about judging, which every judge on this runtime follows.
+        self.criteria = criteria or Criteria()
         first = options.providers[0]
         on_cpu = (first if isinstance(first, str) else first[0]) == "CPUExecutionProvider"
         is_foreign = on_cpu and target is not None and not target.onnxruntime_cpu
@@ -32,4 +47,50 @@ class Runtime:
         return self.options != self.plain or self._level != "all"
 
     def open(self, model: ir.Model) -> Session:
-        return Session(model, self.options, optimization=self._level)
+        return Session(seeded(model), self.options, optimization=self._level)
+
+    def open_plain(self, model: ir.Model) -> Session:
+        return Session(seeded(model), self.plain)
+
+    def open_float(self, model: ir.Model) -> Session:
+        """The float model, which also gives the condition of each of its `weighted_branches`."""
+        if weighted_branches(model):
+            model = copy_model(model)
+            for number, (node, _) in enumerate(weighted_branches(model)):
+                seen = ir.Value(
+                    name=f"{self.WATCHED}{number}", type=ir.TensorType(ir.DataType.BOOL)
+                )
+                model.graph.append(ir.node("Identity", node.inputs, outputs=[seen]))
+                model.graph.outputs.append(seen)
+        return self.open_plain(model)
+
+
+def weighted_branches(model: ir.Model) -> list[tuple[ir.Node, set[bool]]]:
+    """The main graph's If nodes, each with the conditions under which it runs any layer."""
+
+    def has_layers(node: ir.Node, side: bool) -> bool:
+        body = node.attributes["then_branch" if side else "else_branch"].as_graph()
+        return any(operator_of(inner).role is Role.WEIGHTED for inner in body.all_nodes())
+
+    choices = (node for node in model.graph if is_op(node, "If"))
+    found = ((node, {side for side in (True, False) if has_layers(node, side)}) for node in choices)
+    return [(node, sides) for node, sides in found if sides]
+
+
+def seeded(model: ir.Model) -> ir.Model:
+    """The model, or a copy if its random operators need a seed.
+
+    All get the same one, because neither their names nor their order survives every quantizer.
+    """
+
+    def unseeded(model: ir.Model) -> list[ir.Node]:
+        graphs = (model.graph, *(function.graph for function in model.functions.values()))
+        nodes = (node for graph in graphs for node in graph.all_nodes())
+        may_draw = (n for n in nodes if is_random(n) or (is_op(n, "Dropout") and len(n.inputs) > 2))
+        return [node for node in may_draw if not node.domain and "seed" not in node.attributes]
+
+    if unseeded(model):
+        for node in unseeded(model := copy_model(model)):
+            kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
+            node.attributes.add(kind("seed", 1))
+    return model

@@ -1,71 +1,88 @@
-"""What the outputs' figures come to."""
+"""What the measurements of a model come to: one loss to steer by, and one word."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from nc_onnx.measure.closeness import EXACT_DB
-from nc_onnx.measure.figures import OutputReport
+from nc_onnx.measure.figures import Check, Finding, OutputReport, lowest_sqnr_db
+from nc_onnx.measure.outputs import Pooled, output_report, total_closeness
+from nc_onnx.measure.rules.base import ACCURATE_LOSS
+from nc_onnx.measure.tally import Measured
 
-INACCURATE_DB = 15.0
-# A NaN output counts as this many times the signal, so that losses stay finite and sortable.
-_WORST = 1e6
-_LOW_AGREEMENT = 0.9
+__all__ = ["ACCURATE_LOSS", "FEWEST_SAMPLES", "Verdict"]
+
+#: Resampling fewer samples than this understates how much others would differ.
+FEWEST_SAMPLES = 8
+
+_GRAVITY = {"inaccurate": 2, "unverified": 1, "accurate": 0}
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """How close a model is. A decoder's caches are listed, and not judged."""
+    """How close a model is. Only `loss` is cheap: the rest is worked out when asked for."""
 
-    outputs: Sequence[OutputReport]
-
-    @property
-    def _judged(self) -> list[OutputReport]:
-        return [output for output in self.outputs if not output.is_cache]
+    parts: Sequence[Measured]
+    #: By batch: how many samples it holds, and each output's plain sums.
+    sizes: Mapping[int, int]
+    pooled: Mapping[int, Mapping[str, Pooled]]
+    #: The outputs that are fed back, and those whose length depends on the data.
+    caches: Container[str] = ()
+    variable: Container[str] = ()
 
     @property
     def loss(self) -> float:
-        """The worst output's noise over its signal, in power, or its share of unequal elements."""
-        return max(map(_loss, self._judged))
+        """The worst part's. It follows noise power, and is on one scale for all kinds."""
+        return max((part.loss for part in self.parts), default=0.0)
+
+    def only(self, batches: Sequence[int]) -> Verdict:
+        return replace(
+            self,
+            parts=[part.only(batches) for part in self.parts],
+            sizes={number: self.sizes[number] for number in batches},
+            pooled={number: self.pooled[number] for number in batches},
+        )
+
+    def _sums(self) -> dict[str, list[Pooled]]:
+        batches = list(self.pooled.values())
+        return {name: [batch[name] for batch in batches] for name in batches[0]}
+
+    @cached_property
+    def outputs(self) -> list[OutputReport]:
+        return [
+            replace(output_report(name, sums, name in self.variable), is_cache=name in self.caches)
+            for name, sums in self._sums().items()
+        ]
 
     @property
     def sqnr_db(self) -> float | None:
-        """The lowest SQNR. Outputs of variable length count only if all are such."""
-        measured = [(o.variable_length, o.sqnr_db) for o in self._judged if o.sqnr_db is not None]
-        return min(measured)[1] if measured else None
+        return lowest_sqnr_db(self.outputs)
 
     @property
-    def inaccurate(self) -> list[OutputReport]:
-        """The outputs that are far from the float model's, those with the lowest SQNR first."""
-        found = filter(_is_inaccurate, self._judged)
-        return sorted(found, key=lambda o: INACCURATE_DB if o.sqnr_db is None else o.sqnr_db)
+    def is_steady(self) -> bool:
+        """Whether other samples would give about the same `outputs`."""
+        return all(total_closeness(sums).is_steady for sums in self._sums().values())
 
-    @property
-    def unsettled(self) -> list[OutputReport]:
-        """The outputs of variable length that differ, but may well list the same things."""
-        lists = (o for o in self._judged if o.variable_length and not _is_inaccurate(o))
-        return [o for o in lists if o.float_length != o.quantized_length or _differs(o)]
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The gravest first."""
+        ranked = sorted(self.parts, key=lambda part: -part.loss)
+        return sorted((part.finding() for part in ranked), key=lambda f: -_GRAVITY[f.verdict])
 
-
-def _loss(output: OutputReport) -> float:
-    wanted, found = output.float_length or 0, output.quantized_length or 0
-    if output.sqnr_db is not None:
-        error = 0.0 if output.sqnr_db >= EXACT_DB else 10 ** (-output.sqnr_db / 10)
-    else:
-        error = float(wanted > 0) if output.agreement is None else 1 - output.agreement
-    # A detector's outputs are also wrong by the items that they lose or gain.
-    return min(max(error, abs(found - wanted) / max(wanted, 1)), _WORST)
-
-
-def _differs(output: OutputReport) -> bool:
-    if output.sqnr_db is not None:
-        return output.sqnr_db < INACCURATE_DB
-    return output.agreement is not None and output.agreement < _LOW_AGREEMENT
-
-
-def _is_inaccurate(output: OutputReport) -> bool:
-    if not output.variable_length:
-        return _differs(output)
-    shorter, longer = sorted((output.float_length or 0, output.quantized_length or 0))
-    return longer > 2 * shorter
+    def check(self, group: str = "all", numbers: Sequence[int] | None = None) -> Check:
+        """The word for these samples. `numbers` place the judge's batches in the data."""
+        count = sum(self.sizes.values())
+        if not self.findings:
+            return Check(group, count, "unverified", "the outputs hold nothing to compare", [])
+        first = self.findings[0]
+        word, reason = first.verdict, f"{first.summary} in output {first.output!r}"
+        if word == "accurate" and count < FEWEST_SAMPLES:
+            word, reason = "unverified", f"{reason}, but it takes {FEWEST_SAMPLES} samples to tell"
+        elif word == "unverified" and "loss" in first.figures and "(" in first.summary:
+            reason += ", which does not settle it"
+        placed = [
+            replace(each, worst_batch=numbers[each.worst_batch]) if numbers else each
+            for each in self.findings
+        ]
+        return Check(group, count, word, reason, placed)

@@ -21,7 +21,7 @@ from nc_onnx.pipeline.settings import Settings
 from nc_onnx.report.model import LayerReport
 from nc_onnx.runtime.data import Samples, drain, load_samples
 
-VERIFIED_BATCHES = 8
+_MOST_HELD_OUT = 64
 _HOLD_OUT_ONE_IN = 16
 _FEWEST_TO_HOLD_OUT_FROM = 4
 
@@ -36,7 +36,7 @@ class Inputs:
     samples: Samples | None
     #: Those of the samples that no algorithm saw.
     unseen: Samples | None = None
-    most_verified: int = VERIFIED_BATCHES
+    most_verified: int | None = None
 
 
 def spread(samples: Samples, count: int) -> Samples:
@@ -101,11 +101,15 @@ def _peek(data: Any, model: ir.Model) -> tuple[Any, bool]:
     return data, True
 
 
+def held_out_places(batches: int) -> list[int]:
+    count = max(1, min(_MOST_HELD_OUT, batches // _HOLD_OUT_ONE_IN))
+    return [(2 * index + 1) * batches // (2 * count) for index in range(count)]
+
+
 def hold_out(samples: Samples | None, settings: Settings) -> tuple[Samples | None, Samples | None]:
     """The samples to fit to, and those kept for verification. `verify` does not change them."""
     if samples is None or not settings.holds_out or len(samples) < _FEWEST_TO_HOLD_OUT_FROM:
         return samples, None
-    count = max(1, min(VERIFIED_BATCHES, len(samples) // _HOLD_OUT_ONE_IN))
-    unseen = [(2 * index + 1) * len(samples) // (2 * count) for index in range(count)]
+    unseen = held_out_places(len(samples))
     fitted = [index for index in range(len(samples)) if index not in unseen]
     return samples.subset(fitted), samples.subset(unseen)

@@ -18,8 +18,7 @@ class OutputMeter:
         self._judge = Judge(context.model, samples, context._settings.runtime)
 
     def sqnr_db(self) -> float:
-        """The worst output's SQNR under the plan, which must be settled. Caches do not count."""
+        """The loss under the plan, which must be settled, in dB. For numbers it is their SQNR."""
         model = copy_model(self._context.model)
         apply_plan(model, self._context.plan)
-        verdict = self._judge.verdict(model)
-        return decibels(1, verdict.loss) if verdict.sqnr_db is None else verdict.sqnr_db
+        return decibels(1, self._judge.verdict(model).loss)

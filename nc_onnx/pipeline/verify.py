@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import onnx_ir as ir
 
@@ -15,21 +12,18 @@ from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import name_everything, normalize
 from nc_onnx.graph.spill import spilling
 from nc_onnx.graph.values import name_of
+from nc_onnx.measure.blind_spots import float_constants
+from nc_onnx.measure.examination import gather
 from nc_onnx.measure.figures import LayerErrorReport, worst_layers
-from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.layer_errors import measure_layers
 from nc_onnx.measure.matching import first_layers, match_layers
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.pipeline.fitted import Fitted
-from nc_onnx.pipeline.inputs import Inputs, spread, weighted_nodes
+from nc_onnx.pipeline.inputs import Inputs, held_out_places, spread, weighted_nodes
 from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.report.model import Analysis, Report
-from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.kernels import layer_kernels
 from nc_onnx.runtime.session import RuntimeOptions, Session
-
-_TIMED_ROUNDS = (3, 15)
-_TIMING_SECONDS = 1.0
 
 
 def examine(
@@ -42,7 +36,7 @@ def examine(
     *,
     verify: bool = True,
 ) -> None:
-    """Fill in the outputs, latencies and kernels, and let `report` measure its layers if asked.
+    """Fill in the verdict, latencies and kernels, and let `report` measure its layers if asked.
 
     `origins` and `fit` are known for a model that we built from a plan.
     """
@@ -67,19 +61,19 @@ def examine(
 
     if samples is not None:
         report._analysis = Analysis(analyse)
+    report.float_constants = float_constants(reference, quantized)
     if not verify:
         return
-    if reference is None or samples is None:
+    if reference is None or inputs.samples is None:
         Session(quantized, runtime.plain)
         report.warnings.append(
             "The result loads, but its accuracy and speed were not measured: that needs data "
             "(--data)."
         )
     else:
-        _compare_outputs(
-            report, reference, quantized, spread(samples, inputs.most_verified), runtime
-        )
-        report.held_out = inputs.unseen is not None
+        held_out, use_all = _held_out(report, inputs), inputs.most_verified is not None
+        found = gather(reference, quantized, inputs.samples, runtime, held_out, use_all=use_all)
+        vars(report).update(vars(found), warnings=[*report.warnings, *found.warnings])
     names = dict(origins or {})
     if origins is None and reference is not None:
         report.layers = report.layers or weighted_nodes(normalized())
@@ -90,33 +84,11 @@ def examine(
     _record_kernels(report, quantized, names, runtime.plain)
 
 
-def _compare_outputs(
-    report: Report,
-    reference: ir.Model,
-    candidate: ir.Model,
-    samples: Samples,
-    runtime: Runtime,
-) -> None:
-    """Record each output's error, and both models' latency."""
-    sessions = Session(reference, runtime.plain), Session(candidate, runtime.plain)
-    judge = Judge(reference, samples, runtime, session=sessions[0], caches=True)
-    report.outputs = list(judge.verdict(candidate if runtime.is_emulated else sessions[1]).outputs)
-    report.samples = len(samples)
-    report.float_latency_ms, report.quantized_latency_ms = _latencies(sessions, samples[-1])
-
-
-def _latencies(sessions: Sequence[Session], sample: Mapping[str, Any]) -> list[float]:
-    """Median milliseconds, the sessions taking turns so that they share the machine's noise."""
-    times: list[list[float]] = [[] for _ in sessions]
-    deadline = time.perf_counter() + _TIMING_SECONDS
-    for round_number in range(_TIMED_ROUNDS[1]):
-        if round_number >= _TIMED_ROUNDS[0] and time.perf_counter() > deadline:
-            break
-        for session, record in zip(sessions, times, strict=True):
-            start = time.perf_counter()
-            session.run(sample)
-            record.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(record) for record in times]
+def _held_out(report: Report, inputs: Inputs) -> list[int] | None:
+    """The batches that fitting did not see, or None if it took no samples."""
+    if inputs.samples is not None and inputs.unseen is not None:
+        return held_out_places(len(inputs.samples))
+    return [] if any(layer.form.startswith("static") for layer in report.layers) else None
 
 
 def _record_kernels(

@@ -11,11 +11,10 @@ from nc_onnx.errors import NcOnnxError
 from nc_onnx.measure.figures import (
     UNQUANTIZED_DB,
     LayerErrorReport,
-    OutputReport,
     own_db,
     worst_layers,
 )
-from nc_onnx.measure.verdict import INACCURATE_DB, Verdict
+from nc_onnx.measure.rules.numbers import INACCURATE_DB
 from nc_onnx.precision.recipes import raised_layers, raising
 from nc_onnx.report.content import Evidence
 
@@ -76,20 +75,6 @@ def remedy(report: Evidence) -> dict[str, Any]:
     return {**(short_recipe(report) or {"auto": {}}), **_without_defaults(raised.to_recipe())}
 
 
-def fault_of(output: OutputReport) -> str:
-    """What is wrong with an inaccurate output."""
-    if output.variable_length:
-        return (
-            f"output {output.name!r} holds {output.quantized_length} values where the float "
-            f"model's holds {output.float_length}"
-        )
-    if output.sqnr_db is None:
-        return f"only {output.agreement:.0%} of output {output.name!r} equals the float model's"
-    return (
-        f"output {output.name!r} has an SQNR of {output.sqnr_db:.1f} dB, under {INACCURATE_DB:.0f}"
-    )
-
-
 def _next_step(report: Evidence) -> str:
     if not (blamed := culprits(report)):
         return "Give the default recipe representative data, or use tune."
@@ -102,21 +87,17 @@ def _next_step(report: Evidence) -> str:
 
 
 def is_slower(report: Evidence) -> bool:
-    return report.speedup is not None and report.speedup < _SLOWER
+    """A decoder spends most of its time decoding, so a slower prompt alone is no fault."""
+    return report.speedup is not None and max(report.speedup, report.decode_speedup or 0) < _SLOWER
 
 
 def add_warnings(report: Evidence) -> None:
     """Say plainly if the result is inaccurate, slower or no smaller."""
     # After tuning, the goal says what is accurate enough.
-    if report.goal_met is None and (poor := Verdict(report.outputs).inaccurate):
-        fault = f"The quantized model is inaccurate: {fault_of(poor[0])}."
+    if report.goal_met is None and report.verdict == "inaccurate":
+        fault = f"The quantized model is inaccurate: {report.reason}."
         sentences = fault, unexplained_drop(report), _next_step(report)
         report.warnings.append(" ".join(filter(None, sentences)))
-    if unsure := [repr(output.name) for output in Verdict(report.outputs).unsettled]:
-        report.warnings.append(
-            f"The length and order of {', '.join(unsure)} depend on the data, and the two models "
-            "chose different items. A comparison by position says little: check it on your task."
-        )
     if is_slower(report):
         report.warnings.append(
             f"The quantized model is slower on this machine: {report.speedup:.2f} of float's "

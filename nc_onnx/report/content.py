@@ -6,8 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nc_onnx.measure.figures import LayerErrorReport, OutputReport
-from nc_onnx.measure.verdict import Verdict
+from nc_onnx.measure.figures import (
+    Check,
+    FloatConstant,
+    LayerErrorReport,
+    OutputReport,
+    Word,
+    lowest_sqnr_db,
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class Evidence:
     target: str = ""
     outputs: list[OutputReport] = field(default_factory=list)
     layers: list[LayerReport] = field(default_factory=list)
-    #: How many batches the outputs were compared on, and whether calibration never saw them.
+    #: How many batches `outputs` were compared on, and whether calibration never saw them.
     samples: int = 0
     held_out: bool = False
     float_latency_ms: float | None = None
@@ -84,6 +90,17 @@ class Evidence:
     #: The layers that tuning or mixed precision moved to a higher precision.
     raised_layers: list[str] = field(default_factory=list)
     _analysis: Analysis = field(default_factory=Analysis, repr=False, compare=False)
+    verdict: Word = "unverified"
+    #: The task's figure that the verdict rests on, in words.
+    reason: str = "nothing was measured, which takes data and verification"
+    #: The figures of each group of samples. The first group is the largest.
+    checks: list[Check] = field(default_factory=list)
+    #: What the samples did not show.
+    unchecked: list[str] = field(default_factory=list)
+    float_constants: list[FloatConstant] = field(default_factory=list)
+    #: For a decoder, the time for one more token. The latencies above are then for a prompt.
+    float_decode_ms: float | None = None
+    quantized_decode_ms: float | None = None
 
     @property
     def layer_errors(self) -> list[LayerErrorReport]:
@@ -101,9 +118,15 @@ class Evidence:
         return self.float_latency_ms / self.quantized_latency_ms
 
     @property
+    def decode_speedup(self) -> float | None:
+        if not self.float_decode_ms or not self.quantized_decode_ms:
+            return None
+        return self.float_decode_ms / self.quantized_decode_ms
+
+    @property
     def worst_sqnr_db(self) -> float | None:
         """The lowest SQNR, caches aside. Outputs of variable length count only if all are such."""
-        return Verdict(self.outputs).sqnr_db
+        return lowest_sqnr_db(self.outputs)
 
     @property
     def integer_layers(self) -> int:

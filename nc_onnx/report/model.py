@@ -10,13 +10,21 @@ from typing import Any
 
 from nc_onnx.errors import DataError
 from nc_onnx.files import atomic_write, check_writable, read_text, upgraded
-from nc_onnx.measure.figures import InputDistribution, LayerErrorReport, OutputReport
+from nc_onnx.measure.figures import (
+    Check,
+    Figure,
+    Finding,
+    FloatConstant,
+    InputDistribution,
+    LayerErrorReport,
+    OutputReport,
+)
 from nc_onnx.report.content import Analysis, Evidence, LayerReport, TrialReport
 from nc_onnx.report.page import render
 from nc_onnx.report.text import summarize
 
 __all__ = ["Analysis", "LayerReport", "Report", "TrialReport"]
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Report(Evidence):
@@ -44,15 +52,18 @@ class Report(Evidence):
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> Report:
-        stored = upgraded(document, "a report", DataError)
+        stored = upgraded(document, "a report", DataError, [_from_version_1])
         fields = {key: value for key, value in stored.items() if key not in _DERIVED}
         try:
             fields["outputs"] = [OutputReport(**entry) for entry in fields["outputs"]]
             fields["layers"] = [LayerReport(**entry) for entry in fields["layers"]]
             fields["trials"] = [TrialReport(**entry) for entry in fields["trials"]]
+            fields["checks"] = [_check(entry) for entry in fields.get("checks", ())]
+            constants = fields.get("float_constants", ())
+            fields["float_constants"] = [FloatConstant(**entry) for entry in constants]
             errors = [_layer_error(entry) for entry in fields.pop("layer_errors")]
             return cls(**fields, _analysis=Analysis(known=errors))
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise DataError(f"The report is damaged ({error!r}). Write it again.") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -78,7 +89,22 @@ class Report(Evidence):
         return cls.from_dict(document)
 
 
-_DERIVED = ("shrink", "speedup", "integer_layers")
+_DERIVED = ("shrink", "speedup", "decode_speedup", "integer_layers")
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """It has no verdict. Its warning still counts, but its silence does not."""
+    has_warned = "model is inaccurate" in str(content.get("warnings"))
+    reason = "this report is from a release that measured only SQNR; compare the models again"
+    return {**content, "verdict": "inaccurate" if has_warned else "unverified", "reason": reason}
+
+
+def _check(entry: dict[str, Any]) -> Check:
+    findings = [
+        Finding(**{**each, "figures": {name: Figure(**f) for name, f in each["figures"].items()}})
+        for each in entry["findings"]
+    ]
+    return Check(**{**entry, "findings": findings})
 
 
 def _is_not_finite(value: Any) -> bool:

@@ -7,10 +7,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from nc_onnx.measure.figures import UNQUANTIZED_DB, worst_layers
-from nc_onnx.measure.verdict import INACCURATE_DB, Verdict
+from nc_onnx.measure.rules.numbers import INACCURATE_DB
 from nc_onnx.report import advice, text
 from nc_onnx.report.content import Evidence
-from nc_onnx.report.text import checked_on, describe_goal, printable
+from nc_onnx.report.text import printable
 
 
 def render(report: Evidence) -> str:
@@ -27,7 +27,7 @@ def render(report: Evidence) -> str:
     templates.globals.update(advice=advice, text=text, math=math, Axis=_Axis, Counter=Counter)
     templates.globals.update(INACCURATE_DB=INACCURATE_DB, UNQUANTIZED_DB=UNQUANTIZED_DB)
     worst = worst_layers(report.layer_errors)
-    return templates.get_template("page.html").render(r=report, lead=_verdict(report), worst=worst)
+    return templates.get_template("page.html").render(r=report, worst=worst)
 
 
 @dataclass(frozen=True)
@@ -42,24 +42,3 @@ class _Axis:
     def __call__(self, value: float) -> float:
         share = (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
         return round(self.start + min(1, max(0, share)) * (self.end - self.start), 1)
-
-
-def _verdict(report: Evidence) -> tuple[str, str, str]:
-    if report.goal_met is not None:
-        tone, word = ("good", "met") if report.goal_met else ("bad", "missed")
-        return tone, f"The goal was {word}", f"{describe_goal(report).capitalize()}."
-    if not report.outputs:
-        return "unsure", "Accuracy was not measured", "That needs data, and verification on."
-    checked = f"Checked {checked_on(report)}"
-    if poor := Verdict(report.outputs).inaccurate:
-        return "bad", "The model is inaccurate", f"{checked}: {advice.fault_of(poor[0])}."
-    if Verdict(report.outputs).unsettled or all(
-        output.sqnr_db is None and output.agreement is None for output in report.outputs
-    ):
-        detail = f"{checked}. Some outputs cannot be compared by position."
-        return "unsure", "Check the model on your task", detail
-    detail = f"{checked}. Closeness is no substitute for your task's own metric."
-    if advice.is_slower(report) or report.shrink <= 1:
-        flaw = "slower here" if advice.is_slower(report) else "no smaller"
-        return "unsure", f"The model is close to float, but {flaw}", detail
-    return "good", "The model is close to float", detail

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from nc_onnx.measure.figures import OutputReport
+from nc_onnx.measure.figures import Figure, Finding, FloatConstant, OutputReport
 from nc_onnx.report.content import Evidence
 
 _LISTED = 3
-_LISTED_OUTPUTS = 6
+_MOST_ROWS = 6
+_FIGURES = {
+    "agreement": ("agreement", ".1%"),
+    "sqnr_db": ("SQNR in dB", ".1f"),
+    "cosine": ("cosine", ".4f"),
+    "kl": ("KL divergence", ".2g"),
+    "loss": ("loss", ".2g"),
+    "float_perplexity": ("float's perplexity", ".2f"),
+    "perplexity": ("perplexity", ".2f"),
+    "perplexity_ratio": ("perplexity over float's", ".3f"),
+}
 
 
 def printable(text: str) -> str:
@@ -40,9 +50,27 @@ def describe_goal(report: Evidence) -> str:
     return f"met{trials}{raised if report.raised_layers else ''}"
 
 
-def checked_on(report: Evidence) -> str:
-    unseen = " held out of calibration" if report.held_out else ""
-    return f"on {counted(report.samples, 'batch', 'es')}{unseen}"
+def describe_constant(constant: FloatConstant, report: Evidence) -> str:
+    share = constant.bytes / report.quantized_bytes
+    return (
+        f"{constant.name} stays float, {share:.0%} of the file ({constant.op_type} {constant.node})"
+    )
+
+
+def figure_text(name: str, figure: Figure) -> tuple[str, str, str]:
+    """A figure's title, its value with the interval, and its value on the worst sample."""
+    title, spec = _FIGURES.get(name, (name, ".4g"))
+    return title, format(figure, spec), "" if figure.worst is None else format(figure.worst, spec)
+
+
+def _worst(finding: Finding) -> str:
+    """The worst sample, by the first figure that says more of one sample than yes or no."""
+    for name in ("sqnr_db", "cosine", "perplexity_ratio", "kl", "agreement", "score", "loss"):
+        if name in finding.figures:
+            title, mean, worst = figure_text(name, finding.figures[name])
+            if worst:
+                return f"{title} {mean}, and {worst} at worst, in batch {finding.worst_batch}"
+    return finding.summary
 
 
 def _describe(output: OutputReport) -> str:
@@ -64,21 +92,23 @@ def _some(names: list[str]) -> str:
 
 
 def _output_rows(report: Evidence) -> list[tuple[str, str]]:
-    shown = judged = [output for output in report.outputs if not output.is_cache]
-    if len(judged) > _LISTED_OUTPUTS:
-        worst = sorted(judged[1:], key=lambda output: output.sqnr_db or 0)
-        shown = [judged[0], *worst[: _LISTED_OUTPUTS - 1]]
-    rows = [("Output", _describe(output)) for output in shown]
-    if len(shown) < len(judged):
-        rows.append(("Output", f"{len(judged) - len(shown)} more, all closer to float"))
+    if report.checks:
+        lines = [f"{f.output} ({f.kind}): {_worst(f)}" for f in report.checks[0].findings]
+    else:
+        lines = [_describe(output) for output in report.outputs if not output.is_cache]
+    rows = [("Output", line) for line in lines[:_MOST_ROWS]]
+    if len(lines) > _MOST_ROWS:
+        rows.append(("Output", f"{len(lines) - _MOST_ROWS} more"))
     if caches := [o.sqnr_db for o in report.outputs if o.is_cache and o.sqnr_db is not None]:
-        lowest = f"{counted(len(caches), 'output')}, lowest SQNR {min(caches):.1f} dB"
+        lowest = f"{counted(len(caches), 'output')}, lowest SQNR {min(caches):z.1f} dB"
         rows.append(("Cache", f"{lowest}; judged by their effect on the outputs above"))
     return rows
 
 
 def summarize(report: Evidence) -> str:
-    rows = [] if report.goal_met is None else [("Goal", describe_goal(report))]
+    rows = [("Verdict", f"{report.verdict}: {report.reason}")]
+    if report.goal_met is not None:
+        rows.append(("Goal", describe_goal(report)))
     if report.description:
         rows.append(("Recipe", report.description))
     if report.raised_layers:
@@ -87,10 +117,16 @@ def summarize(report: Evidence) -> str:
     rows.append(("Size", f"{sizes} ({report.shrink:.2f}x smaller)"))
     if report.speedup is not None:
         times = f"{report.float_latency_ms:.3g} ms -> {report.quantized_latency_ms:.3g} ms"
-        rows.append(("Latency", f"{times} ({report.speedup:.2f}x float's speed)"))
+        label = "Latency" if report.decode_speedup is None else "Prompt"
+        rows.append((label, f"{times} ({report.speedup:.2f}x float's speed)"))
+    if report.decode_speedup is not None:
+        times = f"{report.float_decode_ms:.3g} ms -> {report.quantized_decode_ms:.3g} ms a token"
+        rows.append(("Decoding", f"{times} ({report.decode_speedup:.2f}x float's speed)"))
     rows.extend(_output_rows(report))
-    if report.samples:
-        rows.append(("Checked", checked_on(report)))
+    for check in report.checks[1:]:
+        figure = check.findings[0].summary if check.findings else check.reason
+        rows.append(("Checked", f"{counted(check.samples, 'sample')} {check.group}: {figure}"))
+    rows.extend(("Unseen", note) for note in report.unchecked)
     if any(layer.kernel for layer in report.layers):
         count = f"{report.integer_layers} of {len(report.layers)}"
         rows.append(("Kernels", f"{count} weighted nodes run on integers"))
@@ -99,5 +135,10 @@ def summarize(report: Evidence) -> str:
         if layer.reason:
             by_reason.setdefault(layer.reason, []).append(layer.name)
     rows.extend(("Float", f"{_some(names)}: {reason}") for reason, names in by_reason.items())
+    constants, others = (report.float_constants[:_MOST_ROWS], report.float_constants[_MOST_ROWS:])
+    rows.extend(("Float", describe_constant(each, report)) for each in constants)
+    if others:
+        share = sum(each.bytes for each in others) / report.quantized_bytes
+        rows.append(("Float", f"{_some([each.name for each in others])}: {share:.0%} of the file"))
     rows.extend(("Warning", warning) for warning in report.warnings)
     return "\n".join(f"{label:<8} {printable(text)}" for label, text in rows)

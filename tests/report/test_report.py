@@ -47,26 +47,44 @@ def is_inaccurate(report):
     return any("inaccurate" in warning for warning in report.warnings)
 
 
-def test_the_stored_format_is_read_and_written_unchanged(tmp_path):
-    report = Report.load(FIXTURE)
+def test_a_report_of_version_1_loads_whole_and_claims_nothing():
+    report, stored = Report.load(FIXTURE), json.loads(FIXTURE.read_text())
     assert report.goal_met is False
     assert report.trials[1].error == "out of memory"
     assert report.layer_errors[0].input.clip_high == 2.55
+    written = report.to_dict(layer_errors=True)
+    assert {key: written[key] for key in stored} == {**stored, "version": 2}
+    assert report.verdict == "unverified" and "only SQNR" in str(report)
+    warned = {**stored, "warnings": ["The quantized model is inaccurate: output 'y' has..."]}
+    assert Report.from_dict(warned).verdict == "inaccurate"
+
+
+def test_the_stored_format_is_read_and_written_unchanged(tmp_path):
+    newest = FIXTURES / "report_v2.json"
+    report = Report.load(newest)
+    assert [check.group for check in report.checks][:2] == ["all", "held out"]
+    assert report.checks[0].findings[0].figures["loss"].high > 0
     report.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(FIXTURE.read_text())
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(newest.read_text())
 
 
-@pytest.mark.parametrize("damage", [{"version": 2}, {"layer_errors": [{}]}, {"trials": 3}])
+@pytest.mark.parametrize(
+    "damage", [{"version": 3}, {"layer_errors": [{}]}, {"trials": 3}, {"checks": [{"findings": 1}]}]
+)
 def test_a_damaged_report_is_refused(damage):
     with pytest.raises(nc_onnx.NcOnnxError, match="report"):
         Report.from_dict({**json.loads(FIXTURE.read_text()), **damage})
 
 
 @pytest.mark.parametrize(("met", "word"), [(True, "met"), (False, "missed")])
-def test_the_goal_comes_first(met, word):
+def test_the_verdict_comes_first_and_then_the_goal(met, word):
     report = dataclasses.replace(Report.load(FIXTURE), goal_met=met)
-    assert str(report).startswith(f"Goal     {word} after 2 trial")
-    assert Page(report.to_html()).texts["h1"] == [f"The goal was {word}"]
+    verdict, goal, *_ = str(report).splitlines()
+    assert verdict.startswith("Verdict  unverified: ")
+    assert goal.startswith(f"Goal     {word} after 2 trial")
+    texts = Page(report.to_html()).texts
+    assert texts["h1"] == ["The model is unverified"]
+    assert texts["b"][0].startswith(f"The goal was {word}")
 
 
 def test_a_score_that_is_not_a_number_can_be_saved(tmp_path):
@@ -102,7 +120,7 @@ def test_the_page_s_short_recipe_makes_the_same_model(config):
 def test_without_data_the_page_claims_nothing():
     report = nc_onnx.quantize(networks.mlp()[0], None, "dynamic_quant").report
     assert report.layer_errors == []
-    assert Page(report.to_html()).texts["h1"] == ["Accuracy was not measured"]
+    assert Page(report.to_html()).texts["h1"] == ["The model is unverified"]
 
 
 def tokens_model(junk, classes=8):
@@ -162,7 +180,9 @@ def test_a_decoder_is_judged_by_its_logits(names):
 def test_the_tuner_scores_a_decoder_by_its_logits():
     model, _, samples = cached_decoder("present")
     result = nc_onnx.tune(model, None, "rtn", data=samples, strategy="grid", tolerable_loss=1)
-    assert result.best.loss == pytest.approx(10 ** (-result.report.outputs[0].sqnr_db / 10))
+    (found,) = result.report.checks[0].findings
+    assert (found.output, found.kind) == ("logits", "tokens")
+    assert result.best.loss == pytest.approx(found.figures["loss"].value)
 
 
 def test_a_cache_is_judged_if_there_is_nothing_else():
@@ -185,14 +205,12 @@ def detector(most=4, priors=1):
     return with_weights(model, priors=lambda p: p * priors), samples
 
 
-@pytest.mark.parametrize("change", [{"most": 5}, {"priors": -1}])
-def test_other_detections_are_stated_and_raise_no_alarm(change):
+@pytest.mark.parametrize(("change", "word"), [({}, "accurate"), ({"priors": -1}, "inaccurate")])
+def test_detections_are_matched_and_their_numbers_stated(change, word):
     model, samples = detector()
     report = nc_onnx.compare(model, detector(**change)[0], data=samples)
-    assert not is_inaccurate(report)
-    assert "depend on the data" in report.warnings[0]
+    assert report.verdict == word and report.checks[0].findings[0].kind == "set"
     assert report.outputs[1].float_length == 4 * len(samples)
-    assert Page(report.to_html()).texts["h1"] == ["Check the model on your task"]
 
 
 def test_a_detector_that_finds_nothing_is_inaccurate():
@@ -219,6 +237,8 @@ def test_both_commands_write_a_report(files):
 @pytest.mark.parametrize("path", [".", "", "m.onnx", "q.onnx", "x.npy"])
 @pytest.mark.parametrize("command", ["quantize m.onnx -o q.onnx", "compare m.onnx q.onnx"])
 def test_a_bad_report_path_stops_the_command_before_the_work(files, capsys, command, path):
+    if command.startswith("compare"):
+        onnx.save(onnx.load("m.onnx"), "q.onnx")
     before = {file: file.read_bytes() for file in files.iterdir()}
     assert main([*command.split(), "--data=x.npy", f"--report={path}"]) != 0
     error = capsys.readouterr().err
@@ -230,6 +250,7 @@ def test_a_bad_report_path_stops_the_command_before_the_work(files, capsys, comm
     "command", ["quantize m.onnx -o x.npy", "tune m.onnx -o q.onnx --report m.onnx.data"]
 )
 def test_no_output_replaces_an_input(files, capsys, command):
+    onnx.save(onnx.load("m.onnx"), "m.onnx", save_as_external_data=True, location="m.onnx.data")
     before = {file: file.read_bytes() for file in files.iterdir()}
     assert main([*command.split(), "--data=x.npy"]) == 1
     assert "overwrite" in capsys.readouterr().err

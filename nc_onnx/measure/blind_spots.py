@@ -1,0 +1,60 @@
+"""What a measurement did not see, and what quantization left alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from nc_onnx.graph.values import name_of
+from nc_onnx.measure.figures import FloatConstant
+from nc_onnx.measure.runtime import Runtime, weighted_branches
+
+_LARGE_SHARE, _LARGE_SIZE = 0.02, 1024
+#: The operators whose float inputs, after the first, are scales and not weights.
+_TAKE_SCALES = ("DequantizeLinear", "MatMulNBits", "GatherBlockQuantized", "MatMulBnb4")
+
+
+def untaken_branches(model: ir.Model, watched: Mapping[str, set[Any]]) -> Iterator[str]:
+    """`watched` holds the values that each condition took."""
+    for number, (node, sides) in enumerate(weighted_branches(model)):
+        for side in sides - watched[f"{Runtime.WATCHED}{number}"]:
+            yield (
+                f"No sample took the {'then' if side else 'else'} branch of the If node "
+                f"{name_of(node) or name_of(node.outputs[0])!r}, so its layers were not checked. "
+                f"Add samples for which {name_of(node.inputs[0])!r} is {str(side).lower()}."
+            )
+
+
+def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    values = (value for node in model.graph.all_nodes() for value in node.inputs if value)
+    for value in dict.fromkeys(values):
+        if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+            yield value, tensor
+
+
+def weight_count(model: ir.Model) -> int:
+    return sum(tensor.size for _, tensor in _constants(model))
+
+
+def float_constants(reference: ir.Model | None, quantized: ir.Model) -> list[FloatConstant]:
+    """The large constants that are as wide as the float model's, largest first."""
+    stored = list(_constants(quantized))
+    wide = {ir.DataType.FLOAT, ir.DataType.DOUBLE}
+    if reference is not None:
+        wide |= {t.dtype for _, t in _constants(reference) if t.dtype.is_floating_point()}
+    least = _LARGE_SHARE * sum(
+        tensor.nbytes
+        for _, tensor in stored
+        if tensor.dtype.is_floating_point() or tensor.dtype.is_integer()
+    )
+    found = []
+    for value, tensor in stored:
+        if tensor.dtype in wide and tensor.size >= _LARGE_SIZE and tensor.nbytes >= least:
+            node, index = next(iter(value.uses()))
+            if not (index and node.op_type in _TAKE_SCALES):
+                found.append(
+                    FloatConstant(name_of(value), name_of(node), node.op_type, tensor.nbytes)
+                )
+    return sorted(found, key=lambda constant: -constant.bytes)

@@ -1,0 +1,73 @@
+"""What the user says about how a model is to be judged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.measure.figures import Figure
+from nc_onnx.measure.rules import OutputRule, output_rules
+from nc_onnx.measure.rules.base import LOSS_PER_CHANGE, Tally
+from nc_onnx.numerics.grid import Array
+
+#: From one batch's float outputs and quantized outputs, as a session lists them, to a figure.
+AgreementFunction = Callable[[list[Any], list[Any]], float]
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """Stated kinds by output name, and a function that takes the place of all rules."""
+
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    function: AgreementFunction | None = None
+
+    def __post_init__(self) -> None:
+        is_table = isinstance(self.kinds, Mapping)
+        if not is_table or not all(isinstance(x, str) for pair in self.kinds.items() for x in pair):
+            raise ConfigError(f"output_kinds maps outputs' names to kinds, not {self.kinds!r}.")
+        if self.function is not None and not callable(self.function):
+            raise ConfigError(f"agreement_fn must be a function, not {self.function!r}.")
+        if self.kinds and self.function is not None:
+            raise ConfigError("agreement_fn judges all outputs, so leave output_kinds out.")
+        for kind in self.kinds.values():
+            output_rules.find(kind)
+
+    def check_names(self, outputs: Sequence[str]) -> None:
+        for name in sorted(self.kinds.keys() - set(outputs)):
+            raise ConfigError(f"The model has no output {name!r}. {suggest(name, outputs)}")
+
+
+class OwnRule(OutputRule):
+    """The user's function. The harm is how far it falls from what float scores against itself.
+
+    So a figure may count hits or misses, as long as 0.01 of it is a hundredth of the answers.
+    """
+
+    kind = "agreement_fn"
+
+    def __init__(self, function: AgreementFunction) -> None:
+        self._function = function
+
+    def score(self, want: list[Any], got: list[Any]) -> float:
+        figure = self._function(want, got)
+        try:
+            return float(figure)
+        except (TypeError, ValueError):
+            raise ConfigError(f"agreement_fn must return a number, not {figure!r}.") from None
+
+    def tallies(self, score: float, perfect: float, samples: int) -> dict[str, Tally]:
+        weight = np.array([float(samples)])
+        return {
+            "score": (score * weight, weight),
+            "change": (abs(score - perfect) * weight, weight),
+        }
+
+    def derive(self, means: dict[str, Array]) -> dict[str, Array]:
+        return {**means, "loss": LOSS_PER_CHANGE * means["change"] ** 2}
+
+    def describe(self, figures: Mapping[str, Figure]) -> str:
+        return f"your function gives {figures['score']:.4g}"

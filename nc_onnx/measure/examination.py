@@ -1,0 +1,207 @@
+"""Gather the evidence for one quantized model: which samples, which checks, and the one word."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.errors import ModelError
+from nc_onnx.measure.blind_spots import untaken_branches, weight_count
+from nc_onnx.measure.figures import Check, OutputReport, Word
+from nc_onnx.measure.judge import Judge
+from nc_onnx.measure.parts import samples_in
+from nc_onnx.measure.rules.sequences import Tokens
+from nc_onnx.measure.runtime import Runtime
+from nc_onnx.measure.state import state_inputs
+from nc_onnx.measure.timing import decoding_step, latencies
+from nc_onnx.measure.verdict import ACCURATE_LOSS, FEWEST_SAMPLES, Verdict
+from nc_onnx.runtime.data import Role, Samples, Signature
+from nc_onnx.runtime.session import Session
+
+#: Verification takes as many batches as this many multiply-adds allow, by a rough count.
+WORK_BUDGET = 2e11
+_WORK_OF_ANY_BATCH = 2e8
+# A convolutional network or vision transformer uses each weight about once for 16 x 16 pixels.
+_PIXELS_PER_USE = 256
+_BATCHES_PER_TIMED_ROUND = 6
+#: From this many samples, those held out speak alone.
+_ENOUGH_HELD_OUT = 32
+_REALISTIC_BATCH = (32, 256)
+_SCALES_BY_BATCH = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+
+
+@dataclass
+class Examination:
+    """The fields of a report that come from running both models."""
+
+    verdict: Word
+    reason: str
+    checks: list[Check]
+    outputs: list[OutputReport]
+    samples: int
+    held_out: bool
+    unchecked: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    float_latency_ms: float | None = None
+    quantized_latency_ms: float | None = None
+    float_decode_ms: float | None = None
+    quantized_decode_ms: float | None = None
+
+
+def gather(
+    reference: ir.Model,
+    quantized: ir.Model,
+    samples: Samples,
+    runtime: Runtime,
+    held_out: Collection[int] | None,
+    *,
+    use_all: bool,
+) -> Examination:
+    """`held_out` numbers the batches that fitting did not see, and is None if it saw none."""
+    signature = Signature(reference)
+    room = _affordable(reference, samples, signature)
+    states = state_inputs(reference, signature)
+    chosen = list(range(len(samples)))
+    if not use_all:
+        is_stream = len(samples) > 1 and any(np.any(samples[1].get(name)) for name in states)
+        chosen = chosen[:room] if is_stream else _choose(len(samples), held_out or (), room)
+    sessions = runtime.open_float(reference), runtime.open_plain(quantized)
+    judged = runtime.open(quantized) if runtime.is_emulated else sessions[1]
+    subset = samples.subset(chosen)
+    judge = Judge(reference, subset, runtime, session=sessions[0], caches=True)
+    whole = judge.verdict(judged)
+
+    groups, unseen = {"all": whole}, [i for i, n in enumerate(chosen) if n in (held_out or ())]
+    if held_out is not None:
+        seen = sorted(set(range(len(chosen))) - set(unseen))
+        apart = {"held out": unseen, "seen in fitting": seen}
+        parts = {group: whole.only(batches) for group, batches in apart.items() if batches}
+        groups = groups | parts if len(parts) > 1 else parts
+    is_steady = bool(unseen) and groups["held out"].is_steady
+    pooled = groups["held out"] if is_steady else whole
+    if (together := _in_one_batch(judge, (sessions[0], judged), quantized, room)) is not None:
+        groups["in one batch"] = together
+    checks = [verdict.check(group, chosen) for group, verdict in groups.items()]
+    found = Examination(
+        *_conclusion(checks, samples.synthetic),
+        checks,
+        pooled.outputs,
+        len(pooled.sizes),
+        is_steady,
+    )
+    found.warnings.extend(untaken_branches(reference, judge.watched))
+    _note_state(found, judge, states)
+    _time(found, judge, reference, sessions)
+    return found
+
+
+def _affordable(model: ir.Model, samples: Samples, signature: Signature) -> int:
+    """How many batches fit the budget. It is counted, not timed, so a verdict repeats."""
+    feeds = [samples[index] for index in {0, len(samples) // 2, len(samples) - 1}]
+    uses = np.mean([_weight_uses(feed, signature) for feed in feeds])
+    fitting = WORK_BUDGET // max(_WORK_OF_ANY_BATCH, weight_count(model) * uses)
+    smallest = min(samples_in(feed, signature) for feed in feeds)
+    return max(int(fitting), math.ceil(FEWEST_SAMPLES / smallest))
+
+
+def _weight_uses(feed: Mapping[str, Any], signature: Signature) -> float:
+    spec = signature.tokens or signature.lead
+    if spec is None or not isinstance(given := feed.get(spec.name), np.ndarray) or given.ndim < 2:
+        return 1
+    if given.ndim > 3:
+        return given.size / max(1, min(given.shape[1], given.shape[-1])) / _PIXELS_PER_USE
+    if given.ndim == 3 or spec.is_integer:
+        return math.prod(given.shape[:2])
+    return given.size / _PIXELS_PER_USE if spec.fixed(1) is None else len(given)
+
+
+def _evenly(items: Sequence[int], count: int) -> list[int]:
+    places = np.linspace(0, len(items) - 1, min(count, len(items)))
+    return [items[round(place)] for place in places]
+
+
+def _choose(count: int, held_out: Collection[int], room: int) -> list[int]:
+    """Held-out batches first, but always some that were seen, to show the difference."""
+    unseen = _evenly(sorted(held_out), room - room // 4)
+    seen = sorted(set(range(count)) - set(held_out))
+    return sorted(unseen + _evenly(seen, room - len(unseen)))
+
+
+def _in_one_batch(
+    judge: Judge, sessions: Sequence[Session], model: ir.Model, room: int
+) -> Verdict | None:
+    """Run-time scales span a whole batch, so one loud sample coarsens the others."""
+    signature, first = judge.signature, judge.samples[0]
+    rows = samples_in(first, signature)
+    is_free = signature.lead and not signature.batch_size and not signature.lead.batch_axis
+    if not is_free or rows >= _REALISTIC_BATCH[0] or any(judge.links):
+        return None
+    if not any(node.op_type in _SCALES_BY_BATCH for node in model.graph.all_nodes()):
+        return None
+
+    def shapes(feed: Mapping[str, Any]) -> list[Any]:
+        return [(name, getattr(value, "shape", None)) for name, value in feed.items()]
+
+    alike = [number for number, feed in enumerate(judge.samples) if shapes(feed) == shapes(first)]
+    batches = alike[: min(_REALISTIC_BATCH[1] // rows, room // 4)]
+    if len(batches) < 2 or not all(isinstance(value, np.ndarray) for value in first.values()):
+        return None
+    with contextlib.suppress(ModelError):  # some models declare a free batch axis, and lack one
+        verdict = judge.verdict_in_one_batch(sessions[1], batches)
+        if verdict is None or verdict.loss <= ACCURATE_LOSS:
+            return verdict
+        # The float model may itself mix its rows, or draw other random numbers for them.
+        control = judge.verdict_in_one_batch(sessions[0], batches)
+        return verdict if control is not None and control.loss < verdict.loss / 100 else None
+    return None
+
+
+def _conclusion(checks: list[Check], is_synthetic: bool) -> tuple[Word, str]:
+    """All samples decide, unless those held out are enough. Any other check can object."""
+    lead, by_group = checks[0], {check.group: check for check in checks}
+    unseen = by_group.get("held out")
+    if unseen and unseen.samples >= _ENOUGH_HELD_OUT and unseen.verdict != "unverified":
+        lead = unseen
+    word = lead.verdict
+    for other in filter(None, (unseen, by_group.get("in one batch"))):
+        if other.verdict == "inaccurate" and word != "inaccurate":
+            lead, word = other, "inaccurate" if other.samples >= FEWEST_SAMPLES else "unverified"
+    group = "" if lead.group == "all" else f" {lead.group}"
+    reason = f"{lead.reason}; {lead.samples} sample{'s' * (lead.samples != 1)}{group}"
+    if is_synthetic and word == "accurate":
+        return "unverified", f"{reason}, but they are random and say little of real inputs"
+    return word, reason
+
+
+def _note_state(found: Examination, judge: Judge, states: list[str]) -> None:
+    rolled = {name for links in judge.links for name in links}
+    caches = {spec.name for spec in judge.signature.with_role(Role.CACHE)}
+    if not (left := [name for name in states if name not in rolled]):
+        return
+    more = f", as do {len(left) - 1} more" if len(left) > 1 else ""
+    # A prompt computes what its cache would hold, so for a decoder little goes unseen.
+    (found.unchecked if caches.issuperset(left) else found.warnings).append(
+        f"The input {left[0]!r} looks like state that is fed back{more}, but no sample "
+        "continues the one before it. Error that builds up in the state was not measured: for "
+        "that, give the steps of a real run, in order."
+    )
+
+
+def _time(found: Examination, judge: Judge, model: ir.Model, sessions: Sequence[Session]) -> None:
+    rounds, feed = max(1, len(judge.samples) // _BATCHES_PER_TIMED_ROUND), judge.samples[-1]
+    tokens = judge.signature.tokens
+    is_decoder = any(isinstance(part.rule, Tokens) for part in judge.parts)
+    if tokens and (is_decoder := is_decoder or bool(judge.signature.with_role(Role.CACHE))):
+        feed = max(judge.samples, key=lambda each: each[tokens.name].size)
+    (found.float_latency_ms, found.quantized_latency_ms), outputs = latencies(
+        sessions, feed, rounds
+    )
+    if is_decoder and (step := decoding_step(model, feed, outputs)) is not None:
+        with contextlib.suppress(ModelError):  # not every decoder can go on from its own cache
+            found.float_decode_ms, found.quantized_decode_ms = latencies(sessions, step, 3)[0]
