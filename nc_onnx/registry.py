@@ -33,11 +33,16 @@ _tables: list[Registry[Any]] = []
 
 
 class Registry(dict[str, _Entry]):
-    """A dict that loads the installed plugins the first time it is read."""
+    """A dict that loads the installed plugins the first time it is read.
 
-    def __init__(self, noun: str) -> None:
+    With a `group`, each entry point of that group is one entry, which `register` puts in.
+    """
+
+    def __init__(
+        self, noun: str, group: str = "", register: Callable[[Any], object] | None = None
+    ) -> None:
         super().__init__()
-        self._noun = noun
+        self._noun, self._group, self._register = noun, group, register
         _tables.append(self)
 
     def __repr__(self) -> str:
@@ -185,6 +190,13 @@ def _import_entry_points() -> None:
         else:
             if inspect.isfunction(target) and target not in algos_mapping.values():
                 algos_mapping[entry.name] = target
+    for table in list(_tables):
+        for entry in metadata.entry_points(group=table._group) if table._register else ():
+            try:
+                assert table._register is not None
+                table._register(entry.load())
+            except (Exception, SystemExit) as error:
+                _failures[entry.name] = f"{type(error).__name__}: {error}"
     for table, entries_before in zip(_tables, registered, strict=False):
         table.update(entries_before)
     for name, why in _failures.items():

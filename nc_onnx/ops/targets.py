@@ -76,8 +76,6 @@ _SYMMETRIC_QDQ: dict[str, tuple[Any, ...]] = {
     "weight_symmetric": (True,),
 }
 
-TARGETS: Registry[Target] = Registry("target")
-
 
 def register_target(target: Target) -> Target:
     """Make `target` known by its name, in place of any other that has it."""
@@ -87,6 +85,7 @@ def register_target(target: Target) -> Target:
     return target
 
 
+TARGETS: Registry[Target] = Registry("target", "nc_onnx.targets", register_target)
 TARGETS.update(
     (target.name, target)
     for target in (

@@ -27,9 +27,10 @@ from nc_onnx.graph.skeleton import (
     tensor_bytes,
 )
 from nc_onnx.graph.spill import stash
+from nc_onnx.runtime.providers import Provider as Provider
+from nc_onnx.runtime.providers import attach, provider_name, require_provider
 
 Optimization = Literal["none", "basic", "extended", "all"]
-Provider = str | tuple[str, Mapping[str, Any]]
 
 _LEVELS = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -125,6 +126,11 @@ class Session:
         with _runtime_errors("run the model", "Check the inputs' names, shapes, types and values."):
             return list(self._session.run(names, inputs))
 
+    def nodes_left_by(self, plugin: str) -> dict[str, str]:
+        """The type of each node, by name, that this plugin provider of the session did not take."""
+        parts = self._session.get_provider_graph_assignment_info()
+        return {n.name: n.op_type for x in parts if x.ep_name != plugin for n in x.get_nodes()}
+
 
 def session_settings(
     options: RuntimeOptions, optimization: Optimization, *, spin: bool = False
@@ -164,13 +170,13 @@ def open_session(
         settings.add_external_initializers_from_files_in_memory(
             [hole.external_data[0].value for hole in main], buffers, [b.size for b in buffers]
         )
+    providers = attach(options.providers, settings)
     with (
         _loadable(skeleton, nested, options.in_memory) as content,
         _runtime_errors("load the model", "Check the model with onnx.checker."),
     ):
-        session = ort.InferenceSession(content, settings, options.providers, enable_fallback=0)
-    for provider in options.providers:
-        name = provider if isinstance(provider, str) else provider[0]
+        session = ort.InferenceSession(content, settings, providers, enable_fallback=0)
+    for name in map(provider_name, options.providers):
         if name not in session.get_providers():
             raise ConfigError(
                 f"The execution provider {name!r} failed to start. "
@@ -268,10 +274,5 @@ def _checked_provider(provider: Any) -> Provider:
         return provider[0], dict(provider[1])
     if not isinstance(provider, str):
         raise ConfigError(f"A provider is a name or a (name, options) pair, not {provider!r}.")
-    available = ort.get_available_providers()
-    if provider not in available:
-        raise ConfigError(
-            f"The execution provider {provider!r} is not available. Install an onnxruntime "
-            f"build that has it, or choose from: {', '.join(available)}."
-        )
+    require_provider(provider)
     return provider
