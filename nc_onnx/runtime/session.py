@@ -16,8 +16,8 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from nc_onnx.errors import ConfigError, MissingFileError, ModelError, suggest
-from nc_onnx.files import reason, temporary_errors
+from nc_onnx.errors import ConfigError, ModelError, suggest
+from nc_onnx.files import cleaning_up, existing, reason, temporary_errors
 from nc_onnx.graph.saving import EXTERNAL_DATA_BYTES, write_tensors
 from nc_onnx.graph.skeleton import (
     Skeleton,
@@ -42,6 +42,8 @@ _FATAL_ONLY = 4
 # onnxruntime takes tensors from memory only for the main graph. Those of subgraphs go into the
 # proto up to this size, and through a temporary file beyond it.
 NESTED_INLINE_BYTES = 2**26
+# What onnxruntime says when it cannot save an optimised model.
+_WRITE_FAILURES = ("Failed to write", "Failed to flush", "Protobuf serialization failed")
 _REMEDIES = {
     "not a registered function/op": (
         "If the operator is a custom one, pass its library in custom_op_libraries."
@@ -81,10 +83,7 @@ class RuntimeOptions:
         for library in libraries:
             if not isinstance(library, str | os.PathLike):
                 raise ConfigError(f"custom_op_libraries holds paths, not {library!r}.")
-            if not os.path.isfile(library):
-                raise MissingFileError(
-                    f"The custom operator library {library} does not exist. Check the path."
-                )
+        libraries = tuple(existing(path, "custom operator library") for path in libraries)
         if isinstance(self.threads, bool) or not isinstance(self.threads, int) or self.threads < 0:
             raise ConfigError(f"threads must be a whole number from 0, not {self.threads!r}.")
         if not isinstance(self.in_memory, bool):
@@ -235,6 +234,7 @@ def _loadable(
 def private_folder() -> Iterator[Path]:
     """A temporary folder that only this user can read."""
     with (
+        cleaning_up(),
         temporary_errors(),
         tempfile.TemporaryDirectory(prefix="nc-onnx-", ignore_cleanup_errors=True) as folder,
     ):
@@ -247,6 +247,9 @@ def _runtime_errors(action: str, usual_remedy: str) -> Iterator[None]:
         yield
     except Exception as error:  # onnxruntime's errors share no narrower base
         cause = reason(error)
+        if any(sign in cause for sign in _WRITE_FAILURES):
+            with temporary_errors():
+                raise OSError("the disk is full, or limits the size of files") from error
         remedy = next((text for sign, text in _REMEDIES.items() if sign in cause), usual_remedy)
         raise ModelError(f"onnxruntime cannot {action}: {cause}. {remedy}") from error
 

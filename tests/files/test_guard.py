@@ -110,7 +110,10 @@ def test_a_job_keeps_what_its_later_models_read(output, capsys):
     assert "overwrite the input" in capsys.readouterr().err
 
 
-def test_images_and_mapped_arrays_are_inputs_too():
+def test_images_mapped_arrays_and_libraries_are_inputs_too():
+    Path("ops.so").touch()
+    with pytest.raises(OutputError):
+        quantize(MODEL, "ops.so", custom_op_libraries=["ops.so"])
     Image.new("RGB", (8, 8), "red").save("red.png")
     mapped = np.load("data/0.npy", mmap_mode="r")
     for output, data in [("red.png", nc_onnx.ImageFolder(".")), ("data/0.npy", {"x": mapped})]:

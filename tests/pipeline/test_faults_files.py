@@ -106,6 +106,21 @@ def test_sigterm_ends_a_program_and_leaves_no_temporary_file(tmp_path):
 
 
 @posix_only
+@pytest.mark.parametrize(("width", "limit"), [(256, 10_000), (8, 100)], ids=["weights", "graph"])
+def test_a_full_temporary_folder_is_not_blamed_on_the_model(width, limit):
+    import resource
+
+    model, _ = written("(float[1,K] x) => (float[1,K] y) { y = MatMul(x, w) }", w=(width, width))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+    try:
+        with pytest.raises(nc_onnx.OutputError, match=r"TMPDIR.*free space"):
+            nc_onnx.quantize(model, None, "dynamic_quant")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@posix_only
 @pytest.mark.parametrize("config", ["static_quant", "dynamic_quant", {"rtn": {"weight_bits": 8}}])
 def test_a_large_model_in_a_hugging_face_cache_gets_external_data(tmp_path, monkeypatch, config):
     monkeypatch.setattr(saving, "EXTERNAL_DATA_BYTES", 1000)
