@@ -17,8 +17,10 @@ install: $(VENV)/installed-dev
 test: install
 	$(BIN)/python -m pytest -n auto
 
+# Olive sends a first event even with its telemetry off, unless CI is set.
 integration: $(VENV)/installed-integration
-	$(BIN)/python -m pytest tests/integration $(ARGS)
+	CI=1 OLIVE_DISABLE_TELEMETRY=1 ORT_DISABLE_TELEMETRY=1 \
+		$(BIN)/python -m pytest tests/integration $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,6 +4,8 @@ IMAGES = ["pillow>=10.1"]
 TEXT = ["tokenizers>=0.20"]
 YAML = ["pyyaml>=6.0.1"]
 DASK = ["distributed>=2025.1"]
+# Olive 0.13 imports requests without asking for it, and fails with a newer opentelemetry.
+OLIVE = ["olive-ai>=0.13", "requests", "opentelemetry-sdk==1.39.1"]
 TEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *TEXT, *YAML, *DASK]
 
 setup(
@@ -31,10 +33,11 @@ setup(
         "text": TEXT,
         "yaml": YAML,
         "dask": DASK,
+        "olive": OLIVE,
         "demo": ["huggingface_hub>=0.26", *TEXT],
         "benchmark": ["nncf>=3.4", "sympy", *IMAGES],
         "test": TEST,
-        "integration": [*TEST],
+        "integration": [*TEST, *OLIVE, "optuna>=4"],
         "dev": [*TEST, "ruff", "mypy", "import-linter", "types-tqdm", "types-PyYAML"],
     },
     entry_points={

@@ -83,4 +83,4 @@ def clip_search(context: Context, config: ClipSearchConfig) -> None:
                 matrix, energy = layer.matrix(), summary.mean_square
                 importance = np.repeat(energy, layer.columns // len(energy))
                 scales = fit_scales(matrix, spec, importance)
-                context.plan.set_weight(layer, round_weight(matrix, spec, scales))
+                context.set_weight(layer, round_weight(matrix, spec, scales))

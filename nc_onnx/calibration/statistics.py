@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.errors import DataError
+from nc_onnx.errors import DataError, check_choice
 from nc_onnx.files import atomic_write, guard_of, read_text, upgraded
 from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
@@ -27,6 +27,7 @@ class Need(NamedTuple):
     axis: int = 0
 
     def empty_summary(self) -> Summary:
+        check_choice("kind of statistic", self.kind, ("range", "histogram", "channels"))
         if self.kind == "channels":
             return ChannelSummary(self.axis)
         return Histogram() if self.kind == "histogram" else Range()
@@ -102,8 +103,6 @@ def _to_json(value: Any) -> Any:
 
 def _parse_entry(entry: dict[str, Any]) -> tuple[Key, Summary]:
     need = Need(entry["tensor"], entry["kind"], entry["axis"])
-    if need.kind not in ("range", "histogram", "channels"):
-        raise ValueError(f"unknown kind {need.kind!r}")
     summary = need.empty_summary()
     for field in dataclasses.fields(summary):
         empty = getattr(summary, field.name)

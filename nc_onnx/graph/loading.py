@@ -47,13 +47,17 @@ def read_model(source: ModelSource, *, check_weights: bool = True) -> tuple[ir.M
     # Measuring a proto serialises it, which is exact but needs its size again in memory.
     if isinstance(source, onnx.ModelProto) and size < EXTERNAL_DATA_BYTES // 4:
         size = source.ByteSize()
+    elif isinstance(source, bytes) and not files:
+        size = len(source)
     return model, Source(size, tuple(files))
 
 
 def _load(source: ModelSource, check_weights: bool) -> tuple[ir.Model, dict[str, int]]:
+    if isinstance(source, bytes | bytearray | memoryview):
+        source = _parse(bytes(source), "The bytes value")
     if not isinstance(source, str | os.PathLike | onnx.ModelProto | ir.Model):
         raise ModelError(
-            f"A model must be a path, an onnx.ModelProto or an onnx_ir.Model, "
+            f"A model must be a path, an onnx.ModelProto, its bytes or an onnx_ir.Model, "
             f"not {type(source).__name__}."
         )
     path = expanded(source).absolute() if isinstance(source, str | os.PathLike) else None
@@ -123,17 +127,23 @@ def _read_file(location: str | os.PathLike[str]) -> tuple[onnx.ModelProto, Weigh
     if not content:
         raise ModelError(f"The model {path} is empty. Export or copy it again.")
     refuse_lfs_pointer(content, path)
+    return _parse(content, path), weights
+
+
+def _parse(content: bytes, origin: object) -> onnx.ModelProto:
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise ModelError(
-                f"{path} is nested beyond the depth limit of {MAX_SUBGRAPH_DEPTH} subgraphs."
+                f"{origin} is nested beyond the depth limit of {MAX_SUBGRAPH_DEPTH} subgraphs."
             ) from error
         proto = onnx.ModelProto()
     if not proto.HasField("graph") or not proto.opset_import:
-        raise ModelError(f"{path} is not an ONNX model, or is truncated. Export or copy it again.")
-    return proto, weights
+        raise ModelError(
+            f"{origin} is not an ONNX model, or is truncated. Export or copy it again."
+        )
+    return proto
 
 
 def _clone(source: ir.Model) -> ir.Model:

@@ -6,13 +6,16 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.errors import OutputError
 from nc_onnx.files import expanded
-from nc_onnx.graph.saving import save_model, to_proto
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.saving import MAX_PROTO_BYTES, save_model, serialized_size, to_proto
 from nc_onnx.graph.source import Source
 from nc_onnx.report.model import Report
 
@@ -45,3 +48,15 @@ class QuantizationResult:
             self._model, path, self._source, external_data=external_data
         )
         self.path = expanded(path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """onnx-ir's graphs do not pickle. A model too large for a ModelProto goes as its path."""
+        is_huge = serialized_size(self._model) > MAX_PROTO_BYTES
+        if is_huge and self.path is None:
+            raise OutputError("A model of over 2 GB pickles as its path. Save it first.")
+        state = {name: value for name, value in vars(self).items() if name != "model"}
+        model = self.path.absolute() if self.path and is_huge else to_proto(self._model)
+        return state | {"_model": model, "_statistics": None, "statistics": self.statistics}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _model=load_model(state["_model"], check_weights=False))

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from nc_onnx.calibration.statistics import Statistics
+import onnx_ir as ir
+
+from nc_onnx.calibration.statistics import Key, Statistics, Summary
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import ConfigError, NcOnnxWarning
 from nc_onnx.files import guarded
-from nc_onnx.graph.loading import ModelSource, read_model
+from nc_onnx.graph.loading import ModelSource, model_fingerprint, read_model
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.saving import serialized_size
 from nc_onnx.measure.runtime import Runtime
@@ -25,6 +29,7 @@ from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.pipeline.settings import Arguments, Settings
 from nc_onnx.pipeline.stages import Job, jobs_for
 from nc_onnx.pipeline.verify import examine
+from nc_onnx.progress import Progress, announce, log, reporting
 from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report
 from nc_onnx.runtime.data import load_samples
@@ -45,11 +50,12 @@ def quantize(
     external_data: bool | None = None,
     in_memory: bool = False,
     threads: int = 0,
+    progress: Progress | None = None,
 ) -> QuantizationResult:
     """Quantize a model, and measure the result against it.
 
     Args:
-        model: A path or a ModelProto. It is never changed.
+        model: A path, a ModelProto or its bytes. It is never changed.
         output: Where to save the result, if anywhere.
         config: A config, a sum of configs, their dict form, an algorithm's name or a file.
             By default a recipe is chosen from the graph and the data.
@@ -62,10 +68,11 @@ def quantize(
         external_data: Whether weights go in a file of their own. By default, only over 2 GB.
         in_memory: Write no temporary file, so that nothing but `output` reaches the disk.
         threads: The threads of our sessions and pools. By default, one for each core.
+        progress: Called with (step, done, total) as the run goes on. What it raises cancels it.
     """
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass a config as config=.")
-    with guarded():
+    with reporting(progress), guarded():
         jobs = jobs_for(as_config("auto" if config is None else config))
         arguments = Arguments(
             target, providers, custom_op_libraries, external_data, in_memory, threads
@@ -92,9 +99,12 @@ def run(
         settings = Settings([config for _, config in jobs], arguments)
         if settings.external_data and output is None:
             raise ConfigError("External data needs an output path to be written beside.")
+        announce("Loading the model")
         with collector_paused():
             loaded, source = read_any(model)
+        announce(f"Fitting {' + '.join(config.name for _, config in jobs)}")
         fitted = fit(jobs, loaded, source, settings, data, statistics)
+        announce("Building the quantized model")
         return conclude(fitted, fitted.build(last=True), output, verify=verify)
 
 
@@ -119,13 +129,25 @@ def conclude(
         raised_layers=built.raised,
     )
     fit = None if built.origins is None else lambda: fitted
+    if verify:
+        announce("Verifying")
     examine(report, built.model, built.origins, inputs, settings.runtime, fit, verify=verify)
-    result = QuantizationResult(built.model, report, lambda: fitted.statistics, inputs.source)
+    # Not `fitted.statistics`, through which the result would keep the whole fit alive.
+    statistics = partial(_statistics, inputs.reference, fitted.context.calibrator.summaries)
+    result = QuantizationResult(built.model, report, statistics, inputs.source)
     if output is not None:
+        announce("Saving")
         with collector_paused():
             result.save(output, external_data=settings.external_data)
     add_warnings(report)
+    log(logging.INFO, f"Quantized with {report.description} It is {report.shrink:.2f}x smaller.")
+    for message in report.warnings:
+        log(logging.WARNING, message)
     return result
+
+
+def _statistics(reference: ir.Model | None, summaries: dict[Key, Summary]) -> Statistics:
+    return Statistics("" if reference is None else model_fingerprint(reference), summaries)
 
 
 def compare(
@@ -136,9 +158,10 @@ def compare(
     providers: Sequence[Provider] = ("CPUExecutionProvider",),
     custom_op_libraries: Sequence[PathLike] = (),
     threads: int = 0,
+    progress: Progress | None = None,
 ) -> Report:
     """Compare sizes and kernels, and given `data`, outputs, latency and each layer's error."""
-    with guarded() as guard:
+    with reporting(progress), guarded() as guard:
         runtime = Runtime(RuntimeOptions(providers, custom_op_libraries, threads))
         reference, before = read_model(float_model)
         candidate, after = read_model(quantized_model, check_weights=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -10,6 +11,8 @@ from typing import Any
 from nc_onnx.calibration.statistics import Need
 from nc_onnx.config import BaseConfig
 from nc_onnx.pipeline.context import Context
+from nc_onnx.pipeline.contract import check_weights
+from nc_onnx.progress import announce
 from nc_onnx.registry import algos_mapping
 
 Job = tuple[Callable[..., Any], BaseConfig]
@@ -54,4 +57,7 @@ def run_stage(context: Context, jobs: list[Job], stage: Stage) -> None:
     ordered = jobs if stage is Stage.PLAN else sorted(jobs, key=lambda job: -job[1].priority)
     for algorithm, config in ordered:
         if stage in steps_of(algorithm):
+            announce(f"{config.name}: {stage.name.lower()}", logging.DEBUG)
+            before = dict(context.plan._weights)
             steps_of(algorithm)[stage].run(context, config)
+            check_weights(context, config.name, before, planned=stage >= Stage.ROUND)

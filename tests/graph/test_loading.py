@@ -100,8 +100,10 @@ def test_bad_sources(tmp_path):
         load_model(tmp_path / "absent.onnx")
     with pytest.raises(ModelError, match="folder"):
         load_model(tmp_path)
-    with pytest.raises(ModelError, match="not bytes"):
+    with pytest.raises(ModelError, match="bytes value is not an ONNX model"):
         load_model(b"model")
+    with pytest.raises(ModelError, match="not int"):
+        load_model(3)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)

@@ -13,7 +13,7 @@ from tests.paths import ROOT
 
 PUBLIC = [
     "nc_onnx",
-    *(f"nc_onnx.{name}" for name in ("tuning", "plugin", "utility", "compat")),
+    *(f"nc_onnx.{name}" for name in ("tuning", "plugin", "utility", "testing", "compat")),
     *(f"nc_onnx.compat.{name}" for name in compat.__all__),
 ]
 
@@ -53,4 +53,4 @@ def test_the_manual_and_the_examples_import_only_public_modules():
     for file in files:
         text = file.read_text(encoding="utf-8")
         imported = re.findall(r"^\s*(?:from|import) (nc_onnx\b[\w.]*)", text, re.M)
-        assert set(imported) <= set(PUBLIC), file.name
+        assert set(imported) <= {*PUBLIC, "nc_onnx.olive"}, file.name
