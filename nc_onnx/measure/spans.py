@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.graph.gates import gated_bounds
 from nc_onnx.graph.values import (
     array_of,
     clamp_bounds,
@@ -72,7 +73,8 @@ class Span:
     output: Tap
     #: The float model's tensor for `output`.
     expected: ir.Value
-    #: The bounds of a Relu or Clip that follows. It may be folded, so both outputs are clamped.
+    #: The bounds of a Relu, Clip or gate that follows. The range may end there, so both outputs
+    #: are clamped.
     clamp: tuple[float, float] | None
 
 
@@ -87,7 +89,7 @@ def find_span(layer: Layer, kernel: ir.Node) -> Span | None:
     start, end = _start(layer, kernel), _end(layer, kernel, clamp is not None)
     if start is None or end is None:
         return None
-    return Span(layer, *start, end, layer.output, clamp)
+    return Span(layer, *start, end, layer.output, clamp or gated_bounds(layer.output))
 
 
 def _integers(value: ir.Value, node: ir.Node, index: int | None) -> Tap | None:
@@ -136,8 +138,20 @@ def _tail(value: ir.Value) -> Iterator[ir.Node]:
         are_copies = len(kinds) == 1 and kinds <= set(_CONVERSIONS)
         if value.is_graph_output() or not (len(readers) == 1 or are_copies):
             return
+        if _changes_scale(value, readers[0]):
+            return
         yield readers[0]
         value = readers[0].outputs[0]
+
+
+def _changes_scale(value: ir.Value, reader: ir.Node) -> bool:
+    """Whether integers are read with another scale than their own, as a HardSigmoid's are."""
+    writer, index = value.producer(), reader.inputs.index(value)
+    if writer is None or index not in integer_op(reader).scaled:
+        return False
+    own = _integers(value, writer, integer_op(writer).output_scale)
+    read = _integers(value, reader, index + 1)
+    return own is not None and read is not None and own.scale != read.scale
 
 
 def _tap_after(node: ir.Node) -> Tap:

@@ -254,7 +254,7 @@ def if_branches() -> Case:
     g = GraphBuilder()
     weight = g.const("w", g.matrix(16, 16))
     branches: dict[str, onnx.GraphProto] = {}
-    for seed, (attribute, gain) in enumerate([("then_branch", 1.0), ("else_branch", 40.0)], 1):
+    for seed, (attribute, gain) in enumerate([("then_branch", 0.5), ("else_branch", 40.0)], 1):
         branch = GraphBuilder(seed)
         branch.op("MatMul", ["x", weight], "projected")
         branch.op("Mul", ["projected", branch.const("gain", gain)], "hidden")
