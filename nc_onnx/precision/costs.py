@@ -2,10 +2,27 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
 from nc_onnx.config import WeightFormat
+from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.values import is_op, name_of
+from nc_onnx.ops.cost_tables import costs_of
 from nc_onnx.ops.layers import Layer
 from nc_onnx.ops.targets import Target
-from nc_onnx.quantizer.plan import Mode, NodePlan
+from nc_onnx.precision.operations import Operations
+from nc_onnx.precision.sizes import Sizes
+from nc_onnx.quantizer.placement import Placement
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.runtime.session import RuntimeOptions
+
+# How many nodes around a layer are placed anew to price a change of its form.
+_NEIGHBOURS = 48
 
 
 def bytes_of(layer: Layer, form: NodePlan) -> float:
@@ -20,3 +37,76 @@ def work_of(multiply_adds: float, form: NodePlan, target: Target) -> float:
         return multiply_adds * target.costs["integer"]
     is_blockwise = form.mode is Mode.WEIGHT_ONLY and form.storage is WeightFormat.MatMulNBits
     return multiply_adds * (target.costs["blockwise"] if is_blockwise else 1)
+
+
+class Work:
+    """The time that one run of a normalised model takes under a plan, by the target's table.
+
+    The unit is one multiply-add of a float Conv. The body of an If, Loop or Scan counts once.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        target: Target,
+        sample: Mapping[str, Any] | None = None,
+        options: RuntimeOptions | None = None,
+    ) -> None:
+        self.model, self._costs = model, costs_of(target)
+        self._sizes = Sizes(model, sample, options)
+        self._nodes = all_nodes(model)
+        self._places = {name_of(node): index for index, node in enumerate(self._nodes)}
+
+    def total(self, plan: Plan) -> float:
+        return sum(self.by_node(plan).values())
+
+    def by_node(self, plan: Plan) -> dict[ir.Node, float]:
+        return self._priced(self._nodes, plan)
+
+    def amounts(self, plan: Plan) -> dict[str, float]:
+        """How much there is of each kind in the table."""
+        operations = Operations(self._sizes, plan, Placement(self._nodes, plan))
+        amounts: dict[str, float] = defaultdict(float)
+        for kind, amount in (item for node in self._nodes for item in operations.of(node)):
+            amounts[kind] += amount
+        return dict(amounts)
+
+    def of_layer(self, layer: Layer, form: NodePlan, plan: Plan) -> float:
+        """What `total` gains if this layer alone takes `form`, judged from the nodes around it."""
+        nodes, forms = self._around(self._nodes[self._places[layer.name]], plan)
+        before, after = (
+            sum(self._priced(nodes, replace(plan, nodes=each)).values())
+            for each in (forms, {**forms, layer.name: form})
+        )
+        return after - before
+
+    def _priced(self, nodes: Sequence[ir.Node], plan: Plan) -> dict[ir.Node, float]:
+        operations = Operations(self._sizes, plan, Placement(nodes, plan))
+        return {
+            node: sum(self._costs[kind] * amount for kind, amount in operations.of(node))
+            for node in nodes
+        }
+
+    def _around(self, start: ir.Node, plan: Plan) -> tuple[list[ir.Node], dict[str, NodePlan]]:
+        """The nodes whose placement can depend on `start`, in order, with their forms."""
+        found, seen = [start], {start}
+        forms: dict[str, NodePlan] = {}
+        for node in found:
+            form = plan.nodes.get(name_of(node))
+            passes_on = node is start or (form is not None and form.optional)
+            if passes_on and len(found) < _NEIGHBOURS:
+                fresh = [n for n in _neighbours(node) if n not in seen]
+                found += fresh
+                seen.update(fresh)
+            elif passes_on and form is not None and not is_op(node, "Relu", "Clip"):
+                form = replace(form, optional=False)  # out of sight, integers are taken to go on
+            if form is not None:
+                forms[name_of(node)] = form
+        return sorted(found, key=lambda node: self._places[name_of(node)]), forms
+
+
+def _neighbours(node: ir.Node) -> list[ir.Node]:
+    """The nodes that write or read any of this one's activations."""
+    values = [v for v in (*node.inputs, *node.outputs) if v is not None and not v.is_initializer()]
+    near = (n for value in values for n in (value.producer(), *value.consumers()[:_NEIGHBOURS]))
+    return [n for n in dict.fromkeys(near) if n is not None]

@@ -1,0 +1,117 @@
+"""How large each tensor of a model is in one run."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.errors import ModelError
+from nc_onnx.graph.loading import copy_model
+from nc_onnx.graph.normalize import infer_shapes
+from nc_onnx.graph.pieces import extract
+from nc_onnx.graph.traversal import all_nodes, all_values
+from nc_onnx.graph.values import attribute, is_op, name_of
+from nc_onnx.ops.layers import LayerKind, layers_of
+from nc_onnx.runtime.session import RuntimeOptions, Session
+
+Dims = tuple[int, ...]
+# Without a sample: a batch of one, of images or of sequences.
+_IMAGE_SIDE, _SEQUENCE = 224, 128
+
+
+class Sizes:
+    """Shapes by tensor name, so they hold for every copy of the model.
+
+    They are inferred from the inputs' shapes. The model runs only for those that inference cannot
+    follow, and whatever is still unknown is estimated from the node that writes it.
+    """
+
+    def __init__(
+        self, model: ir.Model, sample: Mapping[str, Any] | None, options: RuntimeOptions | None
+    ) -> None:
+        fixed = copy_model(model)
+        for value in fixed.graph.inputs:
+            if isinstance(value.type, ir.TensorType):
+                value.shape = _input_shape(value, (sample or {}).get(name_of(value)))
+        for value in fixed.graph.outputs:
+            value.shape = value.shape if value.is_graph_input() else None
+        fixed.graph.outputs.clear()  # inference leaves the shapes of outputs as they are declared
+        infer_shapes(fixed)
+        self._dims: dict[str, Dims] = {
+            name_of(value): tuple(shape.numpy())
+            for value in all_values(fixed)
+            if (shape := _declared(value)) is not None and shape.is_static()
+        }
+        if sample is not None:
+            with contextlib.suppress(ModelError):  # calibration reports it, with the sample
+                self._dims.update(self._measured(model, sample, options))
+        for node in all_nodes(model):
+            for value in node.outputs:
+                if name_of(value) not in self._dims:
+                    self._dims[name_of(value)] = self._estimated(node)
+
+    def dims(self, value: ir.Value | None) -> Dims:
+        return self._dims.get(name_of(value), ()) if name_of(value) else ()
+
+    def count(self, value: ir.Value | None) -> int:
+        return math.prod(self.dims(value))
+
+    def _measured(
+        self, model: ir.Model, sample: Mapping[str, Any], options: RuntimeOptions | None
+    ) -> dict[str, Dims]:
+        unknown = [
+            value
+            for node in model.graph
+            for value in node.outputs
+            if value.name and value.name not in self._dims
+            if value.dtype in (None, ir.DataType.FLOAT) and not _holds_tensors(value)
+        ]
+        if not unknown:
+            return {}
+        piece = extract(model, unknown, sample)
+        # With only shapes as outputs, no activation outlives its readers.
+        for index, value in enumerate(list(piece.graph.outputs)):
+            shape = ir.val(f"{value.name}/nc_onnx/shape", ir.DataType.INT64)
+            piece.graph.append(ir.node("Shape", [value], outputs=[shape], name=shape.name))
+            piece.graph.outputs[index] = shape
+        shapes = Session(piece, options, optimization="none").run(sample)
+        return {name_of(v): tuple(s.tolist()) for v, s in zip(unknown, shapes, strict=True)}
+
+    def _estimated(self, node: ir.Node) -> Dims:
+        if is_op(node, "Shape", "Size"):
+            return ()
+        if not (layers := layers_of(node)):
+            return max(map(self.dims, node.inputs), key=math.prod, default=())
+        layer = layers[0]
+        count = self.count(layer.input)
+        if layer.kind is LayerKind.TABLE:
+            return count, layer.columns
+        if layer.kind is LayerKind.CONV:
+            steps = layer.shape[1] * layer.groups * math.prod(attribute(node, "strides", ()))
+            return 1, layer.rows, 1, max(count // steps, 1)
+        return max(count // layer.columns, 1), layer.rows
+
+
+def _declared(value: ir.Value) -> ir.Shape | None:
+    return value.shape if value.const_value is None else ir.Shape(value.const_value.shape.numpy())
+
+
+def _holds_tensors(value: ir.Value) -> bool:
+    return value.type is not None and not isinstance(value.type, ir.TensorType)
+
+
+def _input_shape(value: ir.Value, given: Any) -> ir.Shape | None:
+    if given is not None:
+        return ir.Shape(np.shape(given))
+    if value.shape is None:
+        return None
+    free = _IMAGE_SIDE if len(value.shape) == 4 else _SEQUENCE
+    return ir.Shape(
+        size if isinstance(size, int) and size > 0 else free if axis else 1
+        for axis, size in enumerate(value.shape)
+    )
