@@ -40,7 +40,7 @@ def plan_dynamic(context: Context, config: DynamicQuantConfig) -> None:
         if layer.kind is LayerKind.CONV and not named:
             return stored_only(layer, local, target, "a dynamic integer Conv is slower than float")
         if node.op_type in ("Conv", "MatMul", "Gemm"):
-            has_kernel = layer.index == 1 and len(layer.shape) > 1
+            has_kernel = layer.index == 1 and len(layer.shape) > 1 and not layer.loose
         else:
             has_kernel = (
                 bool(operator.dynamic_form and target.contrib_ops and operator.convertible(node))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import onnx_ir as ir
 
 from nc_onnx import register_config
@@ -14,9 +16,12 @@ from nc_onnx.plugin import (
     LayerConfig,
     LayerKind,
     Mode,
+    Need,
     NodePlan,
     Stage,
+    array_of,
     is_listed,
+    layers_of,
     mask_arithmetic,
     name_of,
     plan_nodes,
@@ -25,6 +30,9 @@ from nc_onnx.plugin import (
 )
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+_FLOAT16 = np.finfo(np.float16)
+# Other inputs, and the partial sums inside a kernel, reach higher than the samples' tensors do.
+_HEADROOM = 4
 
 
 @register_config(algo_name="half_precision", priority=20)
@@ -36,11 +44,33 @@ class HalfPrecisionConfig(LayerConfig):
     weights: bool = True
 
 
+def _beyond_float16(context: Context, values: Iterable[ir.Value | None]) -> set[ir.Value]:
+    """Those that would overflow, or sink below the normal numbers. Activations need samples."""
+    peaks, needs = {}, {}
+    for value in dict.fromkeys(
+        v for v in values if v and v.type == ir.TensorType(ir.DataType.FLOAT)
+    ):
+        if (array := array_of(value)) is not None:
+            peaks[value] = np.abs(array).max(initial=0, where=np.isfinite(array))
+        elif context.samples is not None:
+            needs[Need(name_of(value))] = value
+    for need, seen in context.statistics(needs).items() if needs else ():
+        if seen.low <= seen.high:
+            peaks[needs[need]] = _HEADROOM * max(-seen.low, seen.high)
+    return {v for v, peak in peaks.items() if peak and not _FLOAT16.tiny <= peak <= _FLOAT16.max}
+
+
 @register_stage("half_precision", Stage.REWRITE)
 def round_activations(context: Context, config: HalfPrecisionConfig) -> None:
     editor = GraphEditor(context.model)
-    for layer, local in context.select(config):
-        if not local.weights and layer.kind is not LayerKind.TABLE:
+    chosen = [
+        (layer, local)
+        for layer, local in context.select(config)
+        if not local.weights and layer.kind is not LayerKind.TABLE and not layer.loose
+    ]
+    unfit = _beyond_float16(context, (x.input for x, local in chosen if local.dtype == "fp16"))
+    for layer, local in chosen:
+        if layer.input not in unfit:
             name, half = name_of(layer.input), int(_TYPES[local.dtype])
             editor.beside(layer.node)
             narrow = editor.add("Cast", [name], f"{name}_{local.dtype}", to=half)
@@ -51,11 +81,21 @@ def round_activations(context: Context, config: HalfPrecisionConfig) -> None:
 
 @register_stage("half_precision", Stage.PLAN)
 def plan_half(context: Context, config: HalfPrecisionConfig) -> None:
-    masks = mask_arithmetic(context.model)
+    masks, chosen = mask_arithmetic(context.model), context.resolve(config)
+    tensors = {
+        node: (*node.inputs, *node.outputs)
+        for node in context.model.graph.all_nodes()
+        if isinstance(local := chosen.get(name_of(node)), HalfPrecisionConfig)
+        and (local.weights, local.dtype) == (True, "fp16")
+    }
+    unfit = _beyond_float16(context, (value for each in tensors.values() for value in each))
 
     def decide(node: ir.Node, local: HalfPrecisionConfig, named: bool) -> NodePlan | None:
-        if not local.weights or not (named or (is_listed(node) and node not in masks)):
+        is_usual = (is_listed(node) or layers_of(node)) and node not in masks
+        if not local.weights or not (named or is_usual):
             return None
+        if not unfit.isdisjoint(tensors.get(node, ())):
+            return NodePlan(Mode.FLOAT, reason="its values leave the range of float16")
         return NodePlan(Mode(local.dtype), reason=f"the config asks for {local.dtype}")
 
     if config.weights or config.local_config:

@@ -132,7 +132,12 @@ def plan_static(context: Context, config: StaticQuantConfig, implied: bool = Fal
     heads = mixed_scale_heads(context.model) if target.onnxruntime_cpu else set()
 
     def decide(node: ir.Node, local: StaticQuantConfig, named: bool) -> NodePlan | None:
-        if layers := layers_of(node):
+        layers = layers_of(node)
+        is_arithmetic = is_listed(node) and operator_of(node).role is Role.ARITHMETIC
+        # With everything on integers, a large operand of an Add is stored as one anyway.
+        if layers and not (
+            is_arithmetic and node in inner and target.setting(local, "quantize_all")
+        ):
             if node in heads:
                 reason = "its output channels have very different ranges"
                 return stored_only(layers[0], local, target, reason)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
 from nc_onnx.files import reason
+from nc_onnx.graph.maps import has_maps, hide_maps, restore_maps
 
 _SMALL_BYTES = 1024
 # Shape inference reads shapes, axes and splits, and cannot follow a reference to external data.
@@ -47,9 +49,19 @@ def make_skeleton(model: ir.Model) -> Skeleton:
     functions = {key: builder.body(function) for key, function in model.functions.items()}
     view: Any = _Overlay(model, graph=builder.graph(model.graph), functions=functions)
     try:
-        return Skeleton(ir.serde.serialize_model(view), builder.weights)
+        proto = ir.serde.serialize_model(view)
     except ir.serde.SerdeError as error:
         raise ModelError(f"The model cannot be serialised: {root_cause(error)}.") from error
+    restore_maps(body_protos(proto))
+    return Skeleton(proto, builder.weights)
+
+
+def without_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """`proto`, or a copy in which map types are in the form that onnx-ir can read."""
+    if has_maps(body_protos(proto)):
+        proto = copy.deepcopy(proto)
+        hide_maps(body_protos(proto))
+    return proto
 
 
 def root_cause(error: BaseException) -> str:

@@ -14,6 +14,8 @@ from nc_onnx.numerics.grid import Array
 MASK_LEVEL = -1e4
 #: The domain of onnxruntime's own operators.
 MICROSOFT = "com.microsoft"
+#: The domain of the operators for classical machine learning.
+ML_DOMAIN = "ai.onnx.ml"
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 

@@ -24,7 +24,7 @@ class IntegerOp:
     output_scale: int | None = None
     #: An int32 bias, whose scale is the product of the operands' scales.
     bias: int | None = None
-    #: False if it only stores integers. MatMulNBits goes by its accuracy level.
+    #: False if it only stores integers. MatMulNBits and QMoE go by their accuracy level.
     computes: bool = True
 
 
@@ -44,6 +44,7 @@ INTEGER_OPS = {
     "QAttention": IntegerOp("Attention", weights=(1,)),
     "QEmbedLayerNormalization": IntegerOp("EmbedLayerNormalization", weights=(2, 3, 4)),
     "MatMulNBits": IntegerOp("MatMul", weights=(1,), computes=False),
+    "QMoE": IntegerOp("MoE", weights=(2, 5, 8), computes=False),
     "MatMulBnb4": IntegerOp("MatMul", weights=(1,), computes=False),
     "GatherBlockQuantized": IntegerOp("Gather", weights=(0,), computes=False),
     "QLinearAdd": IntegerOp("Add", scaled=(0, 3), output_scale=6),

@@ -24,6 +24,10 @@ from nc_onnx.ops.table import operator_of
 
 # Narrower Gather tables hold coordinates, such as anchor boxes, and not embeddings.
 _SMALLEST_EMBEDDING = 8
+#: Key in Value.meta of a constant that no row of the operator table covers, but is to be stored.
+LOOSE = "nc_onnx.loose"
+# How many of such a constant's values share a scale, at the least.
+_SHORTEST_ROW = 32
 _HOLDS_MASK = "nc_onnx.holds_mask"
 
 
@@ -44,6 +48,8 @@ class Layer:
     transposed: bool
     #: A channel axis that overrides the operator table's.
     axis: int | None = None
+    #: Whether it is a constant that can only be stored as integers, whatever the node does with it.
+    loose: bool = False
 
     @property
     def name(self) -> str:
@@ -62,6 +68,9 @@ class Layer:
         rank = len(self.shape)
         if self.axis is not None:
             return (self.axis % rank,)
+        if self.loose:
+            long_enough = (a for a in range(rank) if math.prod(self.shape[a:]) >= _SHORTEST_ROW)
+            return tuple(range(max(long_enough, default=0)))
         axes = operator_of(self.node).channel_axes(self.node, self.index)
         return tuple(axis % rank for axis in axes) if rank > 1 else ()
 
@@ -91,7 +100,7 @@ class Layer:
 
     @property
     def kind(self) -> LayerKind:
-        op_type = self.node.op_type
+        op_type = "" if self.loose else self.node.op_type
         if op_type == "Conv":
             return LayerKind.CONV
         if op_type in ("MatMul", "Gemm") and self.index == 1 and len(self.shape) == 2:
@@ -110,7 +119,7 @@ class Layer:
     def is_tied(self) -> bool:
         """Whether the weight is both an embedding table and another operator's matrix."""
         readers = {consumer.op_type for consumer in self.source.consumers()}
-        return "Gather" in readers and len(readers) > 1
+        return not self.loose and "Gather" in readers and len(readers) > 1
 
     @property
     def in_subgraph(self) -> bool:
@@ -119,7 +128,7 @@ class Layer:
     @property
     def input(self) -> ir.Value:
         """The activation that the weight is applied to; for a table, the indices."""
-        value = self.node.inputs[0 if self.index else 1]
+        value = input_at(self.node, 0 if self.index else 1) or self.node.inputs[0]
         assert value is not None
         return value
 
@@ -185,12 +194,16 @@ def layer_at(node: ir.Node, index: int) -> Layer | None:
 
 def layers_of(node: ir.Node) -> list[Layer]:
     """The node's quantizable weights. Most operators have one at most."""
-    if not (weights := operator_of(node).weights):
-        return []
-    layers = [layer for index in weights if (layer := layer_at(node, index))]
+    layers = [layer for index in operator_of(node).weights if (layer := layer_at(node, index))]
     if node.op_type == "Gather":
-        return [layer for layer in layers if _is_embedding(layer)]
-    return layers[:1] if node.op_type in ("MatMul", "Gemm") else layers
+        layers = [layer for layer in layers if _is_embedding(layer)]
+    if layers:
+        return layers[:1] if node.op_type in ("MatMul", "Gemm") else layers
+    return [
+        Layer(node, index, value, False, loose=True)
+        for index, value in enumerate(node.inputs)
+        if value is not None and value.const_value is not None and LOOSE in value.meta
+    ]
 
 
 def find_layers(model: ir.Model) -> list[Layer]:
@@ -211,10 +224,10 @@ def _is_embedding(layer: Layer) -> bool:
         is_op(reader, "Mul") and all(array_of(operand) is None for operand in reader.inputs)
         for reader in readers
     )
-    return not is_rotary and not any(map(_needs_exact_values, readers)) and not _holds_mask(layer)
+    return not is_rotary and not any(map(needs_exact_values, readers)) and not _holds_mask(layer)
 
 
-def _needs_exact_values(node: ir.Node) -> bool:
+def needs_exact_values(node: ir.Node) -> bool:
     if is_op(node, "Cast"):
         return not ir.DataType(node.attributes["to"].as_int()).is_floating_point()
     return is_op(node, "Equal", "Floor", "Ceil", "Round", "Mod", "NonZero")

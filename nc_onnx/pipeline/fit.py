@@ -23,6 +23,7 @@ from nc_onnx.pipeline.garbage import collector_paused, free_earlier_models
 from nc_onnx.pipeline.inputs import Inputs, data_source, hold_out, load_data, weighted_nodes
 from nc_onnx.pipeline.plain import run_function
 from nc_onnx.pipeline.prepare import prepare
+from nc_onnx.pipeline.refusals import without_weights
 from nc_onnx.pipeline.settings import Settings
 from nc_onnx.pipeline.stages import Job, Stage, jobs_for, run_stage, steps_of
 from nc_onnx.quantizer.placement import activation_specs
@@ -59,6 +60,10 @@ def fit(
         inputs = Inputs(source, prepared.reference if is_compared else None, samples, unseen)
         given = custom_operators(working), weighted_nodes(working)
         narrowed = [(job[0], config) for job, config in zip(jobs, prepared.configs, strict=True)]
+        if prepared.has_trained_integers and not context.layers():
+            context.configs = configs
+            context.notes.append("Training left no float layer to quantize.")
+            return Fitted(context, [], inputs, settings, *given)
         return Fitted(context, _dispatch(context, narrowed), inputs, settings, *given)
 
 
@@ -139,10 +144,7 @@ def _require_work(context: Context) -> None:
         return
     names = " + ".join(config.name for config in context.configs)
     if not context.layers():
-        raise NothingToQuantizeError(
-            "There is nothing to quantize: the model has no Conv, MatMul, Gemm, recurrent or "
-            "embedding node with a constant float weight. Export it with its weights as constants."
-        )
+        raise without_weights(context.model)
     reasons = {entry.reason for entry in context.plan.nodes.values() if entry.reason}
     raise NothingToQuantizeError(
         f"There is nothing to quantize with {names}: every weighted node stays float "

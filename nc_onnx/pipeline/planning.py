@@ -11,12 +11,14 @@ import onnx_ir as ir
 from nc_onnx.config import LayerConfig, WeightOnlyConfig
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.graph.values import name_of
+from nc_onnx.ops.fragile import fragile_nodes
 from nc_onnx.ops.layers import LayerKind, layers_of
 from nc_onnx.ops.roles import shape_arithmetic
 from nc_onnx.pipeline.context import Claim, Context
 from nc_onnx.pipeline.sums import yields_storage
 from nc_onnx.quantizer.forms import stay_float, weight_only_plan
 from nc_onnx.quantizer.plan import Mode, NodePlan
+from nc_onnx.quantizer.trained import has_integer_weight, trained_scales
 
 _Config = TypeVar("_Config", bound=LayerConfig)
 #: Plans one node, given its config and whether the user asked for that node or its type by name.
@@ -33,6 +35,10 @@ def plan_nodes(
     _check_op_types(config, {node.op_type for node in nodes.values()})
     confined = config.white_list != "*" or bool(config.nodes_to_quantize)
     from_shapes = shape_arithmetic(context.model)
+    fragile, asked_for = (
+        fragile_nodes(context.model),
+        {*(config.nodes_to_quantize or ()), *config.local_config},
+    )
     last_matmul = [layer.name for layer in context.layers() if layer.kind is LayerKind.LINEAR][-1:]
     for name, local in context.resolve(config).items():
         node, layers = nodes[name], layers_of(nodes[name])
@@ -46,7 +52,11 @@ def plan_nodes(
         elif isinstance(local, str):
             plan = NodePlan(Mode(local), reason=f"the config asks for {local}")
             plan = None if node in from_shapes else plan
-        elif node in from_shapes and not (layers and layers[0].kind is LayerKind.TABLE):
+        elif node in fragile and name not in asked_for:
+            plan = stay_float(fragile[node]) if layers else None
+        elif not layers and has_integer_weight(node):
+            plan = None
+        elif node in from_shapes and not any(x.loose or x.kind is LayerKind.TABLE for x in layers):
             plan = stay_float("it computes from shapes and constants") if layers else None
         elif layers and layers[0].kind is not LayerKind.CONV and layers[0].columns == 1:
             plan = stay_float("each weight would need a scale of its own")
@@ -54,6 +64,8 @@ def plan_nodes(
             plan = decide(node, local, named or bool(config.op_types_to_quantize))
         if plan is not None:
             context.assign(name, plan, config, Claim.IMPLIED if plan.optional else claim)
+        if plan is not None and plan.mode is Mode.STATIC:
+            context.plan.activations.update(trained_scales(node, plan.activation.grid))
 
 
 def _check_op_types(config: LayerConfig, present: set[str]) -> None:

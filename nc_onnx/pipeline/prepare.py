@@ -8,15 +8,23 @@ import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 
 from nc_onnx.config import BaseConfig, LayerConfig
-from nc_onnx.errors import AlreadyQuantizedError
 from nc_onnx.graph.editor import GraphEditor
+from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.fused import split_fused_convs
 from nc_onnx.graph.interface import use_channels_last, use_float32
 from nc_onnx.graph.loading import copy_model
-from nc_onnx.graph.normalize import FROM_FLOAT16, inline_functions, name_everything, normalize
+from nc_onnx.graph.normalize import (
+    FROM_FLOAT16,
+    inline_functions,
+    name_everything,
+    normalize,
+    store_trained_integers,
+)
 from nc_onnx.graph.regions import Regions
+from nc_onnx.graph.sharing import share_constants
 from nc_onnx.ops.layers import Layer, find_layers
-from nc_onnx.ops.roles import integer_weight_count
+from nc_onnx.ops.loose import mark_loose_weights
+from nc_onnx.pipeline.refusals import check_integers, layout_notices
 from nc_onnx.pipeline.settings import Settings
 
 
@@ -34,6 +42,8 @@ class Prepared:
     notices: list[str]
     #: Operator types by node name, those that normalising folded away included.
     nodes: dict[str, str]
+    #: Whether fake-quantized weights became integers, which is a result even if no layer is left.
+    has_trained_integers: bool
 
 
 def prepare(
@@ -58,24 +68,20 @@ def prepare(
         for value in graph.initializers.values():
             value.meta.pop(FROM_FLOAT16, None)
 
+    rewriter = Rewriter(working)
+    rewriter.node_name.taken.update(nodes)
+    trained = store_trained_integers(rewriter)
+    named = {name for config in configs for name in getattr(config, "tensor_types", None) or ()}
+    share_constants(rewriter, apart=named)
+    mark_loose_weights(working)
+
     layers = find_layers(working)
-    notices = _refuse_quantized(working, layers)
+    notices = check_integers(working, layers, trained) + layout_notices(working)
     narrowed = [
         _excluding(config, names | _too_small(layers, config))
         for config, names in zip(configs, outside, strict=True)
     ]
-    return Prepared(source, reference, working, transposed, narrowed, notices, nodes)
-
-
-def _refuse_quantized(model: ir.Model, layers: list[Layer]) -> list[str]:
-    integers = integer_weight_count(model)
-    if integers > sum(layer.size for layer in layers):
-        raise AlreadyQuantizedError(
-            "The model is already quantized: its weights are stored as integers. Quantizing it "
-            "again would only add error. Start from the float model."
-        )
-    partly = "Some weights of the model are already quantized. Those are left as they are."
-    return [partly] if integers else []
+    return Prepared(source, reference, working, transposed, narrowed, notices, nodes, trained > 0)
 
 
 def _outside_regions(model: ir.Model, config: BaseConfig) -> set[str]:

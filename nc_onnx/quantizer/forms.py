@@ -18,6 +18,7 @@ from nc_onnx.numerics.grid import Grid
 from nc_onnx.numerics.weights import WeightSpec
 from nc_onnx.ops.layers import Layer, LayerKind
 from nc_onnx.ops.targets import Target
+from nc_onnx.quantizer.experts import has_expert_kernel
 from nc_onnx.quantizer.plan import Mode, NodePlan
 
 #: By layer name: the name of a safer form, or a form itself.
@@ -36,7 +37,7 @@ def named_form(layer: Layer, name: str, target: Target) -> NodePlan:
     elif name == "blockwise" and layer.kind is LayerKind.LINEAR and target.contrib_ops:
         form = weight_only_plan(layer, RTNConfig(weight_bits=8), target)
     else:
-        form = replace(stored_only(layer, DynamicQuantConfig(), target), reason=_RAISED)
+        form = replace(stored_only(layer, DynamicQuantConfig(), target, _RAISED), reason=_RAISED)
     return replace(form, raised=True)
 
 
@@ -90,6 +91,8 @@ def stored_only(layer: Layer, config: IntegerConfig, target: Target, reason: str
         return stay_float(_UNSTORABLE)
     spec = integer_weight(None, config, target)
     spec = replace(spec, grid=replace(spec.grid, reduced=bool(config.reduce_range)))
+    if not reason and target.contrib_ops and has_expert_kernel(layer, spec):
+        return NodePlan(Mode.WEIGHT_ONLY, spec, storage=WeightFormat.MatMulNBits)
     if layer.kind is LayerKind.TABLE:
         reason = _LOOKUP
     reason = reason or f"no integer kernel takes this {layer.node.op_type}'s weight"
@@ -149,7 +152,5 @@ def _storage(layer: Layer, spec: WeightSpec, wanted: WeightFormat, target: Targe
         return wanted
     if not target.contrib_ops:
         return WeightFormat.DequantizeLinear
-    fits = spec.group_size in (None, *NBITS_GROUP_SIZES)
-    return (
-        WeightFormat.MatMulNBits if layer.kind is LayerKind.LINEAR and fits else WeightFormat.Cast
-    )
+    fits = layer.kind is LayerKind.LINEAR and spec.group_size in (None, *NBITS_GROUP_SIZES)
+    return WeightFormat.MatMulNBits if fits or has_expert_kernel(layer, spec) else WeightFormat.Cast

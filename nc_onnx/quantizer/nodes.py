@@ -12,6 +12,7 @@ from nc_onnx.graph.values import array_of, clamp_bounds, input_at, is_op, name_o
 from nc_onnx.ops.layers import Layer, layer_at, layers_of
 from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
 from nc_onnx.quantizer.biases import make_room_for_bias, narrow_bias, quantize_bias_of
+from nc_onnx.quantizer.experts import write_experts
 from nc_onnx.quantizer.plan import Mode, NodePlan
 from nc_onnx.quantizer.tensors import Tensors
 from nc_onnx.quantizer.weight_only import write_weight_only
@@ -27,7 +28,8 @@ def insert_pairs(tensors: Tensors, node: ir.Node, plan: NodePlan) -> bool:
         return _store_weights(tensors, layers, plan)
     if node.op_type == "Gather" and plan.weight and (table := layer_at(node, 0)):
         # Only the rows of an embedding table can have scales of their own.
-        weight = plan.weight if layers else replace(plan.weight, per_channel=False)
+        is_table = bool(layers) and not layers[0].loose
+        weight = plan.weight if is_table else replace(plan.weight, per_channel=False)
         plan = replace(plan, weight=weight, storage=WeightFormat.DequantizeLinear)
         return _store_weights(tensors, [table], plan)
     if operator.role is Role.WEIGHTED:
@@ -46,6 +48,9 @@ def insert_pairs(tensors: Tensors, node: ir.Node, plan: NodePlan) -> bool:
 
 
 def _store_weights(tensors: Tensors, layers: list[Layer], plan: NodePlan) -> bool:
+    if layers and layers[0].node.op_type == "MoE" and plan.storage is WeightFormat.MatMulNBits:
+        write_experts(tensors.storage, layers, plan)
+        return True
     for layer in layers:
         write_weight_only(tensors.storage, layer, plan)
     return bool(layers)

@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor, attributes_of
 from nc_onnx.graph.traversal import nodes_of
-from nc_onnx.graph.values import array_of, is_op, name_of
+from nc_onnx.graph.values import array_of, input_at, is_op, name_of
 
 PAIR = ("QuantizeLinear", "DequantizeLinear")
+_PROPAGATING = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 
 
 def _identity(value: ir.Value | None) -> Hashable:
@@ -56,6 +57,30 @@ def merge_siblings(editor: GraphEditor) -> None:
             key = node.graph, node.op_type, node.inputs[0], parameters_of(node)
             if (kept := first.setdefault(key, node)) is not node:
                 _bypass(editor, node, list(kept.outputs))
+
+
+def pair_moved_int8(editor: GraphEditor) -> None:
+    """Repeat an int8 pair after each node that only moves its values, which changes none of them.
+
+    onnxruntime adds these pairs if they are missing, and from opset 21 cannot load its own.
+    """
+    parameters: dict[ir.Value, list[str]] = {}
+    for node in nodes_of(editor.model, "DequantizeLinear", *_PROPAGATING):
+        source, result = node.inputs[0], node.outputs[0]
+        if node.op_type == "DequantizeLinear":
+            zero_point = array_of(input_at(node, 2))
+            is_int8 = zero_point is not None and zero_point.size == 1 and zero_point.dtype == "int8"
+            if is_int8 and array_of(source) is None:
+                parameters[result] = list(map(name_of, node.inputs[1:]))
+        elif source in parameters:
+            is_paired = all(is_op(reader, "QuantizeLinear") for reader in result.consumers())
+            if result.is_graph_output() or not is_paired:
+                name, shared = name_of(result), parameters.setdefault(result, parameters[source])
+                editor.beside(node)
+                moved = editor.divert(name, "_QuantizeInput")
+                levels = editor.add("QuantizeLinear", [moved, *shared], f"{name}_quantized")
+                editor.write("DequantizeLinear", [levels, *shared], [name])
+    editor.commit()
 
 
 def dedicate_pairs(editor: GraphEditor) -> None:

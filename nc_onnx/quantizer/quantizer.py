@@ -237,6 +237,8 @@ class Quantizer:
         editor.commit()
         pairs.merge_siblings(editor)
         editor.prune()
+        if self.opset_version >= 21:
+            pairs.pair_moved_int8(editor)
         if self._plan.dedicated_pairs:
             pairs.dedicate_pairs(editor)
             editor.prune()

@@ -28,6 +28,9 @@ def write_weight_only(storage: Storage, layer: Layer, plan: NodePlan) -> None:
         _write_matmul_nbits(storage, layer, plan.weight, plan.accuracy_level)
         return
     if plan.storage is WeightFormat.DequantizeLinear:
+        if layer.in_subgraph and layer.node.op_type in ("MatMul", "Gemm"):
+            # In a body, onnxruntime would fuse the two and then not find the outer graph's weight.
+            storage.editor.beside(None)
         real = storage.dequantize(storage.weight(layer, plan.weight, plan.pair_on_weight))
         if needs_matrix_layout(layer, plan.weight):
             real = storage.to_node_layout(layer, real)

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
+from nc_onnx.graph.skeleton import without_maps
 from nc_onnx.ops.integer_ops import DECODING, INTEGER_OPS, integer_op
 from nc_onnx.runtime.session import RuntimeOptions, open_session, private_folder, session_settings
 
@@ -18,6 +19,8 @@ _FLOAT_OPS = {
     **dict.fromkeys(("Conv", "FusedConv", "NhwcFusedConv", "ConvTranspose", "Attention"), (1,)),
     **dict.fromkeys(("MatMul", "FusedMatMul", "Gemm", "FusedGemm"), (1, 0)),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2)),
+    "DeformConv": (1,),
+    "MoE": (2, 4),
 }
 _WEIGHT_INPUTS = _FLOAT_OPS | {
     name: row.weights for name, row in INTEGER_OPS.items() if row.family in _FLOAT_OPS
@@ -82,7 +85,7 @@ def _optimized_graph(model: ir.Model, options: RuntimeOptions | None) -> ir.Grap
                 return None
             raise
         proto = onnx.load(settings.optimized_model_filepath, load_external_data=False)
-    return ir.serde.deserialize_graph(proto.graph)
+    return ir.serde.deserialize_graph(without_maps(proto).graph)
 
 
 class _KernelIndex:

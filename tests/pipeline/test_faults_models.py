@@ -32,7 +32,6 @@ FORMS = {
     "rtn4-asymmetric": {"rtn": {"weight_sym": False, "weight_format": "cast"}},
     "per-tensor": {"static_quant": {"per_channel": False}},
     "16-bit": {"static_quant": {"weight_type": "int16", "activation_type": "uint16"}},
-    "fake": {"static_quant": {"add_qdq_pair_to_weight": True}},
 }
 
 
@@ -130,9 +129,21 @@ def test_metadata_and_interface_are_preserved(opset, config):
 @pytest.mark.parametrize("build", [networks.resnet, networks.decoder])
 def test_every_quantized_form_is_recognised(build, form):
     model, samples = build()
-    once = quantized((model, samples), FORMS[form]).model
+    once = quantized((model, samples), FORMS[form])
+    if left := [layer.name for layer in once.report.layers if layer.form == "fp32"]:
+        once = quantized((once.model, samples), "dynamic_quant")
+        assert [layer.name for layer in once.report.layers] == left
     with pytest.raises(AlreadyQuantizedError, match="already quantized"):
-        nc_onnx.quantize(once, data=samples)
+        nc_onnx.quantize(once.model, data=samples)
+
+
+@pytest.mark.parametrize("build", [networks.resnet, networks.decoder])
+def test_float_weights_behind_pairs_become_the_integers_of_those_pairs(build):
+    model, samples = build()
+    fake = quantized((model, samples), {"static_quant": {"add_qdq_pair_to_weight": True}}).model
+    stored = quantized((fake, samples), None).model
+    assert stored.ByteSize() < 0.6 * fake.ByteSize()
+    assert sqnr(model, stored, samples)[0] > sqnr(model, fake, samples)[0] - 1
 
 
 def test_a_partly_quantized_model_is_finished_with_a_notice():

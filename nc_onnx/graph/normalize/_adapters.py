@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.edits import Rewriter, drop_if_unused, pop_attribute, set_attributes, set_input
+from nc_onnx.graph.normalize._retired import RETIRED_AT_10, adapt_variance_normalization
 from nc_onnx.graph.values import attribute, constant_of, graph_of, input_at, is_used
 
 Adapter = Callable[[Rewriter, ir.Node], None]
@@ -203,6 +204,7 @@ _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", 
 ADAPTERS: dict[int, dict[str, Adapter]] = {
     9: {
         "BatchNormalization": _spatial_batch_norm,
+        "MeanVarianceNormalization": adapt_variance_normalization,
         "Scan": _scan,
         "Upsample": _to_inputs("scales", dtype=np.float32),
     },
@@ -211,6 +213,7 @@ ADAPTERS: dict[int, dict[str, Adapter]] = {
         "Slice": _to_inputs("starts", "ends", "axes"),
         "TopK": _top_k,
         "Upsample": _upsample,
+        **RETIRED_AT_10,
     },
     11: {"Clip": _clip, "Pad": _pad, "Resize": _resize, "Scatter": _scatter},
     12: {"Dropout": _to_inputs("ratio", dtype=np.float32)},

@@ -11,14 +11,14 @@ import onnx_ir as ir
 from nc_onnx.graph.edits import Rewriter, new_tensor, remove_node
 from nc_onnx.graph.normalize._precision import FLOAT, FLOAT16, FROM_FLOAT16, as_float32
 from nc_onnx.graph.normalize._shapes import INFERENCE_ERRORS
-from nc_onnx.graph.traversal import all_nodes
+from nc_onnx.graph.traversal import all_nodes, nodes_of
 from nc_onnx.graph.values import MICROSOFT, attribute, constant_of, is_op
 
 # fmt: off
 _PARAMETER_READERS = (
     "Add", "BatchNormalization", "Clip", "Conv", "ConvTranspose", "Div", "Einsum", "GRU", "Gather",
     "Gemm", "GroupNormalization", "InstanceNormalization", "LSTM", "LayerNormalization", "MatMul",
-    "Mul", "PRelu", "Pad", "RMSNormalization", "RNN", "Sub",
+    "Mul", "PRelu", "Pad", "RMSNormalization", "RNN", "Sub", "DeformConv", "QuantizeLinear",
 )
 _FOLDABLE = (
     "Abs", "Add", "Cast", "CastLike", "Ceil", "Clip", "Concat", "ConstantOfShape", "Div", "Equal",
@@ -38,9 +38,7 @@ _READABLE_SIZE = 256
 def fold_parameter_chains(rewriter: Rewriter) -> None:
     """Replace the constant nodes that lead to a parameter with initializers, in a sorted model."""
     for node in _without_repeated_casts(_parameter_chains(rewriter.model)):
-        operands = {value: constant_of(value) for value in node.inputs if value is not None}
-        tensors = {value: tensor for value, tensor in operands.items() if tensor is not None}
-        if len(tensors) < len(operands) or _must_stay(node, tensors):
+        if (tensors := _operands(node)) is None or _must_stay(node, tensors):
             continue
         results = _evaluate(rewriter, node, tensors)
         if results is None:
@@ -52,6 +50,27 @@ def fold_parameter_chains(rewriter: Rewriter) -> None:
         for output, result in zip(node.outputs, results, strict=True):
             rewriter.replace_with_constant(output, result).meta[FROM_FLOAT16] = was_float16
         remove_node(node)
+
+
+def store_trained_integers(rewriter: Rewriter) -> int:
+    """Compute each QuantizeLinear of a weight, as training with fake quantization leaves them.
+
+    Returns how many values are now stored as the integers that their own scales give.
+    """
+    count = 0
+    for node in nodes_of(rewriter.model, "QuantizeLinear"):
+        tensors = _operands(node)
+        if tensors is not None and (results := _evaluate(rewriter, node, tensors)) is not None:
+            rewriter.replace_with_constant(node.outputs[0], results[0])
+            remove_node(node)
+            count += results[0].size
+    return count
+
+
+def _operands(node: ir.Node) -> dict[ir.Value, ir.TensorProtocol] | None:
+    operands = {value: constant_of(value) for value in node.inputs if value is not None}
+    tensors = {value: tensor for value, tensor in operands.items() if tensor is not None}
+    return tensors if len(tensors) == len(operands) else None
 
 
 def _parameter_chains(model: ir.Model) -> list[ir.Node]:
@@ -103,6 +122,8 @@ def _evaluate(
     if node.op_type == "Cast" and attribute(node, "to") == FLOAT and first.dtype == FLOAT16:
         return [as_float32(first)]
     opset = rewriter.model.opset_imports[""]
+    if node.op_type == "QuantizeLinear":
+        opset = max(opset, 19)  # onnx has reference code for no older version with an axis
     proto = ir.serde.serialize_node(node)
     named = {value.name or "": tensor for value, tensor in tensors.items()}
     expected = _result_types(proto, named, opset)

@@ -10,9 +10,11 @@ from nc_onnx.graph.normalize._affine import fold_affine_followers, fold_gemm_fac
 from nc_onnx.graph.normalize._cleanup import remove_dead_code, remove_pass_throughs
 from nc_onnx.graph.normalize._constant_folding import fold_parameter_chains
 from nc_onnx.graph.normalize._contrib import split_fused_products
+from nc_onnx.graph.normalize._einsum import lower_einsums
 from nc_onnx.graph.normalize._fences import fence_kernels
 from nc_onnx.graph.normalize._functions import inline_functions
 from nc_onnx.graph.normalize._initializers import hoist_large_initializers, lift_constants
+from nc_onnx.graph.normalize._linear_models import expose_coefficients
 from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._opset import convert_opset
 from nc_onnx.graph.normalize._precision import cast_around_weighted_nodes, widen_halves
@@ -47,7 +49,8 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> dict[str, str
     convert_opset(model, max(needed, default=_PER_CHANNEL_OPSET), rewriter)
     widen_halves(rewriter)
     fold_parameter_chains(rewriter)
-    if split_fused_products(rewriter):
+    expose_coefficients(rewriter)
+    if split_fused_products(rewriter) | lower_einsums(rewriter):
         fold_parameter_chains(rewriter)
     cast_around_weighted_nodes(rewriter)
     fold_gemm_factors(rewriter)

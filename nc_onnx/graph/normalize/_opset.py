@@ -21,6 +21,11 @@ from nc_onnx.graph.values import attribute
 
 _OLDEST_OPSET = 7
 _SOFTMAX_OPSET = 13
+#: onnxruntime 1.32 runs these up to opset 21, and has no kernel for their later version.
+LAST_AT_21 = (
+    *("GlobalLpPool", "MaxRoiPool", "RoiAlign", "Multinomial", "Bernoulli"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+)
 
 
 def convert_opset(model: ir.Model, version: int, rewriter: Rewriter | None = None) -> None:
@@ -51,6 +56,12 @@ def _convert(rewriter: Rewriter, version: int) -> None:
         raise ModelError(
             f"The model uses opset {current}; the oldest supported is {_OLDEST_OPSET}. "
             "Export it again with a newer opset."
+        )
+    if current <= 21 < version and (lost := nodes_of(model, *LAST_AT_21)):
+        raise ModelError(
+            f"The result needs opset {version}, at which onnxruntime has no {lost[0].op_type} "
+            f"(node {lost[0].name!r}). 2-bit integers need that opset: use 4 bits or more, or a "
+            "target that has MatMulNBits."
         )
     lift_constants(rewriter)
     raise_ir_version(model)

@@ -15,7 +15,15 @@ from nc_onnx.graph.edits import (
 )
 from nc_onnx.graph.normalize._shapes import infer_shapes
 from nc_onnx.graph.traversal import all_nodes, all_values, nodes_of
-from nc_onnx.graph.values import MICROSOFT, attribute, constant_of, graph_of, is_op, is_used
+from nc_onnx.graph.values import (
+    MICROSOFT,
+    ML_DOMAIN,
+    attribute,
+    constant_of,
+    graph_of,
+    is_op,
+    is_used,
+)
 
 FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Key in Value.meta of a constant that was stored as float16.
@@ -23,7 +31,7 @@ FROM_FLOAT16 = "nc_onnx.from_float16"
 
 _LAZY_SIZE = 1 << 18
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-_KNOWN_DOMAINS = ("", MICROSOFT, "ai.onnx.ml")
+_KNOWN_DOMAINS = ("", MICROSOFT, ML_DOMAIN)
 
 
 class Float32View(ir.LazyTensor):

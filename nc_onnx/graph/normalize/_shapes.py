@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
+from nc_onnx.graph.maps import hide_maps
 from nc_onnx.graph.skeleton import body_protos, make_skeleton
 from nc_onnx.graph.traversal import all_values
 
@@ -37,6 +38,7 @@ def infer_shapes(model: ir.Model) -> None:
         inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     except INFERENCE_ERRORS:
         return
+    hide_maps(body_protos(inferred))
     graphs = [body for body in body_protos(inferred) if isinstance(body, onnx.GraphProto)]
     shapes: dict[bytes, ir.Shape | None] = {}  # They are frozen, so values can share them.
     for info in (info for graph in graphs for info in graph.value_info):

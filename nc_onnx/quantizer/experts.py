@@ -1,0 +1,58 @@
+"""Write onnxruntime's fused mixture of experts as QMoE, which multiplies integers."""
+
+from __future__ import annotations
+
+import onnxruntime
+from packaging.version import Version
+
+from nc_onnx.graph.editor import attributes_of
+from nc_onnx.graph.values import MICROSOFT, attribute, input_at, name_of
+from nc_onnx.numerics.weights import WeightSpec
+from nc_onnx.ops.layers import Layer, layers_of
+from nc_onnx.quantizer.plan import NodePlan
+from nc_onnx.quantizer.storage import Storage
+
+# The kernel multiplies integers only for weights in blocks, and with an accuracy level.
+_BLOCK = 32
+_TAKES_ACCURACY_LEVEL = Version(onnxruntime.__version__) >= Version("1.32")
+
+
+def has_expert_kernel(layer: Layer, spec: WeightSpec) -> bool:
+    """Whether QMoE can take the place of this layer's node, with weights of this form."""
+    if layer.node.op_type != "MoE" or not _TAKES_ACCURACY_LEVEL:
+        return False
+    # The CPU's QMoE always normalises the chosen experts' weights, whatever the attribute says.
+    if not attribute(layer.node, "normalize_routing_weights"):
+        return False
+    layers, grid, block = layers_of(layer.node), spec.grid, spec.group_size or _BLOCK
+    is_whole = [x.index for x in layers] == [2, 4] and input_at(layer.node, 6) is None
+    is_centred = grid.symmetric and grid.dtype.signed and grid.dtype.bits in (4, 8)
+    fits = block in (32, 64, 128) and all(x.columns % block == 0 for x in layers)
+    return is_whole and is_centred and fits
+
+
+def write_experts(storage: Storage, layers: list[Layer], plan: NodePlan) -> None:
+    assert plan.weight is not None
+    editor, node, block = storage.editor, layers[0].node, plan.weight.group_size or _BLOCK
+    inputs = [name_of(value) for value in node.inputs[:2]]
+    for layer in layers:
+        blocks = storage.blocks(layer, plan.weight, block)
+        scale = blocks.scale_name
+        if blocks.scale_shape != (shape := (layer.rows, blocks.count)):
+            scale = editor.add("Expand", [scale, storage.integers(*shape)], f"{scale}_expanded")
+        by_expert = storage.integers(*layer.shape[:2], -1)
+        inputs += [
+            editor.add("Reshape", [x, by_expert], f"{x}_stacked") for x in (blocks.data, scale)
+        ]
+        inputs.append(name_of(input_at(node, layer.index + 1)))
+    editor.write(
+        "QMoE",
+        inputs,
+        [name_of(node.outputs[0])],
+        stands_for=node,
+        domain=MICROSOFT,
+        expert_weight_bits=plan.weight.grid.dtype.bits,
+        block_size=block,
+        accuracy_level=plan.accuracy_level,
+        **attributes_of(node),
+    )

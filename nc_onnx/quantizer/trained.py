@@ -1,0 +1,49 @@
+"""Fit new Q/DQ pairs to those that a model already has, as one trained with them does."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from nc_onnx.graph.values import (
+    array_of,
+    clamp_bounds,
+    input_at,
+    is_op,
+    name_of,
+    sole_consumer,
+    stored_constant,
+)
+from nc_onnx.numerics.grid import Grid, TensorScale
+from nc_onnx.ops.integer_ops import DECODING
+from nc_onnx.ops.layers import layers_of
+
+
+def has_integer_weight(node: ir.Node) -> bool:
+    """Whether an operand is a dequantized constant."""
+    for value in node.inputs:
+        producer = value.producer() if value is not None else None
+        if producer is not None and is_op(producer, "DequantizeLinear", "Transpose"):
+            stored = stored_constant(value, DECODING)
+            if stored is not None and stored.dtype not in (None, ir.DataType.FLOAT):
+                return True
+    return False
+
+
+def trained_scales(node: ir.Node, grid: Grid) -> dict[str, TensorScale]:
+    """The scales of the pairs next to `node`. With them, its own pairs merge into those."""
+    pairs = {v: v.producer() for v in node.inputs if v and is_op(v.producer(), "DequantizeLinear")}
+    for value in [layer.output for layer in layers_of(node)[:1]] or node.outputs[:1]:
+        after = sole_consumer(value)
+        if after is not None and clamp_bounds(after):
+            after = sole_consumer(after.outputs[0])
+        if is_op(after, "QuantizeLinear"):
+            pairs[value] = after
+    found = {}
+    for value, pair in pairs.items():
+        assert pair is not None
+        scale, zero_point = array_of(input_at(pair, 1)), array_of(input_at(pair, 2))
+        if scale is None or zero_point is None or scale.size > 1:
+            continue
+        if zero_point.dtype.name == grid.dtype.value:
+            found[name_of(value)] = TensorScale(grid, scale.item(), int(zero_point.item()))
+    return found
