@@ -172,7 +172,11 @@ _ROWS = [
     *(_arithmetic(name, (0,)) for name in ("Sigmoid", "LeakyRelu", "Softmax", "GlobalAveragePool")),
     _arithmetic("AveragePool", (0,), _plain_pool),
     *(Operator(name, Role.MOVER) for name in ("Reshape", "Transpose", "Squeeze", "Unsqueeze")),
-    *(Operator(name, Role.MOVER) for name in ("Flatten", "MaxPool")),
+    *(Operator(name, Role.MOVER) for name in ("Flatten", "MaxPool", "Slice", "Expand", "Tile")),
+    *(Operator(name, Role.MOVER) for name in ("GatherElements", "ReduceMax", "ReduceMin")),
+    *(Operator(name, Role.MOVER) for name in ("DepthToSpace", "SpaceToDepth")),
+    # They have no kernels of their own. quantizer/gates.py writes them as Add and Mul.
+    *(Operator(name, Role.ARITHMETIC) for name in ("HardSigmoid", "HardSwish")),
     Operator("Split", Role.MOVER, outputs=None),
     Operator("ArgMax", Role.MOVER, outputs=0, fuses=_never),
     Operator("Pad", Role.MOVER, fuses=_never),

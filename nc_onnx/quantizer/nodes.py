@@ -13,6 +13,7 @@ from nc_onnx.ops.layers import Layer, layer_at, layers_of
 from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
 from nc_onnx.quantizer.biases import make_room_for_bias, narrow_bias, quantize_bias_of
 from nc_onnx.quantizer.experts import write_experts
+from nc_onnx.quantizer.gates import insert_gate
 from nc_onnx.quantizer.plan import Mode, NodePlan
 from nc_onnx.quantizer.tensors import Tensors
 from nc_onnx.quantizer.weight_only import write_weight_only
@@ -38,6 +39,8 @@ def insert_pairs(tensors: Tensors, node: ir.Node, plan: NodePlan) -> bool:
         return False
     if operator.role is Role.CLAMP:
         return _insert_clamp(tensors, node, plan)
+    if insert_gate(tensors, node, plan):
+        return True
     if operator.role is Role.MOVER and not _can_move_integers(tensors, node):
         return False
     indices = [index for index in activation_indices(node) if index not in plan.float_inputs]

@@ -25,8 +25,15 @@ def test_it_beats_the_plain_algorithm_on_integer_kernels(build, quantizer, plain
     assert sum(x.weights for x in products if x.integer) >= 0.9 * sum(x.weights for x in products)
 
 
-def test_a_mobile_network_stores_integers_and_computes_in_float():
+def mobile_network_with_float_activations():
     model, samples = networks.mobilenet()
+    for node in model.graph.node:
+        node.op_type = node.op_type.replace("HardSwish", "Elu")
+    return model, samples
+
+
+def test_a_mobile_network_stores_integers_and_computes_in_float():
+    model, samples = mobile_network_with_float_activations()
     result = nc_onnx.quantize(model, data=samples)
     convs = [layer for layer in result.report.layers if layer.op_type == "Conv"]
     assert all(layer.form.startswith("weight_only") for layer in convs)
@@ -85,7 +92,7 @@ def test_a_table_as_long_as_a_hidden_layer_is_wide_is_no_vocabulary():
 
 
 def test_adding_gptq_keeps_the_eight_bits_of_a_mobile_network():
-    model, samples = networks.mobilenet()
+    model, samples = mobile_network_with_float_activations()
     result = nc_onnx.quantize(model, None, {"auto": {}, "gptq": {}}, data=samples, verify=False)
     assert {layer.form for layer in result.report.layers} == {"weight_only int8"}
 

@@ -11,6 +11,7 @@ from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, run, sqnr
 from tests.models.operator_cases import CASES, IMAGE
 from tests.models.processors import without_vnni
+from tests.models.written import written
 
 FLOAT_PRODUCTS = {"Conv", "FusedConv", "MatMul", "FusedMatMul", "Gemm", "FusedGemm"}
 
@@ -79,7 +80,32 @@ def test_operators_between_convs_stay_on_integers(case, kernel):
     assert (found["QuantizeLinear"], found["DequantizeLinear"]) == (1, 1)
 
 
-@pytest.mark.parametrize("op_type", ["Tanh", "HardSwish", "HardSigmoid"])
+MOVERS = {
+    "Slice": ("b = Slice(a, start, end, axis)", 4, {"start": [2], "end": [6], "axis": [1]}),
+    "Split": ("c, d = Split<axis = 1>(a) b = Add(c, d)", 4, {}),
+    "GatherElements": ("b = GatherElements(a, at)", 8, {"at": np.zeros((1, 8, 2, 2), np.int64)}),
+    "DepthToSpace": ("b = DepthToSpace<blocksize = 2>(a)", 2, {}),
+    "SpaceToDepth": ("b = SpaceToDepth<blocksize = 2>(a)", 32, {}),
+    "Expand": ("b = Expand(a, shape)", 8, {"shape": [2, 1, 1, 1]}),
+    "Tile": ("b = Tile(a, times)", 16, {"times": [1, 2, 1, 2]}),
+    "ReduceMax": ("b = ReduceMax<axes = [1]>(a)", 1, {}),
+    "ReduceMin": ("b = ReduceMin<axes = [2]>(a)", 8, {}),
+}
+
+
+@pytest.mark.parametrize("form", ["qdq", "qoperator"])
+@pytest.mark.parametrize("op_type", MOVERS)
+def test_operators_that_move_values_pass_integers_on(op_type, form):
+    text, channels, constants = MOVERS[op_type]
+    body = f"a = Conv(x, v) {text} y = Conv(b, w)"
+    signature = "(float[1,4,6,6] x) => (float[n,4,h,k] y)"
+    case = written(f"{signature} {{{body}}}", v=(8, 4, 1, 1), w=(4, channels, 1, 1), **constants)
+    _, found = kernels(case, floor=28, quant_format=form)
+    assert (found[op_type], found["QLinearConv"]) == (1, 2)
+    assert (found["QuantizeLinear"], found["DequantizeLinear"]) == (1, 1)
+
+
+@pytest.mark.parametrize("op_type", ["Tanh", "Softsign", "Elu"])
 def test_an_operator_without_a_kernel_costs_one_round_trip(op_type):
     _, found = kernels(between_convs(op_type))
     assert (found["QLinearConv"], found["QuantizeLinear"]) == (2, 2)

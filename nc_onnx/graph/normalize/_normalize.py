@@ -6,6 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from nc_onnx.graph.edits import Rewriter
+from nc_onnx.graph.gates import respell_gates
 from nc_onnx.graph.normalize._affine import fold_affine_followers, fold_gemm_factors
 from nc_onnx.graph.normalize._cleanup import remove_dead_code, remove_pass_throughs
 from nc_onnx.graph.normalize._constant_folding import fold_parameter_chains
@@ -19,6 +20,7 @@ from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._opset import convert_opset
 from nc_onnx.graph.normalize._precision import cast_around_weighted_nodes, widen_halves
 from nc_onnx.graph.normalize._shapes import infer_shapes
+from nc_onnx.graph.padding import fold_zero_pads
 from nc_onnx.graph.traversal import all_nodes, sort_nodes
 from nc_onnx.graph.values import name_of
 
@@ -58,5 +60,7 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> dict[str, str
     remove_dead_code(model)
     hoist_large_initializers(model)
     infer_shapes(model)
+    fold_zero_pads(model)
+    respell_gates(rewriter)
     fence_kernels(rewriter)
     return present
