@@ -14,9 +14,9 @@ from nc_onnx.cli.output import complain, show
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
 from nc_onnx.errors import ConfigError
 
-GOAL_MISSED = 3
+GOAL_MISSED, INTERRUPTED = 3, 130
 # Flags that `tune` takes under the same name.
-_GOAL = ("tolerable_loss", "loss", "objective", "max_bytes")
+_GOAL = ("tolerable_loss", "loss", "objective", "max_bytes", "min_speedup", "score")
 _SEARCH = ("strategy", "max_trials", "time_budget", "work_dir", "target", "external_data")
 
 
@@ -29,6 +29,7 @@ def register(commands: options.Commands) -> None:
 
     add = parser.add_argument_group("goal").add_argument
     add("--eval", metavar="MODULE:FUNCTION", help="takes a model's path and returns its score")
+    add("--score", metavar="NAME", help="which figure is the score, if --eval returns several")
     add("--eval-data", metavar="PATH", help="samples to score on, in place of --data")
     add(
         "--metric",
@@ -39,9 +40,10 @@ def register(commands: options.Commands) -> None:
     add("--loss", choices=("relative", "absolute"), default="relative", help="default: relative")
     add("--lower-is-better", action="store_true", help="the score is an error")
     add("--max-bytes", type=int, metavar="N", help="the largest model to accept")
+    add("--min-speedup", type=float, metavar="X", help="the least speed to accept, over float's")
     add(
         "--objective",
-        choices=("first", "smallest", "most_accurate"),
+        choices=("first", "smallest", "fastest", "most_accurate"),
         default="first",
         help="which of the models that meet the goal to find",
     )
@@ -78,6 +80,13 @@ def _import_function(reference: str) -> Any:
         ) from error
 
 
+def _line(trial: Any) -> str:
+    from nc_onnx.report.text import format_bytes
+
+    speed = f", {trial.speedup:.2f}x float's speed" if trial.speedup else ""
+    return f"trial {trial.number}: loss {trial.loss:.3g}, {format_bytes(trial.bytes)}{speed}"
+
+
 def run(args: argparse.Namespace) -> int:
     # The text and image options describe both sets of samples.
     eval_args = argparse.Namespace(**{**vars(args), "data": args.eval_data})
@@ -100,9 +109,13 @@ def run(args: argparse.Namespace) -> int:
     lines = [
         *str(result.report).splitlines(),
         f"Score    {result.best.score:.6g}, against the float model's {result.baseline:.6g}",
+        *(f"{'' if n else 'Pareto':9}{_line(trial)}" for n, trial in enumerate(result.pareto)),
         f"Saved    {args.output}, and its recipe as {result.recipe_path}",
     ]
     show(args, result.report.to_dict() if args.json else None, *lines)
+    if result.interrupted:
+        complain("error", "Interrupted. The best model so far has been saved.")
+        return INTERRUPTED
     if not result.goal_met:
         complain("error", "The goal was not met. The best model that was found has been saved.")
     return 0 if result.goal_met else GOAL_MISSED

@@ -80,7 +80,9 @@ def autotune(
         strategy="mixed_precision" if configs is None else "grid",
         max_trials=tune_config.max_trials,
     )
-    with explore(problem, confirm=False) as ending:
+    with explore(problem, thorough=False) as ending:
+        if ending.interrupted:  # a ModelProto could not say so
+            raise KeyboardInterrupt
         for message in ending.warnings:
             warnings.warn(message, NcOnnxWarning, stacklevel=2)
         if ending.winner.met or len(ending.trials) >= tune_config.max_trials:

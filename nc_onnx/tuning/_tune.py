@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,9 +27,9 @@ from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report, TrialReport
 from nc_onnx.runtime.session import Provider
 from nc_onnx.tuning.ending import Ending
-from nc_onnx.tuning.goal import Goal, LossKind, Objective, Trial
+from nc_onnx.tuning.goal import Goal, LossKind, Objective, Trial, pareto_front
+from nc_onnx.tuning.metrics import Evaluate
 from nc_onnx.tuning.recipes import given_configs, is_staged
-from nc_onnx.tuning.runner import Evaluate
 from nc_onnx.tuning.session import Problem, explore
 from nc_onnx.tuning.strategies import Strategy
 from nc_onnx.tuning.workload import Workload
@@ -43,8 +44,14 @@ class TuningResult(QuantizationResult):
         self.goal_met: bool = ending.winner.met
         #: The float model's score.
         self.baseline: float = ending.baseline
+        #: All of the float model's figures, if `eval_fn` names them.
+        self.baseline_figures: dict[str, float | None] = ending.baseline_figures
         self.best: Trial = ending.winner
         self.trials: list[Trial] = ending.trials
+        #: The trials that no other beats on loss, size and speed, the most accurate first.
+        self.pareto: list[Trial] = pareto_front(ending.trials)
+        #: Whether Ctrl-C ended the search.
+        self.interrupted: bool = ending.interrupted
         #: The config from which `quantize` makes this model again.
         self.config: BaseConfig = ending.config
         #: Where that config was saved as JSON.
@@ -76,6 +83,8 @@ def tune(
     custom_op_libraries: Sequence[PathLike] = (),
     external_data: bool | None = None,
     threads: int = 0,
+    min_speedup: float | None = None,
+    score: str | None = None,
 ) -> TuningResult:
     """Search for a quantized model that meets a goal. Check the result's `goal_met`.
 
@@ -85,15 +94,18 @@ def tune(
         config: A config or a list of them, with list-valued fields as alternatives. By default,
             the automatic recipe and its variations.
         data: Samples for calibration, for ranking layers, and for `metric`.
-        eval_fn: Takes a model's path and returns its score.
+        eval_fn: Takes a model's path and returns its score, or a dict of figures.
+        score: Which of those figures is the score.
         eval_data: Samples for `metric`, in place of `data`. Without `data`, they rank layers too.
         metric: The score without `eval_fn`: "closeness" to the float model (the default),
             "accuracy" on labels, or "auto", which is accuracy if there are labels.
         tolerable_loss: How much worse than the float model's the score may be.
         loss: Whether that is "relative" to the float model's score, or "absolute".
         higher_is_better: False if `eval_fn` returns an error, such as perplexity.
-        objective: Of the models that meet the goal: "first", "smallest" or "most_accurate".
+        objective: Of the models that meet the goal: "first", "smallest", "fastest" or
+            "most_accurate".
         max_bytes: The largest model that meets the goal.
+        min_speedup: The least speed that meets it, as a multiple of the float model's.
         strategy: "mixed_precision", "grid", another registered name, or `fn(search)`.
         max_trials: The most configs to try.
         time_budget: The seconds within which trials must fit.
@@ -104,7 +116,7 @@ def tune(
     """
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass configs as config=.")
-    goal = Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes)
+    goal = Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes, min_speedup)
     arguments = Arguments(target, providers, custom_op_libraries, external_data, threads=threads)
     if output is not None and not recipe_path:
         recipe_path = os.path.splitext(output)[0] + ".recipe.json"
@@ -122,26 +134,31 @@ def tune(
             metric,
             time_budget,
             arguments,
+            score,
         )
-        with explore(problem, work_dir, cluster, confirm=True) as ending:
+        with explore(problem, work_dir, cluster, thorough=True) as ending:
             best = load_model(ending.path, check_weights=False)
-            result = TuningResult(
-                best, _report(problem.workload, best, ending), ending, problem.workload.source
-            )
+            report = Report.from_dict(ending.entry.report)
+            result = TuningResult(best, report, ending, problem.workload.source)
             if output is not None:
                 result.save(output, external_data=any(ending.path.parent.glob("*.data")))
-        if recipe_path is not None:
-            with guard.writing("recipe", recipe_path):
-                result.config.to_json_file(recipe_path)
-            result.recipe_path = expanded(recipe_path)
+            if recipe_path is not None:
+                with guard.writing("recipe", recipe_path):
+                    result.config.to_json_file(recipe_path)
+                result.recipe_path = expanded(recipe_path)
+            _complete(result.report, problem.workload, best, ending)
     for message in result.report.warnings:
         warnings.warn(message, NcOnnxWarning, stacklevel=2)
     return result
 
 
-def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:
-    """The winner's report as it was built, verified now."""
-    report, jobs = Report.from_dict(ending.entry.report), jobs_for(ending.config)
+def _reported(trial: Trial) -> TrialReport:
+    return TrialReport(**{f.name: getattr(trial, f.name) for f in fields(TrialReport)})
+
+
+def _complete(report: Report, workload: Workload, best: ir.Model, ending: Ending) -> None:
+    """Verify the winner, and add that and the trials to its report as it was built."""
+    jobs = jobs_for(ending.config)
     built, report.warnings, fitted = report.warnings, [], workload.earlier_fit(jobs)
     fit = (lambda: fitted or workload.fit(jobs)) if is_staged(ending.config) else None
     inputs = Inputs(workload.source, workload.model, workload.real_samples)
@@ -149,12 +166,8 @@ def _report(workload: Workload, best: ir.Model, ending: Ending) -> Report:
         report, best, ending.entry.origins, inputs, workload.settings(ending.config).runtime, fit
     )
     report.warnings.clear()  # without samples, `eval_fn` has measured it
-    report.trials = [
-        TrialReport(t.number, t.description, t.score, t.loss, t.bytes, t.met, t.error, t.seconds)
-        for t in ending.trials
-    ]
+    report.trials = [_reported(trial) for trial in ending.trials]
     report.goal_met = ending.winner.met
     report.raised_layers = list(dict.fromkeys([*ending.raised_layers, *report.raised_layers]))
     add_warnings(report)
     report.warnings = list(dict.fromkeys([*ending.warnings, *built, *report.warnings]))
-    return report

@@ -22,6 +22,7 @@ from nc_onnx.graph.source import Source
 from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.session import private_folder
 from nc_onnx.tuning.goal import TuningError
+from nc_onnx.tuning.metrics import Scored
 from nc_onnx.tuning.runner import MODEL_FILE, Attempt, Entry, Order, Runner, explain
 from nc_onnx.tuning.workload import Workload
 
@@ -79,7 +80,7 @@ class _Shipment:
             yield Runner(workload, self.evaluate, scratch, str(path))
 
 
-def _baseline(configs: Sequence[BaseConfig], shipment: _Shipment) -> float:
+def _baseline(configs: Sequence[BaseConfig], shipment: _Shipment) -> Scored:
     with shipment.unpacked() as runner:
         return runner.baseline(configs)
 
@@ -96,12 +97,15 @@ class Cluster(Runner):
 
     def __init__(self, client: Any, runner: Runner) -> None:
         super().__init__(runner.workload, runner.evaluate, runner.scratch)
-        self._client = client
+        self._client, self._runner = client, runner
+        self._shipment = self._ship()
+
+    def _ship(self) -> Any:
         # Scattered data dies with its worker. A task's result is made again by the scheduler.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             try:
-                self._shipment = self._submit(_Shipment.arrive, _Shipment(runner))
+                return self._submit(_Shipment.arrive, _Shipment(self._runner))
             except Exception as error:  # each serialiser has its own errors
                 raise ConfigError(
                     f"The evaluation cannot be sent to the workers ({explain(error)}). Open "
@@ -131,45 +135,54 @@ class Cluster(Runner):
         self._wait(future, deadline)
         return future.result()
 
-    def _retry_alone(self, order: Order, others: list[Any], deadline: float) -> Any:
-        """Dask blames every task on a dead worker, those that only waited there too."""
-        for future in others:
-            self._wait(future, deadline)
-        if self._shipment.status == "error":
-            self._shipment.retry()
-        return self._result(self._submit(partial(_attempt, order), self._shipment), deadline)
-
-    def baseline(self, configs: Sequence[BaseConfig]) -> float:
-        return float(
-            self._result(self._submit(partial(_baseline, configs), self._shipment), math.inf)
-        )
-
-    def run(self, orders: Sequence[Order], deadline: float) -> Iterator[Attempt]:
+    def _outcome(self, future: Any, deadline: float) -> tuple[Attempt, Files] | None:
+        """None if a worker died. Dask then forgets the task, and so can never run it again."""
         from distributed import KilledWorker
 
-        start = time.monotonic()
-        futures = [self._submit(partial(_attempt, order), self._shipment) for order in orders]
         try:
-            for order, future in zip(orders, futures, strict=True):
-                try:
-                    try:
-                        attempt, files = self._result(future, deadline)
-                    except KilledWorker:
-                        attempt, files = self._retry_alone(order, futures, deadline)
-                except TimeoutError:
-                    return
-                except KilledWorker:
-                    error = "Every worker that ran this trial died. It may need more memory."
-                    yield Attempt(Entry(error=error, seconds=time.monotonic() - start))
-                except TuningError:
-                    raise
-                except Exception as error:  # not the trial's fault, so it must not be recorded
-                    raise TuningError(
-                        f"The cluster could not run a trial ({explain(error)}). Check that the "
-                        "workers have nc-onnx, its plugins and the evaluation's modules."
-                    ) from error
-                else:
-                    yield replace(attempt, folder=_write(files, self.scratch))
+            outcome: tuple[Attempt, Files] = self._result(future, deadline)
+        except KilledWorker:
+            return None
+        finally:
+            future.release()
+        return outcome
+
+    def _alone(self, order: Order, deadline: float) -> tuple[Attempt, Files]:
+        """Dask blames every task on a dead worker: those that only waited, and the shipment."""
+        start, self._shipment = time.monotonic(), self._ship()
+        outcome = self._outcome(self._submit(partial(_attempt, order), self._shipment), deadline)
+        if outcome is not None:
+            return outcome
+        self._shipment = self._ship()
+        error = "Every worker that ran this trial died. It may need more memory."
+        return Attempt(Entry(error=error, seconds=time.monotonic() - start)), {}
+
+    def baseline(self, configs: Sequence[BaseConfig]) -> Scored:
+        future = self._submit(partial(_baseline, configs), self._shipment)
+        scored: Scored = self._result(future, math.inf)
+        return scored
+
+    def run(self, orders: Sequence[Order], deadline: float) -> Iterator[Attempt]:
+        futures = [self._submit(partial(_attempt, order), self._shipment) for order in orders]
+        outcomes = (self._outcome(future, deadline) for future in futures)
+        fetched: list[tuple[Attempt, Files] | None] = []
+        try:
+            for order in orders:
+                outcome = fetched.pop(0) if fetched else next(outcomes)
+                if outcome is None:
+                    # A result that stayed on a worker would die with it, and be computed again.
+                    fetched.extend(outcomes)
+                    outcome = self._alone(order, deadline)
+                yield replace(outcome[0], folder=_write(outcome[1], self.scratch))
+        except TimeoutError:
+            return
+        except TuningError:
+            raise
+        except Exception as error:  # not the trial's fault, so it must not be recorded
+            raise TuningError(
+                f"The cluster could not run a trial ({explain(error)}). Check that the "
+                "workers have nc-onnx, its plugins and the evaluation's modules."
+            ) from error
         finally:
             for future in futures:
                 future.release()

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from nc_onnx.errors import ConfigError, NcOnnxError, check_choice, check_positive
 from nc_onnx.precision.ladder import Budget
 from nc_onnx.tuning.recipes import precision_cost
 
-Objective = Literal["first", "smallest", "most_accurate"]
+Objective = Literal["first", "smallest", "most_accurate", "fastest"]
 LossKind = Literal["relative", "absolute"]
+#: Speeds within this ratio count as equal: two sessions of one model can differ by as much.
+SAME_SPEED = 1.03
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class Trial:
     met: bool = False
     error: str = ""
     seconds: float = 0.0
+    #: All that `eval_fn` returned, if it named its figures. One that is not finite is None.
+    figures: dict[str, float | None] = field(default_factory=dict)
+    #: The float model's time over this one's, as they took turns, and its 95% interval.
+    speedup: float | None = None
+    speedup_range: tuple[float, float] | None = None
+    #: The float model's latency, which is one figure for the whole run, over `speedup`.
+    latency_ms: float | None = None
 
 
 class TuningError(NcOnnxError, RuntimeError):
@@ -42,27 +52,33 @@ class TuningError(NcOnnxError, RuntimeError):
 
 @dataclass(frozen=True)
 class Goal:
-    """A trial meets the goal if its loss and its size are both within their limits."""
+    """A trial meets the goal if its loss, size and speed are all within their limits."""
 
     tolerable_loss: float | None = 0.01
     loss: LossKind = "relative"
     higher_is_better: bool = True
     objective: Objective = "first"
     max_bytes: int | None = None
+    min_speedup: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, ("relative", "absolute"))
-        check_choice("objective", self.objective, ("first", "smallest", "most_accurate"))
+        check_choice("objective", self.objective, get_args(Objective))
         limit: Any = self.tolerable_loss
         is_number = isinstance(limit, numbers.Real) and not isinstance(limit, bool)
         if limit is not None and not (is_number and math.isfinite(limit)):
             raise ConfigError(f"tolerable_loss must be a finite number or None, not {limit!r}.")
         if not isinstance(self.higher_is_better, bool):
             raise ConfigError(f"higher_is_better must be a bool, not {self.higher_is_better!r}.")
-        if self.max_bytes is not None:
-            check_positive("max_bytes", self.max_bytes, numbers.Real)
-        elif limit is None:
-            raise ConfigError("There is no goal: give tolerable_loss, max_bytes or both.")
+        for name in ("max_bytes", "min_speedup"):
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name), numbers.Real)
+        if limit is None and self.max_bytes is None and self.min_speedup is None:
+            raise ConfigError("There is no goal: give tolerable_loss, max_bytes or min_speedup.")
+
+    @property
+    def is_about_speed(self) -> bool:
+        return self.objective == "fastest" or self.min_speedup is not None
 
     def loss_of(self, score: float, baseline: float) -> float:
         """How much worse `score` is. Against a baseline of zero the loss is always absolute."""
@@ -76,16 +92,51 @@ class Goal:
     def fits(self, size: int | None) -> bool:
         return self._budget.fits(size)
 
-    def is_met(self, loss: float | None, size: int | None) -> bool:
-        return self._budget.is_met(loss, size)
+    def is_fast_enough(self, speedup: float | None) -> bool:
+        return self.min_speedup is None or (speedup or 0) >= self.min_speedup
+
+    def is_met(self, loss: float | None, size: int | None, speedup: float | None = None) -> bool:
+        return self._budget.is_met(loss, size) and self.is_fast_enough(speedup)
 
     def order(self, trial: Trial) -> tuple[float, ...]:
         """A sort key for scored trials, the best first."""
-        loss, size = trial.loss or 0.0, trial.bytes or 0
+        loss, size, slowness = _costs(trial)
         if not self.fits(size):
-            return 2, size, loss
+            return 3, size, loss
+        if not self.is_fast_enough(trial.speedup):
+            return 2, not self._budget.is_met(loss, size), slowness, loss
         if not trial.met or self.objective == "most_accurate":
             return not trial.met, loss, size
         if self.objective == "smallest":
             return 0, size, loss
+        if self.objective == "fastest":
+            return 0, slowness, loss, size
         return 0, precision_cost(trial.recipe), loss, size
+
+    def best_of(self, trials: Iterable[Trial]) -> Trial | None:
+        """The first in `order`. Of those that may be as fast as the fastest, the most accurate."""
+        scored = [trial for trial in trials if trial.score is not None]
+        best = min(scored, key=self.order, default=None)
+        if best is None or not best.met or self.objective != "fastest":
+            return best
+        return min((t for t in scored if t.met and not is_faster(best, t)), key=_costs)
+
+
+def is_faster(trial: Trial, other: Trial) -> bool:
+    """Whether `trial` is faster by more than noise could explain."""
+    if trial.speedup is None or trial.speedup_range is None:
+        return False
+    return (other.speedup or 0) < min(trial.speedup_range[0], trial.speedup / SAME_SPEED)
+
+
+def pareto_front(trials: Iterable[Trial]) -> list[Trial]:
+    """The scored trials that no other beats on loss, size and speed, the most accurate first."""
+    front: list[Trial] = []
+    for trial in sorted((t for t in trials if t.score is not None), key=_costs):
+        if not any(all(map(operator.le, _costs(kept), _costs(trial))) for kept in front):
+            front.append(trial)
+    return front
+
+
+def _costs(trial: Trial) -> tuple[float, int, float]:
+    return trial.loss or 0.0, trial.bytes or 0, -(trial.speedup or 0.0)

@@ -14,18 +14,31 @@ from nc_onnx.config import as_config
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.files import atomic_write, current_guard, output_errors, read_text, upgraded
 from nc_onnx.precision.ranking import LayerSensitivity
+from nc_onnx.tuning.metrics import Figures
 from nc_onnx.tuning.recipes import key_of
 from nc_onnx.tuning.runner import MODEL_FILE, Entry
+from nc_onnx.tuning.speed import Timing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "tuning.json"
+_OPTIONAL = ("origins", "safer", "figures", "timing")
 _ROLE = "tuning state"
 
 
 def _plain(item: Any) -> dict[str, Any]:
-    """Without the keys that format version 1 may leave out."""
+    """Without the keys that the format may leave out."""
     fields = dataclasses.asdict(item).items()
-    return {key: value for key, value in fields if value or key not in ("origins", "safer")}
+    return {key: value for key, value in fields if value or key not in _OPTIONAL}
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It has no named figures, and no timings."""
+    return {**state, "baseline_figures": {}}
+
+
+def _entry(stored: dict[str, Any]) -> Entry:
+    timing, figures = stored.get("timing"), dict(stored.get("figures", {}))
+    return Entry(**{**stored, "timing": timing and Timing(**timing), "figures": figures})
 
 
 def _respelled(key: str) -> str:
@@ -44,6 +57,7 @@ class Journal:
         self._folder = folder or scratch
         self._identity = identity
         self.baseline: float | None = None
+        self.baseline_figures: Figures = {}
         #: By the JSON form of the config that was asked for.
         self.entries: dict[str, Entry] = {}
         self.rankings: dict[str, list[LayerSensitivity]] = {}
@@ -55,11 +69,12 @@ class Journal:
     def _load(self, path: Path) -> None:
         text = read_text(path, _ROLE)
         try:
-            state = upgraded(json.loads(text), "a tuning state", DataError)
+            state = upgraded(json.loads(text), "a tuning state", DataError, [_from_version_1])
             other = [k for k, v in self._identity.items() if state["made_for"][k] != v]
             self.baseline = float(state["baseline"])
+            self.baseline_figures = dict(state["baseline_figures"])
             self.entries = {
-                _respelled(key): Entry(**entry) for key, entry in state["trials"].items()
+                _respelled(key): _entry(entry) for key, entry in state["trials"].items()
             }
             self.rankings = {
                 json.dumps([_respelled(config), only]): [LayerSensitivity(**x) for x in ranking]
@@ -82,6 +97,7 @@ class Journal:
                 "version": FORMAT_VERSION,
                 "made_for": self._identity,
                 "baseline": self.baseline,
+                "baseline_figures": self.baseline_figures,
                 "trials": self.entries,
                 "rankings": self.rankings,
             }
@@ -101,12 +117,12 @@ class Journal:
             if self._is_kept:
                 statistics.save(self._folder / f"statistics-{scope}.json")
 
-    def start(self, baseline: float) -> None:
+    def start(self, baseline: float, figures: Figures) -> None:
         """Begin a new run in this folder."""
         with output_errors(self._folder):
             for stale in self._folder.glob(f"statistics-{'[0-9a-f]' * 16}.json"):
                 stale.unlink()
-        self.baseline = baseline
+        self.baseline, self.baseline_figures = baseline, figures
         self.save()
 
     def model_path(self, digest: str) -> Path:

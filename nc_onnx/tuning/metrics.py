@@ -1,20 +1,59 @@
-"""Scores for when the user brings no evaluation function."""
+"""Read what an evaluation returns, and score models for a user who brings none."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.errors import DataError
+from nc_onnx.errors import DataError, PluginError
 from nc_onnx.graph.loading import load_model
 from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.runtime.data import Samples
 
 Metric = Callable[[str], float]
+Evaluate = Callable[[str], Any]
+Figures = dict[str, float | None]
+Scored = tuple[float, Figures]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A function that gives a model's score, or named figures of which `score` is that."""
+
+    function: Evaluate
+    score: str | None = None
+
+    def __call__(self, path: str) -> Scored:
+        result, name, figures = self.function(path), self.score, {}
+        if isinstance(result, Mapping):
+            figures = {str(key): _finite(value) for key, value in result.items()}
+            name = next(iter(figures)) if name is None and len(figures) == 1 else name
+            if name is None or name not in figures:
+                raise PluginError(
+                    f"The evaluation returned the figures {list(figures)}. Say which of them is "
+                    f"the score with score= (--score){f', in place of {name!r}' if name else ''}."
+                )
+        elif name is not None:
+            raise PluginError(
+                f"The evaluation returned {result!r}, and not a dict with the score {name!r}."
+            )
+        if (score := _finite(result) if name is None else figures[name]) is None:
+            raise PluginError(f"The evaluation returned {result!r}. It must be a finite number.")
+        return score, figures
+
+
+def _finite(value: Any) -> float | None:
+    try:
+        number = math.nan if isinstance(value, str) else float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        return None
+    return number if math.isfinite(number) else None
 
 
 def closeness(reference: ir.Model, samples: Samples, runtime: Runtime) -> Metric:

@@ -7,27 +7,25 @@ import math
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ComposableConfig
-from nc_onnx.errors import NcOnnxError, OutputError, PluginError
+from nc_onnx.errors import NcOnnxError, OutputError
 from nc_onnx.graph.saving import save_model
 from nc_onnx.pipeline.run import conclude
 from nc_onnx.pipeline.stages import Job
 from nc_onnx.precision.recipes import raised_layers
 from nc_onnx.runtime.session import RuntimeOptions
-from nc_onnx.tuning.metrics import METRICS
+from nc_onnx.tuning.metrics import METRICS, Evaluation, Figures, Scored
+from nc_onnx.tuning.speed import Timing
 from nc_onnx.tuning.workload import Workload
 
 MODEL_FILE = "model.onnx"
 TOO_LARGE = "Not evaluated: the model is larger than max_bytes."
-Evaluate = Callable[[str], Any]
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,8 @@ class Entry:
     #: Whether it was built on the fit or the statistics of earlier trials.
     reused: bool = False
     origins: dict[str, str] | None = None
+    figures: Figures = field(default_factory=dict)
+    timing: Timing | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"([0-9a-f]{64})?", self.digest):
@@ -86,42 +86,32 @@ class Runner:
     def __init__(
         self,
         workload: Workload,
-        evaluate: Evaluate | str,
+        evaluate: Evaluation | str,
         scratch: Path,
         model_path: str | None = None,
     ) -> None:
         self.workload, self.evaluate = workload, evaluate
         self.scratch, self._model_path = scratch, model_path
-        self._metrics: dict[RuntimeOptions, Evaluate] = {}
+        self._metrics: dict[RuntimeOptions, Evaluation] = {}
 
     def width(self) -> int:
         """How many orders can run at once."""
         return 1
 
-    def _scorer(self, configs: Sequence[BaseConfig]) -> Evaluate:
+    def _score(self, path: str | Path, configs: Sequence[BaseConfig]) -> Scored:
         """A built-in metric runs on the providers that the run or these configs name."""
         if not isinstance(self.evaluate, str):
-            return self.evaluate
+            return self.evaluate(str(path))
         work, runtime = self.workload, self.workload.settings(*configs).runtime
         if runtime.plain not in self._metrics:
-            metric = METRICS[self.evaluate]
             assert work.eval_samples is not None
-            self._metrics[runtime.plain] = metric(work.model, work.eval_samples, runtime)
-        return self._metrics[runtime.plain]
+            metric = METRICS[self.evaluate](work.model, work.eval_samples, runtime)
+            self._metrics[runtime.plain] = Evaluation(metric)
+        return self._metrics[runtime.plain](str(path))
 
-    def _score(self, path: str | Path, configs: Sequence[BaseConfig]) -> float:
-        result = self._scorer(configs)(str(path))
-        try:
-            score = float(np.asarray(result).item()) if not isinstance(result, str) else math.nan
-        except (TypeError, ValueError):
-            score = math.nan
-        if not math.isfinite(score):
-            raise PluginError(f"The evaluation returned {result!r}. It must be a finite number.")
-        return score
-
-    def baseline(self, configs: Sequence[BaseConfig]) -> float:
+    def baseline(self, configs: Sequence[BaseConfig]) -> Scored:
         if self.evaluate == "closeness":
-            return 1.0
+            return 1.0, {}
         if self._model_path is not None:
             return self._score(self._model_path, configs)
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as folder:
@@ -151,7 +141,7 @@ class Runner:
             if entry.score is None and entry.report["quantized_bytes"] > order.max_bytes:
                 entry.error = TOO_LARGE
             elif entry.score is None and order.evaluate:
-                entry.score = self._score(folder / MODEL_FILE, configs)
+                entry.score, entry.figures = self._score(folder / MODEL_FILE, configs)
         except OutputError:  # A full disk is no fault of the config's, to be stored with it.
             raise
         except Exception as error:  # an algorithm or an evaluation may raise anything

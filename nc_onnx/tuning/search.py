@@ -8,6 +8,7 @@ import math
 import shutil
 import time
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
@@ -17,8 +18,9 @@ from nc_onnx.precision.ranking import LayerSensitivity
 from nc_onnx.tuning.goal import Goal, Trial, TuningError
 from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.recipes import describe, is_staged, key_of, with_raised
-from nc_onnx.tuning.runner import TOO_LARGE, Attempt, Entry, Order, Runner, explain
+from nc_onnx.tuning.runner import MODEL_FILE, TOO_LARGE, Attempt, Entry, Order, Runner, explain
 from nc_onnx.tuning.sensitivity import measure_layers
+from nc_onnx.tuning.speed import Timer
 
 # Trials share statistics only if they agree on these, which change what calibration sees.
 _CALIBRATION_FIELDS = ("calibration_sampling_size", "providers", "execution_provider")
@@ -43,6 +45,7 @@ class Search:
         configs: list[BaseConfig] | None,
         max_trials: int,
         deadline: float,
+        timer: Timer | None,
     ) -> None:
         self.goal = goal
         #: The user's configs, expanded, or None if they gave none.
@@ -52,7 +55,8 @@ class Search:
         #: Sentences for the report's warnings.
         self.warnings: list[str] = []
         self._workload, self._executor, self._journal = executor.workload, executor, journal
-        self._max_trials, self._deadline = max_trials, deadline
+        self._max_trials, self._deadline, self._timer = max_trials, deadline, timer
+        self._float_ms: float | None = None
         self._keys: dict[str, int] = {}
         self._configs: list[BaseConfig] = []
         self._raised: dict[str, list[str]] = {}
@@ -61,8 +65,7 @@ class Search:
 
     @property
     def best(self) -> Trial | None:
-        scored = (trial for trial in self.trials if trial.score is not None)
-        return min(scored, key=self.goal.order, default=None)
+        return self.goal.best_of(self.trials)
 
     def run(self, config: ConfigLike, description: str | None = None) -> Trial:
         """Build and score one config. A repeated config gives its earlier trial."""
@@ -117,11 +120,11 @@ class Search:
     def _find_baseline(self) -> float:
         if self._journal.baseline is None:
             try:
-                baseline = self._executor.baseline((self.configs or [])[:1])
+                baseline, figures = self._executor.baseline((self.configs or [])[:1])
             except Exception as error:  # the evaluation may raise anything
                 message = f"The float model could not be evaluated. {explain(error)}"
                 raise TuningError(message) from error
-            self._journal.start(baseline)
+            self._journal.start(baseline, figures)
             return baseline
         return self._journal.baseline
 
@@ -145,6 +148,8 @@ class Search:
             if key not in self._keys:
                 self._require_budget(free=started or key not in orders)
                 if key in orders:
+                    if not started and self.goal.is_about_speed:
+                        attempts = iter(list(attempts))  # workers may share this machine
                     started = True
                     if (attempt := next(attempts, None)) is None:
                         raise OutOfBudget("the time budget ran out")
@@ -159,6 +164,8 @@ class Search:
         entry = self._journal.entries.get(key)
         if entry is not None and entry.error == TOO_LARGE:  # perhaps under an earlier limit
             return not self.goal.fits(entry.report["quantized_bytes"])
+        if entry is not None and entry.score is not None and self.goal.is_about_speed:
+            return self._timer is not None and self._timer.can_use(entry.timing)
         return entry is not None
 
     def _scores(self) -> dict[str, float]:
@@ -179,18 +186,40 @@ class Search:
         size, recipe = entry.report.get("quantized_bytes"), config.to_recipe()
         ran = entry.report.get("recipe", recipe)
         text = text or describe(config) + ("" if ran == recipe else f": {' + '.join(ran)}")
-        met = self.goal.is_met(loss, size)
-        return Trial(number, text, ran, entry.score, loss, size, met, entry.error, entry.seconds)
+        trial = Trial(number, text, ran, entry.score, loss, size, False, entry.error, entry.seconds)
+        if entry.timing is not None and self._timer and self._timer.is_local(entry.timing):
+            speedup, self._float_ms = entry.timing.speedup, self._float_ms or entry.timing.float_ms
+            spread, latency = entry.timing.interval, self._float_ms / speedup
+            trial = replace(trial, speedup=speedup, speedup_range=spread, latency_ms=latency)
+        met = self.goal.is_met(loss, size, trial.speedup)
+        return replace(trial, met=met, figures=dict(entry.figures))
+
+    def _completed(self, config: BaseConfig, attempt: Attempt) -> Entry:
+        """The attempt's entry with its timing. Equal models share their figures and timing."""
+        entry, start = attempt.entry, time.monotonic()
+        if entry.score is None or attempt.folder is None:
+            return entry
+        twins = [twin for twin in self._journal.entries.values() if twin.digest == entry.digest]
+        entry.figures = entry.figures or next((t.figures for t in twins if t.figures), {})
+        if (timer := self._timer) is None:
+            return entry
+        known = next((twin.timing for twin in twins if timer.can_use(twin.timing)), None)
+        try:
+            entry.timing = known or timer.time(attempt.folder / MODEL_FILE, config)
+        except NcOnnxError as error:  # eval_fn may know how to run a model that we cannot
+            if self.goal.is_about_speed:
+                entry.score, entry.error = None, f"It could not be timed: {error}"
+        entry.seconds += time.monotonic() - start
+        return entry
 
     def _record(self, key: str, config: BaseConfig, attempt: Attempt) -> None:
         """Write the trial down, and keep its model only if it is the best so far."""
         journal = self._journal
         journal.keep_statistics(statistics_scope(config), attempt.statistics)
-        entry = journal.entries[key] = attempt.entry
+        entry = journal.entries[key] = self._completed(config, attempt)
         scored = [entry for entry in journal.entries.values() if entry.score is not None]
-        best = min(
-            scored, key=lambda e: self.goal.order(self._trial(0, config, e, "")), default=None
-        )
+        leader = self.goal.best_of(self._trial(n, config, e, "") for n, e in enumerate(scored))
+        best = leader and scored[leader.number]
         if attempt.folder is not None:
             if best is entry:
                 journal.keep_model(entry.digest, attempt.folder)

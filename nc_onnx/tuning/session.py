@@ -25,8 +25,10 @@ from nc_onnx.tuning.cluster import Cluster, connected
 from nc_onnx.tuning.ending import Ending
 from nc_onnx.tuning.goal import Goal
 from nc_onnx.tuning.journal import Journal
+from nc_onnx.tuning.metrics import Evaluate, Evaluation
 from nc_onnx.tuning.recipes import key_of, without_readers
-from nc_onnx.tuning.runner import Evaluate, Runner
+from nc_onnx.tuning.runner import Runner
+from nc_onnx.tuning.speed import Timer
 from nc_onnx.tuning.strategies import Strategy, strategies
 from nc_onnx.tuning.workload import Workload
 
@@ -46,6 +48,7 @@ class Problem:
     metric: str | None = None
     time_budget: float | None = None
     arguments: Arguments = field(default_factory=Arguments)
+    score: str | None = None
 
     def __post_init__(self) -> None:
         check_positive("max_trials", self.max_trials)
@@ -55,6 +58,8 @@ class Problem:
         known = self.strategy
         self.drive = known if callable(known) else strategies[strategies.find(str(known))]
         _check_evaluation(self.eval_fn, self.metric, self.eval_data, self.goal)
+        if self.score is not None and not (self.eval_fn and isinstance(self.score, str)):
+            raise ConfigError("score is the name of a figure that eval_fn (--eval) returns.")
         _check_same_interface(self.configs or [])
         data = data_source([part for c in self.configs or () for part in c.parts], self.data)
         if self.configs is not None:
@@ -63,7 +68,11 @@ class Problem:
         samples = scored = None if data is None else load_samples(data, loaded)
         if self.eval_data is not None:
             scored = load_samples(self.eval_data, loaded)
-        self.evaluate = _metric(self.metric, scored) if self.eval_fn is None else self.eval_fn
+        self.evaluate = (
+            _metric(self.metric, scored)
+            if self.eval_fn is None
+            else Evaluation(self.eval_fn, self.score)
+        )
         self.workload = Workload(
             loaded, source, self.arguments, samples, scored if self.eval_fn is None else None
         )
@@ -74,12 +83,13 @@ class Problem:
         """All that a stored score depends on, as far as it can be known."""
         work, judged = self.workload, self.workload.eval_samples
         labels = judged.labels if judged and self.evaluate == "accuracy" else None
+        own = f"eval_fn[{self.score!r}]" if self.score else "eval_fn"
         return {
             "model": model_fingerprint(work.model),
             "data": work.samples.fingerprint() if work.samples else "",
             "evaluation data": judged.fingerprint() if judged else "",
             "labels": Samples([{"label": x} for x in labels]).fingerprint() if labels else "",
-            "metric": self.evaluate if isinstance(self.evaluate, str) else "eval_fn",
+            "metric": self.evaluate if isinstance(self.evaluate, str) else own,
             "target": self.settings.target.name,
             "providers": repr(self.settings.options.providers),
             "external_data": repr(work.arguments.external_data),
@@ -116,9 +126,12 @@ def _metric(metric: str | None, samples: Samples | None) -> str:
 
 @contextlib.contextmanager
 def explore(
-    problem: Problem, work_dir: PathLike | None = None, cluster: Any = None, *, confirm: bool
+    problem: Problem, work_dir: PathLike | None = None, cluster: Any = None, *, thorough: bool
 ) -> Iterator[Ending]:
-    """Run the search. The best model's file lasts until the context is left."""
+    """Run the search. The best model's file lasts until the context is left.
+
+    If `thorough`, trials are timed, and the best model is the one that its recipe alone gives.
+    """
     with cleaning_up(), contextlib.ExitStack() as stack:
         scratch = stack.enter_context(private_folder())
         journal = (
@@ -133,6 +146,7 @@ def explore(
         if cluster is not None:
             runner = Cluster(stack.enter_context(connected(cluster)), runner)
         limits = problem.max_trials, problem.deadline
-        search = Ending(runner, journal, problem.goal, problem.configs, *limits)
-        search.drive(problem.drive, confirm=confirm)
+        timer = Timer(problem.workload, problem.goal) if thorough else None
+        search = Ending(runner, journal, problem.goal, problem.configs, *limits, timer)
+        search.drive(problem.drive, confirm=thorough)
         yield search

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from nc_onnx.config import ConfigLike
 from nc_onnx.precision.ladder import Budget, Ladder, Point, moves_of
+from nc_onnx.precision.recipes import MIXED
 from nc_onnx.registry import Registry, registrar
-from nc_onnx.tuning.goal import Trial
+from nc_onnx.tuning.goal import Trial, is_faster
 from nc_onnx.tuning.recipes import is_staged
 from nc_onnx.tuning.search import Search
 
@@ -40,7 +42,20 @@ def _variations(search: Search, first: Trial) -> Iterator[dict[str, Any]]:
         if first.score is None:
             yield {"dynamic_quant": {}}
             yield {"rtn": {"weight_bits": 8}}
-    if goal.objective == "smallest" or (goal.max_bytes and not goal.fits(first.bytes)):
+    wants_speed = goal.objective == "fastest" or not goal.is_fast_enough(first.speedup)
+    if wants_speed:
+        # Raised layers and smoothing buy accuracy with time.
+        for extra in (MIXED, "smooth_quant"):
+            if extra in recipe:
+                yield (recipe := {name: fields for name, fields in recipe.items() if name != extra})
+        if search.has_data:
+            yield {"static_quant": {}}
+        yield {"dynamic_quant": {}}
+    if (
+        wants_speed
+        or goal.objective == "smallest"
+        or (goal.max_bytes and not goal.fits(first.bytes))
+    ):
         yield {"rtn": {}}
         if search.has_data:
             yield {"gptq": {}}
@@ -61,33 +76,45 @@ def grid(search: Search) -> None:
         _run_until_met(search, _variations(search, search.run("auto")))
 
 
-def _climb(search: Search, base: Trial, budget: Budget) -> None:
+def _climb(search: Search, base: Trial, max_loss: float | None, rival: Trial | None = None) -> None:
+    """Raise layers of `base`. With a `rival`, only for as long as the model stays the faster."""
+    goal = search.goal
+
     def score(choice: dict[str, str]) -> Point:
         config = search.raised(base, choice)
         text = None if is_staged(config) else f"{base.description}, {len(choice)} in fp32"
         trial = search.run(config, text)
-        return Point(choice, trial.loss, trial.bytes)
+        is_fast = goal.is_fast_enough(trial.speedup) and (not rival or is_faster(trial, rival))
+        # A rung that is too slow ends the climb as one that is too large does.
+        return Point(choice, trial.loss, trial.bytes if is_fast or trial.error else sys.maxsize)
 
     moves = moves_of(search.rank(search.config_of(base)))
     # The last move would leave nothing quantized.
-    Ladder(moves, score, Point({}, base.loss, base.bytes), len(moves) - 1).climb(budget)
+    ladder = Ladder(moves, score, Point({}, base.loss, base.bytes), len(moves) - 1)
+    ladder.climb(Budget(max_loss, goal.max_bytes or sys.maxsize - 1))
 
 
 @register_strategy("mixed_precision")
 def mixed_precision(search: Search) -> None:
     """Try the configs, and then raise the most harmful layers of the best one."""
     grid(search)
-    goal, best, tried = search.goal, search.best, list(search.trials)
-    if best is None or not goal.fits(best.bytes):
+    goal, best = search.goal, search.best
+    scored = [trial for trial in search.trials if trial.score is not None]
+    has_room = [t for t in scored if goal.fits(t.bytes) and goal.is_fast_enough(t.speedup)]
+    if best is None or best not in has_room:
         return
-    if goal.objective == "most_accurate" and goal.max_bytes:
-        _climb(search, best, Budget(max_bytes=goal.max_bytes))
+    if goal.objective == "most_accurate" and (goal.max_bytes or goal.min_speedup):
+        _climb(search, best, None)
     elif not best.met:
-        _climb(search, best, goal._budget)
-    winner = search.best
-    if goal.objective == "smallest" and winner is not None and winner.met:
-        # A much smaller model that missed may still be the smallest with a few layers raised.
+        _climb(search, best, goal.tolerable_loss)
+    if (winner := search.best) is None or not winner.met:
+        return
+    # A much smaller or faster model that missed may still win with a few layers raised.
+    if goal.objective == "smallest":
         limit = 0.9 * min(winner.bytes or 0, best.bytes or 0)
-        smaller = [t for t in tried if t.score is not None and (t.bytes or 0) < limit]
-        if smaller:
-            _climb(search, min(smaller, key=goal.order), goal._budget)
+        if smaller := [t for t in has_room if (t.bytes or 0) < limit]:
+            _climb(search, min(smaller, key=goal.order), goal.tolerable_loss)
+    elif goal.objective == "fastest":
+        missed = [t for t in has_room if not t.met and t is not best]
+        if faster := [t for t in missed if is_faster(t, winner)]:
+            _climb(search, min(faster, key=goal.order), goal.tolerable_loss, winner)

@@ -1,8 +1,12 @@
 """A deep model with a few layers that quantization ruins, and ways to score it."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 
+from nc_onnx.measure import timing
+from nc_onnx.measure.runtime import Runtime
 from tests.models.builder import GraphBuilder, run_all
 
 WIDTH = 64
@@ -47,3 +51,30 @@ def scripted(*scores):
 
     evaluate.remaining = remaining
     return evaluate
+
+
+class Clock:
+    """The time that models take. Each MatMulNBits takes its share of `ms[bits]`, and float 10 ms.
+
+    `noise(bits)` multiplies the time of one run.
+    """
+
+    def __init__(self, monkeypatch, ms, noise=lambda bits: 1):
+        self.now, self.runs, open_plain = 0.0, 0, Runtime.open_plain
+
+        def opened(runtime, model):
+            layers = [node for node in model.graph if node.op_type.startswith("MatMul")]
+            bits = [node.attributes.get_int("bits", 32) for node in layers]
+            session, cost = open_plain(runtime, model), np.mean([ms.get(b, 10) for b in bits])
+            run = session.run
+
+            def timed(*arguments):
+                self.now += cost * noise(min(bits)) / 1000
+                self.runs += 1
+                return run(*arguments)
+
+            session.run = timed
+            return session
+
+        monkeypatch.setattr(Runtime, "open_plain", opened)
+        monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: self.now))

@@ -6,7 +6,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import nc_onnx
-from tests.models.tuning_models import Fidelity, planted
+from nc_onnx.tuning.cluster import Cluster
+from tests.models.tuning_models import Clock, Fidelity, planted
 
 SPACE = {"static_quant": {"per_channel": [False, True], "reduce_range": [True, False]}}
 
@@ -66,6 +67,39 @@ def test_a_trial_that_kills_every_worker_is_recorded(cluster):
         result = nc_onnx.tune(model, None, space, eval_fn=evaluate, cluster=client)
         assert client.status == "running"
     assert "died" in result.trials[0].error and result.best.number == 2
+
+
+def test_a_dead_shipment_condemns_no_trial(cluster, monkeypatch):
+    """Dask fails the task that carries the model, too, if it was on a worker that died."""
+    model, _ = planted(2, ())
+    baseline = Cluster.baseline
+
+    def then_lose_the_shipment(self, configs):
+        scored = baseline(self, configs)
+        self._shipment = self._submit(os._exit, 1)
+        return scored
+
+    monkeypatch.setattr(Cluster, "baseline", then_lose_the_shipment)
+    options = {"objective": "smallest", "cluster": cluster.scheduler_address}
+    space = {"rtn": {"weight_bits": [2, 4]}}
+    result = nc_onnx.tune(model, None, space, eval_fn=lambda path: 1, **options)
+    assert [trial.error for trial in result.trials] == ["", ""]
+
+
+def test_figures_come_from_the_workers_and_timings_from_here(cluster, monkeypatch):
+    model, _ = planted(2, ())
+    Clock(monkeypatch, {2: 9, 4: 3, 8: 5})
+    result = nc_onnx.tune(
+        model,
+        None,
+        {"rtn": {"weight_bits": [2, 4, 8]}},
+        eval_fn=lambda path: {"top1": 1, "process": os.getpid()},
+        score="top1",
+        objective="fastest",
+        cluster=cluster.scheduler_address,
+    )
+    assert [trial.latency_ms for trial in result.trials] == pytest.approx([9, 3, 5])
+    assert result.best.number == 2 and result.best.figures["process"] != os.getpid()
 
 
 def test_a_built_in_metric_travels_with_its_labels(cluster):

@@ -274,7 +274,7 @@ def test_external_data(small, tmp_path):
     "options",
     [
         {"loss": "relativ"},
-        {"objective": "fastest"},
+        {"objective": "cheapest"},
         {"tolerable_loss": float("nan")},
         {"tolerable_loss": None},
         {"max_trials": 0},
@@ -344,11 +344,12 @@ def test_the_stored_form_of_a_run(tmp_path):
     saved = json.loads((tmp_path / "tuning.json").read_text())
     for part in ("trials", "rankings"):  # whose keys gain the fields that configs have gained
         assert list(saved[part].values()) == list(state[part].values())
-    assert {**saved, "trials": state["trials"], "rankings": state["rankings"]} == state
+    upgraded = {**state, "version": 2, "baseline_figures": {}}
+    assert {**saved, "trials": state["trials"], "rankings": state["rankings"]} == upgraded
     assert WIDTHS.expand()[0].to_recipe() == json.loads(next(iter(saved["trials"])))
     assert result.trials[0].seconds == next(iter(state["trials"].values()))["seconds"]
-    with pytest.raises(DataError, match="version 2"):
-        resume(version=2)
+    with pytest.raises(DataError, match="version 3"):
+        resume(version=3)
     with pytest.raises(DataError, match="not the state"):
         resume(trials={"{}": {"digest": "../elsewhere"}})
 

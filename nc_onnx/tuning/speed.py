@@ -1,0 +1,95 @@
+"""Time trials against the float model, for as long as it takes to be sure of the answer."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import statistics
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+from scipy.special import bdtr
+
+from nc_onnx.config import BaseConfig
+from nc_onnx.graph.loading import load_model
+from nc_onnx.measure.timing import latencies
+from nc_onnx.runtime.data import load_samples
+from nc_onnx.tuning.goal import SAME_SPEED, Goal
+from nc_onnx.tuning.workload import Workload
+
+_ROUNDS_TO_REPORT = 3
+# Six are the fewest that bound a median with 95% confidence.
+_ROUNDS_TO_DECIDE = (6, 30)
+_ONE_TAIL = 0.025
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Rounds in which the float model and a trial's took turns."""
+
+    #: Timings can be compared only if they agree on this.
+    machine: str
+    float_ms: float
+    #: The float model's time over the trial's, in each round.
+    ratios: list[float]
+
+    def __post_init__(self) -> None:
+        if not self.ratios or not min(self.float_ms, *self.ratios) > 0:
+            raise ValueError("a trial's timing is damaged")
+
+    @property
+    def speedup(self) -> float:
+        return statistics.median(self.ratios)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Where the true median lies, by the sign test, which assumes nothing about the noise."""
+        ordered, count = sorted(self.ratios), len(self.ratios)
+        spare = max((n for n in range(count) if bdtr(n, count, 0.5) <= _ONE_TAIL), default=0)
+        return ordered[spare], ordered[-1 - spare]
+
+    def is_enough_for(self, goal: Goal) -> bool:
+        if not goal.is_about_speed:
+            return len(self.ratios) >= _ROUNDS_TO_REPORT
+        (low, high), (fewest, most) = self.interval, _ROUNDS_TO_DECIDE
+        is_open = goal.min_speedup is not None and low < goal.min_speedup <= high
+        is_wide = goal.objective == "fastest" and high > low * SAME_SPEED**2
+        return len(self.ratios) >= (most if is_open or is_wide else fewest)
+
+
+class Timer:
+    """Always runs in the process that searches: a cluster's workers need not be alike."""
+
+    def __init__(self, workload: Workload, goal: Goal) -> None:
+        self._workload, self._goal = workload, goal
+        setup = *platform.uname(), os.cpu_count(), ort.__version__, workload.arguments.threads
+        self._machine = hashlib.sha256(repr(setup).encode()).hexdigest()[:16]
+
+    @cached_property
+    def feed(self) -> Any:
+        work = self._workload
+        return (work.real_samples or load_samples("random", work.model))[-1]
+
+    def is_local(self, timing: Timing | None) -> bool:
+        return timing is not None and timing.machine == self._machine
+
+    def can_use(self, timing: Timing | None) -> bool:
+        return timing is not None and self.is_local(timing) and timing.is_enough_for(self._goal)
+
+    def time(self, path: Path, config: BaseConfig) -> Timing:
+        runtime = self._workload.settings(config).runtime
+        models = self._workload.model, load_model(path, check_weights=False)
+        sessions = [runtime.open_plain(model) for model in models]
+        for session in sessions:  # a first run allocates
+            session.run(self.feed)
+        rounds: list[list[float]] = []
+        while True:
+            rounds.append(latencies(sessions, self.feed, 1)[0])
+            float_ms = statistics.median(before for before, _ in rounds)
+            timing = Timing(self._machine, float_ms, [before / after for before, after in rounds])
+            if timing.is_enough_for(self._goal):
+                return timing
