@@ -12,6 +12,9 @@ from nc_onnx.graph.values import array_of, input_at, is_op, name_of
 
 PAIR = ("QuantizeLinear", "DequantizeLinear")
 _PROPAGATING = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
+# onnxruntime first removes these where they do nothing, and so sees through them.
+_MAY_VANISH = ("Expand", "Identity", "Cast")
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
 def _identity(value: ir.Value | None) -> Hashable:
@@ -59,14 +62,27 @@ def merge_siblings(editor: GraphEditor) -> None:
                 _bypass(editor, node, list(kept.outputs))
 
 
+def _moved_input(node: ir.Node) -> ir.Value | None:
+    """The input whose values the node hands on unchanged, if any."""
+    if node.op_type == "Cast" and node.attributes["to"].value != ir.DataType.FLOAT:
+        return None
+    if node.op_type not in _NEUTRAL:
+        return node.inputs[0]
+    for index in (1, 0) if node.op_type in ("Add", "Mul") else (1,):
+        operand = array_of(node.inputs[index])
+        if operand is not None and operand.size == 1 and operand.item() == _NEUTRAL[node.op_type]:
+            return node.inputs[1 - index]
+    return None
+
+
 def pair_moved_int8(editor: GraphEditor) -> None:
     """Repeat an int8 pair after each node that only moves its values, which changes none of them.
 
     onnxruntime adds these pairs if they are missing, and from opset 21 cannot load its own.
     """
     parameters: dict[ir.Value, list[str]] = {}
-    for node in nodes_of(editor.model, "DequantizeLinear", *_PROPAGATING):
-        source, result = node.inputs[0], node.outputs[0]
+    for node in nodes_of(editor.model, "DequantizeLinear", *_PROPAGATING, *_MAY_VANISH, *_NEUTRAL):
+        source, result = _moved_input(node), node.outputs[0]
         if node.op_type == "DequantizeLinear":
             zero_point = array_of(input_at(node, 2))
             is_int8 = zero_point is not None and zero_point.size == 1 and zero_point.dtype == "int8"

@@ -143,13 +143,16 @@ def test_float_layers_are_quantized_beside_larger_integer_ones():
     [
         "b = Reshape(a, shape) y = Sigmoid(b)",
         "y = Reshape(a, shape)",
+        "b = Expand(a, one) y = Reshape(b, shape)",
+        "b = Div(a, unit) c = Cast <to=1> (b) y = Reshape(c, shape)",
         "b = Transpose <perm=[0,1,3,2]> (a) c = Reshape(b, shape) d = Tanh(c) y = Mul(c, d)",
         "b = MaxPool <kernel_shape=[1,1]> (a) y = Reshape(b, shape)",
     ],
 )
 def test_signed_activations_load_at_new_opsets(tail, target, config, opset):
     text = f"(float[1,8,8,8] x) => (float[1,8,64] y) {{ a = Conv(x, w) {tail} }}"
-    model, samples = written(text, opset, w=(8, 8, 1, 1), shape=np.array([0, 8, -1]))
+    values = {"shape": np.array([0, 8, -1]), "one": np.array([1]), "unit": 1.0}
+    model, samples = written(text, opset, w=(8, 8, 1, 1), **values)
     result = nc_onnx.quantize(model, None, config, data=samples, target=target)
     assert sqnr(model, result.model, samples)[0] > 20
 
