@@ -9,6 +9,7 @@ from .cle import CLEConfig
 from .gptq import GPTQConfig
 from .half_precision import HalfPrecisionConfig
 from .hqq import HQQConfig
+from .judge import JudgeConfig
 from .mixed_precision import MixedPrecisionConfig
 from .rotation import RotationConfig
 from .smooth_quant import SmoothQuantConfig
@@ -23,6 +24,7 @@ __all__ = [
     "GPTQConfig",
     "HQQConfig",
     "HalfPrecisionConfig",
+    "JudgeConfig",
     "MixedPrecisionConfig",
     "RotationConfig",
     "SmoothQuantConfig",

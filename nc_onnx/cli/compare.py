@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 import nc_onnx
-from nc_onnx.cli import options
+from nc_onnx.cli import judging, options
 from nc_onnx.cli.output import show
 
 
@@ -16,6 +16,7 @@ def register(commands: options.Commands) -> None:
     parser.add_argument("quantized_model", metavar="QUANTIZED")
     options.add_report_option(parser)
     options.add_data_options(parser)
+    judging.add_judging_options(parser)
     options.add_runtime_options(parser)
     parser.set_defaults(run=run)
 
@@ -25,9 +26,10 @@ def run(args: argparse.Namespace) -> int:
         args.float_model,
         args.quantized_model,
         data=options.data_source(args),
+        **judging.judging_arguments(args),
         **options.runtime_arguments(args),
     )
     if args.report:
         report.save(args.report)
     show(args, report.to_dict(), *str(report).splitlines())
-    return 0
+    return judging.exit_status(args, report)

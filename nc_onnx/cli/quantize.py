@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 
 import nc_onnx
-from nc_onnx.cli import options
+from nc_onnx.cli import judging, options
 from nc_onnx.cli.output import show
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
+from nc_onnx.errors import ConfigError
 
 
 def register(commands: options.Commands) -> None:
@@ -20,11 +21,14 @@ def register(commands: options.Commands) -> None:
     options.add_report_option(parser)
     add_recipe_options(parser)
     options.add_data_options(parser)
+    judging.add_judging_options(parser)
     options.add_runtime_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.strict and args.no_verify:
+        raise ConfigError("--strict needs a verdict, which --no-verify skips. Give one of them.")
     result = nc_onnx.quantize(
         args.model,
         args.output,
@@ -35,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
         statistics=args.statistics,
         external_data=args.external_data,
         in_memory=args.in_memory,
+        **judging.judging_arguments(args),
         **options.runtime_arguments(args),
     )
     if args.save_statistics:
@@ -42,4 +47,4 @@ def run(args: argparse.Namespace) -> int:
     if args.report:
         result.report.save(args.report)
     show(args, result.report.to_dict(), *str(result.report).splitlines(), f"Saved    {args.output}")
-    return 0
+    return judging.exit_status(args, result.report)

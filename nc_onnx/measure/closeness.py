@@ -77,8 +77,9 @@ class Closeness:
     def _add_floats(self, reference: Array, candidate: Array) -> None:
         self.floats += reference.size
         reference, candidate = without_fills(reference.reshape(-1), candidate.reshape(-1))
-        # A language model's logits are so many that single precision is worth its rounding.
-        is_large = reference.size > _CHUNK * 16 and 1e-6 < abs(reference[:_CHUNK]).max() < 1e6
+        # Many logits take so long that single precision is worth its rounding. Probabilities
+        # would underflow in it.
+        is_large = reference.size > 2 * _CHUNK and 1e-2 < -reference[:_CHUNK].min() < 1e4
         dtype = np.result_type(reference, np.float32 if is_large else np.float64)
         for start in range(0, reference.size, _CHUNK):
             want, got = (

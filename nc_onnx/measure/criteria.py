@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.graph.values import name_of
 from nc_onnx.measure.figures import Figure
 from nc_onnx.measure.rules import OutputRule, output_rules
 from nc_onnx.measure.rules.base import LOSS_PER_CHANGE, Tally
@@ -36,9 +38,14 @@ class Criteria:
         for kind in self.kinds.values():
             output_rules.find(kind)
 
-    def check_names(self, outputs: Sequence[str]) -> None:
+    def check_names(self, model: ir.Model) -> None:
+        outputs = [name_of(value) for value in model.graph.outputs]
         for name in sorted(self.kinds.keys() - set(outputs)):
             raise ConfigError(f"The model has no output {name!r}. {suggest(name, outputs)}")
+
+    def check_samples(self, samples: object) -> None:
+        if self.function is not None and samples is None:
+            raise ConfigError("agreement_fn needs samples to judge on. Pass data= (--data).")
 
 
 class OwnRule(OutputRule):

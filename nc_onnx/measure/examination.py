@@ -29,7 +29,7 @@ WORK_BUDGET = 2e11
 _WORK_OF_ANY_BATCH = 2e8
 # A convolutional network or vision transformer uses each weight about once for 16 x 16 pixels.
 _PIXELS_PER_USE = 256
-_BATCHES_PER_TIMED_ROUND = 6
+_BATCHES_PER_TIMED_ROUND = 12
 #: From this many samples, those held out speak alone.
 _ENOUGH_HELD_OUT = 32
 _REALISTIC_BATCH = (32, 256)
@@ -204,4 +204,6 @@ def _time(found: Examination, judge: Judge, model: ir.Model, sessions: Sequence[
     )
     if is_decoder and (step := decoding_step(model, feed, outputs)) is not None:
         with contextlib.suppress(ModelError):  # not every decoder can go on from its own cache
-            found.float_decode_ms, found.quantized_decode_ms = latencies(sessions, step, 3)[0]
+            found.float_decode_ms, found.quantized_decode_ms = latencies(
+                sessions, step, rounds + 1
+            )[0]

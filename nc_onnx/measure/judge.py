@@ -56,7 +56,7 @@ class Judge:
         self.samples, self.runtime, criteria = samples, runtime, runtime.criteria
         self.signature, self._padding = Signature(model), Padding(model)
         values = {name_of(value): value for value in model.graph.outputs}
-        criteria.check_names(list(values))
+        criteria.check_names(model)
         state = {name for name, v in values.items() if is_cache(v) and name not in criteria.kinds}
         is_kept = caches or criteria.function is not None or len(state) == len(values)
         self._values = {name: v for name, v in values.items() if is_kept or name not in state}

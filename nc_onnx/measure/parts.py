@@ -90,6 +90,8 @@ def _stated(rule: type[OutputRule], output: Output) -> OutputRule:
     try:
         if tensor.dtype.kind not in "fiub" and rule.kind != "labels":
             raise TypeError("it holds no numbers")
+        if tensor.ndim < 2 and rule.kind in ("embedding", "tokens", "ctc"):
+            raise TypeError("that takes a vector for each sample")
         if rule is Detections and (tensor.ndim < 3 or tensor.shape[channel_axis(tensor.shape)] < 5):
             raise TypeError("that takes a box and at least one score for each anchor")
         return rule(output)

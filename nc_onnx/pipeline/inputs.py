@@ -36,7 +36,8 @@ class Inputs:
     samples: Samples | None
     #: Those of the samples that no algorithm saw.
     unseen: Samples | None = None
-    most_verified: int | None = None
+    #: Whether the samples were given for verification, so that no budget limits it.
+    verifies_all: bool = False
 
 
 def spread(samples: Samples, count: int) -> Samples:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from nc_onnx.files import guarded
 from nc_onnx.graph.loading import ModelSource, model_fingerprint, read_model
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.saving import serialized_size
+from nc_onnx.measure.criteria import AgreementFunction, Criteria
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.fit import fit
@@ -51,6 +51,8 @@ def quantize(
     in_memory: bool = False,
     threads: int = 0,
     progress: Progress | None = None,
+    output_kinds: Mapping[str, str] | None = None,
+    agreement_fn: AgreementFunction | None = None,
 ) -> QuantizationResult:
     """Quantize a model, and measure the result against it.
 
@@ -69,14 +71,18 @@ def quantize(
         in_memory: Write no temporary file, so that nothing but `output` reaches the disk.
         threads: The threads of our sessions and pools. By default, one for each core.
         progress: Called with (step, done, total) as the run goes on. What it raises cancels it.
+        output_kinds: Kinds by output name, such as "logits", in place of the recognised ones.
+        agreement_fn: Judges in place of all rules. It takes one batch's float outputs and its
+            quantized ones, and returns the share of answers that agree, or that differ.
     """
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass a config as config=.")
     with reporting(progress), guarded():
         jobs = jobs_for(as_config("auto" if config is None else config))
-        arguments = Arguments(
-            target, providers, custom_op_libraries, external_data, in_memory, threads
-        )
+        if all(part.name == "judge" for _, part in jobs):  # it says nothing of how to quantize
+            jobs = [*jobs_for(as_config("auto")), *jobs]
+        running = target, providers, custom_op_libraries, external_data, in_memory, threads
+        arguments = Arguments(*running, output_kinds, agreement_fn)
         result = run(
             jobs, model, arguments, output, data=data, verify=verify, statistics=statistics
         )
@@ -102,8 +108,10 @@ def run(
         announce("Loading the model")
         with collector_paused():
             loaded, source = read_any(model)
+        settings.runtime.criteria.check_names(loaded)
         announce(f"Fitting {' + '.join(config.name for _, config in jobs)}")
         fitted = fit(jobs, loaded, source, settings, data, statistics)
+        settings.runtime.criteria.check_samples(fitted.inputs.samples)
         announce("Building the quantized model")
         return conclude(fitted, fitted.build(last=True), output, verify=verify)
 
@@ -128,6 +136,8 @@ def conclude(
         warnings=built.warnings,
         raised_layers=built.raised,
     )
+    if kinds := settings.runtime.criteria.kinds:  # they steered the search
+        report.recipe.update(as_config({"judge": {"output_kinds": dict(kinds)}}).to_recipe())
     fit = None if built.origins is None else lambda: fitted
     if verify:
         announce("Verifying")
@@ -159,17 +169,25 @@ def compare(
     custom_op_libraries: Sequence[PathLike] = (),
     threads: int = 0,
     progress: Progress | None = None,
+    output_kinds: Mapping[str, str] | None = None,
+    agreement_fn: AgreementFunction | None = None,
 ) -> Report:
-    """Compare sizes and kernels, and given `data`, outputs, latency and each layer's error."""
+    """Compare sizes and kernels, and given `data`, outputs, latency and each layer's error.
+
+    The other arguments are as for `quantize`.
+    """
     with reporting(progress), guarded() as guard:
-        runtime = Runtime(RuntimeOptions(providers, custom_op_libraries, threads))
+        criteria = Criteria(output_kinds or {}, agreement_fn)
+        runtime = Runtime(RuntimeOptions(providers, custom_op_libraries, threads), None, criteria)
         reference, before = read_model(float_model)
+        criteria.check_names(reference)
+        criteria.check_samples(data)
         candidate, after = read_model(quantized_model, check_weights=False)
         report = guard.adopt(Report(before.size, after.size))
         samples = None if data is None else load_samples(data, reference)
         report.warnings.extend(samples.notices if samples else ())
         examine(
-            report, candidate, None, Inputs(before, reference, samples, None, sys.maxsize), runtime
+            report, candidate, None, Inputs(before, reference, samples, verifies_all=True), runtime
         )
     add_warnings(report)
     return report

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError
 from nc_onnx.graph.spill import Spill
+from nc_onnx.measure.criteria import AgreementFunction, Criteria
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.targets import Target, get_target
 from nc_onnx.runtime.session import Provider, RuntimeOptions
@@ -25,6 +26,8 @@ class Arguments:
     external_data: bool | None = None
     in_memory: bool = False
     threads: int = 0
+    output_kinds: Mapping[str, str] | None = None
+    agreement_fn: AgreementFunction | None = None
 
 
 class Settings:
@@ -39,7 +42,9 @@ class Settings:
             arguments.threads,
             arguments.in_memory,
         )
-        self.runtime = Runtime(self.options, self.target)
+        kinds = self._agreed("output_kinds", arguments.output_kinds)
+        criteria = Criteria(kinds or {}, arguments.agreement_fn)
+        self.runtime = Runtime(self.options, self.target, criteria)
         self.external_data = self._agreed("use_external_data_format", arguments.external_data)
         self.spill = self._spill(arguments.in_memory)
         self.sampling_size: int | None = self._agreed("calibration_sampling_size")

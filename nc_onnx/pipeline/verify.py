@@ -71,7 +71,7 @@ def examine(
             "(--data)."
         )
     else:
-        held_out, use_all = _held_out(report, inputs), inputs.most_verified is not None
+        held_out, use_all = _held_out(report, inputs), inputs.verifies_all
         found = gather(reference, quantized, inputs.samples, runtime, held_out, use_all=use_all)
         vars(report).update(vars(found), warnings=[*report.warnings, *found.warnings])
     names = dict(origins or {})

@@ -61,7 +61,7 @@ def test_verification_runs_each_model_little_more_than_once_a_sample(monkeypatch
     monkeypatch.setattr(Session, "run", lambda s, *a: runs.update([s]) or plain_run(s, *a))
     model = mlp(*PLAIN)
     nc_onnx.compare(model, noisy(model, 0.01), data=batches(24, 1, 64))
-    assert list(runs.values()) == [28, 28]
+    assert list(runs.values()) == [26, 26]
 
 
 @pytest.mark.parametrize(

@@ -285,3 +285,14 @@ def test_a_plugin_s_rule_is_asked_first():
     finally:
         del output_rules["signs"]
     assert (found.kind, found.verdict, found.figures["loss"].value) == ("signs", "accurate", 0)
+
+
+def test_idle_classes_among_many_probabilities_change_no_figure():
+    tail = "s = Add(l, idle)  y = Softmax(s)"
+    idle = np.where(np.arange(3000) % 300 == 299, 0, -50).astype(np.float32)
+    many = mlp("float[N,3000] y", tail, 3000, 3, idle=idle)
+    other = noisy(many, 0.2)
+    want, got = (np.vstack([y for (y,) in run_all(m, ROWS)])[:, 299::300] for m in (many, other))
+    figures = finding(many, other, ROWS).figures
+    assert figures["agreement"].value == np.mean(want.argmax(1) == got.argmax(1))
+    assert figures["kl"].value == pytest.approx((want * np.log(want / got)).sum(1).mean(), 1e-2)

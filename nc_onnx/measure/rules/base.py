@@ -164,9 +164,11 @@ def _complement(share: Figure) -> Figure:
 
 def _narrowed(counted: Figure, predicted: Figure) -> Figure:
     """What both witnesses allow. Where they conflict, a precise count wins."""
+    if (counted.value <= _SURELY_OVER and counted.high <= _SURELY_UNDER) or counted.low > 0.5:
+        return counted  # it leaves nothing open
     low, high = max(counted.low, predicted.low), min(counted.high, predicted.high)
     if low > high:
-        if counted.high - counted.low < _WIDEST_PRECISE or counted.low > 0.5:
+        if counted.high - counted.low < _WIDEST_PRECISE:
             return counted
         low, high = min(counted.low, predicted.low), max(counted.high, predicted.high)
     return Figure(min(max((counted.value + predicted.value) / 2, low), high), low, high)

@@ -22,6 +22,7 @@ _CHUNK = 1 << 17
 # A class this far behind the best has no chance, whatever fill value put it there.
 _HOPELESS = -60.0
 _TIE = 1e-6
+_MANY_CLASSES, _NO_CHANCE = 2048, 1e-6
 _CONTENDERS = 6
 # With margins spread exponentially, noise of deviation s changes 0.4 s / (mean margin) of the
 # answers.
@@ -32,12 +33,13 @@ def axis_of_probabilities(output: Output, *, logs: bool = False) -> int | None:
     """The axis along which the values, or with `logs` their exponentials, add up to 1."""
     if not output.is_float or output.ndim < 2:
         return None
+    examples = output.examples
+    if not all(e.max() <= 1e-3 if logs else e.min() >= 0 for e in examples):
+        return None
     for axis in (-1, 1):
-        rows = output.rows(axis)[:256].astype(np.float64)
-        if rows.shape[1] > 1 and (rows.max() <= 1e-3 if logs else rows.min() >= 0):
-            sums = (np.exp(rows) if logs else rows).sum(1)
-            if np.allclose(sums, 1, atol=5e-3):
-                return axis
+        sums = ((np.exp(e) if logs else e).sum(axis, np.float32) for e in examples)
+        if examples[0].shape[axis] > 1 and all(np.abs(each - 1).max() < 5e-3 for each in sums):
+            return axis
     return None
 
 
@@ -64,10 +66,11 @@ def _is_balanced(rows: Array) -> bool:
 class Ranking:
     """Both models' log-odds against their best class, for some rows."""
 
-    def __init__(self, want: Array, got: Array) -> None:
+    def __init__(self, want: Array, got: Array, classes: Array | None) -> None:
+        self._classes = np.arange(want.shape[1]) if classes is None else classes
         self.best, self.chosen = want.argmax(1), got.argmax(1)
         self._rows = np.arange(len(want))
-        self.want, self.got = want - self.at(want, self.best)[:, None], got
+        self.want = want - self.at(want, self.best)[:, None]
         self.got = got - self.at(got, self.chosen)[:, None]
         for odds in (self.want, self.got):
             np.maximum(odds, _HOPELESS, out=odds)
@@ -87,8 +90,8 @@ class Ranking:
         return {
             "kl": np.maximum(drift + logs[1] - logs[0], 0),
             "agrees": self.at(self.want, self.chosen) >= -_TIE,
-            "best": self.best,
-            "chosen": self.chosen,
+            "best": self._classes[self.best],
+            "chosen": self._classes[self.chosen],
             "want_total": logs[0],
             "got_total": logs[1],
         }
@@ -105,18 +108,21 @@ class Logits(OutputRule):
     counts = "top-1 agrees on"
     predicts: ClassVar[float] = 1
     is_divisible = True
+    needs_all_classes = False
 
     def __init__(self, output: Output) -> None:
         super().__init__(output)
         self.axis, self._are_chances = self._layout(output)
         # Small probabilities are often rounded away, at no harm.
         self._floor = np.log(0.01) if self._are_chances else -20.0
-        rows = self._scores(output.rows(self.axis))
+        rows = output.rows(self.axis)
+        rows = self._scores(self._in_play(rows, rows)[0])
         two_best = np.partition(rows, -2, 1)[:, -2:]
         leads = -self._softened(np.nan_to_num(two_best[:, 0] - two_best[:, 1]))
         self._usual_lead = max(float(np.mean(leads + self._softened(0))), _TIE)
-        is_map = output.examples[0][:1].size >= 8 * rows.shape[1]
-        self._background = background_of(rows.argmax(1)) if is_map else None
+        first = output.examples[0]
+        is_map = first[:1].size >= 8 * max(2, first.shape[self.axis])
+        self._background = background_of(output.rows(self.axis).argmax(1)) if is_map else None
 
     @staticmethod
     def _layout(output: Output) -> tuple[int, bool]:
@@ -131,9 +137,10 @@ class Logits(OutputRule):
             return True
         if not output.is_float or output.ndim < 2 or not output.origins:
             return False
-        rows = output.rows(_axis_of_logits(output))[:256].astype(np.float64)
-        if rows.shape[1] < 2 or not output.origins <= _LINEAR:
+        axis = _axis_of_logits(output)
+        if (width := output.examples[0].shape[axis]) < 2 or not output.origins <= _LINEAR:
             return False
+        rows = output.rows(axis)[: max(8, min(256, _CHUNK // width))].astype(np.float64)
         is_masked = without_fills(rows)[0] is not rows
         if is_masked or _NAMED_AS_LOGITS.search(name_of(output.value)):
             return True
@@ -145,6 +152,15 @@ class Logits(OutputRule):
             rows = np.hstack([1 - rows if self._are_chances else 0 * rows, rows])
         return np.log(np.maximum(rows, 1e-12)) if self._are_chances else rows
 
+    def _in_play(self, want: Array, got: Array) -> tuple[Array, Array, Array | None]:
+        """Of many probabilities, few are ever more than nothing. Gives those, and their classes."""
+        if not self._are_chances or want.shape[1] < _MANY_CLASSES or self.needs_all_classes:
+            return want, got, None
+        is_idle = np.maximum(want.max(0), got.max(0)) < _NO_CHANCE
+        is_idle[:_CONTENDERS] = False
+        classes = np.flatnonzero(~is_idle)
+        return want[:, classes], got[:, classes], classes
+
     def _softened(self, odds: Array | float) -> Array:
         softened: Array = np.logaddexp(odds, self._floor, dtype=np.float64)
         return softened
@@ -153,9 +169,11 @@ class Logits(OutputRule):
         """A few rows at a time, so that the arithmetic stays in the processor's cache."""
         axis = self.axis if pair.want.ndim > 1 else 1
         want, got = (rows_of(t if t.ndim > 1 else t[:, None], axis) for t in (pair.want, pair.got))
+        want, got, classes = self._in_play(want, got)
         step = max(1, _CHUNK // want.shape[1])
         for start in range(0, len(want), step):
-            yield Ranking(*(self._scores(rows[start : start + step]) for rows in (want, got)))
+            scores = [self._scores(rows[start : start + step]) for rows in (want, got)]
+            yield Ranking(scores[0], scores[1], classes)
 
     def _lead_noise(self, ranking: Ranking) -> Array:
         count = min(_CONTENDERS, ranking.want.shape[1])

@@ -70,10 +70,12 @@ class Embedding(OutputRule):
     def recognizes(cls, output: Output) -> bool:
         if not output.is_float or output.ndim < 2:
             return False
-        rows = output.rows()
-        is_unit = np.allclose(np.linalg.norm(rows, axis=1), 1, atol=2e-3) and rows.min() < 0
-        is_normalized = is_unit or output.origins == {NORMALIZATION}
-        return bool(is_normalized and rows.shape[1] >= _NARROWEST_EMBEDDING)
+        if output.examples[0].shape[-1] < _NARROWEST_EMBEDDING:
+            return False
+        is_signed = output.examples[0].min() < 0
+        lengths = (np.linalg.norm(example, axis=-1) for example in output.examples)
+        is_unit = is_signed and all(np.allclose(each, 1, atol=2e-3) for each in lengths)
+        return is_unit or output.origins == {NORMALIZATION}
 
     def measure(self, pair: Pair) -> dict[str, Tally]:
         want, got = (rows_of(tensor, -1).astype(np.float64) for tensor in (pair.want, pair.got))

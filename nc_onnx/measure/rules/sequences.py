@@ -16,8 +16,8 @@ from nc_onnx.runtime.data import Role
 
 # A hundredth more perplexity is as much harm as a hundredth of changed answers.
 _LOSS_PER_KL = 0.25
-# Trained models' logits vary by at least this much. KL is scaled up for those that vary less.
-_TRAINED_VARIANCE = 4.0
+# Trained models' logits vary by about this much. KL is scaled up for those that vary less.
+_TRAINED_VARIANCE = 8.0
 _SURELY_A_VOCABULARY = 4096
 _ACCURATE_KL, _ACCURATE_TOP_1 = 0.06, 0.9
 _INACCURATE_KL, _INACCURATE_TOP_1, _INACCURATE_PERPLEXITY = 0.15, 0.7, 1 / 0.9
@@ -32,14 +32,15 @@ class Tokens(Logits):
     """The next token. Text has many near-ties, so perplexity says more than top-1 does."""
 
     kind = "tokens"
+    needs_all_classes = True
     is_divisible = False
 
     def __init__(self, output: Output) -> None:
         super().__init__(output)
         self._background = None
-        odds = self._scores(output.rows()[:64]).astype(np.float64)
-        odds = np.ma.masked_less(odds - odds.max(1, keepdims=True), -1e3)
-        self._scale = _LOSS_PER_KL * max(1, 2 * _TRAINED_VARIANCE / max(odds.var(1).mean(), 1e-12))
+        rows = self._scores(output.rows()[:16])
+        variance = np.mean([row[row > row.max() - 1e3].var() for row in rows])
+        self._scale = _LOSS_PER_KL * max(1, _TRAINED_VARIANCE / max(float(variance), 1e-12))
 
     @classmethod
     def recognizes(cls, output: Output) -> bool:
