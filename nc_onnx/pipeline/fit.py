@@ -55,7 +55,8 @@ def fit(
             statistics = Statistics.load(statistics)
         summaries = {} if statistics is None else summaries_for(statistics, prepared.reference)
         calibrator = Calibrator(working, fitted, settings.options, summaries, choice)
-        context = Context(working, settings, fitted, calibrator, prepared.nodes)
+        nodes = {**settings.siblings.nodes, **prepared.nodes}
+        context = Context(working, settings, fitted, calibrator, nodes)
         context.warnings += [*notices, *(samples.notices if samples else ())]
         inputs = Inputs(source, prepared.reference if is_compared else None, samples, unseen)
         given = custom_operators(working), weighted_nodes(working)
@@ -136,7 +137,8 @@ def _run_stages(context: Context, jobs: list[Job]) -> None:
     # Rounding sweeps over the samples, and can collect the activations' ranges on its way.
     specs = activation_specs(context.model, context.plan)
     context.calibrator.declare(need_for(*item) for item in specs.items())
-    run_stage(context, jobs, Stage.ROUND)
+    with context._settings.siblings.rounding(context):
+        run_stage(context, jobs, Stage.ROUND)
 
 
 def _require_work(context: Context) -> None:

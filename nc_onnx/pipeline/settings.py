@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from nc_onnx.config import BaseConfig
@@ -14,6 +15,16 @@ from nc_onnx.measure.criteria import AgreementFunction, Criteria
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.targets import Target, get_target
 from nc_onnx.runtime.session import Provider, RuntimeOptions
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """What a model's run takes from the other models of its folder."""
+
+    #: Operator types by node name. A selector need match in only one of the models.
+    nodes: Mapping[str, str] = field(default_factory=dict)
+    #: Given the run's Context, what its ROUND stage runs in.
+    rounding: Callable[[Any], AbstractContextManager[Any]] = nullcontext
 
 
 @dataclass(frozen=True)
@@ -28,13 +39,14 @@ class Arguments:
     threads: int = 0
     output_kinds: Mapping[str, str] | None = None
     agreement_fn: AgreementFunction | None = None
+    siblings: Siblings = field(default_factory=Siblings)
 
 
 class Settings:
     """The arguments and the configs' fields about the whole run, reconciled once."""
 
     def __init__(self, configs: Sequence[BaseConfig], arguments: Arguments) -> None:
-        self._configs = configs
+        self._configs, self.siblings = configs, arguments.siblings
         self.target = get_target(arguments.target)
         self.options = RuntimeOptions(
             self._providers(arguments.providers),

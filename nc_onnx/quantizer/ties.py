@@ -30,7 +30,10 @@ def keep_tied(model: ir.Model, plan: Plan) -> None:
             if head is None or head.weight is None or head.pair_on_weight:
                 nodes[layer.name] = NodePlan(Mode.FLOAT, reason="tied to a weight stored in float")
                 continue
-            storage = (
-                head.storage if head.mode is Mode.WEIGHT_ONLY else WeightFormat.DequantizeLinear
-            )
-            nodes[layer.name] = replace(nodes[layer.name], weight=head.weight, storage=storage)
+            nodes[layer.name] = table_form(nodes[layer.name], head)
+
+
+def table_form(table: NodePlan, head: NodePlan) -> NodePlan:
+    """The form in which a table reads the integers of a matrix product."""
+    storage = head.storage if head.mode is Mode.WEIGHT_ONLY else WeightFormat.DequantizeLinear
+    return replace(table, weight=head.weight, storage=storage)
