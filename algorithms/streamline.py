@@ -1,4 +1,4 @@
-"""Speed up the float operators between a transformer's integer kernels."""
+"""Float rewrites that speed up integer kernels, and the operators between them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from nc_onnx.plugin import (
 )
 
 from ._gelu import Gelu, exact_gelus, write_tanh_form
+from ._widening import widen_depthwise
 
 
 @register_config(algo_name="streamline", priority=15)
@@ -32,12 +33,15 @@ class StreamlineConfig(LayerConfig):
         *LayerConfig.model_level_fields,
         "gelu",
         "masks",
+        "channels",
     )
 
     #: Use GELU's tanh form, which is within 0.0005 of the exact one.
     gelu: bool = True
     #: Expand a padding mask once, in place of broadcasting it over the queries in every layer.
     masks: bool = True
+    #: Add idle channels around depthwise Convs, up to a multiple of 16. It pays if they are static.
+    channels: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,3 +119,5 @@ def streamline(context: Context, config: StreamlineConfig) -> None:
         _expand_once(editor, shared)
     editor.commit()
     editor.prune()
+    if config.channels:
+        widen_depthwise(context, covered)

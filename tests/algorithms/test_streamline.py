@@ -10,6 +10,7 @@ from nc_onnx.runtime.kernels import optimized_op_types
 from nc_onnx_algorithms import CLEConfig, HalfPrecisionConfig, StreamlineConfig
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, run, sqnr, value
+from tests.models.written import written
 
 
 def gelu(form, opset=17, one=1.0, output="negated"):
@@ -161,3 +162,56 @@ def test_smoothing_folds_into_the_values_of_attention(quantizer):
     )
     assert not any("merged_smooth" in node.output[0] for node in smooth.graph.node)
     assert min(sqnr(model, smooth, samples)) > min(sqnr(model, plain, samples)) + 15
+
+
+def inverted_block(middle="m = Relu(d)", outputs=""):
+    text = f"""(float[1,8,6,6] x) => (float[1,8,6,6] y{outputs}) {{
+        a = Conv(x, up, bias) b = HardSwish(a)
+        [depthwise] d = Conv<group = 24, pads = [1,1,1,1]>(b, taps, bias)
+        {middle} y = Conv(m, down) }}"""
+    convs = {"up": (24, 8, 1, 1), "down": (8, 24, 1, 1), "taps": (24, 1, 3, 3)}
+    others = {"mix": (24, 24, 1, 1), "one": (1, 24, 1, 1), "gain": (24, 1, 1), "bias": (24,)}
+    return written(text, **convs, **others)
+
+
+def groups_of(model):
+    return max(a.i for node in model.graph.node for a in node.attribute if a.name == "group")
+
+
+@pytest.mark.parametrize(
+    ("middle", "outputs", "groups"),
+    [
+        ("m = Relu(d)", "", 32),
+        ("m = Mul(d, gain)", "", 32),
+        ("p = GlobalAveragePool(d) e = Conv(p, mix) g = Sigmoid(e) m = Mul(d, g)", "", 32),
+        ("e = Conv(d, one) g = Sigmoid(e) m = Mul(d, g)", "", 24),
+        ("m = Softmax<axis = 1>(d)", "", 24),
+        ("m = Relu(d)", ", float[1,24,6,6] b", 24),
+    ],
+)
+def test_depthwise_channels_are_widened_where_that_changes_nothing(middle, outputs, groups):
+    model, samples = inverted_block(middle, outputs)
+    wide = nc_onnx.quantize(model, None, StreamlineConfig(channels=True), verify=False).model
+    onnx.checker.check_model(wide, full_check=True)
+    assert groups_of(wide) == groups
+    np.testing.assert_allclose(run(wide, samples[0])[0], run(model, samples[0])[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("more", [{}, {"gptq": {}, "smooth_quant": {"op_types": ["Conv"]}}])
+def test_widened_channels_are_quantized_as_well_as_the_others(more):
+    model, samples = inverted_block()
+    plain, wide = (
+        nc_onnx.quantize(
+            model, None, {"static_quant": {}, "streamline": {"channels": on}, **more}, data=samples
+        )
+        for on in (False, True)
+    )
+    assert (groups_of(plain.model), groups_of(wide.model)) == (24, 32)
+    assert all(layer.integer for layer in wide.report.layers)
+    assert min(sqnr(model, wide.model, samples)) > min(sqnr(model, plain.model, samples)) - 1
+    assert all(layer.own_sqnr_db > 25 for layer in wide.report.layer_errors)
+
+
+def test_an_excluded_layer_is_not_widened():
+    config = StreamlineConfig(channels=True, nodes_to_exclude=["depthwise"])
+    assert groups_of(nc_onnx.quantize(inverted_block()[0], None, config, verify=False).model) == 24
