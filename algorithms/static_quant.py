@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -21,6 +23,7 @@ from nc_onnx.plugin import (
     Role,
     Stage,
     Target,
+    TensorScale,
     activation_specs,
     array_of,
     before_last_layer,
@@ -61,7 +64,9 @@ def _activation(
         dtype.signed if symmetric is None else symmetric,
         power_of_two=target.setting(config, "power_of_two"),
     )
-    return ActivationSpec(grid, config.calibrate_method, config.percentile)
+    method = config.calibrate_method
+    ((name, settings),) = [(method, {})] if isinstance(method, str) else method.items()
+    return ActivationSpec(grid, name, config.percentile, settings)
 
 
 def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> NodePlan:
@@ -116,8 +121,10 @@ def _plan_layer(layer: Layer, config: StaticQuantConfig, target: Target, named: 
     multiplies = layer.kind in (LayerKind.CONV, LayerKind.LINEAR) or (
         node.op_type == "MatMul" and layer.index == 1 and len(layer.shape) > 2
     )
-    if multiplies or (node.op_type == "ConvTranspose" and not target.onnxruntime_cpu):
-        return plan
+    is_other = operator.role is Role.WEIGHTED and node.op_type not in ("MatMul", "Gemm")
+    takes_pairs = node.op_type == "ConvTranspose" or (is_other and operator.fuses(node))
+    if multiplies or (takes_pairs and not target.onnxruntime_cpu):
+        return replace(plan, always_quantize_output=True) if config.quantize_outputs else plan
     if node.domain and operator.convertible(node) and target.contrib_ops and not plan.reason:
         # onnxruntime fuses no Q/DQ into these, so they are written as integer operators.
         unsigned = plan.activation.grid.dtype is QuantType.QUInt8
@@ -155,6 +162,9 @@ def plan_static(context: Context, config: StaticQuantConfig, implied: bool = Fal
     plan_nodes(context, config, decide, implied)
     context.plan.dedicated_pairs |= target.setting(config, "dedicated_qdq_pair")
     _override_tensor_types(context, config)
+    for tensor, given in (config.tensor_scales or {}).items():
+        spec = context.plan.activation_overrides.get(tensor) or _activation(config, target)
+        context.plan.activation_overrides[tensor] = _fixed(spec, target, tensor, given)
 
 
 def plan_static_if_alone(context: Context, config: BaseConfig) -> None:
@@ -178,6 +188,28 @@ def _override_tensor_types(context: Context, config: StaticQuantConfig) -> None:
                 raise ConfigError(f"tensor_types names {tensor!r}, but {layer.name!r} stays float.")
             local = config.replace(weight_type=dtype)
             plan.nodes[layer.name] = _plan_layer(layer, local, target, named=False)
+
+
+def _fixed(
+    spec: ActivationSpec, target: Target, tensor: str, given: dict[str, Any]
+) -> ActivationSpec:
+    """`spec`, with the range that gives exactly this scale and zero point."""
+    dtype, scale, zero_point = given.get("type"), given["scale"], given.get("zero_point", 0)
+    grid = replace(spec.grid, dtype=dtype or spec.grid.dtype)
+    target.allow("activation_type", grid.dtype, f"tensor_scales[{tensor!r}] type")
+    (first, last), reach = grid.limits, scale * grid.span / 2
+    if not (grid.symmetric and zero_point == (first + last + 1) // 2):
+        target.allow("activation_symmetric", False, f"tensor_scales[{tensor!r}] as symmetric")
+        grid = replace(grid, symmetric=False)
+    low, high = ((limit - zero_point) * scale for limit in grid.limits)
+    fixed = (-reach, reach) if grid.symmetric else (low, high)
+    found = TensorScale.covering(grid, *fixed)
+    if found.zero_point != zero_point or not math.isclose(found.scale, scale, rel_tol=1e-6):
+        raise ConfigError(
+            f"tensor_scales[{tensor!r}] does not fit {grid.dtype} on the target {target.name!r}. "
+            f"The nearest are the scale {found.scale:g} and the zero point {found.zero_point}."
+        )
+    return replace(spec, grid=grid, fixed=fixed)
 
 
 def _hold_in_half(context: Context, tensor: str, dtype: str) -> None:

@@ -29,7 +29,7 @@ from nc_onnx.ops.roles import (
     mixed_scale_heads,
     shape_arithmetic,
 )
-from nc_onnx.ops.table import Operator, Role, is_listed, operator_of
+from nc_onnx.ops.table import Operator, Role, is_listed, operator_of, register_operator
 from nc_onnx.ops.targets import Target, register_target
 from nc_onnx.pipeline.context import Claim, Context
 from nc_onnx.pipeline.meter import OutputMeter
@@ -96,6 +96,7 @@ __all__ = [
     "plan_nodes",
     "plan_weight_only",
     "reads",
+    "register_operator",
     "register_output_rule",
     "register_stage",
     "register_target",

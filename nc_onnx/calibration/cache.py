@@ -59,11 +59,11 @@ class SummaryCache:
 
     def thresholds(self, specs: Mapping[str, ActivationSpec]) -> dict[str, tuple[float, float]]:
         """The range that each tensor's observer keeps. Tensors never seen are left out."""
-        needs = {tensor: need_for(tensor, spec) for tensor, spec in specs.items()}
+        ranges = {tensor: spec.fixed for tensor, spec in specs.items() if spec.fixed}
+        needs = {name: need_for(name, spec) for name, spec in specs.items() if not spec.fixed}
         summaries = self.get(needs.values())
-        ranges = {}
-        for tensor, spec in specs.items():
-            summary = summaries[needs[tensor]]
+        for tensor, need in needs.items():
+            summary, spec = summaries[need], specs[tensor]
             if summary.usable:
                 ranges[tensor] = spec.choose(summary)
             elif not summary.low > summary.high:

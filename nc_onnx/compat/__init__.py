@@ -1,3 +1,3 @@
-"""Other quantizers' interfaces, translated to ours: quark, quantize_rs and neural_compressor."""
+"""Other quantizers' interfaces, translated to ours."""
 
-__all__ = ["neural_compressor", "quantize_rs", "quark"]
+__all__ = ["neural_compressor", "onnxruntime", "quantize_rs", "quark"]

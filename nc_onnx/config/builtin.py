@@ -5,8 +5,9 @@ A field that defaults to None is decided by the target.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 from nc_onnx.config._fields import coerce
@@ -18,6 +19,7 @@ from nc_onnx.config.enums import (
     QuantType,
     WeightFormat,
 )
+from nc_onnx.config.scales import read_scales
 from nc_onnx.config.selectors import select
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.registry import PRIORITY_RTN, observers, register_config
@@ -52,6 +54,7 @@ class LayerConfig(BaseConfig):
         "calibration_sampling_size",
         "dedicated_qdq_pair",
         "tensor_types",
+        "tensor_scales",
         "extra_op_types_to_quantize",
         "input_nodes",
         "output_nodes",
@@ -145,7 +148,8 @@ class StaticQuantConfig(IntegerConfig):
     transient_fields: ClassVar[tuple[str, ...]] = ("calibration_data_reader",)
 
     calibration_data_reader: Any = None
-    calibrate_method: str = CalibrationMethod.MinMax
+    #: An observer's name, or {name: {setting: value}}.
+    calibrate_method: str | Mapping[str, Mapping[str, Any]] = CalibrationMethod.MinMax
     quant_format: QuantFormat = QuantFormat.QDQ
     activation_type: QuantType | None = None
     activation_symmetric: bool | None = None
@@ -153,6 +157,8 @@ class StaticQuantConfig(IntegerConfig):
     calibration_sampling_size: int | None = None
     quantize_bias: bool | None = None
     quantize_all: bool | None = None
+    #: Quantize a layer's output even where no integer node reads it, so a MatMul is QLinearMatMul.
+    quantize_outputs: bool = field(default=False, kw_only=True)
     #: Whether Relu and Clip, or which of the two, share the scale of the operator before them.
     fold_activations: bool | Sequence[Literal["Relu", "Clip"]] = True
     dedicated_qdq_pair: bool | None = None
@@ -162,19 +168,23 @@ class StaticQuantConfig(IntegerConfig):
     int32_bias: bool | None = None
     #: Types to quantize even where that fuses nothing; "*" is every type that can be.
     extra_op_types_to_quantize: Sequence[str] | None = None
+    #: Scales that are given and not calibrated: by tensor name, or the file of an earlier result.
+    tensor_scales: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.tensor_scales is not None:
+            self.tensor_scales = read_scales(self.tensor_scales)
         super().__post_init__()
         methods: Any = self.calibrate_method
         is_list = isinstance(methods, list)
-        named: Any = [_observer_name(method) for method in (methods if is_list else [methods])]
+        named: Any = [_observer(method) for method in (methods if is_list else [methods])]
         self.calibrate_method = named if is_list else named[0]
 
     def validate(self) -> None:
         super().validate()
         if self.percentile is not None:
             self.require(50 < self.percentile <= 100, "percentile", "above 50 and at most 100")
-            is_used = _observer_name(self.calibrate_method) == CalibrationMethod.Percentile
+            is_used = _observer(self.calibrate_method) == CalibrationMethod.Percentile
             self.require(is_used, "calibrate_method", "'percentile' when percentile is set")
         size = self.calibration_sampling_size
         self.require(size is None or size > 0, "calibration_sampling_size", "positive")
@@ -195,6 +205,27 @@ class StaticQuantConfig(IntegerConfig):
             self.require(getattr(self, name) is not False, name, "on in the QOperator format")
         has_kernel = self.weight_type.signed or not activations[0].signed
         self.require(has_kernel, "weight_type", "int8 for integer operators on int8 activations")
+
+
+def _observer(method: str | Mapping[str, Mapping[str, Any]]) -> Any:
+    """The same, with the name as it is registered and the settings checked."""
+    if isinstance(method, str):
+        return _observer_name(method)
+    if len(method) != 1:
+        raise ConfigError(f"calibrate_method takes one observer with its settings, not {method!r}.")
+    ((spelling, settings),) = method.items()
+    name = _observer_name(str(spelling))
+    if name in (*CalibrationMethod, MOVING_AVERAGE):
+        if settings:
+            raise ConfigError(f"The built-in observer {name} takes no settings, only fields.")
+        return name
+    signature = inspect.signature(observers[name])
+    try:
+        signature.bind(None, None, **settings)
+    except TypeError as error:
+        known = ", ".join(list(signature.parameters)[2:]) or "none"
+        raise ConfigError(f"The observer {name!r} {error}. Its settings: {known}.") from None
+    return {str(name): dict(settings)} if settings else name
 
 
 def _observer_name(method: str) -> str:
@@ -236,7 +267,8 @@ class WeightOnlyConfig(LayerConfig):
     """The base of configs that store weights as integers and leave activations in float."""
 
     weight_dtype: Literal["int", "fp32"] = "int"
-    weight_bits: Literal[2, 4, 8] = 4
+    #: Widths between the stored types' use fewer levels of the next wider one.
+    weight_bits: Literal[2, 3, 4, 5, 6, 7, 8] = 4
     weight_group_size: int = 32
     weight_sym: bool = True
     act_dtype: Literal["fp32"] = "fp32"

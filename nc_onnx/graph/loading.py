@@ -29,7 +29,7 @@ from nc_onnx.graph.validation import (
 )
 from nc_onnx.graph.wire import Weights, read_apart
 
-ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model | bytes
 
 
 def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:

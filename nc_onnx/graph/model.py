@@ -44,7 +44,7 @@ class ONNXModel:
             self._graph = model
         else:
             self._graph, self._source = read_model(model)
-            self.model_path = os.fspath(model)
+            self.model_path = None if isinstance(model, bytes) else os.fspath(model)
 
     @property
     def model(self) -> onnx.ModelProto:

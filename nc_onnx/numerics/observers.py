@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -109,6 +110,10 @@ class ActivationSpec:
     grid: Grid = Grid()  # noqa: RUF009  (frozen, so safe to share)
     method: str = CalibrationMethod.MinMax
     percentile: float | None = None
+    #: The observer's keyword arguments.
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    #: A range that was given, and is kept whatever the samples hold.
+    fixed: tuple[float, float] | None = None
 
     @property
     def needs_histogram(self) -> bool:
@@ -118,7 +123,8 @@ class ActivationSpec:
     def choose(self, summary: Range) -> tuple[float, float]:
         """The range to keep of a tensor with this summary."""
         options = () if self.percentile is None else (self.percentile,)
-        low, high = observers[observers.find(self.method)](summary, self.grid, *options)
+        observer = observers[observers.find(self.method)]
+        low, high = observer(summary, self.grid, *options, **self.settings)
         if not Range(low, high).usable or low > high:
             raise PluginError(
                 f"The observer {self.method!r} returned ({low}, {high}). "

@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
+from nc_onnx.errors import ConfigError
 from nc_onnx.graph.values import MICROSOFT, input_at, integer_pool_differs
 
 
@@ -194,6 +195,26 @@ _ROWS = [
 
 OPERATORS = {(row.domain, row.op_type): row for row in _ROWS}
 _UNLISTED = Operator("", Role.ARITHMETIC, activations=None, convertible=_never, fuses=_never)
+
+
+def register_operator(operator: Operator) -> Operator:
+    """Add an operator's row, in place of any other that it has."""
+    if not isinstance(operator, Operator) or not isinstance(operator.role, Role):
+        raise ConfigError(f"register_operator takes an Operator with a Role, not {operator!r}.")
+    name = operator.op_type
+    own = next((row for row in _ROWS if row.op_type == name), None)
+    if own and own.domain != operator.domain:
+        raise ConfigError(f"{name} would be taken for the built-in operator of that name.")
+    own = own or _UNLISTED
+    for field in ("static_form", "dynamic_form"):
+        if getattr(operator, field) not in (None, getattr(own, field)):
+            raise ConfigError(f"{name}'s {field} cannot be written. Leave it unset, to get pairs.")
+    if operator.role is Role.CLAMP and own.role is not Role.CLAMP:
+        raise ConfigError(f"{name} cannot be a CLAMP, as its bounds are unknown. Use ARITHMETIC.")
+    if operator.role is Role.WEIGHTED and not operator.weights:
+        raise ConfigError(f"{name} is WEIGHTED, so `weights` must list the inputs that are.")
+    OPERATORS[operator.domain, operator.op_type] = operator
+    return operator
 
 
 def operator_of(node: ir.Node) -> Operator:

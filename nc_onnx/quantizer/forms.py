@@ -105,7 +105,7 @@ def weight_only_plan(layer: Layer, config: WeightOnlyConfig, target: Target) -> 
     bits = max(config.weight_bits, config.tied_bits) if layer.is_tied else config.weight_bits
     named = QuantType(config.storage_type) if config.storage_type else None
     signed = named.signed if named else config.weight_sym
-    dtype = QuantType.of(max(bits, named.bits if named else 0), signed)
+    dtype = QuantType.of(max(1 << (bits - 1).bit_length(), named.bits if named else 0), signed)
     target.allow("weight_symmetric", config.weight_sym, "weight_sym")
     target.allow("per_channel", config.per_channel)
     target.allow("storage_type", dtype, "storage_type" if named else f"weight_bits={bits}, type")

@@ -54,7 +54,7 @@ class Placement:
         }
         #: The activations that each node reads and writes.
         self.inputs = {node: _arguments(node) for node in self.nodes}
-        self.outputs = {node: _results(node) for node in self.nodes}
+        self.outputs = {node: _results(node, entry) for node, entry in self.nodes.items()}
         for node in list(self.nodes):
             if (last := next(iter(self.outputs[node]), None)) and last.producer() is not node:
                 self.nodes.pop(last.producer() or node, None)  # a MatMul's bias is part of it
@@ -226,8 +226,9 @@ def _arguments(node: ir.Node) -> list[ir.Value]:
     return [value for value in values if value is not None and array_of(value) is None]
 
 
-def _results(node: ir.Node) -> list[ir.Value]:
-    layers = layers_of(node)
+def _results(node: ir.Node, entry: NodePlan) -> list[ir.Value]:
+    # QLinearMatMul takes no bias, so its integers come before the Add.
+    layers = [] if entry.operator_form and entry.always_quantize_output else layers_of(node)
     return (
         [layers[0].output] if layers and layers[0].kind is LayerKind.LINEAR else data_outputs(node)
     )
@@ -268,7 +269,7 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
     if unplaced := plan.activation_overrides.keys() - placement.range_of.keys():
         tensor = min(unplaced)
         hint = suggest(tensor, placement.range_of)
-        raise ConfigError(f"tensor_types names {tensor!r}, which is not a quantized tensor. {hint}")
+        raise ConfigError(f"The config names {tensor!r}, which is not a quantized tensor. {hint}")
 
 
 def activation_specs(model: ir.Model, plan: Plan) -> dict[str, ActivationSpec]:

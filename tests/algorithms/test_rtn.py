@@ -6,8 +6,9 @@ import pytest
 from onnx import TensorProto
 
 import nc_onnx
+from nc_onnx import testing
 from nc_onnx.graph import spill
-from tests.models.builder import GraphBuilder, op_types, run, value
+from tests.models.builder import GraphBuilder, op_types, run, sqnr, value
 
 ROWS, COLUMNS = 12, 45
 LAYOUTS = {
@@ -120,3 +121,17 @@ def test_layer_wise_quant_keeps_the_same_integers_on_disk(bits, monkeypatch):
     assert 256 * 256 * bits // 8 in [array.size for array in spilled]
     with pytest.raises(nc_onnx.ConfigError, match="in_memory forbids"):
         nc_onnx.quantize(model, None, config, in_memory=True)
+
+
+@pytest.mark.parametrize("weight_format", ["matmul_nbits", "dequantize_linear", "cast"])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_every_width_gains_about_6_db_on_the_one_below(weight_format, symmetric):
+    model, samples = testing.mlp()
+    fields = {"weight_format": weight_format, "weight_sym": symmetric, "accuracy_level": 0}
+    results = [
+        nc_onnx.quantize(model, config={"rtn": {"weight_bits": bits, **fields}}).model
+        for bits in range(3, 9)
+    ]
+    gains = np.diff([sqnr(model, result, samples)[0] for result in results])
+    assert gains == pytest.approx([6] * 5, abs=2)
+    assert results[0].ByteSize() == pytest.approx(results[1].ByteSize(), 0.02)

@@ -29,7 +29,7 @@ def bits(config):
     ("make", "message"),
     [
         (lambda: RTNConfig(weight_bit=8), "Did you mean 'weight_bits'"),
-        (lambda: RTNConfig(weight_bits=3), "weight_bits"),
+        (lambda: RTNConfig(weight_bits=9), "weight_bits"),
         (lambda: RTNConfig(weight_sym="no"), "true or false"),
         (lambda: RTNConfig(weight_bits=[]), "empty"),
         (lambda: RTNConfig(weight_group_size=[32, 0]), "weight_group_size"),

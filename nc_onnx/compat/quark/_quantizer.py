@@ -12,8 +12,9 @@ from typing import Any
 
 import onnx
 
+from nc_onnx.compat._options import Options
 from nc_onnx.compat.quark._config import Config, QuantizationConfig
-from nc_onnx.compat.quark._options import Options
+from nc_onnx.compat.quark._options import SCHEMA
 from nc_onnx.compat.quark._translate import Translation, translate
 from nc_onnx.compat.quark._two_precisions import quantize_mixed
 from nc_onnx.errors import ConfigError, DataError, NcOnnxWarning
@@ -47,7 +48,7 @@ class ModelQuantizer:
         calibration_data_path: _Path | None = None,
     ) -> onnx.ModelProto | None:
         """Write the quantized model; or return it, without a path or in crypto mode."""
-        quark, options = self.config, Options(self.config.extra_options)
+        quark, options = self.config, Options(self.config.extra_options, SCHEMA)
         translation, log = translate(quark, options), _logger(quark)
         output = None if quark.crypto_mode else model_output
         if quark.use_external_data_format and output is None:

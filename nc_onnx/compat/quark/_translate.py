@@ -7,13 +7,13 @@ import math
 from enum import Enum
 from typing import Any, Literal
 
+from nc_onnx.compat._options import Options, checked, movers
 from nc_onnx.compat.quark._config import ExtendedQuantFormat, PowerOfTwoMethod, QuantizationConfig
-from nc_onnx.compat.quark._options import Options, checked, tensor_type
+from nc_onnx.compat.quark._options import tensor_type
 from nc_onnx.compat.quark._two_precisions import Precision, TwoPrecisions, mean_distance
 from nc_onnx.config import BaseConfig, QuantType, as_config
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.measure.judge import Outputs
-from nc_onnx.ops.table import OPERATORS, Role
 
 Fields = dict[str, Any]
 
@@ -135,7 +135,7 @@ def _static(
     fields = {name: options.get(key) for key, name in _STATIC_OPTIONS.items()}
     fields |= _calibration(quark, options)
     if options.get("ForceQuantizeNoInputCheck") and not quark.op_types_to_quantize:
-        extra += [r.op_type for r in OPERATORS.values() if r.role is Role.MOVER and r.outputs != 0]
+        extra += movers()
     if options.get("QuantizeAllOpTypes"):
         extra += ["*"]
     if quark.specific_tensor_precision:

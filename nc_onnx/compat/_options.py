@@ -1,0 +1,74 @@
+"""Read the untyped options and the enums that several tools have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from nc_onnx.config import QuantFormat, WeightFormat, coerce
+from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.ops.table import OPERATORS, Role
+
+
+def checked(value: Any, hint: Any, name: str) -> Any:
+    """A copy of `value` as the type `hint`, or an error that names it."""
+    try:
+        return coerce(value, hint)
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None
+
+
+class Options:
+    """A checked copy of `extra_options` that remembers which keys were read."""
+
+    def __init__(self, given: Any, schema: Mapping[str, Any], name: str = "extra_options") -> None:
+        """`schema` has each key's type, or the keys of the dict that it holds."""
+        self._values: dict[str, Any] = {}
+        self._name, self._read = name, set[str]()
+        for key, value in (checked(given, dict | None, name) or {}).items():
+            if key not in schema:
+                raise ConfigError(f"{name}[{key!r}] is not supported. {suggest(str(key), schema)}")
+            if isinstance(schema[key], dict):
+                self._values[key] = Options(value, schema[key], key)
+            elif value is not None:
+                self._values[key] = checked(value, schema[key], f"{name}[{key!r}]")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return self._values.get(key, default)
+
+    def section(self, key: str) -> Options:
+        found: Options = self.get(key, Options({}, {}))
+        return found
+
+    def unread(self) -> list[str]:
+        """The keys that were given, and that nothing asked for."""
+        names = []
+        for key, value in self._values.items():
+            if key not in self._read:
+                names.append(f"{self._name}[{key!r}]")
+            elif isinstance(value, Options):
+                names.extend(value.unread())
+        return names
+
+
+def movers() -> list[str]:
+    """The operator types that ForceQuantizeNoInputCheck has quantized whatever feeds them."""
+    return [
+        row.op_type for row in OPERATORS.values() if row.role is Role.MOVER and row.outputs != 0
+    ]
+
+
+def weight_format(quant_format: Any) -> WeightFormat:
+    """What a weight-only quantizer means by its `quant_format`."""
+    is_paired = checked(quant_format, QuantFormat, "quant_format") is QuantFormat.QDQ
+    return WeightFormat.DequantizeLinear if is_paired else WeightFormat.MatMulNBits
+
+
+def refuse_symmetric(activation_symmetric: Any) -> None:
+    """For dynamic quantization."""
+    if activation_symmetric:
+        raise ConfigError(
+            "ActivationSymmetric=True cannot be followed: DynamicQuantizeLinear is asymmetric. "
+            "Turn it off, or quantize statically."
+        )

@@ -1,0 +1,61 @@
+"""The names of ONNX Neural Compressor and Intel Neural Compressor that differ from ours.
+
+Their other names, such as register_algo and autotune, are `nc_onnx`'s own and can be imported
+from here too.
+"""
+
+from typing import Any
+
+import nc_onnx
+from nc_onnx.compat.neural_compressor._configs import (
+    AWQConfig,
+    DynamicQuantConfig,
+    GPTQConfig,
+    RTNConfig,
+    SmoothQuantConfig,
+    StaticQuantConfig,
+    get_default_awq_config,
+    get_default_gptq_config,
+    get_default_rtn_config,
+    get_default_sq_config,
+    get_woq_tuning_config,
+)
+from nc_onnx.compat.neural_compressor._entry import _quantize as _quantize
+from nc_onnx.compat.neural_compressor._entry import quantize
+from nc_onnx.compat.neural_compressor._model import ONNXModel
+from nc_onnx.compat.neural_compressor._weight_only import (
+    AWQWeightOnlyQuantConfig,
+    GPTQWeightOnlyQuantConfig,
+    MatMul4BitsQuantizer,
+    MatMulNBitsQuantizer,
+    RTNWeightOnlyQuantConfig,
+)
+
+__all__ = [
+    "AWQConfig",
+    "AWQWeightOnlyQuantConfig",
+    "DynamicQuantConfig",
+    "GPTQConfig",
+    "GPTQWeightOnlyQuantConfig",
+    "MatMul4BitsQuantizer",
+    "MatMulNBitsQuantizer",
+    "ONNXModel",
+    "RTNConfig",
+    "RTNWeightOnlyQuantConfig",
+    "SmoothQuantConfig",
+    "StaticQuantConfig",
+    "get_default_awq_config",
+    "get_default_gptq_config",
+    "get_default_rtn_config",
+    "get_default_sq_config",
+    "get_woq_tuning_config",
+    "quantize",
+]
+
+SmoohQuantConfig = SmoothQuantConfig
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(nc_onnx, name)

@@ -1,0 +1,179 @@
+"""The members of Neural Compressor's ONNXModel that only read."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import onnx
+
+from nc_onnx.errors import MissingExtraError, ModelError
+from nc_onnx.graph import model as core
+from nc_onnx.graph.saving import MAX_PROTO_BYTES
+
+Node = onnx.NodeProto
+Producers = Mapping[str, Node] | None
+
+_MOVERS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "MaxPool", "Pad", "Split")
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+#: The input that is an int32 bias, which has no scale of its own.
+_BIAS = {"QLinearConv": 8, "QGemm": 6}
+
+
+def names_read(node: Node) -> set[str]:
+    """A node's inputs, and all that the nodes of its subgraphs read."""
+    graphs = (g for a in node.attribute for g in (*a.graphs, *[a.g] * a.HasField("g")))
+    names = set(node.input)
+    for graph in graphs:
+        names.update(*map(names_read, graph.node), (value.name for value in graph.output))
+    return names - {""}
+
+
+class Lookups(core.ONNXModel):
+    framework = "onnxruntime"
+
+    @property
+    def ir_version(self) -> int:
+        return self.model.ir_version
+
+    @property
+    def graph_info(self) -> dict[str, str]:
+        """Operator types by node name."""
+        return {node.name: node.op_type for node in self.nodes()}
+
+    @property
+    def is_large_model(self) -> bool:
+        """Whether the weights are external, or too large for one file."""
+        tensors = self.initializer()
+        if len(self._source.files) > 1 or any(tensor.external_data for tensor in tensors):
+            return True
+        return sum(len(tensor.raw_data) for tensor in tensors) > MAX_PROTO_BYTES
+
+    def check_is_large_model(self) -> None:
+        """Nothing is cached, so `is_large_model` is always current."""
+
+    def update(self) -> None:
+        """Nothing is cached, so lookups always see the edits."""
+
+    @cached_property
+    def hf_config(self) -> Any:
+        """The config.json beside the model, as transformers reads it, or None."""
+        folder = os.path.dirname(os.path.abspath(self.model_path or ""))
+        if self.model_path is None or not os.path.exists(os.path.join(folder, "config.json")):
+            return None
+        try:
+            transformers = importlib.import_module("transformers")
+        except ImportError as error:
+            raise MissingExtraError("hf_config needs: pip install transformers.") from error
+        return transformers.PretrainedConfig.from_pretrained(folder)
+
+    def is_graph_output(self, name: str) -> bool:
+        return name in self.output()
+
+    def is_smoothquant_model(self) -> bool:
+        """Whether smoothing left a multiplication of its own, which both tools name alike."""
+        return any("_smooth_scale" in tensor.name for tensor in self.initializer())
+
+    def get_initializer_share_num(self, name: str) -> int:
+        """How many nodes read this initializer."""
+        is_there = self.get_initializer(name) is not None
+        return sum(name in node.input for node in self.nodes()) if is_there else 0
+
+    def get_node_by_weight(self, weight_name: str) -> Node:
+        readers = [node for node in self.nodes() if weight_name in node.input]
+        if len(readers) != 1:
+            raise ModelError(f"{len(readers)} nodes read {weight_name!r}, and not exactly one.")
+        found: Node = readers[0]
+        return found
+
+    def get_parent(
+        self, node: Node, idx: int, output_name_to_node: Producers = None
+    ) -> Node | None:
+        producers = output_name_to_node or self.output_name_to_node
+        return producers.get(node.input[idx]) if idx < len(node.input) else None
+
+    def get_siblings(self, node: Node) -> list[Node]:
+        """The other readers of what this node's parents write."""
+        children = (
+            child for parent in self.get_parents(node) for child in self.get_children(parent)
+        )
+        return [child for child in children if child != node]
+
+    def match_first_parent(
+        self,
+        node: Node,
+        parent_op_type: str,
+        output_name_to_node_dict: Producers = None,
+        exclude: Iterable[Node] = (),
+    ) -> tuple[Node, int] | tuple[None, None]:
+        """The first parent of that type, and the input that it writes."""
+        producers = output_name_to_node_dict or self.output_name_to_node
+        for index in range(len(node.input)):
+            if parent := self.match_parent(node, parent_op_type, index, producers, exclude):
+                return parent, index
+        return None, None
+
+    def match_parent(
+        self,
+        node: Node,
+        parent_op_type: str,
+        input_index: int | None = None,
+        output_name_to_node_dict: Producers = None,
+        exclude: Iterable[Node] = (),
+        return_indice: list[int | None] | None = None,
+    ) -> Node | None:
+        """Without `input_index` any input may match, and which one is added to `return_indice`."""
+        producers = output_name_to_node_dict
+        if input_index is None:
+            parent, index = self.match_first_parent(node, parent_op_type, producers, exclude)
+            if return_indice is not None:
+                return_indice.append(index)
+            return parent
+        parent = self.get_parent(node, input_index, producers)
+        return (
+            parent
+            if parent and parent.op_type == parent_op_type and parent not in exclude
+            else None
+        )
+
+    def match_parent_path(
+        self,
+        node: Node,
+        parent_op_types: Sequence[str],
+        parent_input_index: Sequence[int | None],
+        output_name_to_node_dict: Producers = None,
+        return_indice: list[int | None] | None = None,
+    ) -> list[Node] | None:
+        """The chain of parents with these types, the nearest first, or None."""
+        if len(parent_op_types) != len(parent_input_index):
+            raise ModelError("match_parent_path needs one input index, or None, for each type.")
+        producers, path = output_name_to_node_dict or self.output_name_to_node, [node]
+        for op_type, index in zip(parent_op_types, parent_input_index, strict=True):
+            parent = self.match_parent(path[-1], op_type, index, producers, (), return_indice)
+            if parent is None:
+                return None
+            path.append(parent)
+        return path[1:]
+
+    def get_scale_zero(
+        self, tensor: str
+    ) -> tuple[onnx.TensorProto | None, onnx.TensorProto | None]:
+        """The constant scale and zero point that an integer tensor is read with, or two Nones."""
+        for node in self.input_name_to_nodes.get(tensor, ()):
+            index = list(node.input).index(tensor)
+            if node.op_type in _MOVERS and index == 0:
+                return self.get_scale_zero(node.output[0])
+            takes_triples = node.op_type.startswith(("DequantizeLinear", "QLinear", "QGemm"))
+            if takes_triples and index != _BIAS.get(node.op_type):
+                scale, zero_point = [*node.input[index + 1 : index + 3], "", ""][:2]
+                found = self.get_initializer(scale)
+                if found is not None and found.data_type in _FLOATS:
+                    return found, self.get_initializer(zero_point)
+        producer = self.output_name_to_node.get(tensor)
+        if producer is not None and producer.op_type == "QuantizeLinear":
+            scale, zero_point = [*producer.input[1:], ""][:2]
+            return self.get_initializer(scale), self.get_initializer(zero_point)
+        return None, None

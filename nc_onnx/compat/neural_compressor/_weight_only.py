@@ -1,0 +1,115 @@
+"""The weight-only quantizer classes, and the configs of their algorithms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from nc_onnx.compat._options import weight_format
+from nc_onnx.compat.neural_compressor._entry import BASIC, _quantize, at_level
+from nc_onnx.config import QuantFormat, WeightFormat
+from nc_onnx.errors import ConfigError, check_choice
+
+
+@dataclass
+class RTNWeightOnlyQuantConfig:
+    """Rounding to the nearest level."""
+
+    algorithm: ClassVar[str] = "RTN"
+
+    ratios: Mapping[str, float] | None = None
+    layer_wise_quant: bool = False
+    quant_format: Any = QuantFormat.QOperator
+
+
+@dataclass
+class GPTQWeightOnlyQuantConfig:
+    """Rounding fitted to the data. `block_size` is the solver's, and not that of the scales."""
+
+    algorithm: ClassVar[str] = "GPTQ"
+
+    calibration_data_reader: Any
+    percdamp: float = 0.01
+    block_size: int = 128
+    actorder: bool = False
+    mse: bool = False
+    perchannel: bool = True
+    layer_wise_quant: bool = False
+    quant_format: Any = QuantFormat.QOperator
+
+
+@dataclass
+class AWQWeightOnlyQuantConfig:
+    """Channel scales and clipping searched on the data."""
+
+    algorithm: ClassVar[str] = "AWQ"
+
+    calibration_data_reader: Any
+    enable_auto_scale: bool = True
+    enable_mse_search: bool = True
+    quant_format: Any = QuantFormat.QOperator
+
+
+@dataclass(eq=False)
+class MatMulNBitsQuantizer:
+    """Stores the weights of MatMul nodes in blocks. After `process`, `model` is the ModelProto."""
+
+    model: Any
+    block_size: int = 128
+    is_symmetric: bool = False
+    is_signed: bool = False
+    accuracy_level: int | None = 0
+    nodes_to_exclude: Sequence[str] | None = None
+    algo_config: Any = None
+    n_bits: int = 4
+    providers: Sequence[str] = ("CPUExecutionProvider",)
+    optimization_level: Any = BASIC
+
+    def process(self) -> None:
+        """Quantize. The model that was given is not changed."""
+        chosen = self.algo_config or RTNWeightOnlyQuantConfig()
+        check_choice("algo_config", getattr(chosen, "algorithm", chosen), ("RTN", "GPTQ", "AWQ"))
+        fields = {name: value for name, value in vars(chosen).items() if name != "algorithm"}
+        data = fields.pop("calibration_data_reader", None)
+        if fields.pop("ratios", None):
+            raise ConfigError("ratios is not supported. AWQ and GPTQ's mse search the clipping.")
+        fields |= self._storage(weight_format(fields.pop("quant_format", QuantFormat.QOperator)))
+        fields |= {
+            "weight_bits": self.n_bits,
+            "weight_group_size": self.block_size if fields.get("perchannel", True) else -1,
+            "weight_sym": self.is_symmetric,
+            "accuracy_level": self.accuracy_level or 0,
+            "op_types_to_quantize": ["MatMul"],
+            "nodes_to_exclude": list(self.nodes_to_exclude or ()) or None,
+            "providers": self.providers,
+        }
+        config = at_level({chosen.algorithm.lower(): fields}, self.optimization_level)
+        self.model = _quantize(self.model, config, data)
+
+    def _storage(self, stored: WeightFormat) -> dict[str, Any]:
+        if stored is WeightFormat.DequantizeLinear:
+            dtype = f"{'' if self.is_signed else 'u'}int{4 if self.n_bits <= 4 else 8}"
+            return {"weight_format": stored, "storage_type": dtype}
+        if self.is_signed:
+            raise ConfigError("is_signed needs QuantFormat.QDQ: MatMulNBits is always unsigned.")
+        return {"weight_format": stored}
+
+
+class MatMul4BitsQuantizer(MatMulNBitsQuantizer):
+    """MatMulNBitsQuantizer with 4 bits."""
+
+    def __init__(
+        self,
+        model: Any,
+        block_size: int = 128,
+        is_symmetric: bool = False,
+        is_signed: bool = False,
+        accuracy_level: int | None = 0,
+        nodes_to_exclude: Sequence[str] | None = None,
+        algo_config: Any = None,
+        providers: Sequence[str] = ("CPUExecutionProvider",),
+        optimization_level: Any = BASIC,
+    ) -> None:
+        shared = block_size, is_symmetric, is_signed, accuracy_level, nodes_to_exclude, algo_config
+        super().__init__(model, *shared, 4, providers, optimization_level)

@@ -1,0 +1,16 @@
+"""The reader and the calibration methods, with onnxruntime's members and values."""
+
+from enum import Enum
+
+from nc_onnx.runtime.data import CalibrationDataReader
+
+__all__ = ["CalibrationDataReader", "CalibrationMethod"]
+
+
+class CalibrationMethod(Enum):
+    """How ranges are chosen. Distribution is for float8, and is refused."""
+
+    MinMax = 0
+    Entropy = 1
+    Percentile = 2
+    Distribution = 3
