@@ -43,9 +43,13 @@ def samples(count: int, shape: list[int]) -> Iterator[np.ndarray]:
 
 if __name__ == "__main__":
     case, size = sys.argv[1], int(sys.argv[2])
-    if case == "nodes":
+    if case.startswith("nodes"):
         model, data = chain("MatMul", size // 2, (16, 16), [4, 16]), samples(8, [4, 16])
-        print(cost(lambda: nc_onnx.quantize(model, None, "static_quant", data=data, verify=False)))
+        config = None if case == "nodes-default" else "static_quant"
+        # Imports and first calls would otherwise count against the shortest chain.
+        short = chain("MatMul", 4, (16, 16), [4, 16])
+        nc_onnx.quantize(short, None, config, data=samples(8, [4, 16]), verify=False)
+        print(cost(lambda: nc_onnx.quantize(model, None, config, data=data, verify=False)))
     else:
         shape = [1, 64, 48, 48]
         model, data = chain("Conv", 4, (64, 64, 3, 3), shape), samples(size, shape)

@@ -11,6 +11,9 @@ import gc
 from collections.abc import Iterator
 
 _WORTH_COLLECTING = 64 << 20
+# About ten copies of a graph, which is the garbage that may wait for a full collection.
+_OBJECTS_PER_NODE = 500
+_USUAL_THRESHOLD = 10
 
 
 @contextlib.contextmanager
@@ -24,6 +27,22 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def collector_paced(nodes: int, size: int) -> Iterator[None]:
+    """Have a graph of many light nodes get no more full collections than a short one does."""
+    young, middle, old = gc.get_threshold()
+    wanted = nodes * _OBJECTS_PER_NODE // max(young * middle, 1)
+    # Another value is the program's own choice, or that of a run in another thread.
+    is_ours = old == _USUAL_THRESHOLD < wanted and size < _WORTH_COLLECTING
+    if is_ours:
+        gc.set_threshold(young, middle, wanted)
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.set_threshold(young, middle, old)
 
 
 def free_earlier_models(size: int) -> None:

@@ -23,7 +23,7 @@ from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.fit import fit
 from nc_onnx.pipeline.fitted import Built, Fitted
-from nc_onnx.pipeline.garbage import collector_paused
+from nc_onnx.pipeline.garbage import collector_paced, collector_paused
 from nc_onnx.pipeline.inputs import Inputs
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.pipeline.settings import Arguments, Settings
@@ -109,11 +109,12 @@ def run(
         with collector_paused():
             loaded, source = read_any(model)
         settings.runtime.criteria.check_names(loaded)
-        announce(f"Fitting {' + '.join(config.name for _, config in jobs)}")
-        fitted = fit(jobs, loaded, source, settings, data, statistics)
-        settings.runtime.criteria.check_samples(fitted.inputs.samples)
-        announce("Building the quantized model")
-        return conclude(fitted, fitted.build(last=True), output, verify=verify)
+        with collector_paced(len(loaded.graph), source.size):
+            announce(f"Fitting {' + '.join(config.name for _, config in jobs)}")
+            fitted = fit(jobs, loaded, source, settings, data, statistics)
+            settings.runtime.criteria.check_samples(fitted.inputs.samples)
+            announce("Building the quantized model")
+            return conclude(fitted, fitted.build(last=True), output, verify=verify)
 
 
 def conclude(

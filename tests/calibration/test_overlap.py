@@ -127,3 +127,14 @@ def test_the_collector_is_left_as_it_was_found_even_after_an_error(enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+def test_a_long_graph_gets_fewer_full_collections_only_while_it_is_worked_on():
+    usual = gc.get_threshold()
+    with pytest.raises(KeyError), garbage.collector_paced(20_000, 1 << 20):
+        assert gc.get_threshold()[2] > 10 * usual[2]
+        with garbage.collector_paced(40_000, 1 << 20):
+            raise KeyError
+    assert gc.get_threshold() == usual
+    with garbage.collector_paced(20_000, 1 << 30):
+        assert gc.get_threshold() == usual
