@@ -34,15 +34,17 @@ demo: $(VENV)/installed-demo
 # The models are exported once, with torch in an environment of its own.
 ZOO ?= build/zoo
 
-$(ZOO)/smollm2.onnx:
+$(ZOO)/smollm2.onnx: benchmarks/export.py
 	$(PYTHON) -m venv build/export-venv
 	build/export-venv/bin/pip install --quiet torch==2.13.0
 	build/export-venv/bin/pip install --quiet transformers onnx onnxscript safetensors
 	build/export-venv/bin/python benchmarks/export.py "$(ZOO)"
+	touch "$@"
 
 benchmark: data-folder $(VENV)/installed-benchmark $(ZOO)/smollm2.onnx
 	$(BIN)/python -m compileall -q nc_onnx algorithms  # as pip did for the peers
 	$(BIN)/python benchmarks/run.py "$(DATA)" "$(ZOO)" $(ARGS)
+	$(BIN)/python benchmarks/truth.py "$(DATA)" "$(ZOO)" $(ARGS)
 
 data-folder:
 	@test -d "$(DATA)" || { echo "Usage: make benchmark DATA=folder (see docs/benchmarks.md)"; exit 2; }

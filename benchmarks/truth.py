@@ -46,13 +46,14 @@ def main() -> int:
     parser.add_argument("data", type=Path, help="the folder with imagenet, sst2 and wikitext2")
     parser.add_argument("zoo", type=Path, help="the folder that export.py wrote the models to")
     parser.add_argument("--models", nargs="+", default=list(RECIPES))
+    parser.add_argument("--recipes", nargs="+", help="default: all")
     args, _ = parser.parse_known_args()  # `make benchmark` passes run.py's options too
     (args.zoo / "quantized").mkdir(exist_ok=True)
     print("| Model | Recipe | Task agreement | Verdict | Because |\n" + "|---" * 5 + "|")
     words, wrong = [], 0
     for name in filter(RECIPES.__contains__, args.models):
         samples = unseen(args.data, name)
-        for recipe in recipes(name):
+        for recipe in (r for r in recipes(name) if r in (args.recipes or [r])):
             path = args.zoo / "quantized" / f"{name}.{recipe}.onnx"
             job = (args.data, args.zoo, name, recipe, path)
             if not path.exists() and not in_fresh_process("tools.py", *job):

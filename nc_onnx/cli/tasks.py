@@ -154,5 +154,4 @@ def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> st
         entry["report"] = report.to_dict()
     for warning in report.warnings:
         complain("warning", f"{task.input}: {warning}")
-    sqnr = "" if report.worst_sqnr_db is None else f", SQNR {report.worst_sqnr_db:.1f} dB"
-    return f" ({report.shrink:.2f}x smaller{sqnr})"
+    return f" ({report.shrink:.2f}x smaller, {report.verdict})"

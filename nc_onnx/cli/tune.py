@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
-import pkgutil
-import sys
 from typing import Any
 
 import nc_onnx
-from nc_onnx.cli import options
+from nc_onnx.cli import judging, options
 from nc_onnx.cli.output import complain, show
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
-from nc_onnx.errors import ConfigError
 
 GOAL_MISSED, INTERRUPTED = 3, 130
 # Flags that `tune` takes under the same name.
@@ -57,27 +53,13 @@ def register(commands: options.Commands) -> None:
 
     add_recipe_options(parser)
     options.add_data_options(parser)
+    judging.add_judging_options(parser, strict=False)
     options.add_runtime_options(parser)
     parser.set_defaults(run=run)
 
 
 def loss(text: str) -> float | None:
     return None if text.lower() == "none" else float(text)
-
-
-def _import_function(reference: str) -> Any:
-    if ":" not in reference.strip(":"):
-        raise ConfigError(f"--eval takes MODULE:FUNCTION, such as scoring:top1, not {reference!r}.")
-    # As `python -m` would, but last, so that no file here can stand in for a library.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return pkgutil.resolve_name(reference)
-    except Exception as error:  # importing runs the user's code
-        raise ConfigError(
-            f"Cannot import --eval {reference} ({type(error).__name__}: {error}). The module must "
-            "be installed, or in the current folder."
-        ) from error
 
 
 def _line(trial: Any) -> str:
@@ -95,13 +77,14 @@ def run(args: argparse.Namespace) -> int:
         args.output,
         recipe_from(args),
         data=options.data_source(args) if args.data or not args.eval_data else None,
-        eval_fn=None if args.eval is None else _import_function(args.eval),
+        eval_fn=None if args.eval is None else judging.import_function("--eval", args.eval),
         eval_data=options.data_source(eval_args) if args.eval_data else None,
         metric=args.metric or ("auto" if args.eval is None else None),
         higher_is_better=not args.lower_is_better,
         cluster=args.scheduler,
         recipe_path=args.save_recipe,
         **{name: getattr(args, name) for name in (*_GOAL, *_SEARCH)},
+        **judging.judging_arguments(args),
         **options.runtime_arguments(args),
     )
     if args.report:

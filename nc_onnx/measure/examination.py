@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +31,7 @@ _WORK_OF_ANY_BATCH = 2e8
 # A convolutional network or vision transformer uses each weight about once for 16 x 16 pixels.
 _PIXELS_PER_USE = 256
 _BATCHES_PER_TIMED_ROUND = 12
+_QUICK_MS = 20
 #: From this many samples, those held out speak alone.
 _ENOUGH_HELD_OUT = 32
 _REALISTIC_BATCH = (32, 256)
@@ -194,16 +196,18 @@ def _note_state(found: Examination, judge: Judge, states: list[str]) -> None:
 
 
 def _time(found: Examination, judge: Judge, model: ir.Model, sessions: Sequence[Session]) -> None:
-    rounds, feed = max(1, len(judge.samples) // _BATCHES_PER_TIMED_ROUND), judge.samples[-1]
-    tokens = judge.signature.tokens
-    is_decoder = any(isinstance(part.rule, Tokens) for part in judge.parts)
-    if tokens and (is_decoder := is_decoder or bool(judge.signature.with_role(Role.CACHE))):
-        feed = max(judge.samples, key=lambda each: each[tokens.name].size)
-    (found.float_latency_ms, found.quantized_latency_ms), outputs = latencies(
-        sessions, feed, rounds
-    )
-    if is_decoder and (step := decoding_step(model, feed, outputs)) is not None:
+    batches, tokens = range(len(judge.samples)), judge.signature.tokens
+    has_cache = bool(judge.signature.with_role(Role.CACHE))
+    is_decoder = tokens and (has_cache or any(isinstance(p.rule, Tokens) for p in judge.parts))
+    lengths = [feed[tokens.name].size for feed in judge.samples] if tokens and is_decoder else []
+    timed = [n for n in batches if not lengths or lengths[n] == max(lengths)]
+    feed, rounds = judge.samples[timed[-1]], len(batches) // _BATCHES_PER_TIMED_ROUND
+    # Few slow batches leave no room for more runs, and have been timed while they were judged.
+    times = [statistics.median(record[n] for n in timed) for record in judge.times]
+    if rounds or len(timed) < 3 or times[0] < _QUICK_MS or judge.runtime.is_emulated:
+        times = latencies(sessions, feed, max(1, rounds))
+    found.float_latency_ms, found.quantized_latency_ms = times
+    step = decoding_step(model, feed, judge.float_outputs(timed[-1])) if is_decoder else None
+    if step is not None:
         with contextlib.suppress(ModelError):  # not every decoder can go on from its own cache
-            found.float_decode_ms, found.quantized_decode_ms = latencies(
-                sessions, step, rounds + 1
-            )[0]
+            found.float_decode_ms, found.quantized_decode_ms = latencies(sessions, step, rounds + 2)

@@ -21,6 +21,7 @@ from nc_onnx.measure.rules.sets import Items
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.measure.state import fed_back
 from nc_onnx.measure.tally import LENGTH_ERROR, NOT_FINITE, Measured
+from nc_onnx.measure.timing import timed
 from nc_onnx.measure.verdict import Verdict
 from nc_onnx.progress import track
 from nc_onnx.runtime.data import Samples, Signature
@@ -66,6 +67,8 @@ class Judge:
         self.links: list[dict[str, str]] = []
         #: The values that the float session's other outputs took.
         self.watched: dict[str, set[Any]] = {}
+        #: The milliseconds that each batch took, in the float model and in the latest other.
+        self.times: list[list[float]] = [[], []]
         self._wanted = Spool(in_memory=runtime.plain.in_memory)
         examples = self._run_float(session or runtime.open_float(model))
 
@@ -88,7 +91,7 @@ class Judge:
         extra = [name for name in session.output_names if name.startswith(Runtime.WATCHED)]
         for number, feed in enumerate(track(self.samples, "Running the float model")):
             self.links.append(fed_back(feed, earlier))
-            raw = session.run(feed, [*self._values, *extra])
+            raw = timed(session, feed, self.times[0], [*self._values, *extra])
             for name, value in zip(extra, raw[len(self._values) :], strict=True):
                 self.watched.setdefault(name, set()).add(value.item())
             raw = raw[: len(self._values)]
@@ -103,6 +106,10 @@ class Judge:
             if number % stride == 0:
                 examples.append((feed, {name: _trimmed(v) for name, v in earlier.items()}))
         return examples
+
+    def float_outputs(self, batch: int) -> Tensors:
+        stored: Tensors = self._wanted[batch]
+        return self._named(stored["raw"]) if self._own else stored
 
     def _named(self, raw: list[Any]) -> dict[str, Any]:
         return dict(zip(self._values, map(_as_arrays, raw), strict=True))
@@ -119,10 +126,11 @@ class Judge:
     def _runs(self, model: ir.Model | Session) -> Iterator[list[Any]]:
         session = self._session(model)
         earlier: Tensors = {}
+        self.times[1] = []
         for feed, links in zip(track(self.samples, "Judging"), self.links, strict=True):
             own = {name: earlier[output] for name, output in links.items()}
             fitting = {n: v for n, v in own.items() if np.shape(v) == np.shape(feed[n])}
-            raw = session.run({**feed, **fitting}, list(self._values))
+            raw = timed(session, {**feed, **fitting}, self.times[1], list(self._values))
             earlier = dict(zip(self._values, raw, strict=True))
             yield raw
 
@@ -199,7 +207,7 @@ class Judge:
 
     def loss_by(self, function: LossFunction, model: ir.Model) -> float:
         """The loss by a measure of the caller's own, which sees all batches at once."""
-        wanted = [[run[name] for name in self._values] for run in self._wanted]
+        wanted = [list(self.float_outputs(batch).values()) for batch in range(len(self.samples))]
         return function(wanted, [list(map(_as_arrays, raw)) for raw in self._runs(model)])
 
 

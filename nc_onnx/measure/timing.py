@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from nc_onnx.errors import NcOnnxError
+from nc_onnx.graph.values import name_of
 from nc_onnx.measure.origins import is_cache
 from nc_onnx.runtime.data import Role, Signature, load_samples
 from nc_onnx.runtime.session import Session
@@ -19,33 +20,37 @@ _MOST_ROUNDS = 15
 _SPARE_SECONDS = 0.05
 
 
-def latencies(
-    sessions: Sequence[Session], feed: Mapping[str, Any], rounds: int
-) -> tuple[list[float], list[Any]]:
-    """Median milliseconds, the sessions taking turns, and the first session's outputs."""
+def timed(
+    session: Session, feed: Mapping[str, Any], times: list[float], names: list[str] | None = None
+) -> list[Any]:
+    """The outputs. The milliseconds that they took are added to `times`."""
+    start = time.perf_counter()
+    outputs = session.run(feed, names)
+    times.append(1000 * (time.perf_counter() - start))
+    return outputs
+
+
+def latencies(sessions: Sequence[Session], feed: Mapping[str, Any], rounds: int) -> list[float]:
+    """Median milliseconds, the sessions taking turns so that they share the machine's noise."""
     times: list[list[float]] = [[] for _ in sessions]
-    deadline, outputs = time.perf_counter() + _SPARE_SECONDS, []
+    deadline = time.perf_counter() + _SPARE_SECONDS
     for number in range(_MOST_ROUNDS):
         if number >= rounds and time.perf_counter() > deadline:
             break
-        for session, record in zip(reversed(sessions), reversed(times), strict=True):
-            start = time.perf_counter()
-            outputs = session.run(feed)
-            record.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(record) for record in times], outputs
+        for session, record in zip(sessions, times, strict=True):
+            timed(session, feed, record)
+    return [statistics.median(record) for record in times]
 
 
 def decoding_step(
-    model: ir.Model, prompt: Mapping[str, Any], outputs: Sequence[Any]
+    model: ir.Model, prompt: Mapping[str, Any], outputs: Mapping[str, Any]
 ) -> Mapping[str, Any] | None:
     """The feed for one more token after `prompt`, which gave `outputs`, if the model takes one."""
     signature = Signature(model)
     if signature.tokens is None:
         return None
     past = [spec.name for spec in signature.with_role(Role.CACHE)]
-    present = [
-        got for value, got in zip(model.graph.outputs, outputs, strict=False) if is_cache(value)
-    ]
+    present = [outputs[name_of(value)] for value in model.graph.outputs if is_cache(value)]
     if len(past) != len(present):
         return None
     # Masks and positions are left out, to be derived for the new length.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,7 @@ from nc_onnx.files import expanded, guarded
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.source import Source
+from nc_onnx.measure.criteria import AgreementFunction
 from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.inputs import Inputs
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
@@ -83,6 +84,8 @@ def tune(
     custom_op_libraries: Sequence[PathLike] = (),
     external_data: bool | None = None,
     threads: int = 0,
+    output_kinds: Mapping[str, str] | None = None,
+    agreement_fn: AgreementFunction | None = None,
     min_speedup: float | None = None,
     score: str | None = None,
 ) -> TuningResult:
@@ -113,11 +116,13 @@ def tune(
         cluster: A Dask client, or a scheduler's address, to run the trials on.
         recipe_path: Where to save the best config. By default, OUTPUT's name with .recipe.json.
         target, providers, custom_op_libraries, external_data, threads: As for `quantize`.
+        output_kinds, agreement_fn: As for `quantize`. "closeness" follows them.
     """
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass configs as config=.")
     goal = Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes, min_speedup)
-    arguments = Arguments(target, providers, custom_op_libraries, external_data, threads=threads)
+    running = target, providers, custom_op_libraries, external_data, False, threads
+    arguments = Arguments(*running, output_kinds, agreement_fn)
     if output is not None and not recipe_path:
         recipe_path = os.path.splitext(output)[0] + ".recipe.json"
     with guarded(model=output, recipe=recipe_path) as guard:

@@ -78,18 +78,23 @@ class Problem:
         )
         # A wrong target or provider is refused now, and not once for every trial.
         self.settings = self.workload.settings()
+        self.settings.runtime.criteria.check_names(loaded)
+        self.settings.runtime.criteria.check_samples(self.workload.real_samples)
 
     def identity(self) -> dict[str, str]:
         """All that a stored score depends on, as far as it can be known."""
         work, judged = self.workload, self.workload.eval_samples
         labels = judged.labels if judged and self.evaluate == "accuracy" else None
         own = f"eval_fn[{self.score!r}]" if self.score else "eval_fn"
+        criteria = self.settings.runtime.criteria
+        stated = " by agreement_fn" if criteria.function else ""
+        stated += "".join(f" {name}={kind}" for name, kind in sorted(criteria.kinds.items()))
         return {
             "model": model_fingerprint(work.model),
             "data": work.samples.fingerprint() if work.samples else "",
             "evaluation data": judged.fingerprint() if judged else "",
             "labels": Samples([{"label": x} for x in labels]).fingerprint() if labels else "",
-            "metric": self.evaluate if isinstance(self.evaluate, str) else own,
+            "metric": (self.evaluate if isinstance(self.evaluate, str) else own) + stated,
             "target": self.settings.target.name,
             "providers": repr(self.settings.options.providers),
             "external_data": repr(work.arguments.external_data),

@@ -88,7 +88,7 @@ class Timer:
             session.run(self.feed)
         rounds: list[list[float]] = []
         while True:
-            rounds.append(latencies(sessions, self.feed, 1)[0])
+            rounds.append(latencies(sessions, self.feed, 1))
             float_ms = statistics.median(before for before, _ in rounds)
             timing = Timing(self._machine, float_ms, [before / after for before, after in rounds])
             if timing.is_enough_for(self._goal):

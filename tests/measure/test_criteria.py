@@ -95,10 +95,14 @@ def test_kinds_alone_keep_the_default_recipe():
     assert stated.model == nc_onnx.quantize(model, data=data).model
 
 
-def test_tune_steers_by_a_stated_kind():
-    model, data = offset_classifier()
-    config = {"rtn": {"weight_bits": [2, 8]}, "judge": {"output_kinds": {"y": "logits"}}}
-    result = nc_onnx.tune(model, None, config, data=data, strategy="grid")
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_tune_steers_by_a_stated_kind(is_argument):
+    (model, data), stated = offset_classifier(), {"output_kinds": {"y": "logits"}}
+    config = {"rtn": {"weight_bits": [2, 8]}, **({} if is_argument else {"judge": stated})}
+    result = nc_onnx.tune(
+        model, None, config, data=data, strategy="grid", **(stated if is_argument else {})
+    )
+    assert result.config.to_recipe()["judge"]["output_kinds"] == {"y": "logits"}
     assert [trial.met for trial in result.trials] == [False, True]
 
 

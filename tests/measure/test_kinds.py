@@ -1,13 +1,13 @@
 """Each kind of output is recognised, and judged by what it means."""
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import nc_onnx
+from nc_onnx.graph.loading import load_model
 from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.rules import OutputRule, output_rules, register_output_rule
 from nc_onnx.measure.runtime import Runtime
@@ -73,6 +73,13 @@ CASES = {
     "logits as log-probabilities": case(lambda: mlp("float[N,10] y", "y = LogSoftmax(l)")),
     "probabilities": case(lambda: mlp("float[N,10] y", "y = Softmax(l)", gain=4)),
     "probabilities of one class": case(lambda: mlp("float[N,1] y", "y = Sigmoid(l)", 1, 2)),
+    "probabilities in maps": case(
+        lambda: mlp(
+            "seq(map(int64, float[])) y",
+            "p = Softmax(l)  y = ai.onnx.ml.ZipMap <classlabels_int64s=[5,3,4]> (p)",
+            3,
+        )
+    ),
     "labels": case(lambda: mlp("int64[N] y", "y = ArgMax <axis=1, keepdims=0> (l)")),
     "labels in a sparse mask": case(
         lambda: convnet("bool[1,1,8,8] y", "g = Conv(f, w2)  y = Less(g, t)", **HEAD, t=-0.2),
@@ -101,9 +108,9 @@ CASES = {
 
 
 def loss_of(model, data):
-    reference = ir.from_proto(model)
+    reference = load_model(model)
     judge = Judge(reference, load_samples(data, reference), Runtime(RuntimeOptions()))
-    return lambda other: judge.verdict(ir.from_proto(other)).loss
+    return lambda other: judge.verdict(load_model(other, check_weights=False)).loss
 
 
 @pytest.mark.parametrize("name", CASES)
