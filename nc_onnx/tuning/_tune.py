@@ -24,6 +24,7 @@ from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.pipeline.settings import Arguments
 from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.pipeline.verify import examine
+from nc_onnx.progress import Progress, reporting
 from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report, TrialReport
 from nc_onnx.runtime.session import Provider
@@ -88,11 +89,12 @@ def tune(
     agreement_fn: AgreementFunction | None = None,
     min_speedup: float | None = None,
     score: str | None = None,
+    progress: Progress | None = None,
 ) -> TuningResult:
     """Search for a quantized model that meets a goal. Check the result's `goal_met`.
 
     Args:
-        model: A path or a ModelProto. It is never changed.
+        model: A path, a ModelProto or its bytes. It is never changed.
         output: Where to save the best model, if anywhere.
         config: A config or a list of them, with list-valued fields as alternatives. By default,
             the automatic recipe and its variations.
@@ -115,7 +117,7 @@ def tune(
         work_dir: A folder that keeps finished trials, so that the same call resumes.
         cluster: A Dask client, or a scheduler's address, to run the trials on.
         recipe_path: Where to save the best config. By default, OUTPUT's name with .recipe.json.
-        target, providers, custom_op_libraries, external_data, threads: As for `quantize`.
+        target, providers, custom_op_libraries, external_data, threads, progress: As for `quantize`.
         output_kinds, agreement_fn: As for `quantize`. "closeness" follows them.
     """
     if output is not None and not isinstance(output, str | os.PathLike):
@@ -125,7 +127,7 @@ def tune(
     arguments = Arguments(*running, output_kinds, agreement_fn)
     if output is not None and not recipe_path:
         recipe_path = os.path.splitext(output)[0] + ".recipe.json"
-    with guarded(model=output, recipe=recipe_path) as guard:
+    with reporting(progress), guarded(model=output, recipe=recipe_path) as guard:
         configs = None if config is None else given_configs(config)
         problem = Problem(
             model,

@@ -188,6 +188,14 @@ def test_further_options_reach_the_model(out):
     assert op_types(result)["Relu"] == 3 and weight_types(result) == ["float32"]
 
 
+def test_tensor_overrides(out):
+    given = {"scale": np.array(0.5, "f"), "zero_point": np.array(7, "H")}
+    overrides = {"x": [{"quant_type": oq.QuantType.QUInt16, **given}]}
+    result = static(*testing.mlp(), out, extra_options={"TensorQuantOverrides": overrides})
+    scale, zero_point = input_grid(result)
+    assert (scale, zero_point, zero_point.dtype) == (0.5, 7, np.uint16)
+
+
 def test_a_cache_gives_the_same_model_without_samples(out):
     (model, samples), cache = testing.convnet(), out.with_name("cache.json")
     first = static(model, samples, out, calibration_cache_path=cache)
@@ -214,6 +222,7 @@ def test_only_an_inaccurate_result_warns(out):
         ({"weight_type": oq.QuantType.QFLOAT8E4M3FN}, "weight_type=QFLOAT8E4M3FN"),
         ({"calibrate_method": oq.CalibrationMethod.Distribution}, "Distribution"),
         ({"extra_options": {"MinimumRealRange": 1e-4}}, "MinimumRealRange"),
+        ({"extra_options": {"TensorQuantOverrides": {"x": [{"rmin": 0}]}}}, "TensorQuantOverrides"),
         ({"extra_options": {"UseQDQContribOps": True}}, "UseQDQContribOps"),
         ({"extra_options": {"OpTypesToExcludeOutputQuantization": ["Conv"]}}, "OpTypesToExclude"),
     ],

@@ -106,3 +106,15 @@ def test_a_result_does_not_keep_the_fit_alive(has_data):
     assert bool(result.report.layer_errors) == has_data
     gc.collect()
     assert [context() for context in contexts] == [None]
+
+
+def test_cancelling_ends_a_search_and_not_only_its_trial():
+    def progress(step, done, total):
+        if step == "static_quant: plan":
+            raise Stop
+
+    model, samples = testing.mlp()
+    with pytest.raises(Stop):
+        nc_onnx.tune(
+            model, config=["rtn", "static_quant"], data=samples, strategy="grid", progress=progress
+        )

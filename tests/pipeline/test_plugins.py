@@ -121,9 +121,9 @@ def test_a_custom_operators_weight_is_stored_as_integers():
 
 def test_a_registered_mover_carries_integers_between_layers():
     g = GraphBuilder()
-    g.conv(g.op("ReduceMax", [g.conv("x", "a")], "b", axes=[3]), "y")
+    g.conv(g.op("Compress", [g.conv("x", "a"), g.const("keep", [1, 0], bool)], "b", axis=3), "y")
     model, samples = g.case([1, 4, 4, 4], {"y": [1, 4, 4, 1]})
-    register_operator(Operator("ReduceMax", Role.MOVER))
+    register_operator(Operator("Compress", Role.MOVER))
     config = {"static_quant": {"quant_format": "qoperator"}}
     result = nc_onnx.quantize(model, config=config, data=samples).model
     assert op_types(result)["QuantizeLinear"] == 1 and sqnr(model, result, samples)[0] > 28

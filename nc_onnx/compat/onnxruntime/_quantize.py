@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal
 
+import numpy as np
 import onnx
 
 from nc_onnx.compat._options import Options, checked, movers, refuse_symmetric
@@ -38,6 +39,7 @@ _SCHEMA: dict[str, Any] = {
     "DefaultTensorType": int,
     "OpTypesToExcludeOutputQuantization": list[Literal["MatMul", "Gemm"]],
     "SmoothQuantAlpha": float,
+    "TensorQuantOverrides": dict[str, list[dict[str, Any]]],
 }
 # These work around failures of shape inference and lack of memory, which a run here is spared.
 _WORKAROUNDS = ("DisableShapeInference", "DefaultTensorType", "CalibMaxIntermediateOutputs")
@@ -106,7 +108,7 @@ def quantize_static(
     )
     fields = scope | _weights(weight_type, per_channel, reduce_range, options)
     fields |= _activations(activation_type, quant_format, options)
-    fields |= _calibration(calibrate_method, options)
+    fields |= _calibration(calibrate_method, options) | _overrides(options)
     if options.get("ForceQuantizeNoInputCheck") and not types:
         fields["extra_op_types_to_quantize"] = movers()
     recipe = {"static_quant": fields}
@@ -187,6 +189,22 @@ def _calibration(method: Enum | str | None, options: Options) -> Fields:
     if name in ("", "minmax") and options.get("CalibMovingAverage"):
         name = "moving_average"
     return {"calibrate_method": name or "mse"}
+
+
+def _overrides(options: Options) -> Fields:
+    types, scales = {}, {}
+    for tensor, entries in options.get("TensorQuantOverrides", {}).items():
+        given = dict(entries[0]) if len(entries) == 1 else None
+        if given is None or given.keys() - {"quant_type", "scale", "zero_point"}:
+            raise ConfigError(
+                f"TensorQuantOverrides[{tensor!r}] takes one dict, with quant_type, or an "
+                "activation's scale and zero_point."
+            )
+        if "quant_type" in given:
+            types[tensor] = _integer_type(given.pop("quant_type"), "quant_type")
+        if given:  # onnxruntime wants arrays
+            scales[tensor] = {key: np.asarray(value).tolist() for key, value in given.items()}
+    return {"tensor_types": types or None, "tensor_scales": scales or None}
 
 
 def _write(
