@@ -58,6 +58,8 @@ def _activation(
     config: StaticQuantConfig, target: Target, dtype: QuantType | None = None
 ) -> ActivationSpec:
     dtype = dtype or target.setting(config, "activation_type")
+    if dtype is QuantType.QFloat8 and dtype not in target.allows.get("activation_type", ()):
+        raise ConfigError(f"float8 contradicts the target {target.name!r}. Use 'tensorrt'.")
     symmetric = target.setting(config, "activation_symmetric")
     grid = Grid(
         dtype,
@@ -73,18 +75,21 @@ def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> N
     operators = target.setting(config, "quant_format") is QuantFormat.QOperator
     weight, activation = integer_weight(layer, config, target), _activation(config, target)
     eight_bits = weight.grid.dtype.bits == activation.grid.dtype.bits == 8
+    has_kernel = eight_bits or not target.onnxruntime_cpu
     plan = NodePlan(
         Mode.STATIC,
         weight,
         activation,
         operator_form=operators,
-        always_quantize_output=target.setting(config, "quantize_all"),
+        always_quantize_output=target.quantizes_outputs or target.setting(config, "quantize_all"),
         quantize_bias=target.setting(config, "quantize_bias"),
         pair_on_weight=target.setting(config, "add_qdq_pair_to_weight"),
-        reason="" if eight_bits else "integer kernels take 8-bit weights and activations only",
+        reason="" if has_kernel else "integer kernels take 8-bit weights and activations only",
     )
     if plan.quantize_bias and not target.setting(config, "int32_bias"):
-        return replace(plan, narrow_bias=True, reason="its bias is not int32")
+        return replace(
+            plan, narrow_bias=True, reason="its bias is not int32" * target.onnxruntime_cpu
+        )
     return plan
 
 
@@ -101,10 +106,11 @@ def _plan_weightless(
         foldable=folds if isinstance(folds, bool) else node.op_type in folds,
     )
     asked_for |= is_product and config.matmul_const_b_only is False
-    everything = plan.always_quantize_output and is_listed(node) and inner
+    everything = target.setting(config, "quantize_all") and is_listed(node) and inner
     if (asked_for or everything) and operator.role is not Role.CLAMP:
         return plan
     fuses = operator.fuses(node) or (plan.operator_form and node.op_type == "Pad")
+    fuses |= node.op_type in target.integer_ops
     return replace(plan, optional=True) if fuses and not is_product else None
 
 
@@ -240,6 +246,7 @@ def balance_rounding(context: Context, config: StaticQuantConfig) -> None:
         spec = context.plan.weight_spec(layer)
         is_wide = layer.kind is LayerKind.CONV and layer.columns >= _WIDE_CONV_COLUMNS
         is_ours = context.owner(layer.name) == config.name and is_wide
+        is_ours = is_ours and spec is not None and spec.grid.dtype is not QuantType.QFloat8
         if is_ours and spec and not (spec.group_size or context.plan.has_weight(layer, spec)):
             matrix = layer.matrix()
             context.set_weight(layer, cancel_drift(matrix, round_weight(matrix, spec)))

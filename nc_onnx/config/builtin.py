@@ -193,8 +193,19 @@ class StaticQuantConfig(IntegerConfig):
             *(t for t in (self.tensor_types or {}).values() if isinstance(t, QuantType)),
         ]
         self.require(all(t.bits >= 4 for t in activations), "activation_type", "4 bits or wider")
+        if QuantType.QFloat8 in (self.weight_type, *activations):
+            self._validate_float8(activations)
         if self.quant_format is QuantFormat.QOperator:
             self._validate_operator_format(activations)
+
+    def _validate_float8(self, activations: list[QuantType]) -> None:
+        is_alone = {self.weight_type, *activations} == {QuantType.QFloat8}
+        self.require(is_alone, "weight_type", "float8 together with activation_type, or neither")
+        self.require(self.quant_format is QuantFormat.QDQ, "quant_format", "'qdq' for float8")
+        for name in ("reduce_range", "weight_range_bits", "quantize_bias"):
+            self.require(not getattr(self, name), name, "off for float8")
+        for name in ("weight_symmetric", "activation_symmetric"):
+            self.require(getattr(self, name) is not False, name, "on for float8")
 
     def _validate_operator_format(self, activations: list[QuantType]) -> None:
         all_bytes = all(dtype.bits == 8 for dtype in (self.weight_type, *activations))
@@ -250,7 +261,9 @@ class DynamicQuantConfig(IntegerConfig):
 
     def validate(self) -> None:
         super().validate()
-        self.require(self.weight_type.bits == 8, "weight_type", "int8 or uint8 (see rtn for less)")
+        self.require(
+            self.weight_type in ("int8", "uint8"), "weight_type", "int8 or uint8 (see rtn for less)"
+        )
         chosen = (self.reduce_range, self.power_of_two, self.weight_range_bits)
         is_plain = self.weight_type.signed and False not in (
             self.per_channel,

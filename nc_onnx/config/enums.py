@@ -6,7 +6,7 @@ from enum import StrEnum
 
 
 class QuantType(StrEnum):
-    """An integer storage type."""
+    """A storage type. All but one are integers."""
 
     QInt8 = "int8"
     QUInt8 = "uint8"
@@ -16,14 +16,17 @@ class QuantType(StrEnum):
     QUInt4 = "uint4"
     QInt2 = "int2"
     QUInt2 = "uint2"
+    #: E4M3, for weights and activations together.
+    QFloat8 = "float8e4m3fn"
+    float8 = QFLOAT8E4M3FN = QFloat8  # the short spelling, and onnxruntime's
 
     @property
     def bits(self) -> int:
-        return int(self.value.rpartition("int")[2])
+        return 8 if self is QuantType.QFloat8 else int(self.value.rpartition("int")[2])
 
     @property
     def signed(self) -> bool:
-        return self.value.startswith("int")
+        return not self.value.startswith("u")
 
     @classmethod
     def of(cls, bits: int, signed: bool) -> QuantType:

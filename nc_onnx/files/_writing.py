@@ -38,7 +38,9 @@ def check_writable(path: PathLike) -> None:
             if not os.access(target, os.W_OK):
                 raise OutputError(f"The output {os.fspath(path)} is read-only. Name another.")
         folder = next(parent for parent in target.parents if parent.exists())
-        tempfile.TemporaryFile(dir=folder).close()
+        # Not tempfile, which on Windows takes a denial for a name in use, and tries the next.
+        with draft_file(folder):
+            pass
 
 
 def atomic_write(path: PathLike, content: bytes | str) -> None:

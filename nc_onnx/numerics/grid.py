@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -14,6 +15,7 @@ Array = NDArray[Any]
 
 # Two scales multiplied (a bias's) must still be a normal float32.
 _SMALLEST_SCALE = 2.0**-60
+_FLOAT8_LIMIT = 448
 #: What PowerOfTwo.MinMSE tries, as multiples of the power of two that never clips.
 POWER_OF_TWO_FACTORS = (1.0, 0.5, 0.25, 0.125, 0.0625)
 
@@ -35,6 +37,8 @@ class Grid:
     @property
     def type_limits(self) -> tuple[int, int]:
         """Where QuantizeLinear saturates."""
+        if self.dtype is QuantType.QFloat8:
+            return -_FLOAT8_LIMIT, _FLOAT8_LIMIT
         count = 1 << self.dtype.bits
         return (-count // 2, count // 2 - 1) if self.dtype.signed else (0, count - 1)
 
@@ -56,6 +60,8 @@ class Grid:
     @property
     def storage(self) -> np.dtype[Any]:
         """The numpy type that holds one level per element."""
+        if self.dtype is QuantType.QFloat8:
+            return np.dtype(np.float32)
         return np.dtype(QuantType.of(max(self.dtype.bits, 8), self.dtype.signed).value)
 
     def fit(self, low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
@@ -76,6 +82,8 @@ class Grid:
     def round(self, values: Array, scale: ArrayLike, zero_point: ArrayLike) -> Array:
         """The nearest levels, still as floats. Ties go to even, and overflow saturates."""
         levels: Array = np.asarray(np.divide(values, scale, dtype=np.float32))
+        if self.dtype is QuantType.QFloat8:
+            return levels.clip(*self.limits).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
         np.rint(levels, out=levels)
         levels += zero_point
         return np.clip(levels, *self.limits, out=levels)
@@ -93,6 +101,17 @@ class TensorScale:
     def covering(cls, grid: Grid, low: float, high: float) -> TensorScale:
         scale, zero_point = grid.fit(low, high)
         return cls(grid, float(scale), int(zero_point))
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The real values of the lowest and the highest level."""
+        low, high = ((level - self.zero_point) * self.scale for level in self.grid.limits)
+        # An unsigned symmetric grid has half a step less on each side of its middle.
+        return (-(high - low) / 2, (high - low) / 2) if self.grid.symmetric else (low, high)
+
+    def on(self, grid: Grid) -> TensorScale:
+        """The same range on another grid."""
+        return self if grid == self.grid else self.covering(grid, *self.bounds)
 
     def level(self, value: float) -> int:
         """What QuantizeLinear makes of `value`."""

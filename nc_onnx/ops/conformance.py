@@ -10,14 +10,23 @@ import onnx_ir as ir
 from nc_onnx.config import PowerOfTwo, QuantFormat
 from nc_onnx.errors import ConfigError, ModelError
 from nc_onnx.graph.traversal import all_nodes
-from nc_onnx.graph.values import array_of, input_at, is_op, stored_constant
-from nc_onnx.ops.integer_ops import integer_op
+from nc_onnx.graph.values import array_of, attribute, input_at, is_op, stored_constant
+from nc_onnx.ops.integer_ops import INTEGER_OPS, integer_op
+from nc_onnx.ops.releases import is_newer, oldest_runtime
 from nc_onnx.ops.targets import TARGETS, Target
 
 _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _WEIGHT_STEPS = ("QuantizeLinear", "Transpose", "Cast", "Gather")
 _FLOAT_GPU_PROVIDERS = ("CUDAExecutionProvider", "ROCMExecutionProvider")
 _TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+# The only operators on quantized values that each of these has.
+_WITHOUT_INTEGERS: dict[str, tuple[str, set[str]]] = {
+    "WebGpuExecutionProvider": (
+        "WebGPU",
+        {"DequantizeLinear", "MatMulNBits", "GatherBlockQuantized"},
+    ),
+    "CoreMLExecutionProvider": ("CoreML", set()),
+}
 
 
 def custom_operators(model: ir.Model) -> set[str]:
@@ -31,6 +40,7 @@ def _custom_name(node: ir.Node) -> str:
 
 def check_source(model: ir.Model, target: Target) -> list[str]:
     """Refuse, or return a warning about, a float model's operators that the target may lack."""
+    check_release(model, target, "The float model")
     found = "" if target.contrib_ops else ", ".join(sorted(custom_operators(model)))
     if found and not target.has_plugins:
         raise ModelError(
@@ -40,8 +50,21 @@ def check_source(model: ir.Model, target: Target) -> list[str]:
     return [f"The target {target.name!r} needs its own kernels for {found}."] if found else []
 
 
+def check_release(model: ir.Model, target: Target, subject: str = "The result") -> None:
+    if target.min_runtime is None:
+        return
+    release, cause = oldest_runtime(model)
+    if is_newer(release, target.min_runtime):
+        raise ConfigError(
+            f"{subject} needs onnxruntime {release} for {cause}, and min_runtime is "
+            f"{target.min_runtime}. Raise min_runtime, export the model with an older opset, or "
+            "choose other types."
+        )
+
+
 def check_result(model: ir.Model, target: Target, inherited: Container[str] = ()) -> None:
     """Raise unless the target can run `model`. `inherited` operators were the float model's."""
+    check_release(model, target)
     if found := list(violations(model, target, inherited)):
         more = f", and {len(found) - 1} more such problems" if len(found) > 1 else ""
         raise ConfigError(
@@ -99,6 +122,9 @@ def _grid_problem(node: ir.Node, target: Target) -> str:
     level = np.zeros(1) if zero_point is None else zero_point.astype(np.float64)
     if not target.takes(f"{kind}_symmetric", False) and (level != centre).any():
         return "has an asymmetric zero point"
+    block = node.attributes.get_int("block_size", 0)
+    if target.block_sizes and block not in (target.block_sizes if dtype.bitwidth == 4 else (0,)):
+        return f"has {name} in blocks of {block}" if block else "has int4 without blocks"
     if scale.size > 1 and not (is_weight and target.takes("per_channel", True)):
         return "has more than one scale"
     scale = scale.astype(np.float64)
@@ -123,6 +149,8 @@ def provider_warnings(model: ir.Model, providers: Sequence[str]) -> list[str]:
         problem = next(violations(model, TARGETS["tensorrt"]), None)
         advice = "Quantize with target='tensorrt' to run it there."
         return [f"{provider} cannot take this model: {problem}. {advice}"] if problem else []
+    if provider in _WITHOUT_INTEGERS:
+        return cpu_fallbacks(model, [provider])
     if provider not in _FLOAT_GPU_PROVIDERS:
         return []
     nodes = all_nodes(model)
@@ -136,4 +164,21 @@ def provider_warnings(model: ir.Model, providers: Sequence[str]) -> list[str]:
     return [
         f"{provider} {effect}, so expect this model to be slower there than the float one. For "
         "a GPU use target='tensorrt', or weight-only quantization."
+    ]
+
+
+def cpu_fallbacks(model: ir.Model, providers: Sequence[str]) -> list[str]:
+    """A warning of the quantized operators that WebGPU or CoreML hands back to the CPU."""
+    used = {
+        "8-bit MatMulNBits" if attribute(node, "bits") == 8 else node.op_type
+        for node in all_nodes(model)
+        if node.op_type in INTEGER_OPS
+    }
+    lacking = [(name, used - has) for name, has in map(_WITHOUT_INTEGERS.__getitem__, providers)]
+    if not (left := set().union(*(operators for _, operators in lacking))):
+        return []
+    names = " and ".join(name for name, operators in lacking if operators)
+    return [
+        f"On {names}, operators among {', '.join(sorted(left))} fall back to the CPU. To run "
+        "there, use half_precision, or rtn with weight_format='cast'."
     ]

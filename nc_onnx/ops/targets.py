@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nc_onnx.config import PowerOfTwo, QuantFormat, QuantType
+from nc_onnx.config import PowerOfTwo, QuantFormat, QuantType, WeightFormat
 from nc_onnx.errors import ConfigError
+from nc_onnx.ops.releases import NBITS_SINCE, checked_release, is_newer
 from nc_onnx.registry import Registry
 
+POOLING = frozenset({"AveragePool", "GlobalAveragePool"})
 _DEFAULTS: dict[str, Any] = {
     "activation_type": QuantType.QUInt8,
     "per_channel": True,
@@ -47,6 +49,42 @@ class Target:
     stores_any_weight: bool = True
     #: The time of a multiply-add in each kind of kernel, where a float one takes 1.
     costs: dict[str, float] = field(default_factory=lambda: {"integer": 0.4, "blockwise": 0.8})
+    #: The subclass of `Runtime` that results are verified on, or its "module:name". Without one,
+    #: or if it raises ImportError, onnxruntime emulates the target.
+    runtime: type | str | None = None
+    #: The operators whose inputs and output must have one scale. Those that only move values do.
+    shares_scale: frozenset[str] = frozenset()
+    #: The operators without weights that run on integers there, beyond those of onnxruntime's CPU.
+    integer_ops: frozenset[str] = frozenset()
+    #: Whether the runtime itself takes a scale through the operators that keep it.
+    carries_scales: bool = False
+    #: Whether a layer runs on integers only if its output is integer too.
+    quantizes_outputs: bool = False
+    #: The type that activations are raised to. Each node then has one type on both sides.
+    wide_activations: QuantType | None = None
+    #: Whether every axis of the inputs must have a fixed size.
+    fixed_shapes: bool = False
+    #: Whether a float16 model must stay so, because the runtime computes in the file's types.
+    keeps_float16: bool = False
+    #: The block sizes of 4-bit weights, the default first. If any are listed, 8 bits take none.
+    block_sizes: tuple[int, ...] = ()
+    #: The widths at which MatMulNBits multiplies integers there.
+    nbits_kernels: tuple[int, ...] = (2, 4, 8)
+    #: The oldest release of onnxruntime that must load the result.
+    min_runtime: str | None = None
+
+    @property
+    def folds_casts(self) -> bool:
+        """Whether a float layer's integer weight is best read through Cast and Mul."""
+        return self.onnxruntime_cpu or self.prefers.get("weight_format") is WeightFormat.Cast
+
+    def since(self, release: str | None) -> Target:
+        """This target, kept to the forms that an older onnxruntime runs."""
+        if release is None:
+            return self
+        release = checked_release(release)
+        widths = (bits for bits in self.nbits_kernels if not is_newer(NBITS_SINCE[bits], release))
+        return replace(self, min_runtime=release, nbits_kernels=tuple(widths))
 
     def setting(self, config: object, name: str) -> Any:
         """A config field's value on this target: the user's if allowed, else the default."""
@@ -99,16 +137,64 @@ TARGETS.update(
             has_plugins=False,
         ),
         Target(
+            "openvino",
+            "Intel's OpenVINO",
+            prefers={"reduce_range": True, "quantize_bias": False},
+            allows={
+                "quant_format": (QuantFormat.QDQ,),
+                "activation_type": (QuantType.QUInt8, QuantType.QInt8),
+            },
+            contrib_ops=False,
+            dynamic=False,
+            onnxruntime_cpu=False,
+            runtime="nc_onnx.measure.runtimes.openvino:OpenVINO",
+            carries_scales=True,
+            shares_scale=frozenset({"Concat"}),
+        ),
+        Target(
+            "qnn",
+            "Qualcomm's Hexagon NPU, through onnxruntime-qnn",
+            # The HTP takes no lone DequantizeLinear of a weight. onnxruntime folds Casts at load.
+            prefers={"weight_format": WeightFormat.Cast},
+            allows={
+                "quant_format": (QuantFormat.QDQ,),
+                "activation_type": (QuantType.QUInt8, QuantType.QUInt16),
+                "add_qdq_pair_to_weight": (False,),
+                "quantize_bias": (True,),
+                "int32_bias": (True,),
+            },
+            contrib_ops=False,
+            dynamic=False,
+            onnxruntime_cpu=False,
+            runtime="nc_onnx.measure.runtimes.qnn:HTP",
+            shares_scale=POOLING,
+            integer_ops=frozenset({"HardSwish", "Gelu", "Tanh", "PRelu", "Pad", "Resize", "Sub"}),
+            quantizes_outputs=True,
+            wide_activations=QuantType.QUInt16,
+            fixed_shapes=True,
+        ),
+        Target(
+            "web",
+            "onnxruntime-web on WebAssembly",
+            prefers={"reduce_range": True},
+            runtime="nc_onnx.measure.runtimes.web:Browser",
+            # There MatMulNBits unpacks its weight to floats on every run.
+            nbits_kernels=(),
+        ),
+        Target(
             "tensorrt",
             "NVIDIA TensorRT's explicit quantization",
             allows={
                 **_SYMMETRIC_QDQ,
-                "activation_type": (QuantType.QInt8,),
-                "storage_type": (QuantType.QInt8, QuantType.QInt4),
+                "activation_type": (QuantType.QInt8, QuantType.QFloat8),
+                "weight_type": (QuantType.QInt8, QuantType.QFloat8),
+                "storage_type": (QuantType.QInt8, QuantType.QInt4, QuantType.QFloat8),
                 "quantize_bias": (False,),
                 "dedicated_qdq_pair": (True,),
             },
             fuses_residuals=True,
+            keeps_float16=True,
+            block_sizes=(64, 128),
             stores_any_weight=False,
             contrib_ops=False,
             dynamic=False,
@@ -116,17 +202,18 @@ TARGETS.update(
         ),
         Target(
             "npu",
-            "fixed-point accelerators: symmetric, per-tensor, power-of-two scales",
+            "fixed-point accelerators: symmetric scales per tensor, by default powers of two",
             prefers={"quantize_all": True, "int32_bias": False},
             allows={
                 **_SYMMETRIC_QDQ,
-                "activation_type": (QuantType.QInt8, QuantType.QUInt8),
+                "activation_type": (QuantType.QInt8, QuantType.QUInt8, QuantType.QInt16),
                 "storage_type": (QuantType.QInt8,),
                 "quantize_bias": (True,),
                 "per_channel": (False,),
                 "reduce_range": (False,),
-                "power_of_two": (PowerOfTwo.MinMSE, PowerOfTwo.NonOverflow),
+                "power_of_two": (PowerOfTwo.MinMSE, PowerOfTwo.NonOverflow, PowerOfTwo.Off),
             },
+            shares_scale=POOLING | {"Concat", "Pad", "Slice"},
             contrib_ops=False,
             dynamic=False,
             onnxruntime_cpu=False,

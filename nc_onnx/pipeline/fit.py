@@ -18,6 +18,7 @@ from nc_onnx.graph.source import Source
 from nc_onnx.graph.spill import spilling
 from nc_onnx.ops.conformance import check_source, custom_operators
 from nc_onnx.pipeline.context import Context
+from nc_onnx.pipeline.deployment import settle_axes
 from nc_onnx.pipeline.fitted import Fitted
 from nc_onnx.pipeline.garbage import collector_paused, free_earlier_models
 from nc_onnx.pipeline.inputs import Inputs, data_source, hold_out, load_data, weighted_nodes
@@ -49,6 +50,7 @@ def fit(
         working = prepared.working
         notices = prepared.notices + check_source(working, settings.target)
         samples = None if data is None else load_data(data, prepared, settings)
+        notices += settle_axes(working, samples, settings.target)
         fitted, unseen = hold_out(samples, settings)
         choice = "" if unseen is None or fitted is None else f"{len(fitted)} kept for fitting"
         if isinstance(statistics, str | os.PathLike):
@@ -57,6 +59,7 @@ def fit(
         calibrator = Calibrator(working, fitted, settings.options, summaries, choice)
         nodes = {**settings.siblings.nodes, **prepared.nodes}
         context = Context(working, settings, fitted, calibrator, nodes)
+        context.plan.float32_nodes = prepared.float32_nodes
         context.warnings += [*notices, *(samples.notices if samples else ())]
         inputs = Inputs(source, prepared.reference if is_compared else None, samples, unseen)
         given = custom_operators(working), weighted_nodes(working)

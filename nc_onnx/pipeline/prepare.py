@@ -8,11 +8,13 @@ import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 
 from nc_onnx.config import BaseConfig, LayerConfig
+from nc_onnx.graph.axes import fix_axes
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.fused import split_fused_convs
 from nc_onnx.graph.interface import use_channels_last, use_float32
 from nc_onnx.graph.loading import copy_model
+from nc_onnx.graph.narrowing import float32_nodes
 from nc_onnx.graph.normalize import (
     FROM_FLOAT16,
     inline_functions,
@@ -24,6 +26,7 @@ from nc_onnx.graph.regions import Regions
 from nc_onnx.graph.sharing import share_constants
 from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.ops.loose import mark_loose_weights
+from nc_onnx.ops.releases import lower_ir_version
 from nc_onnx.pipeline.refusals import check_integers, layout_notices
 from nc_onnx.pipeline.settings import Settings
 
@@ -44,6 +47,8 @@ class Prepared:
     nodes: dict[str, str]
     #: Whether fake-quantized weights became integers, which is a result even if no layer is left.
     has_trained_integers: bool
+    #: Of a model that is to stay float16, the nodes that it keeps in float32.
+    float32_nodes: frozenset[str] | None
 
 
 def prepare(
@@ -51,7 +56,8 @@ def prepare(
 ) -> Prepared:
     """Without `keep_source` nothing is copied, and the three models are one."""
     float32, nhwc = settings.float32, settings.channels_last
-    reference = copy_model(source) if keep_source and (float32 or nhwc) else source
+    reference = copy_model(source) if keep_source and (float32 or nhwc or settings.axes) else source
+    fix_axes(reference, settings.axes)
     if float32:
         use_float32(reference)
     transposed = use_channels_last(reference) if nhwc else []
@@ -59,6 +65,13 @@ def prepare(
     working = copy_model(reference) if keep_source else reference
     # Before normalising, because a selector may name a node that is about to be folded away.
     outside = [_outside_regions(working, config) for config in configs]
+    kept = None
+    if settings.target.keeps_float16 and not float32:
+        inline_functions(working)
+        name_everything(working)
+        kept = float32_nodes(working)
+    if settings.target.min_runtime:
+        lower_ir_version(working)
     nodes = normalize(working, fold_batch_norm=settings.fold_batch_norm)
     split_fused_convs(GraphEditor(working))
     if settings.merge_duplicates:
@@ -81,7 +94,9 @@ def prepare(
         _excluding(config, names | _too_small(layers, config))
         for config, names in zip(configs, outside, strict=True)
     ]
-    return Prepared(source, reference, working, transposed, narrowed, notices, nodes, trained > 0)
+    return Prepared(
+        source, reference, working, transposed, narrowed, notices, nodes, trained > 0, kept
+    )
 
 
 def _outside_regions(model: ir.Model, config: BaseConfig) -> set[str]:

@@ -14,6 +14,7 @@ from nc_onnx.graph.spill import Spill
 from nc_onnx.measure.criteria import AgreementFunction, Criteria
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.targets import Target, get_target
+from nc_onnx.pipeline.deployment import checked_sides
 from nc_onnx.runtime.session import Provider, RuntimeOptions
 
 
@@ -40,6 +41,9 @@ class Arguments:
     output_kinds: Mapping[str, str] | None = None
     agreement_fn: AgreementFunction | None = None
     siblings: Siblings = field(default_factory=Siblings)
+    min_runtime: str | None = None
+    axes: Mapping[str, int] | None = None
+    integer_io: bool | str = False
 
 
 class Settings:
@@ -47,7 +51,10 @@ class Settings:
 
     def __init__(self, configs: Sequence[BaseConfig], arguments: Arguments) -> None:
         self._configs, self.siblings = configs, arguments.siblings
-        self.target = get_target(arguments.target)
+        self.target = get_target(arguments.target).since(arguments.min_runtime)
+        if not isinstance(arguments.axes, Mapping | None):
+            raise ConfigError(f"axes maps the names of axes to sizes, unlike {arguments.axes!r}.")
+        self.axes, self.integer_io = arguments.axes or {}, checked_sides(arguments.integer_io)
         self.options = RuntimeOptions(
             self._providers(arguments.providers),
             arguments.custom_op_libraries,

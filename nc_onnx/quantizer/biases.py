@@ -23,7 +23,7 @@ _BIAS_LIMIT = 2**30
 def make_room_for_bias(tensors: Tensors, layer: Layer, spec: WeightSpec) -> None:
     """Widen the weight's scale wherever the bias would otherwise overflow int32."""
     assert layer.bias is not None
-    smallest = np.abs(layer.bias) / (tensors.scale_of(layer.input).scale * _BIAS_LIMIT)
+    smallest = np.abs(layer.bias) / (tensors.scale_for(layer.node, layer.input).scale * _BIAS_LIMIT)
     weight = tensors.plan.weight(layer, tensors.expressible(layer.node, spec))
     widened = weight.with_smallest_scale(layer.matrix(), smallest)
     if widened is not weight:

@@ -10,13 +10,16 @@ from nc_onnx.config import (
     IntegerConfig,
     QuantType,
     RTNConfig,
+    StaticQuantConfig,
     WeightFormat,
     WeightOnlyConfig,
 )
 from nc_onnx.errors import ConfigError
 from nc_onnx.numerics.grid import Grid
+from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.weights import WeightSpec
 from nc_onnx.ops.layers import Layer, LayerKind
+from nc_onnx.ops.releases import is_newer
 from nc_onnx.ops.targets import Target
 from nc_onnx.quantizer.experts import has_expert_kernel
 from nc_onnx.quantizer.plan import Mode, NodePlan
@@ -27,6 +30,7 @@ Choice = Mapping[str, str | NodePlan]
 NBITS_GROUP_SIZES = (16, 32, 64, 128, 256)
 _LOOKUP = "a lookup: stored as integers, with nothing to multiply"
 _UNSTORABLE = "the target takes integer weights only for convolutions and matrix products"
+_EXPERTS_SINCE = "1.23"
 _RAISED = "raised for accuracy"
 
 
@@ -34,7 +38,9 @@ def named_form(layer: Layer, name: str, target: Target) -> NodePlan:
     """A layer raised to "blockwise", "float_compute" or "fp32"."""
     if name == "fp32":
         form = stay_float(_RAISED)
-    elif name == "blockwise" and layer.kind is LayerKind.LINEAR and target.contrib_ops:
+    elif name == "wide":
+        form = _wide(layer, target)
+    elif name == "blockwise" and layer.kind is LayerKind.LINEAR and _has_nbits(8, target):
         form = weight_only_plan(layer, RTNConfig(weight_bits=8), target)
     else:
         form = replace(stored_only(layer, DynamicQuantConfig(), target, _RAISED), reason=_RAISED)
@@ -43,12 +49,31 @@ def named_form(layer: Layer, name: str, target: Target) -> NodePlan:
 
 def safer_forms(layer: Layer, now: NodePlan, target: Target) -> dict[str, NodePlan]:
     """The distinct forms that a layer can be raised to, by name."""
+    if target.wide_activations and now.mode is Mode.STATIC and now.activation.grid.dtype.bits <= 8:
+        return {"wide": named_form(layer, "wide", target)}
     forms: dict[str, NodePlan] = {}
     for name in ("fp32", "float_compute", "blockwise"):
         form = named_form(layer, name, target)
         if all((form.mode, form.weight) != (f.mode, f.weight) for f in (now, *forms.values())):
             forms[name] = form
     return forms
+
+
+def _wide(layer: Layer, target: Target) -> NodePlan:
+    """Integers still, with 16-bit activations."""
+    if target.wide_activations is None:
+        raise ConfigError(
+            f"The form 'wide' contradicts the target {target.name!r}. Choose another."
+        )
+    weight = integer_weight(layer, StaticQuantConfig(), target)
+    activation = ActivationSpec(Grid(target.wide_activations))
+    return NodePlan(
+        Mode.STATIC, weight, activation, always_quantize_output=target.quantizes_outputs
+    )
+
+
+def _has_nbits(bits: int, target: Target) -> bool:
+    return target.contrib_ops and bits in target.nbits_kernels
 
 
 def stay_float(reason: str) -> NodePlan:
@@ -91,12 +116,13 @@ def stored_only(layer: Layer, config: IntegerConfig, target: Target, reason: str
         return stay_float(_UNSTORABLE)
     spec = integer_weight(None, config, target)
     spec = replace(spec, grid=replace(spec.grid, reduced=bool(config.reduce_range)))
-    if not reason and target.contrib_ops and has_expert_kernel(layer, spec):
+    has_experts = _has_nbits(8, target) and not is_newer(_EXPERTS_SINCE, target.min_runtime)
+    if not reason and has_experts and has_expert_kernel(layer, spec):
         return NodePlan(Mode.WEIGHT_ONLY, spec, storage=WeightFormat.MatMulNBits)
     if layer.kind is LayerKind.TABLE:
         reason = _LOOKUP
     reason = reason or f"no integer kernel takes this {layer.node.op_type}'s weight"
-    is_native = not target.onnxruntime_cpu or spec.grid.dtype.bits > 8
+    is_native = not target.folds_casts or spec.grid.dtype.bits > 8
     storage = WeightFormat.DequantizeLinear if is_native else WeightFormat.Cast
     return NodePlan(Mode.WEIGHT_ONLY, spec, storage=storage, reason=reason)
 
@@ -111,14 +137,19 @@ def weight_only_plan(layer: Layer, config: WeightOnlyConfig, target: Target) -> 
     target.allow("storage_type", dtype, "storage_type" if named else f"weight_bits={bits}, type")
     if not _can_store(layer, target):
         return stay_float(_UNSTORABLE)
+    size = config.weight_group_size
+    if target.block_sizes:
+        size = _block_size(layer, config, dtype, target)
+        if size < 0 and dtype.bits < 8:
+            dtype, bits = QuantType.QInt8, 8
     grid = Grid(
         dtype,
         config.weight_sym,
         power_of_two=target.setting(None, "power_of_two"),
         steps=2**bits - 1 if bits < dtype.bits else None,
     )
-    grouped = config.per_channel and 0 < config.weight_group_size < layer.columns
-    spec = WeightSpec(grid, config.per_channel, config.weight_group_size if grouped else None)
+    grouped = config.per_channel and 0 < size < layer.columns
+    spec = WeightSpec(grid, config.per_channel, size if grouped else None)
     level = target.setting(config, "accuracy_level")
     storage = _storage(layer, spec, config.weight_format, target)
     if storage is WeightFormat.DequantizeLinear and _breaks_fusion(layer, target):
@@ -127,9 +158,25 @@ def weight_only_plan(layer: Layer, config: WeightOnlyConfig, target: Target) -> 
         reason = _LOOKUP
     elif storage is WeightFormat.MatMulNBits:
         reason = "" if level == 4 else f"accuracy level {level} computes in float"
+        if dtype.bits not in target.nbits_kernels:
+            reason = "the target's MatMulNBits computes in float"
     else:
         reason = "weight-only: stored as integers, computed in float"
     return NodePlan(Mode.WEIGHT_ONLY, spec, storage=storage, accuracy_level=level, reason=reason)
+
+
+def _block_size(layer: Layer, config: WeightOnlyConfig, dtype: QuantType, target: Target) -> int:
+    """For a target that has blocks for 4-bit matrices only. -1 if this weight can have none."""
+    taken, size = target.block_sizes if dtype.bits < 8 else (-1,), config.weight_group_size
+    if size == WeightOnlyConfig.weight_group_size and size not in taken:  # left unset
+        size = taken[0]
+    if size not in taken or not (config.per_channel or dtype.bits >= 8):
+        raise ConfigError(
+            f"weight_group_size={size} contradicts the target {target.name!r}, which for {dtype} "
+            f"needs {' or '.join(map(str, taken))}. Change the field or the target."
+        )
+    divides = layer.columns > size and not layer.columns % size
+    return size if layer.kind is LayerKind.LINEAR and divides else -1
 
 
 def _breaks_fusion(layer: Layer, target: Target) -> bool:
@@ -143,7 +190,7 @@ def _storage(layer: Layer, spec: WeightSpec, wanted: WeightFormat, target: Targe
             f"MatMulNBits is not a standard operator, so it contradicts the target "
             f"{target.name!r}. Leave weight_format unset."
         )
-    if wanted is WeightFormat.Cast and not target.onnxruntime_cpu:
+    if wanted is WeightFormat.Cast and not target.folds_casts:
         raise ConfigError(
             f"weight_format=cast contradicts the target {target.name!r}, which knows integer "
             "weights by their DequantizeLinear. Leave weight_format unset."
@@ -151,6 +198,8 @@ def _storage(layer: Layer, spec: WeightSpec, wanted: WeightFormat, target: Targe
     if wanted in (WeightFormat.DequantizeLinear, WeightFormat.Cast):
         return wanted
     if not target.contrib_ops:
-        return WeightFormat.DequantizeLinear
+        return WeightFormat(target.prefers.get("weight_format", WeightFormat.DequantizeLinear))
+    if wanted is WeightFormat.Auto and spec.grid.dtype.bits not in target.nbits_kernels:
+        return WeightFormat.Cast
     fits = layer.kind is LayerKind.LINEAR and spec.group_size in (None, *NBITS_GROUP_SIZES)
     return WeightFormat.MatMulNBits if fits or has_expert_kernel(layer, spec) else WeightFormat.Cast

@@ -85,7 +85,9 @@ def _insert_weighted(tensors: Tensors, node: ir.Node, plan: NodePlan, layers: li
 def _insert_weight(tensors: Tensors, layer: Layer, plan: NodePlan) -> None:
     assert plan.weight is not None
     node, grid = layer.node, plan.weight.grid
-    slot = layer.bias_slot
+    slot, input_type = layer.bias_slot, plan.activation.grid.dtype
+    if plan.mode is Mode.STATIC:
+        input_type = tensors.scale_for(node, layer.input).grid.dtype
     integer_bias = (
         plan.mode is Mode.STATIC
         and plan.quantize_bias
@@ -93,7 +95,8 @@ def _insert_weight(tensors: Tensors, layer: Layer, plan: NodePlan) -> None:
         and slot is not None
         and (slot[0] is node or (_owns_bias(tensors, layer) and not plan.operator_form))
         and node.op_type != "ConvTranspose"
-        and tensors.scale_of(layer.input).grid.dtype.bits <= 8 >= grid.dtype.bits
+        and grid.dtype.bits <= 8
+        and (input_type.bits <= 8 or not tensors.plan.target.onnxruntime_cpu)
     )
     if integer_bias:
         make_room_for_bias(tensors, layer, plan.weight)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
-from nc_onnx.config import WeightFormat
+from nc_onnx.config import QuantType, WeightFormat
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.traversal import all_nodes, nodes_of
 from nc_onnx.graph.values import MICROSOFT
@@ -31,6 +31,8 @@ def required_opset(plan: Plan) -> int:
             grids.append(node.weight.grid)
             opset = max(opset, 21 if node.weight.group_size else 0)
         opset = max(opset, {Mode.DYNAMIC: 11, Mode.BFLOAT16: 13}.get(node.mode, 0))
+    if any(grid.dtype is QuantType.QFloat8 for grid in grids):
+        opset = max(opset, 19)
     return max([opset, *({2: 25, 8: 0}.get(grid.dtype.bits, 21) for grid in grids)])
 
 

@@ -7,8 +7,9 @@ from collections.abc import Hashable, Mapping
 import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor, attributes_of
-from nc_onnx.graph.traversal import nodes_of
+from nc_onnx.graph.traversal import all_nodes, nodes_of
 from nc_onnx.graph.values import array_of, input_at, is_op, name_of
+from nc_onnx.ops.table import Role, activation_indices, operator_of
 
 PAIR = ("QuantizeLinear", "DequantizeLinear")
 _PROPAGATING = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
@@ -113,3 +114,20 @@ def dedicate_pairs(editor: GraphEditor) -> None:
             real = editor.add("DequantizeLinear", inputs, name, **attributes_of(reader))
             editor.rewire(use.node, use.idx, real)
     editor.commit()
+
+
+def drop_carried_pairs(editor: GraphEditor) -> None:
+    """Drop each pair that repeats the scale which the operator before it passes on anyway."""
+    carried: dict[ir.Value | None, Hashable] = {}
+    for node in all_nodes(editor.model):
+        if is_op(node, "DequantizeLinear"):
+            carried[node.outputs[0]] = parameters_of(node)
+        elif is_op(node, "QuantizeLinear") and carried.get(node.inputs[0]) == parameters_of(node):
+            for reader in node.successors():
+                if is_op(reader, "DequantizeLinear") and (source := node.inputs[0]) is not None:
+                    _bypass(editor, reader, [source])
+        elif operator_of(node).role is Role.MOVER or is_op(node, "Concat"):
+            given = {carried.get(node.inputs[index]) for index in activation_indices(node)}
+            if len(given) == 1 and operator_of(node).fuses(node):
+                carried.update(dict.fromkeys(node.outputs, given.pop()))
+    editor.prune()

@@ -29,8 +29,10 @@ from nc_onnx.numerics.summaries import Range
 from nc_onnx.ops.layers import LayerKind, layer_at, layers_of
 from nc_onnx.ops.roles import becomes_float_gemm
 from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
+from nc_onnx.quantizer.arrangement import arrange
 from nc_onnx.quantizer.gates import has_integer_gate
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.shared_scales import share_scales
 
 # With inputs this far apart, the output's one scale leaves the smallest of them 8 levels or fewer
 # in a Concat, and a quarter of a level in a sum.
@@ -244,7 +246,8 @@ def _has_only_scalar_constants(node: ir.Node) -> bool:
 
 def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> None:
     """Settle the static part of `plan`: drop what cannot or need not be integer, and fix scales."""
-    storage = WeightFormat.Cast if plan.target.onnxruntime_cpu else WeightFormat.DequantizeLinear
+    storage = WeightFormat.Cast if plan.target.folds_casts else WeightFormat.DequantizeLinear
+    arrange(model, plan)
     while True:
         placement = Placement(model, plan)
         ranges = calibrator.thresholds(specs := placement.measured_specs) | placement.known
@@ -266,6 +269,7 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
     plan.nodes.update((name_of(node), entry) for node, entry in placement.nodes.items())
     for tensor, source in placement.range_of.items():
         plan.activations.setdefault(tensor, placement.scale_of(source, *ranges[source]))
+    share_scales(model, plan)
     if unplaced := plan.activation_overrides.keys() - placement.range_of.keys():
         tensor = min(unplaced)
         hint = suggest(tensor, placement.range_of)
@@ -274,4 +278,5 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
 
 def activation_specs(model: ir.Model, plan: Plan) -> dict[str, ActivationSpec]:
     """The tensors whose ranges an unsettled plan will need, and how each will be quantized."""
+    arrange(model, plan := replace(plan, nodes=dict(plan.nodes)))
     return Placement(model, plan).measured_specs

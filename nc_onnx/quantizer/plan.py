@@ -8,7 +8,8 @@ from enum import StrEnum
 
 import numpy as np
 
-from nc_onnx.config import WeightFormat
+from nc_onnx.config import QuantType, WeightFormat
+from nc_onnx.errors import ConfigError
 from nc_onnx.numerics.grid import Array, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, round_weight, within_pair_limit
@@ -73,6 +74,8 @@ class Plan:
     #: What to add to each layer's bias, by node name.
     bias_shifts: dict[str, Array] = field(default_factory=dict)
     dedicated_pairs: bool = False
+    #: If set, every other node of the result computes in float16, as the float model did.
+    float32_nodes: frozenset[str] | None = None
     _weights: dict[WeightKey, QuantizedWeight] = field(default_factory=dict, repr=False)
     _latest: tuple[WeightKey, QuantizedWeight] | None = field(default=None, repr=False)
     _rounded_ahead: Callable[[WeightKey], QuantizedWeight | None] | None = field(
@@ -103,5 +106,9 @@ class Plan:
         self, layer: Layer, weight: QuantizedWeight, store: Callable[[Array], Array] = np.asarray
     ) -> None:
         """Fix the integers of `layer`, and of every layer with the same matrix and spec."""
+        if weight.spec.grid.dtype is QuantType.QFloat8:
+            raise ConfigError(
+                "float8 weights are rounded to the nearest value. Use static_quant alone."
+            )
         levels = store(within_pair_limit(weight).levels)
         self._weights[layer.key, weight.spec] = replace(weight, levels=levels)

@@ -16,6 +16,7 @@ from nc_onnx.errors import ConfigError, ModelError
 from nc_onnx.graph.edits import drop_if_unused
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
+from nc_onnx.graph.narrowing import narrow
 from nc_onnx.graph.normalize import convert_opset, name_everything
 from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import array_of, name_of
@@ -239,6 +240,8 @@ class Quantizer:
         editor.prune()
         if self.opset_version >= 21:
             pairs.pair_moved_int8(editor)
+        if self._plan.target.carries_scales:
+            pairs.drop_carried_pairs(editor)
         if self._plan.dedicated_pairs:
             pairs.dedicate_pairs(editor)
             editor.prune()
@@ -346,4 +349,7 @@ def apply_plan(model: ir.Model, plan: Plan, threads: int = 0) -> dict[str, str]:
     quantizer = Quantizer(model, plan)
     with rounding_ahead(model, plan, threads):
         quantizer._apply()
-    return quantizer._tensors.editor.origins
+    origins = quantizer._tensors.editor.origins
+    if (kept := plan.float32_nodes) is not None:
+        narrow(model, {*kept, *(name for name, origin in origins.items() if origin in kept)})
+    return origins

@@ -91,6 +91,16 @@ class Tensors:
             )
         return scale
 
+    def scale_for(self, node: ir.Node, value: ir.Value) -> TensorScale:
+        """The scale at which `node` reads `value`: converted, if a node there has but one type."""
+        scale = self.scale_of(value)
+        if (
+            self.plan.target.wide_activations
+            and name_of(value) not in self.plan.activation_overrides
+        ):
+            return scale.on(self.configured(node).activation.grid)
+        return scale
+
     def _pair(self, name: str, source: str, scale: TensorScale) -> QuantizedValue:
         parameters = self.storage.activation(name, scale)
         levels = self.editor.add("QuantizeLinear", [source, *parameters], f"{name}_quantized")
@@ -153,7 +163,7 @@ class Tensors:
                 quantized = self._dynamic_pair(name, plan.activation.grid)
             else:
                 reference = node.inputs[0] if shared else value
-                quantized = self._pair(name, name, self.scale_of(reference or value))
+                quantized = self._pair(name, name, self.scale_for(node, reference or value))
             self.connect(node, index, quantized)
 
     def quantize_outputs(
@@ -177,7 +187,7 @@ class Tensors:
         assert source is not None
         if (known := self.operand(node, 0)) is not None:
             scale, zero_point = self.array(known.scale_name), self.array(known.zp_name)
-            grid = Grid(QuantType(zero_point.dtype.name))
+            grid = Grid(QuantType(zero_point.dtype.name.replace("_", "")))
             return TensorScale(grid, scale.item(), int(zero_point.item()))
         if (constant := array_of(source)) is None:
             return self.scale_of(source)

@@ -88,7 +88,7 @@ def test_refinements_keep_to_the_target(other, target):
         ("tensorrt", {"rtn": {"weight_format": "cast"}}),
         ("tensorrt", {"gptq": {"weight_sym": False}}),
         ("npu", {"static_quant": {"per_channel": True}}),
-        ("npu", {"static_quant": {"power_of_two": "off"}}),
+        ("npu", {"static_quant": {"activation_type": "uint16"}}),
         ("npu", {"awq": {}}),
         ("npu", {"rtn": {"per_channel": False}}),
         ("onnx", {"rtn": {"weight_format": "matmul_nbits"}}),
@@ -111,7 +111,6 @@ def test_contradictions_are_errors(target, config, tmp_path):
         ("tensorrt", {"static_quant": {"activation_type": "int8"}}, "feeds several nodes"),
         ("npu", "static_quant", "asymmetric zero point"),
         ("npu", "static_quant", "more than one scale"),
-        ("npu", {"static_quant": {"per_channel": False}}, "not a power of two"),
     ],
 )
 def test_a_plain_function_is_checked_too(target, config, problem, tmp_path):

@@ -45,3 +45,8 @@ def scales_around(model, op_type):
     around = [n for n in sources if n.op_type == "DequantizeLinear"]
     around += [n for n in pairs.readers(node) if n.op_type == "QuantizeLinear"]
     return [tuple(pairs.constants[name].item() for name in n.input[1:]) for n in around]
+
+
+def decibels(want, got):
+    want, got = np.float64(want), np.float64(got)
+    return 10 * np.log10(np.sum(want**2) / np.sum((want - got) ** 2))

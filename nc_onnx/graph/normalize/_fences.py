@@ -35,6 +35,8 @@ def fence_kernels(rewriter: Rewriter) -> None:
             _tidy_bias(rewriter, node, *found)
         elif is_op(node, "AveragePool") and integer_pool_differs(node):
             _fence_pool(rewriter, node)
+        elif is_op(node, "Softmax") and _has_one_class(node):
+            _fence(rewriter, node)
         elif is_op(node, "Pad") and input_at(node, 3) is not None:
             _pad_every_axis(rewriter, node)
         elif is_op(node, "Resize") and "axes" in node.attributes:
@@ -108,9 +110,19 @@ def _fence_pool(rewriter: Rewriter, node: ir.Node) -> None:
     is_padded = any(attribute(node, "pads", ())) or "SAME" in attribute(node, "auto_pad", "")
     if not is_padded:
         set_attributes(node, count_include_pad=0)
-    is_fenced = [reader.op_type for reader in node.outputs[0].consumers()] == ["Sum"]
-    if integer_pool_differs(node) and not is_fenced:
+    if integer_pool_differs(node):
+        _fence(rewriter, node)
+
+
+def _fence(rewriter: Rewriter, node: ir.Node) -> None:
+    if [reader.op_type for reader in node.outputs[0].consumers()] != ["Sum"]:
         rewriter.after(node.outputs[0], "Sum")
+
+
+def _has_one_class(softmax: ir.Node) -> bool:
+    """Before onnxruntime 1.32, QLinearSoftmax gives such a one zeros."""
+    shape = softmax.outputs[0].shape
+    return shape is not None and len(shape) > 0 and shape[attribute(softmax, "axis", -1)] == 1
 
 
 def _pad_every_axis(rewriter: Rewriter, node: ir.Node) -> None:

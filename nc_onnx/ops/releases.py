@@ -1,0 +1,134 @@
+"""The oldest onnxruntime that loads a model. benchmarks/releases.py makes and checks the table."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from importlib import resources
+
+import onnx
+import onnx_ir as ir
+from packaging.version import InvalidVersion, Version
+
+from nc_onnx.errors import ConfigError
+from nc_onnx.graph.values import array_of, attribute, input_at, is_op
+
+#: Older releases were not tried.
+OLDEST = "1.17"
+#: The release from which MatMulNBits takes each width.
+NBITS_SINCE = {4: OLDEST, 8: "1.22", 2: "1.24"}
+# What operators gained after their first release, which no list of kernels shows.
+_LATER = {
+    **{f"{bits}-bit MatMulNBits": release for bits, release in NBITS_SINCE.items()},
+    "MatMulNBits with a bias": "1.19",
+    "4-bit Q/DQ": "1.19",
+    "Q/DQ in blocks": "1.19",
+    "4-bit Cast": "1.23",
+    "GatherBlockQuantized of bytes": "1.23",
+    "a cubic Resize between pairs": "1.22",
+    "ConvInteger of int8": "1.24",
+    "QuantizeLinear-23": "1.24",
+    "an integer Conv with a zero point for each channel": "1.27",
+}
+_FOUR_BITS = (ir.DataType.INT4, ir.DataType.UINT4)
+_SMALL_TYPES = {"FLOAT8": 9, "INT4": 10, "FLOAT4": 11, "E8M0": 12, "INT2": 13}
+
+
+def checked_release(release: object) -> str:
+    """`release` as "1.17"."""
+    try:
+        version = Version(release) if isinstance(release, str) else None
+    except InvalidVersion:
+        version = None
+    if version is None:
+        raise ConfigError(
+            f"min_runtime is a release of onnxruntime as text, like '1.20', not {release!r}."
+        )
+    if version < Version(OLDEST):
+        raise ConfigError(
+            f"min_runtime={release} is older than {OLDEST}, the oldest that is known."
+        )
+    return f"{version.major}.{version.minor}"
+
+
+def is_newer(release: str, than: str | None) -> bool:
+    return than is not None and Version(release) > Version(than)
+
+
+@functools.cache
+def _first_release() -> dict[str, str]:
+    table = json.loads(resources.files(__package__).joinpath("releases.json").read_bytes())
+    return {name: first for first, names in table.items() for name in names.split(" | ")} | _LATER
+
+
+def _features(model: ir.Model) -> Iterator[str]:
+    """Operators come first, since of several equal causes the first is named."""
+    opset = model.opset_imports.get("", 0)
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    for node in (node for graph in graphs for node in graph.all_nodes()):
+        if node.domain:
+            yield f"{node.domain}.{node.op_type}"
+        elif opset and onnx.defs.has(node.op_type, opset):
+            yield f"{node.op_type}-{onnx.defs.get_schema(node.op_type, opset).since_version}"
+        if node.op_type == "MatMulNBits":
+            yield f"{attribute(node, 'bits', 4)}-bit MatMulNBits"
+            yield "MatMulNBits with a bias" * (len(node.inputs) > 5)
+        elif (
+            node.op_type == "GatherBlockQuantized" and _type_of(node.inputs[0]) == ir.DataType.UINT8
+        ):
+            yield "GatherBlockQuantized of bytes"
+        elif node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            yield "Q/DQ in blocks" * bool(attribute(node, "block_size"))
+            yield "4-bit Q/DQ" * any(_type_of(value) in _FOUR_BITS for value in node.inputs)
+        elif node.op_type == "Resize" and attribute(node, "mode") == "cubic":
+            yield "a cubic Resize between pairs" * is_op(_source(node, 0), "DequantizeLinear")
+        elif node.op_type == "ConvInteger":
+            yield "ConvInteger of int8" * (_type_of(node.inputs[1]) == ir.DataType.INT8)
+        elif node.op_type in ("Conv", "QLinearConv") and _has_zero_points(node):
+            yield "an integer Conv with a zero point for each channel"
+        elif node.op_type == "Cast" and _type_of(node.inputs[0]) in _FOUR_BITS:
+            yield "4-bit Cast"
+    for domain, version in model.opset_imports.items():
+        yield f"{domain} opset {version}".strip()
+    yield f"IR {model.ir_version}"
+
+
+def _source(node: ir.Node, index: int) -> ir.Node | None:
+    value = input_at(node, index)
+    return None if value is None else value.producer()
+
+
+def _has_zero_points(conv: ir.Node) -> bool:
+    """Whether an integer Conv's weight has several different ones."""
+    zero_points = input_at(conv, 5)
+    if (weight := _source(conv, 1)) and is_op(_source(conv, 0), "DequantizeLinear"):
+        zero_points = input_at(weight, 2) if is_op(weight, "DequantizeLinear") else None
+    levels = array_of(zero_points)
+    return levels is not None and bool((levels != levels.flat[0]).any())
+
+
+def _type_of(value: ir.Value | None) -> ir.DataType | None:
+    if value is None:
+        return None
+    return value.dtype if value.const_value is None else value.const_value.dtype
+
+
+def oldest_runtime(model: ir.Model) -> tuple[str, str]:
+    """The oldest release that loads the model, and what the one before it lacks, if known."""
+    table = _first_release()
+    needs = [
+        (table[name], name) for name in dict.fromkeys(_features(model)) if name and name in table
+    ]
+    return max([(OLDEST, ""), *needs], key=lambda need: Version(need[0]))
+
+
+def lower_ir_version(model: ir.Model) -> None:
+    """Exporters declare the newest IR version that they know, whatever the model uses."""
+    opsets = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
+    stored = {_type_of(v) for graph in model.graphs() for v in graph.initializers.values()}
+    names = {dtype.name for dtype in stored if dtype}
+    by_type = (since for part, since in _SMALL_TYPES.items() if any(part in n for n in names))
+    needed = max(onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True), *by_type, 9)
+    if not model.functions:  # whose overloads and value_info came with version 10
+        model.ir_version = min(model.ir_version, needed)
