@@ -7,6 +7,7 @@ from .awq import AWQConfig
 from .bias_correction import BiasCorrectionConfig
 from .cle import CLEConfig
 from .gptq import GPTQConfig
+from .hadamard import HadamardConfig
 from .half_precision import HalfPrecisionConfig
 from .hqq import HQQConfig
 from .judge import JudgeConfig
@@ -23,6 +24,7 @@ __all__ = [
     "CLEConfig",
     "GPTQConfig",
     "HQQConfig",
+    "HadamardConfig",
     "HalfPrecisionConfig",
     "JudgeConfig",
     "MixedPrecisionConfig",

@@ -10,11 +10,11 @@ import onnx_ir as ir
 from nc_onnx.plugin import Layer, LayerKind, array_of, is_op, layers_of
 
 from ._attention import path_from_values, values_behind
+from ._norms import gain_and_shift, is_norm
 
 # f(x / s) = f(x) / s holds for these, channel by channel.
 _POINTWISE = ("Relu", "LeakyRelu", "Identity")
 _SPATIAL = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
-_LAST_AXIS_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _CHANNEL_NORMS = ("BatchNormalization", "InstanceNormalization")
 
 
@@ -162,11 +162,11 @@ def _absorb(
         region.writers.append(writer)
         region.constants.extend([(node, 2, 0)] * has_bias)
         return []
-    if is_op(node, *_CHANNEL_NORMS) if trailing else is_op(node, *_LAST_AXIS_NORMS):
-        affine = [index for index in (1, 2) if index < len(node.inputs) and node.inputs[index]]
+    if is_op(node, *_CHANNEL_NORMS) if trailing else is_norm(node):
+        affine = [index for index in gain_and_shift(node) if index is not None]
         if node.attributes.get_int("axis", -1) != -1 or not set(affine) <= set(constants):
             return None
-        if np.shape(np.asarray(array_of(node.inputs[1])))[-1:] != (channels,):
+        if np.shape(np.asarray(array_of(node.inputs[affine[0]])))[-1:] != (channels,):
             return None  # one channel, which a later sum broadcasts
         region.constants.extend((node, index, 0) for index in affine)
         return []

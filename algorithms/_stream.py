@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from nc_onnx.plugin import Layer, LayerKind, array_of, is_op, layers_of, sole_consumer
 
+from ._norms import addends, gain_and_shift, is_norm, is_skip_norm, sum_of
 from ._regions import owns_weight, private_layer
 
-NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _ROW_FUNCTIONS = ("Sqrt", "Reciprocal", "Add", "Mul", "Div", "Pow", "Max", "Clip", "Cast")
 Slot = tuple[ir.Node, int]
 
@@ -83,7 +83,7 @@ def _squares_into_mean(node: ir.Node) -> bool:
 
 
 def _is_norm(node: ir.Node) -> bool:
-    return is_op(node, *NORMS) and _is_last(node, node.attributes.get_int("axis", -1))
+    return is_norm(node) and _is_last(node, node.attributes.get_int("axis", -1))
 
 
 def _carried(node: ir.Node) -> list[int]:
@@ -104,7 +104,8 @@ def _exit(node: ir.Node, index: int) -> Exit | None:
     shift: Slot | None = None
     result = node.outputs[0]
     if _is_norm(node) and index == 0:
-        gain, shift = (node, 1), (node, 2) if len(node.inputs) > 2 and node.inputs[2] else None
+        gain_at, shift_at = gain_and_shift(node)
+        gain, shift = (node, gain_at), (node, shift_at) if shift_at else None
     elif is_op(node, "Mul"):
         gain = node, 1 - index
         if (add := sole_consumer(result)) is not None and is_op(add, "Add"):
@@ -132,13 +133,41 @@ def _writer(value: ir.Value) -> Layer | None:
     return None if has_computed_bias else _linear(node)
 
 
+def _fused_exit(node: ir.Node) -> Exit | None:
+    """A skip norm is a sum and an exit in one, so it takes the rotation as both or not at all."""
+    has_moments = any(value.uses() or value.is_graph_output() for value in node.outputs[1:3])
+    return _exit(node, 0) if is_skip_norm(node) and not has_moments else None
+
+
 def _can_join(value: ir.Value) -> bool:
     node = value.producer()
+    if node is not None and is_skip_norm(node):
+        return value is sum_of(node) and _fused_exit(node) is not None
     return node is not None and bool(_carried(node) or _writer(value))
 
 
 def _grow(seed: ir.Value) -> Stream:
-    stream, stack = Stream(), [seed]
+    stream, stack, fused = Stream(), [seed], set[ir.Node]()
+
+    def take_operands(node: ir.Node, indices: list[int]) -> None:
+        for index in indices:
+            operand = node.inputs[index]
+            assert operand is not None
+            if array_of(operand) is not None:
+                stream.constants.append((node, index))
+            elif _can_join(operand):
+                stack.append(operand)
+            else:
+                stream.foreign_sources.append((node, index))
+
+    def take_skip_norm(node: ir.Node) -> bool:
+        if node not in fused and (found := _fused_exit(node)) is not None:
+            fused.add(node)
+            stream.exits.append(found)
+            take_operands(node, addends(node))
+            stack.extend(filter(None, [sum_of(node)]))
+        return node in fused
+
     while stack:
         value = stack.pop()
         producer = value.producer()
@@ -149,17 +178,13 @@ def _grow(seed: ir.Value) -> Stream:
             stream.writers.append(writer)
             if len(producer.inputs) > 2 and not _is_per_row(producer.inputs[2]):
                 stream.constants.append((producer, 2))
-        for index in _carried(producer):
-            operand = producer.inputs[index]
-            assert operand is not None
-            if array_of(operand) is not None:
-                stream.constants.append((producer, index))
-            elif _can_join(operand):
-                stack.append(operand)
-            else:
-                stream.foreign_sources.append((producer, index))
+        take_operands(producer, _carried(producer))
+        take_skip_norm(producer)
         for node, index in value.uses():
-            if index in _carried(node):
+            if is_skip_norm(node):
+                if index not in addends(node) or not take_skip_norm(node):
+                    stream.foreign_readers.append((node, index))
+            elif index in _carried(node):
                 stack.append(node.outputs[0])
             elif index == 0 and (reader := _linear(node)):
                 stream.readers.append(reader)
@@ -174,9 +199,10 @@ def find_streams(model: ir.Model) -> list[Stream]:
     streams: list[Stream] = []
     covered: set[ir.Value] = set()
     for node in model.graph.all_nodes():
-        seed = node.inputs[0] if node.inputs else None
-        is_seed = _is_norm(node) or _squares_into_mean(node)
-        if is_seed and seed is not None and seed not in covered and _can_join(seed):
-            streams.append(_grow(seed))
-            covered.update(streams[-1].tensors)
+        if not (_is_norm(node) or _squares_into_mean(node)):
+            continue
+        for seed in node.inputs[: 1 + is_skip_norm(node)]:
+            if seed is not None and seed not in covered and _can_join(seed):
+                streams.append(_grow(seed))
+                covered.update(streams[-1].tensors)
     return streams

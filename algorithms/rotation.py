@@ -22,6 +22,7 @@ from nc_onnx.plugin import (
     register_stage,
 )
 
+from ._norms import is_skip_norm
 from ._stream import Slot, Stream, find_streams
 
 
@@ -42,7 +43,8 @@ def rotate(context: Context, config: RotationConfig) -> None:
     editor, rotated = GraphEditor(context.model), False
     for stream in find_streams(context.model):
         readers = [*stream.readers, *(layer for found in stream.exits for layer in found.readers)]
-        borders = {node.inputs[i] for node, i in (*stream.foreign_sources, *stream.foreign_readers)}
+        crossings = (*stream.foreign_sources, *stream.foreign_readers)
+        borders = {node if is_skip_norm(node) else node.inputs[i] for node, i in crossings}
         widths = {layer.columns for layer in readers} | {
             layer.columns if layer.kind is LayerKind.TABLE else layer.rows
             for layer in stream.writers

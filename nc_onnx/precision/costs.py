@@ -29,7 +29,10 @@ def bytes_of(layer: Layer, form: NodePlan) -> float:
     if (spec := form.weight) is None:
         return 4 * layer.size
     scales = layer.size / spec.group_width(layer.columns) if spec.per_channel else 1
-    return layer.size * spec.grid.dtype.bits / 8 + 4 * scales
+    if spec.group_size is None or form.storage is WeightFormat.DequantizeLinear:
+        return layer.size * spec.grid.dtype.bits / 8 + 4 * scales
+    zero_points = 0 if spec.grid.symmetric else scales
+    return (layer.size + zero_points) * spec.grid.dtype.bits / 8 + 2 * scales
 
 
 def work_of(multiply_adds: float, form: NodePlan, target: Target) -> float:

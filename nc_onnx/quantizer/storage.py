@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor
+from nc_onnx.graph.normalize import FROM_FLOAT16, storable_as_float16
 from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, pack_bits, split_groups
@@ -88,6 +89,14 @@ class Storage:
         table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
         return self._once(f"unpack_{bits}", bits, table, ir.DataType.FLOAT)
 
+    def scales(self, name: str, weight: QuantizedWeight, shape: tuple[int, ...]) -> str:
+        """Those of groups are rounded to 16 bits, if the runtime widens them as it loads."""
+        scale = np.ascontiguousarray(weight.scale).reshape(shape)
+        is_short = weight.scale.shape[1] > 1 and self.plan.target.onnxruntime_cpu
+        name = self.editor.constant(name, storable_as_float16(scale) if is_short else scale)
+        self.editor.values[name].meta[FROM_FLOAT16] = is_short
+        return name
+
     def activation(self, tensor: str, scale: TensorScale) -> tuple[str, str]:
         """The names of an activation's scale and zero point."""
         step, zero = f"{tensor}_scale", f"{tensor}_zero_point"
@@ -165,9 +174,7 @@ class Storage:
             stem = f"{name_of(layer.source)}_Q{bits}G{width}"
             self._blocks[key] = Blocks(
                 data=self.editor.constant(stem, packed),
-                scale_name=self.editor.constant(
-                    f"{stem}_scale", np.ascontiguousarray(weight.scale)
-                ),
+                scale_name=self.scales(f"{stem}_scale", weight, weight.scale.shape),
                 scale_shape=weight.scale.shape,
                 zero_point=weight.zero_point.view(np.uint8) + offset,
                 count=packed.shape[1],

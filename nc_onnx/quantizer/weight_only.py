@@ -120,7 +120,7 @@ def _decode(
         shape = weight.scale.shape
         if width < layer.columns:
             data, shape = reshape(data, layer.rows, -1, width), (*shape, 1)
-        scale = editor.constant(f"{stem}_scale", weight.scale.reshape(shape))
+        scale = storage.scales(f"{stem}_scale", weight, shape)
 
     if indices:
         rows = editor.unique(f"{stem}_rows")

@@ -103,7 +103,8 @@ def test_the_file_holds_packed_weights_once(bits, form, kind, tmp_path):
         weight_bits=bits, tied_bits=bits, weight_group_size=128, weight_format=form
     )
     nc_onnx.quantize(revealing_model(kind, matrix)[0], tmp_path / "out.onnx", config, verify=False)
-    payload = matrix.size * bits / 8 + matrix.size / 128 * 4
+    is_paired = "DequantizeLinear" in op_types(onnx.load(tmp_path / "out.onnx"))
+    payload = matrix.size * bits / 8 + matrix.size / 128 * (4 if is_paired else 2)
     assert payload < (tmp_path / "out.onnx").stat().st_size < 1.05 * payload + 6000
 
 

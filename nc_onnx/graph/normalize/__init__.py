@@ -6,6 +6,7 @@ Every function works in place and keeps the model's inputs, outputs and metadata
 from nc_onnx.graph.normalize._constant_folding import store_trained_integers
 from nc_onnx.graph.normalize._finalize import finalize
 from nc_onnx.graph.normalize._functions import inline_functions
+from nc_onnx.graph.normalize._halves import storable_as_float16
 from nc_onnx.graph.normalize._initializers import lift_constants
 from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._normalize import normalize
@@ -23,5 +24,6 @@ __all__ = [
     "lift_constants",
     "name_everything",
     "normalize",
+    "storable_as_float16",
     "store_trained_integers",
 ]

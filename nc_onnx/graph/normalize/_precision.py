@@ -26,7 +26,7 @@ from nc_onnx.graph.values import (
 )
 
 FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
-# Key in Value.meta of a constant that was stored as float16.
+# Key in Value.meta of a constant that was stored as float16, or has been rounded to be.
 FROM_FLOAT16 = "nc_onnx.from_float16"
 
 _LAZY_SIZE = 1 << 18
@@ -62,23 +62,34 @@ def _widen(rewriter: Rewriter, half: ir.DataType) -> None:
     model = rewriter.model
     infer_shapes(model)
     nodes = all_nodes(model)
-    opaque = [node for node in nodes if _is_opaque(node)]
+    attention = {node for node in nodes if _updates_half_cache(node, half)}
+    for node in attention:  # shape inference does not know this operator
+        for value in filter(None, (*node.inputs[:3], *node.outputs[:3])):
+            value.type = value.type or ir.TensorType(half)
+    opaque = [node for node in nodes if _is_opaque(node) or node in attention]
     if not _computes_in(nodes, half) or not _can_cast_at_borders(model, opaque, half):
         return
     halves = [value for value in all_values(model) if value.dtype == half]
     kept = set(model.graph.inputs) | {output for node in opaque for output in node.outputs}
     outputs = [value for value in dict.fromkeys(model.graph.outputs) if value.dtype == half]
+    # Caches and tables of angles stay as they are, if attention alone reads them.
+    stays = {
+        value
+        for value in halves
+        if (value in kept or value.is_initializer()) and attention and value.uses()
+        if attention.issuperset(value.consumers())
+    }
     opaque_reads = [
         (node, index)
         for node in opaque
         for index, value in enumerate(node.inputs)
-        if value is not None and value.dtype == half
+        if value is not None and value.dtype == half and value not in stays
     ]
 
     for value in outputs:
         if value.producer() is not None and value not in kept:
             _cast_output_back(rewriter, value, half)
-    for value in halves:
+    for value in (value for value in halves if value not in stays):
         if value in kept or value in model.graph.outputs:
             _cast_for_readers(rewriter, value)
         else:
@@ -112,6 +123,13 @@ def _computes_in(nodes: list[ir.Node], half: ir.DataType) -> bool:
 def _is_opaque(node: ir.Node) -> bool:
     """Whether the node may accept nothing but the types it has now."""
     return node.domain not in _KNOWN_DOMAINS or is_op(node, "BitCast")
+
+
+def _updates_half_cache(node: ir.Node, half: ir.DataType) -> bool:
+    """Such a node writes into its past's own buffer, which a Cast would copy on every token."""
+    is_attention = node.op_type == "GroupQueryAttention" and len(node.inputs) > 3
+    past = node.inputs[3] if is_attention and half == FLOAT16 else None
+    return past is not None and past.is_graph_input() and past.dtype == half
 
 
 def _can_cast_at_borders(model: ir.Model, opaque: list[ir.Node], half: ir.DataType) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import DataError
+from nc_onnx.runtime.data._heads import cache_shape
 
 MAX_GENERATED_BYTES = 2 << 30
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Expand"}
@@ -168,6 +169,8 @@ def _describe(value: ir.Value, graph: ir.Graph, is_imputed: bool) -> Input:
     if role is Role.CACHE and (len(shape or ()) < 3 or (dtype is not None and dtype.kind in "iu")):
         role = None
     uses = list(_final_uses(value))
+    if role is Role.CACHE and shape is not None:
+        shape = cache_shape(shape, (node for node, _ in uses))
     tables = [_table_rows(node) for node, index in uses if index == 1 and node.graph is graph]
     return Input(
         name=name,
@@ -220,8 +223,10 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
 
 
 def _table_rows(node: ir.Node) -> int | None:
-    table = node.inputs[0]
+    table, axis = node.inputs[0], 0
+    if table is not None and (turn := table.producer()) and turn.op_type == "Transpose":
+        table, axis = turn.inputs[0], turn.attributes.get_ints("perm", [-1])[0]
     if node.op_type != "Gather" or table is None or table.const_value is None:
         return None
     shape = table.const_value.shape.numpy()
-    return shape[0] if shape and node.attributes.get_int("axis", 0) == 0 else None
+    return shape[axis] if shape and node.attributes.get_int("axis", 0) == 0 else None
