@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Sequence
 
 import nc_onnx
-from nc_onnx.cli import algorithms, batch, compare, info, job, quantize, tune
+from nc_onnx.cli import algorithms, batch, compare, info, job, quantize, record, tune
 from nc_onnx.cli.output import complain
 from nc_onnx.errors import NcOnnxError, NcOnnxWarning
 from nc_onnx.files import guarded, reason
@@ -20,7 +20,7 @@ from nc_onnx.progress import show_progress
 
 __all__ = ["main"]
 
-_COMMANDS = (quantize, tune, compare, batch, job, info, algorithms)
+_COMMANDS = (quantize, tune, compare, record, batch, job, info, algorithms)
 # By role, the flags for files that are written after the work, and have to be checked before it.
 _SIDE_OUTPUTS = {"report": "report", "statistics": "save_statistics"}
 
@@ -48,7 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             guarded(**{role: getattr(args, flag, None) for role, flag in _SIDE_OUTPUTS.items()}),
         ):
             warnings.simplefilter("ignore", NcOnnxWarning)  # the summary lists them
-            for name, why in nc_onnx.load_plugins().items():
+            failed = nc_onnx.load_plugins() if getattr(args, "uses_plugins", True) else {}
+            for name, why in failed.items():
                 complain("warning", f"Plugin {name!r} failed to load ({why}).")
             status: int = args.run(args)
             sys.stdout.flush()

@@ -70,7 +70,7 @@ def load_data(data: Any, prepared: Prepared, settings: Settings) -> Samples:
     """The samples, as the reference model takes them."""
     options: dict[str, Any] = {
         "limit": settings.sampling_size,
-        "in_memory": settings.options.in_memory,
+        "options": settings.options,
     }
     if prepared.reference is prepared.source:
         return load_samples(data, prepared.source, **options)

@@ -5,6 +5,7 @@ from nc_onnx.runtime.data._inputs import Role, Signature
 from nc_onnx.runtime.data._load import load_samples, sample_files
 from nc_onnx.runtime.data._random import RandomData
 from nc_onnx.runtime.data._reader import CalibrationDataReader, drain
+from nc_onnx.runtime.data._recorded import recorded_samples
 from nc_onnx.runtime.data._samples import Samples
 from nc_onnx.runtime.data._text import TextFile
 
@@ -18,5 +19,6 @@ __all__ = [
     "TextFile",
     "drain",
     "load_samples",
+    "recorded_samples",
     "sample_files",
 ]

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from nc_onnx.errors import DataError, MissingExtraError, check_positive, naming
 from nc_onnx.files import current_guard, existing, expanded
 from nc_onnx.progress import track
+from nc_onnx.recording.reading import is_recording, read_recording
 from nc_onnx.runtime.data._batches import conform, regroup
 from nc_onnx.runtime.data._derive import complete
 from nc_onnx.runtime.data._files import read_arrays, read_tensors
@@ -27,9 +28,11 @@ from nc_onnx.runtime.data._items import Context, Item, is_array, name_values, sp
 from nc_onnx.runtime.data._numbers import read_numbers
 from nc_onnx.runtime.data._random import RandomData, generate
 from nc_onnx.runtime.data._reader import drain
+from nc_onnx.runtime.data._recorded import recorded_samples
 from nc_onnx.runtime.data._samples import Samples
 from nc_onnx.runtime.data._tables import json_records
 from nc_onnx.runtime.data._text import TextFile, read_tokens
+from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx.runtime.spool import Spool
 
 _KINDS = (
@@ -45,10 +48,19 @@ def load_samples(
     in_memory: bool = False,
     limit: int | None = None,
     add_batch_axis: bool = True,
+    options: RuntimeOptions | None = None,
 ) -> Samples:
-    """Read `data` once and return it as checked feeds for `model`: at most `limit` batches."""
+    """Read `data` once and return it as checked feeds for `model`: at most `limit` batches.
+
+    `options` say how to run the model, which reading a recording may have to.
+    """
     if limit is not None:
         check_positive("limit", limit)
+    if options is not None:
+        in_memory |= options.in_memory
+    if is_recording(data):
+        options = options or RuntimeOptions(in_memory=in_memory)
+        data = recorded_samples(read_recording(data), model, options)
     if isinstance(data, Samples):
         return data if limit is None or limit >= len(data) else data[:limit]
     if _is_random(data):

@@ -1,0 +1,1 @@
+"""This folder goes on a recorded program's PYTHONPATH, so it holds `sitecustomize` alone."""

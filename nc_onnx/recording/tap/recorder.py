@@ -1,0 +1,202 @@
+"""Turn calls into lines of a recording. Nothing that goes wrong here reaches the program."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .identity import identify_source
+from .seen import Content, Seen
+from .store import Run, Store
+
+NOTES = "notes.txt"
+_INLINE_BYTES = 256
+# A switch has few values. An input with more is a counter, or data.
+_SWITCH_VALUES, _BRANCHES = 8, 32
+_MOST_NOTES = 8
+
+
+class _Call(NamedTuple):
+    number: int
+    model: str
+    run: Run
+
+
+class _Tensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    content: Content
+    #: The call that gave it, and the name of that output.
+    origin: tuple[_Call, str] | None
+
+
+class Recorder:
+    def __init__(self, folder: str, max_calls: int, max_bytes: int) -> None:
+        self._settings = folder, max_calls, max_bytes
+        self._models: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self.is_on = True
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process, self._lock = os.getpid(), threading.RLock()
+        self._store, self._seen, self._count = Store(*self._settings), Seen(), 0
+        self._switches: dict[tuple[str, str], list[bytes]] = {}
+        self._branches: dict[str, list[list[Any]]] = {}
+        self._notes: set[str] = set()
+
+    def stop(self) -> None:
+        with self._guarded():
+            self.is_on, self._seen = False, Seen()
+
+    @contextlib.contextmanager
+    def _guarded(self, consequence: str = "A call was left out") -> Iterator[None]:
+        if self._process != os.getpid():  # a fork has files, and a lock, of its own
+            self._reset()
+        with self._lock:
+            try:
+                yield
+            except Exception as error:
+                note = f"{consequence} ({type(error).__name__}: {error})."
+                if note not in self._notes and len(self._notes) < _MOST_NOTES:
+                    self._notes.add(note)
+                    with contextlib.suppress(OSError):
+                        self._store.write(NOTES, f"{note}\n".encode(errors="replace"), "ab")
+
+    def meet(self, session: Any) -> None:
+        """Read a session's model now, while its file is sure to be there."""
+        with self._guarded("The calls of a model that could not be read as ONNX were left out"):
+            if self.is_on and session not in self._models:
+                self._models[session] = {}
+                self._models[session] = {
+                    "model": identify_source(session._model_path or session._model_bytes),
+                    "file": os.path.basename(session._model_path or ""),
+                    "inputs": [value.name for value in session.get_inputs()],
+                }
+
+    def before(self, session: Any, feed: Callable[[], Mapping[str, Any]]) -> dict[str, Any] | None:
+        """The inputs as they are now, since a call may write its outputs over them."""
+        self.meet(session)
+        with self._guarded():
+            if self.is_on and self._models[session]:
+                types = {value.name: value.type for value in session.get_inputs()}
+                given = ((name, value) for name, value in feed().items() if value is not None)
+                return {name: self._noted(value, types.get(name, "")) for name, value in given}
+        return None
+
+    def after(
+        self,
+        session: Any,
+        inputs: dict[str, Any] | None,
+        names: Sequence[str] | None,
+        outputs: Callable[[], Sequence[Any]],
+    ) -> None:
+        with self._guarded():
+            if inputs is None or not self.is_on:
+                return
+            model, every = self._models[session], [v.name for v in session.get_outputs()]
+            tensors = [value for value in inputs.values() if isinstance(value, _Tensor)]
+            branch, is_new = self._branch(model["model"], inputs)
+            call = self._place(model["model"], tensors, f"{model['model']} {branch}", is_new)
+            if call.run.is_kept:
+                fetched = {"outputs": list(names)} if names and set(names) != set(every) else {}
+                self._write(call, model, inputs, {"branch": branch, **fetched})
+            moved = sum(len(tensor.content.data) for tensor in tensors)
+            for index, value in enumerate(outputs()):
+                if (array := _distinctive(value)) is not None:
+                    self._seen.content(array).origin = call, (names or every)[index]
+                    moved += array.nbytes
+            self._seen.forget_old(moved)
+
+    def _noted(self, value: Any, declared: str) -> Any:
+        if "seq(" in declared:
+            return [self._noted(item, "") for item in value]
+        if isinstance(value, list) and declared.startswith("tensor("):
+            element = declared.removeprefix("tensor(").removesuffix(")")
+            value = np.array(value, {"float": "f4", "string": "O"}.get(element, element))
+        array = np.asarray(value.numpy() if hasattr(value, "is_tensor") else value)
+        if array.dtype.kind in "OSU":
+            if not all(isinstance(item, (str, bytes)) for item in array.flat):
+                raise TypeError(f"an input of type {type(value).__name__} cannot be stored")
+            texts = [item.decode() if isinstance(item, bytes) else str(item) for item in array.flat]
+            return {"shape": array.shape, "text": texts}
+        content = self._seen.content(array)
+        return _Tensor(array.dtype.str, array.shape, content, content.origin)
+
+    def _branch(self, model: str, inputs: dict[str, Any]) -> tuple[int, bool]:
+        """A number for what can steer an If: the scalar inputs, and which inputs are empty."""
+        traits: list[Any] = []
+        for name, value in sorted(inputs.items()):
+            if isinstance(value, _Tensor) and value.shape in ((), (1,)):
+                known, data = self._switches.setdefault((model, name), []), value.content.data
+                if data not in known and len(known) < _SWITCH_VALUES:
+                    known.append(bytes(data))
+                traits.append(data in known and data)
+            else:
+                traits.append(isinstance(value, _Tensor) and 0 in value.shape)
+        branches = self._branches.setdefault(model, [])
+        is_new = traits not in branches and len(branches) < _BRANCHES
+        if is_new:
+            branches.append(traits)
+        return (branches.index(traits) if traits in branches else _BRANCHES), is_new
+
+    def _place(self, model: str, tensors: list[_Tensor], kind: str, is_new: bool) -> _Call:
+        """A call joins the run of the latest call that it reads from, or else begins one."""
+        parents = (tensor.origin[0] for tensor in tensors if tensor.origin)
+        parent = max(parents, key=lambda call: call.number, default=None)
+        if parent and parent.run.room and (parent.run.is_kept or not is_new):
+            run = parent.run
+        else:
+            run = self._store.begin(self._count, kind)
+        run.room -= 1
+        run.is_pinned |= is_new
+        self._count += 1
+        return _Call(self._count - 1, model, run)
+
+    def _write(
+        self, call: _Call, model: dict[str, Any], inputs: dict[str, Any], more: dict[str, Any]
+    ) -> None:
+        files: list[Content] = []
+
+        def entry(value: Any, may_link: bool = False) -> Any:
+            if not isinstance(value, _Tensor):
+                return {"items": [*map(entry, value)]} if isinstance(value, list) else value
+            found: dict[str, Any] = {"dtype": value.dtype, "shape": value.shape}
+            if value.origin and may_link:
+                source, output = value.origin
+                found["from"] = [source.number, source.model, output]
+                if (source.run, source.model) == (call.run, call.model):
+                    return found  # a cache or state, which running the model gives again
+            if len(value.content.data) <= _INLINE_BYTES:
+                return {**found, "base64": base64.b64encode(value.content.data).decode()}
+            files.append(value.content)
+            return {**found, "array": value.content.name}
+
+        entries = {name: entry(value, may_link=True) for name, value in inputs.items()}
+        line = {"call": call.number, "model": call.model, **more, "inputs": entries}
+        try:
+            if not os.path.exists(os.path.join(self._store.folder, f"{call.model}.json")):
+                self._store.write(f"{call.model}.json", json.dumps(model).encode() + b"\n")
+            self._store.add(call.run, line, files)
+        except OSError as error:
+            self.is_on = False
+            raise OSError(f"{error.strerror}; so were all later ones") from error
+
+
+def _distinctive(value: Any) -> np.ndarray | None:
+    """An output that no input would equal by chance. Tokens are replayed as they were recorded."""
+    if hasattr(value, "is_tensor"):
+        is_float = value.data_type() in ("tensor(float)", "tensor(float16)", "tensor(double)")
+        value = value.numpy() if is_float else None
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f" or not value.size:
+        return None
+    first = value.flat[0]
+    is_round = not np.isfinite(first) or float(first).is_integer()
+    return value if not is_round or first != value.flat[-1] or (value != first).any() else None

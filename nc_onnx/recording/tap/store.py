@@ -1,0 +1,97 @@
+"""One process's files, and the choice of runs that keeps them within bounds."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from .seen import Content
+
+# Its multiples fill [0, 1) evenly. So the runs below any level are evenly spread in time, and fall
+# in step with no period of the program's.
+_GOLDEN = (5**0.5 - 1) / 2
+# However rare a kind of run is, this many are kept while commoner ones can go.
+_FEW_RUNS = 4
+
+
+def spread_level(number: int) -> float:
+    return number * _GOLDEN % 1
+
+
+class Run:
+    """Calls that read one another's outputs, which are kept or dropped together."""
+
+    def __init__(self, number: int, kind: str, level: float, room: int) -> None:
+        self.number, self.kind, self.level, self.room = number, kind, level, room
+        self.calls = self.line_bytes = 0
+        self.arrays: set[str] = set()
+        self.is_kept = self.is_pinned = False
+
+
+class Store:
+    """Arrays are written before the line that names them, so a kill leaves only whole calls."""
+
+    def __init__(self, recording: str, max_calls: int, max_bytes: int) -> None:
+        self.folder = os.path.join(recording, f"process-{time.time_ns()}-{os.getpid()}")
+        self._max_calls, self._max_bytes = max_calls, max_bytes
+        self._calls = self._bytes = 0
+        self._begun: Counter[str] = Counter()
+        self._ceilings: dict[str, float] = {}
+        self._kept: dict[str, list[Run]] = {}
+        self._sizes: dict[str, int] = {}
+        self._readers: Counter[str] = Counter()
+
+    def begin(self, number: int, kind: str) -> Run:
+        """A stream is cut into runs. The first is longer, to show error that builds up slowly."""
+        room = max(2, self._max_calls // (16 if self._begun[kind] else 4))
+        run = Run(number, kind, spread_level(self._begun[kind]), room)
+        self._begun[kind] += 1
+        if run.level < self._ceilings.get(kind, 1):
+            run.is_kept = True
+            self._kept.setdefault(kind, []).append(run)
+        return run
+
+    def add(self, run: Run, call: dict[str, Any], contents: Iterable[Content]) -> None:
+        for content in contents:
+            if content.name not in self._sizes:
+                self.write(f"{content.name}.bin", content.data)
+                self._sizes[content.name] = len(content.data)
+                self._bytes += len(content.data)
+            if content.name not in run.arrays:
+                run.arrays.add(content.name)
+                self._readers[content.name] += 1
+        line = json.dumps(call, separators=(",", ":")).encode() + b"\n"
+        self.write(f"{run.number}.jsonl", line, "ab")
+        run.calls, run.line_bytes = run.calls + 1, run.line_bytes + len(line)
+        self._calls, self._bytes = self._calls + 1, self._bytes + len(line)
+        while self._calls > self._max_calls or self._bytes > self._max_bytes:
+            if (spare := self._spare(_FEW_RUNS) or self._spare(0)) is None:
+                run.room = 0  # so that the calls which follow can be dropped
+                break
+            self._drop(spare)
+
+    def write(self, name: str, data: bytes | bytearray, mode: str = "wb") -> None:
+        if not os.path.isdir(self.folder):
+            os.mkdir(self.folder)
+        with open(os.path.join(self.folder, name), mode) as file:
+            file.write(data)
+
+    def _spare(self, least: int) -> Run | None:
+        runs = (run for same in self._kept.values() if len(same) > least for run in same)
+        return max((r for r in runs if not r.is_pinned), key=lambda r: r.level, default=None)
+
+    def _drop(self, run: Run) -> None:
+        run.is_kept, self._ceilings[run.kind] = False, run.level
+        self._kept[run.kind].remove(run)
+        self._calls, self._bytes = self._calls - run.calls, self._bytes - run.line_bytes
+        os.unlink(os.path.join(self.folder, f"{run.number}.jsonl"))
+        self._readers.subtract(run.arrays)
+        for name in run.arrays:
+            if not self._readers[name]:
+                del self._readers[name]
+                self._bytes -= self._sizes.pop(name)
+                os.unlink(os.path.join(self.folder, f"{name}.bin"))
