@@ -8,11 +8,12 @@ from typing import Any
 
 from nc_onnx.cli import options
 from nc_onnx.cli.output import show
+from nc_onnx.errors import ModelError, naming
 
 
 def register(commands: options.Commands) -> None:
     parser = options.add_command(commands, "info", "Describe a model's inputs, size and layers.")
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or a folder")
     parser.set_defaults(run=run)
 
 
@@ -54,9 +55,30 @@ def _describe(path: str) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
+    from nc_onnx.pipeline.application.folder import is_folder, read_folder
+
+    if not is_folder(args.model):
+        facts = _describe(args.model)
+        show(args, facts, *_lines(facts))
+        return 0
+    folder, parts, lines = read_folder(args.model), {}, []
+    for name in folder.models:
+        with naming(name, ModelError):
+            parts[name] = _describe(str(folder.path / name))
+        lines += [name, *(f"  {line}" for line in _lines(parts[name])), ""]
+    others = [name for name in folder.files if name not in parts]
+    document = {
+        "bytes": sum(p["bytes"] for p in parts.values()),
+        "parts": parts,
+        "other_files": others,
+    }
+    show(args, document, *lines, f"Other files: {', '.join(others) or 'none'}")
+    return 0
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
     from nc_onnx.report.text import format_bytes
 
-    facts = _describe(args.model)
     opsets = ", ".join(f"{domain} {version}" for domain, version in facts["opsets"].items())
     operators = ", ".join(f"{count} {name}" for name, count in facts["operators"].items())
     weights = f"{facts['float_weights']:,} in float, in {len(facts['layers'])} layers"
@@ -68,5 +90,4 @@ def run(args: argparse.Namespace) -> int:
         ("Nodes", f"{facts['nodes']}: {operators}"),
         ("Weights", weights + ("; the others are quantized" if facts["quantized"] else "")),
     ]
-    show(args, facts, *(f"{label:<8} {text}" for label, text in rows))
-    return 0
+    return [f"{label:<8} {text}" for label, text in rows]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
 import nc_onnx
 from nc_onnx.cli import judging, options
@@ -26,13 +27,28 @@ def register(commands: options.Commands) -> None:
     parser.set_defaults(run=run)
 
 
+def _folder_recipe(args: argparse.Namespace) -> Any:
+    """--config may give each file a recipe of its own, as `tune` saves them."""
+    from nc_onnx.pipeline.application.quantizing import configs_by_file
+
+    if (named := configs_by_file(args.config, args.model)) is None:
+        return recipe_from(args)
+    if recipe_from(argparse.Namespace(**{**vars(args), "config": None})) is not None:
+        raise ConfigError(f"{args.config} has a recipe for each file. Change those, not by flags.")
+    return named
+
+
 def run(args: argparse.Namespace) -> int:
     if args.strict and args.no_verify:
         raise ConfigError("--strict needs a verdict, which --no-verify skips. Give one of them.")
+    from nc_onnx.pipeline.application.folder import is_folder
+
+    if is_folder(args.model) and args.save_statistics:
+        raise ConfigError("Statistics belong to one model. Leave out --save-statistics.")
     result = nc_onnx.quantize(
         args.model,
         args.output,
-        recipe_from(args),
+        _folder_recipe(args) if is_folder(args.model) else recipe_from(args),
         data=options.data_source(args),
         target=args.target,
         verify=not args.no_verify,

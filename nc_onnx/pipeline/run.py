@@ -14,13 +14,17 @@ import onnx_ir as ir
 from nc_onnx.calibration.statistics import Key, Statistics, Summary
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import ConfigError, NcOnnxWarning
-from nc_onnx.files import guarded
+from nc_onnx.files import current_guard, guarded
 from nc_onnx.graph.loading import ModelSource, model_fingerprint, read_model
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.saving import serialized_size
+from nc_onnx.graph.source import Source
 from nc_onnx.measure.criteria import AgreementFunction, Criteria
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.targets import Target
+from nc_onnx.pipeline.application.folder import is_folder
+from nc_onnx.pipeline.application.quantizing import compare_folders, quantize_folder
+from nc_onnx.pipeline.application.reporting import all_warnings
 from nc_onnx.pipeline.fit import fit
 from nc_onnx.pipeline.fitted import Built, Fitted
 from nc_onnx.pipeline.garbage import collector_paced, collector_paused
@@ -54,14 +58,15 @@ def quantize(
     output_kinds: Mapping[str, str] | None = None,
     agreement_fn: AgreementFunction | None = None,
 ) -> QuantizationResult:
-    """Quantize a model, and measure the result against it.
+    """Quantize a model or a folder of them, and measure the result against it.
 
     Args:
-        model: A path, a ModelProto or its bytes. It is never changed.
+        model: A file or folder, a ModelProto or its bytes. It is never changed.
         output: Where to save the result, if anywhere.
         config: A config, a sum of configs, their dict form, an algorithm's name or a file.
-            By default a recipe is chosen from the graph and the data.
-        data: Samples for calibration and verification, or "random".
+            By default a recipe is chosen from the graph and the data. For a folder, `config` and
+            `data` may also be mappings from the names of its files.
+        data: Samples for calibration and verification, a recording, or "random".
         target: The runtime or device to quantize for.
         verify: Whether to run the result beside the float model.
         statistics: Those of an earlier result, or their file.
@@ -78,15 +83,18 @@ def quantize(
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass a config as config=.")
     with reporting(progress), guarded():
-        jobs = jobs_for(as_config("auto" if config is None else config))
-        if all(part.name == "judge" for _, part in jobs):  # it says nothing of how to quantize
-            jobs = [*jobs_for(as_config("auto")), *jobs]
         running = target, providers, custom_op_libraries, external_data, in_memory, threads
         arguments = Arguments(*running, output_kinds, agreement_fn)
-        result = run(
-            jobs, model, arguments, output, data=data, verify=verify, statistics=statistics
-        )
-    for message in result.report.warnings:
+        if not is_folder(model):
+            jobs = jobs_for(as_config("auto" if config is None else config))
+            result = run(
+                jobs, model, arguments, output, data=data, verify=verify, statistics=statistics
+            )
+        elif statistics is not None:
+            raise ConfigError("Statistics belong to one model. Give a folder its data.")
+        else:
+            result = quantize_folder(run, model, output, config, arguments, data, verify)
+    for message in all_warnings(result.report):
         warnings.warn(message, NcOnnxWarning, stacklevel=2)
     return result
 
@@ -101,6 +109,8 @@ def run(
     verify: bool = True,
     statistics: Statistics | PathLike | None = None,
 ) -> QuantizationResult:
+    if all(part.name == "judge" for _, part in jobs):  # it says nothing of how to quantize
+        jobs = [*jobs_for(as_config("auto")), *jobs]
     with guarded(model=output):
         settings = Settings([config for _, config in jobs], arguments)
         if settings.external_data and output is None:
@@ -177,18 +187,28 @@ def compare(
 
     The other arguments are as for `quantize`.
     """
-    with reporting(progress), guarded() as guard:
+    with reporting(progress), guarded():
         criteria = Criteria(output_kinds or {}, agreement_fn)
         runtime = Runtime(RuntimeOptions(providers, custom_op_libraries, threads), None, criteria)
-        reference, before = read_model(float_model)
-        criteria.check_names(reference)
-        criteria.check_samples(data)
-        candidate, after = read_model(quantized_model, check_weights=False)
-        report = guard.adopt(Report(before.size, after.size))
-        samples = None if data is None else load_samples(data, reference)
-        report.warnings.extend(samples.notices if samples else ())
-        examine(
-            report, candidate, None, Inputs(before, reference, samples, verifies_all=True), runtime
-        )
+        if is_folder(float_model) and is_folder(quantized_model):
+            return compare_folders(_compare_models, float_model, quantized_model, data, runtime)
+        models = read_model(float_model), read_model(quantized_model, check_weights=False)
+        return _compare_models(*models, data, runtime)
+
+
+def _compare_models(
+    float_model: tuple[ir.Model, Source],
+    quantized_model: tuple[ir.Model, Source],
+    data: Any,
+    runtime: Runtime,
+) -> Report:
+    reference, before = float_model
+    runtime.criteria.check_names(reference)
+    runtime.criteria.check_samples(data)
+    candidate, after = quantized_model
+    report = current_guard().adopt(Report(before.size, after.size))
+    samples = None if data is None else load_samples(data, reference, options=runtime.plain)
+    report.warnings.extend(samples.notices if samples else ())
+    examine(report, candidate, None, Inputs(before, reference, samples, verifies_all=True), runtime)
     add_warnings(report)
     return report

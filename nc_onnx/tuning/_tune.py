@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import onnx_ir as ir
 
@@ -19,6 +19,7 @@ from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.source import Source
 from nc_onnx.measure.criteria import AgreementFunction
 from nc_onnx.ops.targets import Target
+from nc_onnx.pipeline.application.folder import is_folder
 from nc_onnx.pipeline.inputs import Inputs
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.pipeline.settings import Arguments
@@ -29,6 +30,7 @@ from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report, TrialReport
 from nc_onnx.runtime.session import Provider
 from nc_onnx.tuning.ending import Ending
+from nc_onnx.tuning.folders import tune_folder
 from nc_onnx.tuning.goal import Goal, LossKind, Objective, Trial, pareto_front
 from nc_onnx.tuning.metrics import Evaluate
 from nc_onnx.tuning.recipes import given_configs, is_staged
@@ -94,12 +96,12 @@ def tune(
     """Search for a quantized model that meets a goal. Check the result's `goal_met`.
 
     Args:
-        model: A path, a ModelProto or its bytes. It is never changed.
+        model: A file or folder, a ModelProto or its bytes. It is never changed.
         output: Where to save the best model, if anywhere.
         config: A config or a list of them, with list-valued fields as alternatives. By default,
             the automatic recipe and its variations.
         data: Samples for calibration, for ranking layers, and for `metric`.
-        eval_fn: Takes a model's path and returns its score, or a dict of figures.
+        eval_fn: Takes a model's path, or a folder's, and returns its score, or a dict of figures.
         score: Which of those figures is the score.
         eval_data: Samples for `metric`, in place of `data`. Without `data`, they rank layers too.
         metric: The score without `eval_fn`: "closeness" to the float model (the default),
@@ -120,11 +122,15 @@ def tune(
         target, providers, custom_op_libraries, external_data, threads, progress: As for `quantize`.
         output_kinds, agreement_fn: As for `quantize`. "closeness" follows them.
     """
+    given = dict(locals())
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass configs as config=.")
     goal = Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes, min_speedup)
     running = target, providers, custom_op_libraries, external_data, False, threads
     arguments = Arguments(*running, output_kinds, agreement_fn)
+    if is_folder(model):
+        with reporting(progress):
+            return cast(TuningResult, tune_folder(tune, arguments, **given))
     if output is not None and not recipe_path:
         recipe_path = os.path.splitext(output)[0] + ".recipe.json"
     with reporting(progress), guarded(model=output, recipe=recipe_path) as guard:

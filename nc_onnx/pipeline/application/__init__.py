@@ -1,0 +1,1 @@
+"""A folder of models that work together, quantized and judged as one."""
