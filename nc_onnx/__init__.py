@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from nc_onnx.pipeline.run import compare, quantize
     from nc_onnx.quantizer.q_config import QuantizationMode
     from nc_onnx.quantizer.quantizer import Quantizer
+    from nc_onnx.recording.starting import record
     from nc_onnx.registry import (
         algos_mapping,
         load_plugins,
@@ -107,6 +108,7 @@ __all__ = [
     "load_plugins",
     "quantize",
     "rank_layers",
+    "record",
     "register_algo",
     "register_config",
     "register_observer",
@@ -121,6 +123,7 @@ _MODULES = (
     "errors",
     "registry",
     "config",
+    "recording.starting",
     "pipeline.run",
     "calibration.augment",
     "quantizer.q_config",

@@ -9,7 +9,6 @@ import pytest
 
 import nc_onnx
 from nc_onnx.cli import main
-from nc_onnx.recording.starting import record
 from tests.application.test_folders import contents, db
 from tests.models import applications as apps
 from tests.models.applications import DECODER, ENCODER, build, clips, normal, session, weight
@@ -18,7 +17,7 @@ from tests.models.applications import DECODER, ENCODER, build, clips, normal, se
 @pytest.fixture
 def app(tmp_path):
     source = apps.export(tmp_path / "float")
-    with record(tmp_path / "calls"):
+    with nc_onnx.record(tmp_path / "calls"):
         apps.transcribe(source, clips())
     return source, tmp_path / "calls", tmp_path / "out"
 
@@ -58,7 +57,7 @@ def test_error_that_the_next_model_ignores_does_not_count(tmp_path):
         onnx.save(build(text.format("x", "h"), W=first), folder / "a.onnx")
         onnx.save(build(text.format("h", "y"), W=second), folder / "b.onnx")
         first[:, 32:] = 0
-    with record(tmp_path / "calls"):
+    with nc_onnx.record(tmp_path / "calls"):
         a, b = session(source / "a.onnx"), session(source / "b.onnx")
         for x in normal(2, 16, 1, 64):
             b.run(None, {"h": a.run(None, {"x": x})[0]})
@@ -70,7 +69,7 @@ def test_error_that_the_next_model_ignores_does_not_count(tmp_path):
 def test_a_recorded_stream_is_judged_with_its_own_state(tmp_path, as_folder):
     (source := tmp_path / "float").mkdir()
     onnx.save(apps.stream_model(), source / "vad.onnx")
-    with record(tmp_path / "calls"):
+    with nc_onnx.record(tmp_path / "calls"):
         want = apps.run_stream(source / "vad.onnx")[1]
     result = nc_onnx.quantize(source if as_folder else source / "vad.onnx", data=tmp_path / "calls")
     got = apps.run_stream((result.parts["vad.onnx"] if as_folder else result).model)[1]
@@ -92,7 +91,7 @@ def test_a_file_that_the_program_never_ran_is_named_and_has_no_say(app):
 def test_one_clip_is_too_little_for_a_verdict(app):
     source, _, out = app
     shutil.copytree(source, out)
-    with record(calls := out.with_name("one")):
+    with nc_onnx.record(calls := out.with_name("one")):
         apps.transcribe(source, clips(1), steps=300)
     report = nc_onnx.compare(source, out, data=calls)
     assert report.verdict == "unverified" and f"{ENCODER} had 1 sample" in report.reason
@@ -102,7 +101,7 @@ def test_a_cache_that_the_program_alters_is_named_as_unmeasured(app, monkeypatch
     source, _, out = app
     runners = session(source / ENCODER), session(source / DECODER)
     feeds = apps.transcribe(source, clips())[2]
-    with record(calls := out.with_name("altered")):
+    with nc_onnx.record(calls := out.with_name("altered")):
         for clip, feed in zip(clips(), feeds[3::6], strict=True):
             hidden = runners[0].run(None, {"input_features": clip})[0]
             runners[1].run(None, {**feed, "encoder_hidden_states": hidden})

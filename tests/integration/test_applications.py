@@ -19,7 +19,6 @@ from silero_vad.utils_vad import OnnxWrapper
 from transformers import AutoTokenizer
 
 import nc_onnx
-from nc_onnx.recording.starting import record
 from tests.paths import ROOT
 
 ZOO = Path(os.environ.get("ZOO", ROOT / "build/zoo"))
@@ -72,7 +71,7 @@ def test_optimum_translates_with_the_quantized_t5(tmp_path, recorded):
         tokens = (model.generate(**each, max_new_tokens=24)[0] for each in inputs)
         return " ".join(tokenizer.batch_decode(list(tokens), skip_special_tokens=True))
 
-    with record(tmp_path / "calls"):
+    with nc_onnx.record(tmp_path / "calls"):
         want = translate(source)
     samples = [dict(tokenizer(prompt, return_tensors="np")) for prompt in prompts]
     data = tmp_path / "calls" if recorded else samples
@@ -94,7 +93,7 @@ def test_silero_vad_is_judged_as_a_stream(clips, tmp_path):
         return OnnxWrapper(str(path)).audio_forward(audio, 16000).numpy().ravel()
 
     source = resources.files("silero_vad.data") / "silero_vad.onnx"
-    with record(tmp_path / "calls"):
+    with nc_onnx.record(tmp_path / "calls"):
         want = speech(source)
     report = nc_onnx.quantize(source, tmp_path / "vad.onnx", data=tmp_path / "calls").report
     got = speech(tmp_path / "vad.onnx")

@@ -17,7 +17,6 @@ from onnxruntime.capi import onnxruntime_inference_collection as sessions
 import nc_onnx
 from nc_onnx.graph.loading import load_model
 from nc_onnx.recording.reading import identity_of, read_recording
-from nc_onnx.recording.starting import record
 from nc_onnx.recording.tap.identity import identify_source
 from nc_onnx.recording.tap.seen import Seen
 from nc_onnx.runtime.data import load_samples
@@ -94,7 +93,7 @@ def test_every_way_to_run_is_noted_with_its_link_and_gives_the_same_result(tmp_p
     options.intra_op_num_threads = 2  # which run_async needs
     runner, x = ort.InferenceSession(linear().SerializeToString(), options), normal(0, 3, 64)
     want = way(runner, x)
-    with record(tmp_path):
+    with nc_onnx.record(tmp_path):
         y = way(runner, x)
         by_run(runner, y)
     np.testing.assert_array_equal(y, want)
@@ -105,7 +104,7 @@ def test_every_way_to_run_is_noted_with_its_link_and_gives_the_same_result(tmp_p
 def test_nothing_stays_patched_and_errors_pass_through(tmp_path):
     classes = sessions.Session, sessions.InferenceSession, sessions.IOBinding
     before, runner = [dict(vars(cls)) for cls in classes], session(linear())
-    with pytest.raises(ValueError, match="Required inputs"), record(tmp_path):
+    with pytest.raises(ValueError, match="Required inputs"), nc_onnx.record(tmp_path):
         kept = runner.run
         kept(None, {"x": normal(0, 1, 64)})
         runner.run(None, {})
@@ -119,7 +118,7 @@ def test_buffers_that_change_in_place_are_noted_as_they_were(tmp_path):
     binding = runner.io_binding()
     binding.bind_cpu_input("x", x)
     binding.bind_output("y")
-    with record(tmp_path):
+    with nc_onnx.record(tmp_path):
         for step in range(3):
             x[17, 5] = step
             want.append({"x": x.copy()})
@@ -142,7 +141,7 @@ def test_arrays_are_known_again_only_if_every_value_is_the_same(size, data):
 
 def test_a_decoder_gets_its_feeds_back_though_its_caches_are_not_stored(tmp_path):
     folder, clips = apps.export(tmp_path / "app"), normal(0, 4, 1, 300, 64)
-    with record(tmp_path / "calls"):
+    with nc_onnx.record(tmp_path / "calls"):
         feeds = apps.transcribe(folder, clips)[2]
     assert_same(recorded(tmp_path / "calls", folder / apps.DECODER), feeds)
     assert size_of(tmp_path / "calls") < 2.1 * clips.nbytes  # each clip, and its encoding
@@ -150,7 +149,7 @@ def test_a_decoder_gets_its_feeds_back_though_its_caches_are_not_stored(tmp_path
 
 def test_streams_in_threads_stay_apart(tmp_path):
     model = apps.stream_model()
-    with record(tmp_path), ThreadPoolExecutor(4) as pool:
+    with nc_onnx.record(tmp_path), ThreadPoolExecutor(4) as pool:
         streams = list(pool.map(lambda seed: apps.run_stream(model, 30, seed)[0], range(4)))
     got = recorded(tmp_path, model)
     by_start = {feeds[0]["x"].tobytes(): feeds for feeds in streams}
@@ -163,7 +162,7 @@ def test_text_and_sequences_are_stored(tmp_path):
     text = """g (string[n] words, seq(float[n]) parts) => (string[n] same, float[n] y) {
         same = Identity(words) y = ConcatFromSequence<axis = 0>(parts) }"""
     feed = {"words": np.array(["naïve", "a\nb"], object), "parts": [normal(0, 500), normal(1, 2)]}
-    with record(tmp_path):
+    with nc_onnx.record(tmp_path):
         session(build(text)).run(None, feed)
     (got,) = recorded(tmp_path, build(text))
     assert got["words"].tolist() == ["naïve", "a\nb"]
@@ -176,7 +175,7 @@ def test_a_long_run_is_sampled_evenly_and_a_rare_branch_is_kept(tmp_path, limit)
         "g (float[b, 64] x, bool[1] on) => (float[b, 64] y) {y = MatMul(x, W)}", W=weight(0)
     )
     runner, x = session(model), normal(0, 1, 64)
-    with record(tmp_path, **limit):
+    with nc_onnx.record(tmp_path, **limit):
         for number in range(3000):
             x[0, 0] = number
             runner.run(None, {"x": x, "on": np.array([number in (1234, 2001, 2777)])})
@@ -190,7 +189,7 @@ def test_a_long_run_is_sampled_evenly_and_a_rare_branch_is_kept(tmp_path, limit)
 
 def test_a_long_stream_is_kept_in_stretches_from_all_over(tmp_path):
     model = apps.stream_model()
-    with record(tmp_path, max_calls=160):
+    with nc_onnx.record(tmp_path, max_calls=160):
         feeds = apps.run_stream(model, 1500)[0]
     numbers = [call.number for call in read_recording(tmp_path).calls]
     assert numbers[:40] == list(range(40)) and 140 < len(numbers) <= 160 and numbers[-1] > 1300
@@ -198,7 +197,7 @@ def test_a_long_stream_is_kept_in_stretches_from_all_over(tmp_path):
 
 
 def test_a_stream_of_large_frames_keeps_to_the_bytes(tmp_path):
-    with record(tmp_path, max_bytes=20_000):
+    with nc_onnx.record(tmp_path, max_bytes=20_000):
         apps.run_stream(apps.stream_model(), 500)
     assert size_of(tmp_path) < 21_000
 
@@ -216,7 +215,7 @@ def test_a_model_is_known_by_content_however_it_is_stored(tmp_path):
 
 
 def test_a_recording_without_the_model_says_why(tmp_path):
-    with record(tmp_path):
+    with nc_onnx.record(tmp_path):
         by_run(session(linear()), normal(0, 1, 64))
     with pytest.raises(nc_onnx.DataError, match=r"no call of this model.*other weights"):
         recorded(tmp_path, linear(seed=1))
@@ -226,18 +225,18 @@ def test_a_recording_without_the_model_says_why(tmp_path):
 
 def test_a_new_recording_replaces_an_earlier_one_once_it_has_a_call(tmp_path):
     for seed in (0, 1):
-        with record(tmp_path):
+        with nc_onnx.record(tmp_path):
             by_run(session(linear()), normal(seed, 1, 64))
-    with pytest.warns(nc_onnx.NcOnnxWarning, match="No call"), record(tmp_path):
+    with pytest.warns(nc_onnx.NcOnnxWarning, match="No call"), nc_onnx.record(tmp_path):
         pass
     assert_same(recorded(tmp_path, linear()), [{"x": normal(1, 1, 64)}])
 
 
 def test_a_folder_of_other_files_and_a_second_recording_are_refused(tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
-    with pytest.raises(nc_onnx.OutputError, match="no recording"), record(tmp_path):
+    with pytest.raises(nc_onnx.OutputError, match="no recording"), nc_onnx.record(tmp_path):
         pass
-    first, second = record(tmp_path / "a"), record(tmp_path / "b")
+    first, second = nc_onnx.record(tmp_path / "a"), nc_onnx.record(tmp_path / "b")
     with first, pytest.raises(nc_onnx.ConfigError, match="already"), second:
         pass
     assert sorted(os.listdir(tmp_path)) == ["a", "thesis.txt"]
@@ -245,7 +244,7 @@ def test_a_folder_of_other_files_and_a_second_recording_are_refused(tmp_path):
 
 def test_a_failure_to_write_does_not_reach_the_program(tmp_path):
     runner, x = session(linear()), normal(0, 9, 64)
-    with record(tmp_path / "calls"):
+    with nc_onnx.record(tmp_path / "calls"):
         shutil.rmtree(tmp_path / "calls")
         y = by_run(runner, x)
     np.testing.assert_array_equal(y, by_run(runner, x))
