@@ -38,6 +38,15 @@ def weight_count(model: ir.Model) -> int:
     return sum(tensor.size for _, tensor in _constants(model))
 
 
+def _is_scale(value: ir.Value) -> bool:
+    return any(
+        _is_scale(node.outputs[0])
+        if node.op_type == "Reshape"
+        else index and node.op_type in _TAKE_SCALES
+        for node, index in value.uses()
+    )
+
+
 def float_constants(reference: ir.Model | None, quantized: ir.Model) -> list[FloatConstant]:
     """The large constants that are as wide as the float model's, largest first."""
     stored = list(_constants(quantized))
@@ -51,10 +60,8 @@ def float_constants(reference: ir.Model | None, quantized: ir.Model) -> list[Flo
     )
     found = []
     for value, tensor in stored:
-        if tensor.dtype in wide and tensor.size >= _LARGE_SIZE and tensor.nbytes >= least:
-            node, index = next(iter(value.uses()))
-            if not (index and node.op_type in _TAKE_SCALES):
-                found.append(
-                    FloatConstant(name_of(value), name_of(node), node.op_type, tensor.nbytes)
-                )
+        is_large = tensor.size >= _LARGE_SIZE and tensor.nbytes >= least
+        if tensor.dtype in wide and is_large and not _is_scale(value):
+            node = next(iter(value.uses())).node
+            found.append(FloatConstant(name_of(value), name_of(node), node.op_type, tensor.nbytes))
     return sorted(found, key=lambda constant: -constant.bytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -23,6 +24,8 @@ class Figure:
     worst: float | None = None
 
     def __format__(self, spec: str) -> str:
+        if math.isclose(self.low, self.high):  # as for one sample, which resampling cannot vary
+            return format(self.value, spec)
         low, high = (format(bound, spec).removesuffix("%") for bound in (self.low, self.high))
         dash = " to " if low.startswith("-") else "\N{EN DASH}"
         return f"{self.value:{spec}} ({low}{dash}{high})"

@@ -20,6 +20,8 @@ LENGTH_ERROR = "length_error"
 #: The tally of samples on which the quantized model gives NaN or infinity.
 NOT_FINITE = "not_finite"
 
+# The worst of any other figure is its value on the sample with the highest loss.
+_WORST = {"agreement": np.fmin, "kl": np.fmax, "perplexity_ratio": np.fmax}
 _RESAMPLES = 1000
 _MOST_GROUPS = 256
 # A fifth longer or shorter.
@@ -100,10 +102,14 @@ class Measured:
         each, draws = self._derived(self._table), self._resampled()
         worst = int(np.argmax(np.nan_to_num(each["loss"], nan=-1)))
         figures = {}
-        for name, value in self._means.items():
-            low, high = np.quantile(draws[name], [0.025, 0.975]).tolist()
+        for name in sorted(self._means, key=lambda name: (name != "agreement", name == "loss")):
+            value, (low, high) = (
+                self._means[name],
+                np.quantile(draws[name], [0.025, 0.975]).tolist(),
+            )
             if np.isfinite([value, low, high]).all():
-                own = float(np.resize(each[name], sum(self._sizes))[worst])
+                values = np.resize(each[name], sum(self._sizes))
+                own = float(_WORST[name].reduce(values) if name in _WORST else values[worst])
                 bounds = min(low, value), max(high, value)
                 figures[name] = Figure(value, *bounds, own if np.isfinite(own) else None)
         batch = int(np.repeat(list(self.batches), self._sizes)[worst])

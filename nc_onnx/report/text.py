@@ -69,7 +69,8 @@ def _worst(finding: Finding) -> str:
         if name in finding.figures:
             title, mean, worst = figure_text(name, finding.figures[name])
             if worst:
-                return f"{title} {mean}, and {worst} at worst, in batch {finding.worst_batch}"
+                place = f"most loss in batch {finding.worst_batch}"
+                return f"{title} {mean}, and {worst} at worst; {place}"
     return finding.summary
 
 

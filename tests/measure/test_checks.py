@@ -168,7 +168,7 @@ def test_a_slow_prompt_is_no_fault_if_decoding_is_faster():
 
 
 def test_a_large_constant_that_stays_float_is_listed_with_its_share():
-    model = mlp("float[N,64] y", "y = Add(l, bulk)", 64, bulk=normal(100, 64))
+    model = mlp("float[N,64] y", "y = Div(l, bulk)", 64, bulk=np.exp(normal(100, 64)))
     result = nc_onnx.quantize(model, None, {"rtn": {"weight_bits": 8, "weight_group_size": 16}})
     (constant,) = result.report.float_constants
     assert (constant.name, constant.bytes) == ("bulk", 25600)

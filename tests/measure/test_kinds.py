@@ -303,3 +303,13 @@ def test_idle_classes_among_many_probabilities_change_no_figure():
     figures = finding(many, other, ROWS).figures
     assert figures["agreement"].value == np.mean(want.argmax(1) == got.argmax(1))
     assert figures["kl"].value == pytest.approx((want * np.log(want / got)).sum(1).mean(), 1e-2)
+
+
+def test_a_comfortable_loss_keeps_confident_scores_within_a_twentieth():
+    def scores(top):
+        tail = "z = Mul(l, zero)  s = Add(z, odds)  y = Sigmoid(s)"
+        odds = np.where(np.arange(50) == 0, np.log(top / (1 - top)), -9).astype(np.float32)
+        return mlp("float[N,50] y", tail, 50, zero=0.0, odds=odds)
+
+    loss = loss_of(scores(0.88), ROWS)
+    assert loss(scores(0.84)) < ACCURATE_LOSS < loss(scores(0.82))

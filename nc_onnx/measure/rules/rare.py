@@ -34,8 +34,13 @@ def _is_rare(output: Output, values: Array) -> bool:
 
 
 def _score_noise(pair: Pair, want: Array, got: Array) -> Tally:
-    """Pooled over samples, since a quiet one holds no result. High scores dominate both sums."""
-    return pair.total(np.square(want - got)), pair.total(np.square(want)) + _LEAST_SIGNAL
+    """Pooled over samples, since a quiet one holds no result. High scores dominate both sums.
+
+    Scores over 0.5 get no more room than that one, so ACCURATE_LOSS allows at most half the slack.
+    """
+    power = np.square(want)
+    noise = np.square(want - got) * np.maximum(1, 4 * power)
+    return pair.total(noise), pair.total(power) + _LEAST_SIGNAL
 
 
 class Scores(OutputRule):
@@ -48,11 +53,9 @@ class Scores(OutputRule):
 
     def measure(self, pair: Pair) -> dict[str, Tally]:
         want, got = pair.want.astype(np.float32), pair.got.astype(np.float32)
-        return {"loss": _score_noise(pair, want, got), "agreement": self._held(pair, want, got)}
-
-    def _held(self, pair: Pair, want: Array, got: Array) -> Tally:
         weights = marked(want >= CONFIDENT, got >= CONFIDENT, np.array(False))
-        return pair.mean(np.abs(want - got) <= SLACK, weights)
+        held = pair.mean(np.abs(want - got) <= SLACK, weights)
+        return {"loss": _score_noise(pair, want, got), "agreement": held}
 
     def describe(self, figures: Mapping[str, Figure]) -> str:
         if "agreement" in figures:
@@ -79,9 +82,12 @@ class Mask(Scores):
     def recognizes(cls, output: Output) -> bool:
         return output.ndim >= 4 and super().recognizes(output)
 
-    def _held(self, pair: Pair, want: Array, got: Array) -> Tally:
-        want, got = want >= CONFIDENT, got >= CONFIDENT
-        return pair.mean(want == got, marked(want, got, np.array(False)))
+    def measure(self, pair: Pair) -> dict[str, Tally]:
+        want, got = pair.want.astype(np.float32), pair.got.astype(np.float32)
+        noise = pair.total(np.square(want - got)), pair.total(np.square(want)) + _LEAST_SIGNAL
+        marks = want >= CONFIDENT, got >= CONFIDENT
+        held = pair.mean(marks[0] == marks[1], marked(*marks, np.array(False)))
+        return {"loss": noise, "agreement": held}
 
 
 def channel_axis(shape: tuple[int, ...]) -> int:
