@@ -46,13 +46,15 @@ def test_a_classifier_that_ends_in_zip_map(key, labels, config, tmp_path):
     assert result.report.worst_sqnr_db > 20
 
 
-def test_a_map_as_input():
+@pytest.mark.parametrize("config", CONFIGS[:2])
+def test_a_map_as_input(config):
     keys = ",".join(map(str, range(128)))
     text = f"""(map(int64, float) x) => (float[1,128] y) {{
         row = ai.onnx.ml.DictVectorizer <int64_vocabulary=[{keys}]> (x) y = MatMul(row, w) }}"""
-    feed = {"x": lambda index: {index: 1.0, 100: -2.0}}
+    feed = {"x": lambda index: {3: 1.0 + index % 3, 100: -2.0}}
     model, samples = written(text, feed=feed, w=(128, 128))
-    result = nc_onnx.quantize(model)
+    result = nc_onnx.quantize(model, None, config, data=samples)
+    assert result.report.worst_sqnr_db > 30
     assert result.model.graph.input[0].type == model.graph.input[0].type
     assert sqnr(model, result.model, samples)[0] > 30
 

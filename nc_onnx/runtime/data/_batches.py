@@ -23,6 +23,11 @@ def conform(item: Item, context: Context) -> Item:
         spec = signature.inputs[name]
         if value is None:
             continue
+        if spec.is_map:
+            if not isinstance(value, Mapping):
+                raise DataError(f"Input {name!r} expects a dict, but found {type(value).__name__}.")
+            values[name] = dict(value)
+            continue
         if spec.is_sequence:
             if not isinstance(value, Iterable):
                 raise DataError(f"Input {name!r} expects a list of arrays, but found {value!r}.")

@@ -40,7 +40,8 @@ class Input:
     dtype: np.dtype[Any] | None
     shape: tuple[int | str, ...] | None
     role: Role | None
-    is_sequence: bool
+    is_sequence: bool  # Whether it is no single tensor: a sequence, or a map.
+    is_map: bool
     is_optional: bool
     table_rows: int | None  # Of the smallest constant table that this input indexes.
     is_added: bool  # Whether it goes into an addition or an attention operator.
@@ -177,7 +178,8 @@ def _describe(value: ir.Value, graph: ir.Graph, is_imputed: bool) -> Input:
         dtype=dtype,
         shape=shape,
         role=role,
-        is_sequence=isinstance(kind, ir.SequenceType),
+        is_sequence=isinstance(kind, ir.SequenceType | ir.OpaqueType),
+        is_map=isinstance(kind, ir.OpaqueType),
         is_optional=is_optional,
         table_rows=min((rows for rows in tables if rows), default=None),
         is_added=any(node.op_type == "Add" or "Attention" in node.op_type for node, _ in uses),
