@@ -7,6 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from nc_onnx.graph.loading import copy_model
+from nc_onnx.graph.true_half import computes_in_half, with_true_half
 from nc_onnx.graph.values import is_op, is_random
 from nc_onnx.measure.criteria import Criteria
 from nc_onnx.ops.table import Role, operator_of
@@ -19,6 +20,7 @@ class Runtime:
 
     Without VNNI, the CPU provider's kernels saturate on full-range weights. A processor that was
     promised such weights does not, and an accelerator runs no fused kernels of that provider.
+    That provider hides float16 overflow by computing in float32, so such results are rounded.
     Every session draws the same random numbers.
     """
 
@@ -37,6 +39,7 @@ class Runtime:
         self.criteria = criteria or Criteria()
         first = options.providers[0]
         on_cpu = (first if isinstance(first, str) else first[0]) == "CPUExecutionProvider"
+        self._on_cpu = on_cpu
         is_foreign = on_cpu and target is not None and not target.onnxruntime_cpu
         is_exact = on_cpu and target is not None and not target.setting(None, "reduce_range")
         self.options = replace(options, exact_products=is_exact)
@@ -47,6 +50,8 @@ class Runtime:
         return self.options != self.plain or self._level != "all"
 
     def open(self, model: ir.Model) -> Session:
+        if self._on_cpu and computes_in_half(model):
+            model = with_true_half(model)
         return Session(seeded(model), self.options, optimization=self._level)
 
     def open_plain(self, model: ir.Model) -> Session:

@@ -8,7 +8,9 @@ from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.graph.saving import to_proto
 from nc_onnx.graph.true_half import with_true_half
+from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.fragile import fragile_nodes
+from nc_onnx.runtime.session import RuntimeOptions
 from tests.models import networks
 from tests.models.builder import sqnr
 from tests.models.written import written
@@ -144,3 +146,9 @@ def test_half_precision_keeps_the_nodes_at_risk_in_float32(scale):
     assert [layer.form for layer in result.report.layers] == ["fp16", "fp16"]
     assert sqnr(model, in_true_half(result.model), samples)[0] > 55
     assert result.report.worst_sqnr_db > 55
+
+
+def test_the_judges_runtime_shows_an_overflow_that_this_processor_would_hide():
+    model, samples = overflowing(1e4)
+    unchecked = load_model(nc_onnx.quantize(model, None, "half_precision").model)
+    assert not np.isfinite(Runtime(RuntimeOptions()).open(unchecked).run(samples[0])[0]).all()
