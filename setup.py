@@ -37,7 +37,7 @@ setup(
         "demo": ["huggingface_hub>=0.26", *TEXT],
         "benchmark": ["nncf>=3.4", "sympy", *IMAGES],
         "test": TEST,
-        "integration": [*TEST, *OLIVE, "optuna>=4"],
+        "integration": [*TEST, *OLIVE, "optuna>=4", "scikit-learn", "skl2onnx"],
         "dev": [*TEST, "ruff", "mypy", "import-linter", "types-tqdm", "types-PyYAML"],
     },
     entry_points={
