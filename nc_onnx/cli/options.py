@@ -24,9 +24,11 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="a .npy, .npz, .csv or text file, a folder of those or of images, or 'random'",
+        help="a .npy, .npz, .csv or text file, a folder of those or images, 'random' or 'generated'",
     )
-    group.add_argument("--tokenizer", metavar="FILE", help="the tokenizer.json for a text file")
+    group.add_argument(
+        "--tokenizer", metavar="FILE", help="for text; default: the model's tokenizer.json"
+    )
     group.add_argument("--max-length", type=int, metavar="N", help="tokens in a window of text")
     group.add_argument("--batch-size", type=int, metavar="N", help="lines of text in a batch")
     group.add_argument("--field", metavar="NAME", help="the JSON field or CSV column of the text")
@@ -45,10 +47,6 @@ def data_source(args: argparse.Namespace) -> Any:
     if is_text and is_images:
         raise ConfigError("Give either the text options or the image options, not both.")
     if is_text:
-        if args.tokenizer is None:
-            raise ConfigError(
-                "--max-length, --batch-size and --field are for text: add --tokenizer."
-            )
         return nc_onnx.TextFile(args.data, *text)
     return nc_onnx.ImageFolder(args.data, *images) if is_images else args.data
 

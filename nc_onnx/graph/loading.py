@@ -42,7 +42,9 @@ def read_model(source: ModelSource, *, check_weights: bool = True) -> tuple[ir.M
     model, files = _load(source, check_weights)
     if isinstance(source, str | os.PathLike):
         files[os.path.realpath(expanded(source))] = os.path.getsize(expanded(source))
-        return model, Source(sum(files.values()), tuple(files))
+        return model, Source(
+            sum(files.values()), tuple(files), path=os.path.abspath(expanded(source))
+        )
     size = serialized_size(model)
     # Measuring a proto serialises it, which is exact but needs its size again in memory.
     if isinstance(source, onnx.ModelProto) and size < EXTERNAL_DATA_BYTES // 4:

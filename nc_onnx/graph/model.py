@@ -180,4 +180,4 @@ def read_any(model: ModelSource | ONNXModel) -> tuple[ir.Model, Source]:
     if not isinstance(model, ONNXModel):
         return read_model(model)
     copy, source = read_model(model._graph or model.model)
-    return copy, Source(source.size, (*source.files, *model._source.files))
+    return copy, Source(source.size, (*source.files, *model._source.files), path=model._source.path)

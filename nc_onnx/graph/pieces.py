@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from nc_onnx.graph.values import is_op, is_random, name_of, reads
 
+_LARGE_BYTES = 2**22
+
 
 def upstream(
     values: Iterable[ir.Value], known: Container[str]
@@ -58,6 +60,19 @@ def extract(model: ir.Model, outputs: list[ir.Value], feed: Mapping[str, Any]) -
             value.type = ir.SequenceType(ir.TensorType(ir.DataType.from_numpy(given[0].dtype)))
     functions = list(model.functions.values())
     return ir.Model(graph, ir_version=max(model.ir_version, 4), functions=functions)
+
+
+def leave_weights_in_place(model: ir.Model) -> None:
+    """Declare the large weights as inputs too, so that onnxruntime neither folds nor repacks them.
+
+    It then computes from the mapped file, and the system can drop those pages when it needs to.
+    """
+    graph, model.ir_version = model.graph, max(model.ir_version, 4)
+    for value in graph.initializers.values():
+        tensor = value.const_value
+        if tensor is not None and tensor.nbytes >= _LARGE_BYTES and not value.is_graph_input():
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+            graph.inputs.append(value)
 
 
 def constant_nodes(nodes: Iterable[ir.Node], *also: str) -> set[ir.Node]:

@@ -15,6 +15,8 @@ class Source:
     files: tuple[str, ...] = ()
     #: That of the run that loaded it. Whatever is made of the model is saved through it.
     guard: Guard = field(default_factory=current_guard, compare=False, repr=False)
+    #: The model file, absolute but with its links kept: a download cache links to nameless blobs.
+    path: str = field(default="", kw_only=True)
 
     def __post_init__(self) -> None:
         self.guard.reads(*self.files)

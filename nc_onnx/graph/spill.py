@@ -18,7 +18,9 @@ from nc_onnx.graph.mapping import map_file
 Spill = Literal["never", "huge models", "always"]
 
 SPILL_MODEL_BYTES = 10**9
+HUGE_MODEL_BYTES = 2**31
 SPILL_ARRAY_BYTES = 2**20
+_WRITTEN_AT_ONCE = 2**26
 _ALWAYS_SPILL_ARRAY_BYTES = 2**14
 _policy: ContextVar[Spill] = ContextVar("nc_onnx_spill", default="huge models")
 
@@ -38,7 +40,10 @@ def stash(model: ir.Model, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     if array.dtype.hasobject or not _is_worth(model, array.nbytes):
         return array
     with temporary_errors(), tempfile.TemporaryFile() as file:
-        file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        # A view, such as a transposed table, is never copied whole.
+        parts = min(len(array), array.nbytes // _WRITTEN_AT_ONCE + 1)
+        for part in np.array_split(array, parts):
+            file.write(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
         file.flush()
         return map_file(file).view(array.dtype).reshape(array.shape)
 
@@ -48,5 +53,14 @@ def _is_worth(model: ir.Model, size: int) -> bool:
         return size >= _ALWAYS_SPILL_ARRAY_BYTES
     if _policy.get() == "never" or size < SPILL_ARRAY_BYTES:
         return False
+    return weight_bytes(model) > SPILL_MODEL_BYTES
+
+
+def weight_bytes(model: ir.Model) -> int:
     tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > SPILL_MODEL_BYTES
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def is_huge(model: ir.Model) -> bool:
+    """Whether a session on all of the model would take too much of a laptop's memory."""
+    return weight_bytes(model) > HUGE_MODEL_BYTES

@@ -49,7 +49,7 @@ def fit(
             prepared = prepare(model, configs, settings, keep_source=is_compared)
         working = prepared.working
         notices = prepared.notices + check_source(working, settings.target)
-        samples = None if data is None else load_data(data, prepared, settings)
+        samples = None if data is None else load_data(data, prepared, settings, source)
         notices += settle_axes(working, samples, settings.target)
         fitted, unseen = hold_out(samples, settings)
         choice = "" if unseen is None or fitted is None else f"{len(fitted)} kept for fitting"

@@ -19,7 +19,7 @@ from nc_onnx.ops.layers import layers_of
 from nc_onnx.pipeline.prepare import Prepared
 from nc_onnx.pipeline.settings import Settings
 from nc_onnx.report.model import LayerReport
-from nc_onnx.runtime.data import Samples, drain, load_samples
+from nc_onnx.runtime.data import Samples, drain, load_samples, with_tokenizer
 
 _MOST_HELD_OUT = 64
 _HOLD_OUT_ONE_IN = 16
@@ -66,15 +66,16 @@ def data_source(configs: list[BaseConfig], data: Any) -> Any:
     return next(iter(sources.values()), None)
 
 
-def load_data(data: Any, prepared: Prepared, settings: Settings) -> Samples:
+def load_data(data: Any, prepared: Prepared, settings: Settings, source: Source) -> Samples:
     """The samples, as the reference model takes them."""
     options: dict[str, Any] = {
         "limit": settings.sampling_size,
         "options": settings.options,
+        "source": source,
     }
     if prepared.reference is prepared.source:
         return load_samples(data, prepared.source, **options)
-    data, fits_source = _peek(data, prepared.source)
+    data, fits_source = _peek(with_tokenizer(data, source), prepared.source)
     if not fits_source:
         return load_samples(data, prepared.reference, **options)
     given = load_samples(data, prepared.source, **options)

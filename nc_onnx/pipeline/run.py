@@ -66,7 +66,8 @@ def quantize(
         config: A config, a sum of configs, their dict form, an algorithm's name or a file.
             By default a recipe is chosen from the graph and the data. For a folder, `config` and
             `data` may also be mappings from the names of its files.
-        data: Samples for calibration and verification, a recording, or "random".
+        data: Samples for calibration and verification, a recording, a text file, "random", or
+            "generated" for what a language model writes by itself.
         target: The runtime or device to quantize for.
         verify: Whether to run the result beside the float model.
         statistics: Those of an earlier result, or their file.
@@ -207,7 +208,11 @@ def _compare_models(
     runtime.criteria.check_samples(data)
     candidate, after = quantized_model
     report = current_guard().adopt(Report(before.size, after.size))
-    samples = None if data is None else load_samples(data, reference, options=runtime.plain)
+    samples = (
+        None
+        if data is None
+        else load_samples(data, reference, options=runtime.plain, source=before)
+    )
     report.warnings.extend(samples.notices if samples else ())
     examine(report, candidate, None, Inputs(before, reference, samples, verifies_all=True), runtime)
     add_warnings(report)

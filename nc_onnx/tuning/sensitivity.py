@@ -44,7 +44,7 @@ def rank_layers(
     `data` takes the place of the config's `calibration_data_reader`.
     """
     loaded, source = read_any(model)
-    samples = load_samples(data, loaded)
+    samples = load_samples(data, loaded, source=source)
     for notice in samples.notices:
         warnings.warn(notice, NcOnnxWarning, stacklevel=2)
     workload = Workload(loaded, source, Arguments(target, providers, custom_op_libraries), samples)

@@ -65,9 +65,9 @@ class Problem:
         if self.configs is not None:
             self.configs = list({key_of(c): without_readers(c) for c in self.configs}.values())
         loaded, source = read_any(self.model)
-        samples = scored = None if data is None else load_samples(data, loaded)
+        samples = scored = None if data is None else load_samples(data, loaded, source=source)
         if self.eval_data is not None:
-            scored = load_samples(self.eval_data, loaded)
+            scored = load_samples(self.eval_data, loaded, source=source)
         self.evaluate = (
             _metric(self.metric, scored)
             if self.eval_fn is None

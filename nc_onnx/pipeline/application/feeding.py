@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from nc_onnx.errors import ConfigError, DataError, naming, suggest
+from nc_onnx.graph.source import Source
 from nc_onnx.pipeline.application.folder import Folder
 from nc_onnx.pipeline.application.loop import find_wiring, generate
 from nc_onnx.recording.calls import Call
@@ -69,7 +71,8 @@ def share_out(
         try:
             with naming(name, DataError):
                 own = data if named is None else named[name]
-                feeding.samples[name] = load_samples(own, model, options=options)
+                place = Source(path=os.path.abspath(folder.path / name))
+                feeding.samples[name] = load_samples(own, model, options=options, source=place)
         except DataError as error:
             if named is not None:
                 raise

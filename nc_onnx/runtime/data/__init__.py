@@ -7,7 +7,7 @@ from nc_onnx.runtime.data._random import RandomData
 from nc_onnx.runtime.data._reader import CalibrationDataReader, drain
 from nc_onnx.runtime.data._recorded import recorded_samples
 from nc_onnx.runtime.data._samples import Samples
-from nc_onnx.runtime.data._text import TextFile
+from nc_onnx.runtime.data._text import TextFile, with_tokenizer
 
 __all__ = [
     "CalibrationDataReader",
@@ -21,4 +21,5 @@ __all__ = [
     "load_samples",
     "recorded_samples",
     "sample_files",
+    "with_tokenizer",
 ]

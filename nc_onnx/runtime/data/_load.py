@@ -16,12 +16,14 @@ import onnx_ir as ir
 
 from nc_onnx.errors import DataError, MissingExtraError, check_positive, naming
 from nc_onnx.files import current_guard, existing, expanded
+from nc_onnx.graph.source import NO_SOURCE, Source
 from nc_onnx.progress import track
 from nc_onnx.recording.reading import is_recording, read_recording
 from nc_onnx.runtime.data._batches import conform, regroup
 from nc_onnx.runtime.data._derive import complete
 from nc_onnx.runtime.data._files import read_arrays, read_tensors
 from nc_onnx.runtime.data._folders import Kind, Listing, list_files
+from nc_onnx.runtime.data._generated import write_text
 from nc_onnx.runtime.data._images import ImageFolder, read_images
 from nc_onnx.runtime.data._inputs import Signature
 from nc_onnx.runtime.data._items import Context, Item, is_array, name_values, split
@@ -31,13 +33,13 @@ from nc_onnx.runtime.data._reader import drain
 from nc_onnx.runtime.data._recorded import recorded_samples
 from nc_onnx.runtime.data._samples import Samples
 from nc_onnx.runtime.data._tables import json_records
-from nc_onnx.runtime.data._text import TextFile, read_tokens
+from nc_onnx.runtime.data._text import TextFile, read_tokens, with_tokenizer
 from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx.runtime.spool import Spool
 
 _KINDS = (
     "Give arrays, an iterable of feeds, a reader with get_next, a file or folder of samples, "
-    'an ImageFolder, a TextFile or "random".'
+    'an ImageFolder, a TextFile, "random" or "generated".'
 )
 
 
@@ -49,10 +51,12 @@ def load_samples(
     limit: int | None = None,
     add_batch_axis: bool = True,
     options: RuntimeOptions | None = None,
+    source: Source = NO_SOURCE,
 ) -> Samples:
     """Read `data` once and return it as checked feeds for `model`: at most `limit` batches.
 
-    `options` say how to run the model, which reading a recording may have to.
+    `options` say how to run the model, which a recording or generated text may need.
+    Text finds its tokenizer beside the model's `source`.
     """
     if limit is not None:
         check_positive("limit", limit)
@@ -63,14 +67,18 @@ def load_samples(
         data = recorded_samples(read_recording(data), model, options)
     if isinstance(data, Samples):
         return data if limit is None or limit >= len(data) else data[:limit]
-    if _is_random(data):
-        data = RandomData()
+    data = RandomData() if _is_word(data, "random") else with_tokenizer(data, source)
     if isinstance(data, Mapping | tuple | np.memmap):  # Readers of paths note their own files.
         current_guard().reads(*sample_files(data))
     context = Context(Signature(model), add_batch_axis, {})
     feeds, labels = Spool(in_memory), Spool(in_memory)
     has_labels = has_content = False
-    batches = regroup(_checked(_items(data, context), context), context)
+    if _is_word(data, "generated"):
+        running = options or RuntimeOptions(in_memory=in_memory)
+        items: Iterable[Item] = write_text(model, running, context, limit)
+    else:
+        items = _items(data, context)
+    batches = regroup(_checked(items, context), context)
     for batch in track(islice(batches, limit), "Reading samples"):
         with naming(batch.origin, DataError):
             feeds.append(complete(batch.values, context))
@@ -206,13 +214,15 @@ def sample_files(data: Any) -> list[Path]:
     if isinstance(data, np.memmap):
         return [Path(data.filename)] if data.filename else []
     if isinstance(data, TextFile):
+        if data.tokenizer is None:
+            return [expanded(data.path)]
         tokenizer = expanded(data.tokenizer)
         return [expanded(data.path), tokenizer, tokenizer / "tokenizer.json"]
     path = data.path if isinstance(data, ImageFolder) else data
-    if not isinstance(path, str | os.PathLike) or _is_random(data):
+    if not isinstance(path, str | os.PathLike) or _is_word(data, "random", "generated"):
         return []
     return [expanded(path), *list_files(expanded(path)).samples]
 
 
-def _is_random(data: Any) -> bool:
-    return isinstance(data, str) and data.lower() == "random"
+def _is_word(data: Any, *words: str) -> bool:
+    return isinstance(data, str) and data.lower() in words

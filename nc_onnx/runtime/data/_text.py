@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 
 from nc_onnx.errors import DataError, check_positive, import_extra
 from nc_onnx.files import existing, read_text
+from nc_onnx.graph.source import Source
 from nc_onnx.runtime.data._inputs import Role, check_size
 from nc_onnx.runtime.data._items import Context, Item
 from nc_onnx.runtime.data._passages import passages
@@ -25,13 +26,14 @@ _DEFAULT_LENGTH = 256
 class TextFile:
     """A UTF-8 file with a sample in each line or row, and the `tokenizer.json` (or its folder).
 
+    By default the tokenizer is the one in the model's folder, or in the folder above.
     Longer samples are split into windows of `max_length` tokens: by default the model's fixed
     length, or else 256. `batch_size` is by default the model's fixed one, or else 1. `field` is
     the JSON field or the CSV column (a name, or a number from 1) that holds the text.
     """
 
     path: str | os.PathLike[str]
-    tokenizer: str | os.PathLike[str]
+    tokenizer: str | os.PathLike[str] | None = None
     max_length: int | None = None
     batch_size: int | None = None
     field: str | int | None = None
@@ -44,11 +46,28 @@ class TextFile:
             check_positive("field, unless it is a name,", self.field)
 
 
+def with_tokenizer(data: Any, model: Source) -> Any:
+    """`data`, or if it is text that names no tokenizer, a TextFile with the model's own."""
+    if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() in (".txt", ".md"):
+        data = TextFile(data)
+    if not isinstance(data, TextFile) or data.tokenizer is not None:
+        return data
+    # Hugging Face repositories keep their models in a subfolder.
+    folders = Path(model.path).parents[:2] if model.path else ()
+    found = (file for folder in folders if (file := folder / "tokenizer.json").is_file())
+    return replace(data, tokenizer=next(found, None))
+
+
 def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
     signature, spec = context.signature, context.signature.tokens
     if spec is None or len(spec.shape or "BT") > 2:
         raise DataError(
             f"Text suits a model that takes token ids, but this one expects {signature}."
+        )
+    if source.tokenizer is None:
+        raise DataError(
+            f"{source.path} is text, and there is no tokenizer.json beside the model. Name one, "
+            "with TextFile(path, tokenizer) or --tokenizer."
         )
     is_flat = len(spec.shape or "BT") == 1
     fixed_length, fixed_batch = spec.fixed(-1), 1 if is_flat else spec.fixed(0)
