@@ -274,6 +274,10 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
         tensor = min(unplaced)
         hint = suggest(tensor, placement.range_of)
         raise ConfigError(f"The config names {tensor!r}, which is not a quantized tensor. {hint}")
+    for tensor, spec in plan.activation_overrides.items():
+        if spec.fixed and placement.specs[source := placement.range_of[tensor]] != spec:
+            sharers = [name for name, other in placement.range_of.items() if other == source]
+            raise ConfigError(f"The tensors {sharers} share one scale. Give them the same.")
 
 
 def activation_specs(model: ir.Model, plan: Plan) -> dict[str, ActivationSpec]:

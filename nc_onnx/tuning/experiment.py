@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.files import guarded
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel, read_any
+from nc_onnx.measure.criteria import AgreementFunction
 from nc_onnx.measure.judge import Judge
 from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.fitted import Fitted
@@ -39,6 +40,7 @@ class Experiment:
         data: Samples for calibration, and for `judge`.
         eval_data: Samples for `judge`, in place of `data`.
         target, providers, custom_op_libraries, threads, progress: As for `quantize`.
+        output_kinds, agreement_fn: As for `quantize`. `judge` follows them.
     """
 
     def __init__(
@@ -52,8 +54,11 @@ class Experiment:
         custom_op_libraries: Sequence[PathLike] = (),
         threads: int = 0,
         progress: Progress | None = None,
+        output_kinds: Mapping[str, str] | None = None,
+        agreement_fn: AgreementFunction | None = None,
     ) -> None:
-        arguments = Arguments(target, providers, custom_op_libraries, threads=threads)
+        judging: dict[str, Any] = {"output_kinds": output_kinds, "agreement_fn": agreement_fn}
+        arguments = Arguments(target, providers, custom_op_libraries, threads=threads, **judging)
         with reporting(progress), guarded():
             loaded, source = read_any(model)
             fit, judged = (
@@ -61,6 +66,7 @@ class Experiment:
             )
         self._work = Workload(loaded, source, arguments, fit, judged)
         self._runtime, self._progress = self._work.settings().runtime, progress
+        self._runtime.criteria.check_names(loaded)
         self._statistics: Statistics | None = None
 
     def build(

@@ -165,14 +165,14 @@ def test_int8_activations_are_asymmetric_unless_stated(key, out):
 
 def test_a_stated_calibration_method_is_followed(out):
     model, samples = testing.mlp()
-    samples[1]["x"][0, 0] = 100
+    samples[4]["x"][0, 0] = 100  # where quantize would hold a sample out
 
     def scale(method, **options):
         result = static(model, samples, out, calibrate_method=method, extra_options=options)
         return input_grid(result)[0]
 
     widest = scale(oq.CalibrationMethod.MinMax)
-    assert widest > 100 / 255
+    assert widest == pytest.approx(np.ptp([sample["x"] for sample in samples]) / 255)
     assert scale(peer.CalibrationMethod.Percentile, CalibPercentile=99.0) < widest / 5
     assert scale(oq.CalibrationMethod.MinMax, CalibMovingAverage=True) < widest / 4
 

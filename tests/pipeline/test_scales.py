@@ -38,6 +38,7 @@ def test_a_bare_number_is_a_scale_with_the_zero_point_0():
         ({"x": {"scale": 1, "zero_point": 300}}, "cpu", "does not fit uint8"),
         ({"x": {"scale": 1, "zero_point": 3}}, "tensorrt", "contradicts the target"),
         ({"x": 0.03}, "npu", "nearest are the scale 0.03125"),
+        ({"first": 0.1, "hidden": 0.2}, "cpu", r"\['first', 'hidden'\] share one scale"),
         ([0.1], "cpu", "expected a mapping"),
     ],
 )

@@ -1,5 +1,6 @@
 """An Experiment gives what quantize gives, and repeats as little work as it can."""
 
+import numpy as np
 import pytest
 
 import nc_onnx
@@ -87,6 +88,15 @@ def test_the_judge_uses_the_evaluation_samples_and_takes_any_model():
     )
     assert experiment.judge(result) > Experiment(model, samples[:8]).judge(result)
     assert experiment.judge(model) == 0
+
+
+def test_the_judge_follows_a_function_of_the_callers():
+    def agreement(wanted, found):
+        return 1.0 if np.array_equal(wanted[0], found[0]) else 0.75
+
+    strict, plain = Experiment(*testing.mlp(), agreement_fn=agreement), Experiment(*testing.mlp())
+    result = plain.build({"rtn": {"weight_bits": 8}})
+    assert strict.judge(result) > 1000 * plain.judge(result) > 0
 
 
 def test_refusals():

@@ -171,7 +171,11 @@ class StaticQuantConfig(_Integer, builtin.StaticQuantConfig):
     quant_format: QuantFormat = QuantFormat.QOperator
     calibration_sampling_size: int | None = 100
     per_channel: bool | None = field(default=False, kw_only=True)
-    quantize_outputs: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "quantize_outputs" not in self._given:
+            self.quantize_outputs = self.quant_format is QuantFormat.QOperator
 
 
 @dataclass(eq=False, kw_only=True)

@@ -7,7 +7,7 @@ class StandsForBase(type):
     """An instance of the last base counts as one of the class. Adaptors and JSON return those."""
 
     def __instancecheck__(cls, instance: object) -> bool:
+        # A program's own subclass has members that the base lacks.
         is_own = cls.__module__.startswith(__package__ or "") and cls.__name__[0] != "_"
-        return (is_own and type(instance) is cls.__bases__[-1]) or super().__instancecheck__(
-            instance
-        )
+        is_base = type(instance) is cls.__bases__[-1]
+        return (is_own and is_base) or super().__instancecheck__(instance)

@@ -14,6 +14,7 @@ from nc_onnx.compat._options import Options, checked, movers, refuse_symmetric
 from nc_onnx.compat.onnxruntime._selection import Selection, listed
 from nc_onnx.compat.onnxruntime.quant_utils import QuantFormat, QuantType
 from nc_onnx.errors import ConfigError, DataError
+from nc_onnx.files import expanded, guarded
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.pipeline.settings import Arguments
@@ -94,12 +95,9 @@ def quantize_static(
 
     Unless `calibrate_method` is given, each range is the one of least squared error.
     """
-    options, selection, cache = (
-        _options(extra_options),
-        Selection(model_input),
-        calibration_cache_path,
-    )
-    is_cached = cache is not None and os.path.exists(cache)
+    options, selection = _options(extra_options), Selection(model_input)
+    cache = calibration_cache_path
+    is_cached = cache is not None and expanded(cache).exists()
     if calibration_data_reader is None and not is_cached:
         raise DataError("Pass calibration_data_reader, or a calibration_cache_path that exists.")
     types = listed(op_types_to_quantize, "op_types_to_quantize")
@@ -113,18 +111,18 @@ def quantize_static(
         fields["extra_op_types_to_quantize"] = movers()
     recipe = {"static_quant": fields}
     if options.get("SmoothQuant"):
-        alpha, folding = (
-            options.get("SmoothQuantAlpha", 0.5),
-            options.get("SmoothQuantFolding", True),
-        )
-        recipe["smooth_quant"] = scope | {"alpha": alpha, "folding": folding}
+        recipe["smooth_quant"] = scope | {
+            "alpha": options.get("SmoothQuantAlpha", 0.5),
+            "folding": options.get("SmoothQuantFolding", True),
+        }
     # A cache holds ranges only, and must give the model that the samples gave.
     if cache is None and not fields["add_qdq_pair_to_weight"]:
         recipe["gptq"] = scope
     external = bool(use_external_data_format) or None
     arguments = Arguments(providers=calibration_providers or None, external_data=external)
     known = {"data": calibration_data_reader, "statistics": cache if is_cached else None}
-    result = _write(recipe, selection, model_output, arguments, options, **known)
+    with guarded(statistics=None if is_cached else cache):
+        result = _write(recipe, selection, model_output, arguments, options, **known)
     if result is not None and cache is not None and not is_cached:
         result.statistics.save(cache)
     selection.warn()

@@ -84,9 +84,12 @@ class Selection:
         self, recipe: Mapping[str, Any], arguments: Arguments, output: PathLike | None, **known: Any
     ) -> QuantizationResult | None:
         """None if there is nothing to quantize. onnxruntime then writes the model as it is."""
+        jobs = jobs_for(as_config(recipe))
+        for _, config in jobs:  # a script counts on ranges that cover every one of its samples
+            vars(config)["holds_out_samples"] = False
         try:
             with reporting():
-                result = run(jobs_for(as_config(recipe)), self.model, arguments, output, **known)
+                result = run(jobs, self.model, arguments, output, **known)
         except NothingToQuantizeError as error:
             self.notices.append(f"The model stays float. {error}")
             if output is not None:
