@@ -6,7 +6,10 @@ YAML = ["pyyaml>=6.0.1"]
 DASK = ["distributed>=2025.1"]
 # Olive 0.13 imports requests without asking for it, and fails with a newer opentelemetry.
 OLIVE = ["olive-ai>=0.13", "requests", "opentelemetry-sdk==1.39.1"]
-TEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *TEXT, *YAML, *DASK]
+OPENVINO = ["openvino>=2025.1"]
+QNN = ["onnxruntime-qnn>=2.7; sys_platform != 'darwin'"]
+PYTEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *TEXT, *YAML]
+TEST = [*PYTEST, *DASK, *OPENVINO, *QNN]
 
 setup(
     name="nc-onnx",
@@ -16,14 +19,14 @@ setup(
     packages=[*find_packages(include=["nc_onnx", "nc_onnx.*"]), "nc_onnx_algorithms"],
     # The name "algorithms" is taken on PyPI, so the folder installs under another.
     package_dir={"nc_onnx_algorithms": "algorithms"},
-    package_data={"": ["py.typed", "templates/*"]},
+    package_data={"": ["py.typed", "templates/*", "releases.json"]},
     install_requires=[
         "jinja2>=3.1",
-        "numpy>=2.0",
-        "onnx>=1.22",
+        "ml_dtypes>=0.5",
+        "numpy>=1.26",
+        "onnx>=1.20",
         "onnx-ir>=1.2,<2",
-        # Older releases get some QLinearMatMul and QLinearSoftmax shapes wrong.
-        "onnxruntime>=1.32",
+        "onnxruntime>=1.23",
         "packaging>=23",
         "scipy>=1.13",
         "tqdm>=4.66",
@@ -33,10 +36,13 @@ setup(
         "text": TEXT,
         "yaml": YAML,
         "dask": DASK,
+        "openvino": OPENVINO,
+        "qnn": QNN,
         "olive": OLIVE,
         "demo": ["huggingface_hub>=0.26", *TEXT],
-        "benchmark": ["nncf>=3.4", "sympy", *IMAGES],
+        "benchmark": ["nncf>=3.4", "sympy", *OPENVINO, *QNN, *IMAGES],
         "test": TEST,
+        "floor": [*PYTEST, "numpy==1.26.*", "onnx==1.20.*", "onnxruntime==1.23.*", "scipy==1.13.*"],
         "integration": [*TEST, *OLIVE, "optuna>=4", "scikit-learn", "skl2onnx"],
         "dev": [*TEST, "ruff", "mypy", "import-linter", "types-tqdm", "types-PyYAML"],
     },

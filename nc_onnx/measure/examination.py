@@ -67,17 +67,16 @@ def gather(
 ) -> Examination:
     """`held_out` numbers the batches that fitting did not see, and is None if it saw none."""
     signature = Signature(reference)
-    room = _affordable(reference, samples, signature)
+    room = _affordable(reference, samples, signature, runtime.slowness)
     states = state_inputs(reference, signature)
     chosen = list(range(len(samples)))
     if not use_all:
         is_stream = len(samples) > 1 and any(np.any(samples[1].get(name)) for name in states)
         chosen = chosen[:room] if is_stream else _choose(len(samples), held_out or (), room)
-    sessions = runtime.open_float(reference), runtime.open_plain(quantized)
-    judged = runtime.open(quantized) if runtime.is_emulated else sessions[1]
+    sessions = runtime.open_float(reference), runtime.open(quantized)
     subset = samples.subset(chosen)
     judge = Judge(reference, subset, runtime, session=sessions[0], caches=True)
-    whole = judge.verdict(judged)
+    whole = judge.verdict(sessions[1])
 
     groups, unseen = {"all": whole}, [i for i, n in enumerate(chosen) if n in (held_out or ())]
     if held_out is not None:
@@ -87,7 +86,7 @@ def gather(
         groups = groups | parts if len(parts) > 1 else parts
     is_steady = bool(unseen) and groups["held out"].is_steady
     pooled = groups["held out"] if is_steady else whole
-    if (together := _in_one_batch(judge, (sessions[0], judged), quantized, room)) is not None:
+    if (together := _in_one_batch(judge, sessions, quantized, room)) is not None:
         groups["in one batch"] = together
     checks = [verdict.check(group, chosen) for group, verdict in groups.items()]
     found = Examination(
@@ -99,15 +98,16 @@ def gather(
     )
     found.warnings.extend(untaken_branches(reference, judge.watched))
     _note_state(found, judge, states)
-    _time(found, judge, reference, sessions)
+    if runtime.has_speed:
+        _time(found, judge, reference, runtime.to_time((reference, quantized), sessions))
     return found
 
 
-def _affordable(model: ir.Model, samples: Samples, signature: Signature) -> int:
+def _affordable(model: ir.Model, samples: Samples, signature: Signature, slowness: int = 1) -> int:
     """How many batches fit the budget. It is counted, not timed, so a verdict repeats."""
     feeds = [samples[index] for index in {0, len(samples) // 2, len(samples) - 1}]
     uses = np.mean([_weight_uses(feed, signature) for feed in feeds])
-    fitting = WORK_BUDGET // max(_WORK_OF_ANY_BATCH, weight_count(model) * uses)
+    fitting = WORK_BUDGET // max(_WORK_OF_ANY_BATCH, weight_count(model) * uses * slowness)
     smallest = min(samples_in(feed, signature) for feed in feeds)
     return max(int(fitting), math.ceil(FEWEST_SAMPLES / smallest))
 
@@ -205,7 +205,8 @@ def _time(found: Examination, judge: Judge, model: ir.Model, sessions: Sequence[
     # Few slow batches leave no room for more runs, and have been timed while they were judged.
     times = [statistics.median(record[n] for n in timed) for record in judge.times]
     if rounds or len(timed) < 3 or times[0] < _QUICK_MS or judge.runtime.is_emulated:
-        times = latencies(sessions, feed, max(1, rounds))
+        # A session that the judge did not use is cold, which a median of three forgets.
+        times = latencies(sessions, feed, max(3 if judge.runtime.is_emulated else 1, rounds))
     found.float_latency_ms, found.quantized_latency_ms = times
     step = decoding_step(model, feed, judge.float_outputs(timed[-1])) if is_decoder else None
     if step is not None:

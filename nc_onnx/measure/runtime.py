@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import pkgutil
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
+import onnxruntime as ort
 
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.true_half import computes_in_half, with_true_half
@@ -12,6 +15,8 @@ from nc_onnx.graph.values import is_op, is_random
 from nc_onnx.measure.criteria import Criteria
 from nc_onnx.ops.table import Role, operator_of
 from nc_onnx.ops.targets import Target
+from nc_onnx.runtime.kernels import Kernel, layer_kernels
+from nc_onnx.runtime.providers import CPU, provider_name
 from nc_onnx.runtime.session import Optimization, RuntimeOptions, Session
 
 
@@ -22,10 +27,16 @@ class Runtime:
     promised such weights does not, and an accelerator runs no fused kernels of that provider.
     That provider hides float16 overflow by computing in float32, so such results are rounded.
     Every session draws the same random numbers.
+
+    Searches all measure through this class, so that a model does not depend on what is installed.
+    A target's subclass gives the report its figures.
     """
 
     #: How the outputs that `open_float` adds are named.
     WATCHED = "nc_onnx.condition."
+    product = "onnxruntime"
+    #: How many times longer a run takes than the float model's. Verification takes fewer samples.
+    slowness = 1
 
     def __init__(
         self,
@@ -37,9 +48,10 @@ class Runtime:
         self.plain, self.target = options, target
         #: What the user said about judging, which every judge on this runtime follows.
         self.criteria = criteria or Criteria()
-        first = options.providers[0]
-        on_cpu = (first if isinstance(first, str) else first[0]) == "CPUExecutionProvider"
-        self._on_cpu = on_cpu
+        provider = provider_name(options.providers[0])
+        #: Where the figures come from, for the report.
+        self.name = f"onnxruntime {ort.__version__} on {provider}"
+        self._on_cpu = on_cpu = provider == CPU
         is_foreign = on_cpu and target is not None and not target.onnxruntime_cpu
         is_exact = on_cpu and target is not None and not target.setting(None, "reduce_range")
         self.options = replace(options, exact_products=is_exact)
@@ -48,6 +60,35 @@ class Runtime:
     @property
     def is_emulated(self) -> bool:
         return self.options != self.plain or self._level != "all"
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether this gives only the numbers of another runtime, and not its kernels or speed."""
+        return self._level != "all"
+
+    @property
+    def has_speed(self) -> bool:
+        return not self.stands_in
+
+    def of_target(self) -> Runtime:
+        """The target's own, unless the user named providers. ImportError if it is not installed."""
+        own = self.target.runtime if self.target and self._on_cpu else None
+        if own is None:
+            return self
+        cls = pkgutil.resolve_name(own) if isinstance(own, str) else own
+        runtime: Runtime = cls(self.plain, self.target, self.criteria)
+        return runtime
+
+    def to_time(self, models: Sequence[ir.Model], opened: Sequence[Session]) -> Sequence[Session]:
+        """Sessions of the float and the quantized model, given those that are judged."""
+        return (opened[0], self.open_plain(models[1])) if self.is_emulated else opened
+
+    def kernels(self, model: ir.Model) -> dict[str, Kernel]:
+        """What runs each weighted node, by its name, as far as that is known."""
+        return {} if self.stands_in else layer_kernels(model, self.plain)
+
+    def warnings(self, model: ir.Model) -> list[str]:
+        return []
 
     def open(self, model: ir.Model) -> Session:
         if self._on_cpu and computes_in_half(model):

@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
+import onnxruntime as ort
 
+from nc_onnx.errors import ModelError
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import name_everything, normalize
 from nc_onnx.graph.spill import spilling
@@ -18,12 +20,12 @@ from nc_onnx.measure.figures import LayerErrorReport, worst_layers
 from nc_onnx.measure.layer_errors import measure_layers
 from nc_onnx.measure.matching import first_layers, match_layers
 from nc_onnx.measure.runtime import Runtime
+from nc_onnx.ops.releases import checked_release, is_newer, oldest_runtime
 from nc_onnx.pipeline.fitted import Fitted
 from nc_onnx.pipeline.inputs import Inputs, held_out_places, spread, weighted_nodes
 from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.report.model import Analysis, Report
-from nc_onnx.runtime.kernels import layer_kernels
-from nc_onnx.runtime.session import RuntimeOptions, Session
+from nc_onnx.runtime.kernels import Kernel
 
 
 def examine(
@@ -62,18 +64,14 @@ def examine(
     if samples is not None:
         report._analysis = Analysis(analyse)
     report.float_constants = float_constants(reference, quantized)
+    report.min_runtime, cause = oldest_runtime(quantized)
     if not verify:
         return
-    if reference is None or inputs.samples is None:
-        Session(quantized, runtime.plain)
-        report.warnings.append(
-            "The result loads, but its accuracy and speed were not measured: that needs data "
-            "(--data)."
+    if is_newer(report.min_runtime, installed := checked_release(ort.__version__)):
+        raise ModelError(
+            f"The model needs onnxruntime {report.min_runtime} for {cause}, and {installed} is "
+            f"installed. Upgrade it, or quantize with min_runtime={installed!r}."
         )
-    else:
-        held_out, use_all = _held_out(report, inputs), inputs.verifies_all
-        found = gather(reference, quantized, inputs.samples, runtime, held_out, use_all=use_all)
-        vars(report).update(vars(found), warnings=[*report.warnings, *found.warnings])
     names = dict(origins or {})
     if origins is None and reference is not None:
         report.layers = report.layers or weighted_nodes(normalized())
@@ -81,7 +79,48 @@ def examine(
         names = {
             name_of(n): x for x, n in match_layers(first_layers(normalized()), quantized).items()
         }
-    _record_kernels(report, quantized, names, runtime.plain)
+    try:
+        own = runtime.of_target()
+    except ImportError as error:
+        own = runtime
+        report.unchecked.append(
+            f"The target's own runtime is not installed ({error}). Install it to measure there."
+        )
+    try:
+        _measure(report, quantized, names, inputs, own)
+    except ModelError as error:
+        if own is runtime or own.stands_in:
+            raise
+        _measure(report, quantized, names, inputs, runtime)
+        report.warnings.append(f"The result does not run on {own.name}. {error}")
+        if report.verdict == "accurate":
+            report.verdict = "unverified"
+            report.reason += f", but only in emulation: {own.product} does not run the model"
+
+
+def _measure(
+    report: Report, quantized: ir.Model, names: Mapping[str, str], inputs: Inputs, runtime: Runtime
+) -> None:
+    """`report` changes only once nothing can fail any more."""
+    found = None
+    if inputs.reference is None or inputs.samples is None:
+        runtime.open(quantized)
+    else:
+        held_out, use_all = _held_out(report, inputs), inputs.verifies_all
+        models = inputs.reference, quantized
+        found = gather(*models, inputs.samples, runtime, held_out, use_all=use_all)
+    kernels, warnings = runtime.kernels(quantized), runtime.warnings(quantized)
+    if found is None:
+        report.warnings.append(
+            "The result loads, but its accuracy and speed were not measured: that needs data "
+            "(--data)."
+        )
+    else:
+        found.warnings[:0], found.unchecked[:0] = report.warnings, report.unchecked
+        vars(report).update(vars(found))
+    report.warnings.extend(warnings)
+    report.runtime, report.emulated = runtime.name, runtime.stands_in
+    _record_kernels(report, {names.get(n, n): k for n, k in kernels.items()}, runtime.product)
 
 
 def _held_out(report: Report, inputs: Inputs) -> list[int] | None:
@@ -91,14 +130,10 @@ def _held_out(report: Report, inputs: Inputs) -> list[int] | None:
     return [] if any(layer.form.startswith("static") for layer in report.layers) else None
 
 
-def _record_kernels(
-    report: Report, candidate: ir.Model, origins: Mapping[str, str], options: RuntimeOptions
-) -> None:
-    """Record the kernel that onnxruntime gives each layer. `origins` maps new node names to old."""
-    kernels = {origins.get(n, n): k for n, k in layer_kernels(candidate, options).items()}
+def _record_kernels(report: Report, kernels: Mapping[str, Kernel], product: str) -> None:
     for index, layer in enumerate(report.layers):
         if (kernel := kernels.get(layer.name)) is not None:
-            reason = layer.reason or f"onnxruntime runs it as a float {kernel.op_type}"
+            reason = layer.reason or f"{product} runs it as a float {kernel.op_type}"
             report.layers[index] = replace(
                 layer,
                 kernel=kernel.op_type,

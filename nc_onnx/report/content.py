@@ -25,7 +25,7 @@ class LayerReport:
     weights: int
     #: Such as "static int8", or "" where the model came from another tool.
     form: str = ""
-    #: The operator that onnxruntime runs, or "" if it was not looked up.
+    #: The operator that the runtime runs, or "" if it was not looked up.
     kernel: str = ""
     integer: bool = False
     #: Why the layer has no integer kernel.
@@ -101,6 +101,13 @@ class Evidence:
     #: For a decoder, the time for one more token. The latencies above are then for a prompt.
     float_decode_ms: float | None = None
     quantized_decode_ms: float | None = None
+    #: Where the figures were measured, and whether that only stood in for the target.
+    runtime: str = ""
+    emulated: bool = False
+    #: The oldest release of onnxruntime that loads the model.
+    min_runtime: str = ""
+    #: The "type", "scale" and "zero_point" of each input and output that became integer.
+    integer_io: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def layer_errors(self) -> list[LayerErrorReport]:

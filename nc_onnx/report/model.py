@@ -45,6 +45,9 @@ class Report(Evidence):
         for entry in content["layer_errors"]:
             if entry["safer_form"] == LayerErrorReport.safer_form:  # optional too
                 del entry["safer_form"]
+        for key in ("runtime", "emulated", "min_runtime", "integer_io"):
+            if not content[key] and not (key == "emulated" and self.runtime):  # and these
+                del content[key]
         for trial in content["trials"]:
             trial.update((key, None) for key, value in trial.items() if _is_not_finite(value))
         derived = {name: getattr(self, name) for name in _DERIVED}

@@ -106,6 +106,21 @@ def _output_rows(report: Evidence) -> list[tuple[str, str]]:
     return rows
 
 
+def deployment_rows(report: Evidence) -> list[tuple[str, str]]:
+    rows = []
+    if report.emulated:
+        unknown = f"speed and kernels on {report.target} were not measured"
+        rows.append(("Runtime", f"emulated by {report.runtime}; {unknown}"))
+    elif report.runtime:
+        rows.append(("Runtime", report.runtime))
+    if report.min_runtime:
+        rows.append(("Loads", f"on onnxruntime {report.min_runtime} and newer"))
+    for name, how in report.integer_io.items():
+        grid = f"scale {how['scale']:.9g}, zero point {how['zero_point']}"
+        rows.append(("Integer", f"{name}: {how['type']}, {grid}"))
+    return rows
+
+
 def summarize(report: Evidence) -> str:
     rows = [("Verdict", f"{report.verdict}: {report.reason}")]
     if report.goal_met is not None:
@@ -128,6 +143,7 @@ def summarize(report: Evidence) -> str:
         figure = check.findings[0].summary if check.findings else check.reason
         rows.append(("Checked", f"{counted(check.samples, 'sample')} {check.group}: {figure}"))
     rows.extend(("Unseen", note) for note in report.unchecked)
+    rows.extend(deployment_rows(report))
     if any(layer.kernel for layer in report.layers):
         count = f"{report.integer_layers} of {len(report.layers)}"
         rows.append(("Kernels", f"{count} weighted nodes run on integers"))

@@ -44,6 +44,8 @@ _FATAL_ONLY = 4
 NESTED_INLINE_BYTES = 2**26
 # What onnxruntime says when it cannot save an optimised model.
 _WRITE_FAILURES = ("Failed to write", "Failed to flush", "Protobuf serialization failed")
+# Before 1.24 it takes none.
+_READS_FROM_MEMORY = hasattr(ort.SessionOptions, "add_external_initializers_from_files_in_memory")
 _REMEDIES = {
     "not a registered function/op": (
         "If the operator is a custom one, pass its library in custom_op_libraries."
@@ -185,7 +187,9 @@ def open_session(
 
 
 def _split_holes(skeleton: Skeleton) -> tuple[list[onnx.TensorProto], list[onnx.TensorProto]]:
-    """The missing tensors of the main graph, and those of subgraphs and functions."""
+    """The missing tensors that onnxruntime takes from memory, and the rest."""
+    if not _READS_FROM_MEMORY:
+        return [], list(skeleton.holes())
     graph = skeleton.proto.graph
     constants = [a.t for node in graph.node if node.op_type == "Constant" for a in node.attribute]
     main = [tensor for tensor in (*graph.initializer, *constants) if is_external(tensor)]
@@ -213,8 +217,8 @@ def _loadable(
     size = sum(skeleton.weight(hole).nbytes for hole in nested)
     if in_memory and size > EXTERNAL_DATA_BYTES:
         raise ModelError(
-            "The model's subgraphs hold over 2 GB of weights, which onnxruntime reads only from "
-            "a file. Move them to the main graph, or turn in_memory off."
+            "onnxruntime reads over 2 GB of weights only from a file, if they are in subgraphs or "
+            "it is older than 1.24. Move them to the main graph, or turn in_memory off."
         )
     if in_memory or size <= NESTED_INLINE_BYTES:
         for hole in nested:

@@ -28,7 +28,7 @@ from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.metrics import Evaluate, Evaluation
 from nc_onnx.tuning.recipes import key_of, without_readers
 from nc_onnx.tuning.runner import Runner
-from nc_onnx.tuning.speed import Timer
+from nc_onnx.tuning.speed import timer_for
 from nc_onnx.tuning.strategies import Strategy, strategies
 from nc_onnx.tuning.workload import Workload
 
@@ -151,7 +151,11 @@ def explore(
         if cluster is not None:
             runner = Cluster(stack.enter_context(connected(cluster)), runner)
         limits = problem.max_trials, problem.deadline
-        timer = Timer(problem.workload, problem.goal) if thorough else None
+        timer = (
+            timer_for(problem.workload, problem.goal, problem.settings.runtime)
+            if thorough
+            else None
+        )
         search = Ending(runner, journal, problem.goal, problem.configs, *limits, timer)
         search.drive(problem.drive, confirm=thorough)
         yield search

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -15,7 +16,9 @@ import onnxruntime as ort
 from scipy.special import bdtr
 
 from nc_onnx.config import BaseConfig
+from nc_onnx.errors import ConfigError
 from nc_onnx.graph.loading import load_model
+from nc_onnx.measure.runtime import Runtime
 from nc_onnx.measure.timing import latencies
 from nc_onnx.runtime.data import load_samples
 from nc_onnx.tuning.goal import SAME_SPEED, Goal
@@ -83,7 +86,11 @@ class Timer:
     def time(self, path: Path, config: BaseConfig) -> Timing:
         runtime = self._workload.settings(config).runtime
         models = self._workload.model, load_model(path, check_weights=False)
-        sessions = [runtime.open_plain(model) for model in models]
+        if runtime.stands_in:
+            own = runtime.of_target()
+            sessions = own.to_time(models, (own.open_plain(models[0]), own.open(models[1])))
+        else:
+            sessions = [runtime.open_plain(model) for model in models]
         for session in sessions:  # a first run allocates
             session.run(self.feed)
         rounds: list[list[float]] = []
@@ -93,3 +100,17 @@ class Timer:
             timing = Timing(self._machine, float_ms, [before / after for before, after in rounds])
             if timing.is_enough_for(self._goal):
                 return timing
+
+
+def timer_for(workload: Workload, goal: Goal, runtime: Runtime) -> Timer | None:
+    """None where nothing on this machine has the target's speed."""
+    with contextlib.suppress(ImportError):
+        runtime = runtime.of_target()
+    if runtime.has_speed:
+        return Timer(workload, goal)
+    if goal.is_about_speed:
+        raise ConfigError(
+            "The target's speed cannot be measured on this machine. Tune for loss or size, install "
+            "its runtime, or name its execution provider in providers."
+        )
+    return None

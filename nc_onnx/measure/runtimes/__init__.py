@@ -1,0 +1,1 @@
+"""The runtimes of the targets that are not this machine's onnxruntime."""

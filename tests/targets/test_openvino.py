@@ -1,0 +1,106 @@
+"""The target `openvino`, run on OpenVINO."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import nc_onnx
+from tests.models import networks
+from tests.models.builder import GraphBuilder, run
+from tests.models.pairs import Pairs
+from tests.targets.models import branches, decibels, feed_forward
+
+
+def compiled(model):
+    core = pytest.importorskip("openvino").Core()
+    read = core.read_model(model.SerializeToString(), b"")
+    return core.compile_model(read, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+
+
+def precisions(model, *kinds):
+    layers = (op.get_rt_info() for op in compiled(model).get_runtime_model().get_ops())
+    kept = [facts for facts in layers if facts["layerType"].astype(str) in kinds]
+    return [facts["runtimePrecision"].astype(str) for facts in kept]
+
+
+@pytest.mark.parametrize("build", [feed_forward, branches, networks.resnet])
+def test_the_default_runs_on_integers_and_the_report_is_openvinos(build):
+    pytest.importorskip("openvino")
+    model, samples = build()
+    result = nc_onnx.quantize(model, data=samples, target="openvino")
+    found, report = precisions(result.model, "Convolution", "FullyConnected"), result.report
+    assert found and set(found) <= {"u8", "i8"}
+    assert decibels(run(model, samples[0])[0], compiled(result.model)(samples[0])[0]) > 28
+    assert report.runtime.startswith("OpenVINO") and not report.emulated and report.speedup
+    assert report.integer_layers == len(found)
+    assert {layer.kernel for layer in report.layers} <= {"Convolution", "FullyConnected", ""}
+
+
+def test_pairs_stand_only_where_openvino_uses_them():
+    model, samples = branches("SiLU")
+    result = nc_onnx.quantize(model, None, "static_quant", data=samples, target="openvino").model
+    pairs = Pairs(result)
+    sources = sorted(pairs.source(node) for node in pairs.of("QuantizeLinear"))
+    assert sources == ["", "AveragePool", "GlobalAveragePool", "Mul", "Mul", "Mul", "Sigmoid"]
+    joined = {pairs.behind(pairs.of("Concat")[0], index)[1].item() for index in (0, 1)}
+    assert len(joined) == 1
+    assert set(precisions(result, "Concatenation", "Convolution")) == {"u8"}
+
+
+def test_a_raised_layer_is_reported_as_openvinos_float_kernel():
+    pytest.importorskip("openvino")
+    model, samples = branches()
+    config = {"static_quant": {}, "mixed_precision": {"layers": {"Conv_last": "float_compute"}}}
+    report = nc_onnx.quantize(model, None, config, data=samples, target="openvino").report
+    layers = {layer.name: (layer.kernel, layer.integer) for layer in report.layers}
+    assert layers["Conv_last"] == ("Convolution", False)
+    assert layers["Conv_stem"] == ("Convolution", True)
+
+
+def test_a_model_that_openvino_refuses_is_not_called_accurate():
+    pytest.importorskip("openvino")
+    g = GraphBuilder()
+    g.op("Add", [g.linear("x", "h"), g.op("Det", [g.op("EyeLike", ["x"], "eye")], "one")], "y")
+    model, samples = g.case([16, 16], {"y": [16, 16]})
+    report = nc_onnx.quantize(model, None, "static_quant", data=samples, target="openvino").report
+    assert report.verdict == "unverified" and report.emulated and report.worst_sqnr_db > 30
+    assert any("does not run on OpenVINO" in text and "Det" in text for text in report.warnings)
+
+
+def test_without_openvino_the_same_model_is_emulated(monkeypatch):
+    model, samples = feed_forward()
+    installed = nc_onnx.quantize(model, data=samples, target="openvino").model
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    result = nc_onnx.quantize(model, data=samples, target="openvino")
+    assert result.model == installed
+    assert result.report.emulated and result.report.speedup is None
+    assert "not installed" in str(result.report) and np.isfinite(result.report.worst_sqnr_db)
+
+
+def test_we_never_import_its_telemetry(tmp_path):
+    pytest.importorskip("openvino")
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('imported')")
+    script = "from nc_onnx.measure.runtimes import openvino; openvino._import_openvino().Core()"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_tuning_times_its_trials_on_openvino(monkeypatch):
+    openvino, compiled_for = pytest.importorskip("openvino"), []
+    compile_model = openvino.Core.compile_model
+
+    def counting(core, model, device, config):
+        compiled_for.append(device)
+        return compile_model(core, model, device, config)
+
+    monkeypatch.setattr(openvino.Core, "compile_model", counting)
+    model, samples = feed_forward()
+    nc_onnx.quantize(model, None, "static_quant", data=samples, target="openvino")
+    for_the_report = len(compiled_for)
+    result = nc_onnx.tune(
+        model, None, "static_quant", data=samples, target="openvino", max_trials=1
+    )
+    assert result.trials[0].speedup and len(compiled_for) == 2 * for_the_report + 2
