@@ -17,7 +17,7 @@ from nc_onnx.graph.external_data import ExternalData, refuse_lfs_pointer
 from nc_onnx.graph.finite_weights import check_finite_weights
 from nc_onnx.graph.ownership import every_graph, own_contents, own_tensor
 from nc_onnx.graph.saving import EXTERNAL_DATA_BYTES, MAX_PROTO_BYTES, serialized_size
-from nc_onnx.graph.skeleton import make_skeleton, root_cause, tensor_bytes
+from nc_onnx.graph.skeleton import make_skeleton, root_cause, tensor_bytes, without_maps
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.sparse import without_sparse_tensors
 from nc_onnx.graph.traversal import sort_nodes
@@ -106,7 +106,7 @@ def model_fingerprint(model: ir.Model) -> str:
 
 def _from_proto(proto: onnx.ModelProto, weights: Weights, external: ExternalData) -> ir.Model:
     check_structure(proto)
-    model = ir.serde.deserialize_model(without_sparse_tensors(proto, external))
+    model = ir.serde.deserialize_model(without_maps(without_sparse_tensors(proto, external)))
     for name, data in weights.items():
         value = model.graph.initializers.get(name)
         # Of two tensors with one name the last counts, and it may have kept its data.

@@ -11,15 +11,14 @@ import onnx_ir as ir
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.external_data import ExternalData
 from nc_onnx.graph.ownership import own_tensor
-from nc_onnx.graph.skeleton import attribute_protos, body_protos, without_maps
+from nc_onnx.graph.skeleton import attribute_protos, body_protos
 from nc_onnx.graph.validation import check_tensor_size
 
 MAX_DENSIFIED_BYTES = 4 * 2**30
 
 
 def without_sparse_tensors(proto: onnx.ModelProto, external: ExternalData) -> onnx.ModelProto:
-    """`proto`, or a copy in which sparse tensors are dense and map types are opaque."""
-    proto = without_maps(proto)
+    """`proto`, or a copy in which sparse tensors are dense."""
     sparse = [
         tensor
         for body in body_protos(proto)
