@@ -35,14 +35,14 @@ def _soft_peak(values: Array) -> Term:
 class ActivationNoise:
     """From rounding one tensor, whose channels reach the output with squared gains `gains`.
 
-    A `fixed` range clips whatever later exceeds it, so channels are then given headroom: the more,
-    the further their peak stands out from their usual size, since such a peak is mostly chance.
+    A fixed range clips whatever later exceeds it, so with `caution` channels are given headroom:
+    the more, the further their peak stands out from their usual size, which is mostly chance.
     """
 
-    def __init__(self, summary: ChannelSummary, gains: Array, fixed: bool) -> None:
+    def __init__(self, summary: ChannelSummary, gains: Array, caution: float) -> None:
         self.gains = gains
         crest = summary.peak / (np.sqrt(summary.mean_square) + 1e-30)
-        headroom = 1 + crest / _CREST_THAT_DOUBLES if fixed else 1
+        headroom = 1 + caution * crest / _CREST_THAT_DOUBLES
         # A channel that was quiet in calibration may be loud later.
         floor = np.median(summary.peak) / 2
         self._sides = [

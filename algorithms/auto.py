@@ -1,8 +1,9 @@
-"""The default recipe: choose algorithms from the graph, the data and the target."""
+"""The default recipe: a first form for each region by its predicted cost, and then the search."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -21,14 +22,17 @@ from nc_onnx.plugin import (
     Layer,
     LayerConfig,
     LayerKind,
-    Role,
     Stage,
     activation_specs,
+    array_of,
+    faster_on_integers,
+    is_listed,
     is_op,
     operator_of,
     register_stage,
 )
 
+from ._risks import follows_gelu, predicts_tokens, reads_mixed_units
 from .gptq import GPTQConfig
 from .mixed_precision import MixedPrecisionConfig
 from .smooth_quant import SmoothQuantConfig
@@ -37,13 +41,13 @@ from .streamline import StreamlineConfig, has_effect
 
 _Config = TypeVar("_Config", bound=LayerConfig)
 
-# Measured on samples that the weights were fitted to, so unseen ones come out a little lower.
+# The judge's loss at which about one answer in forty changes. Raising layers costs speed, so the
+# default goes no further than that.
 _OUTPUT_FLOOR_DB = 18.0
-_MOBILE_FLOOR_DB = 24.0
 _LAYER_FLOOR_DB = 25.0
-_SMALLEST_VOCABULARY = 1000
-# Integer convolutions pay off only if this share of them hands integers straight to the next.
-_CHAINED_SHARE = 0.75
+# Fixed scales add error, so they must save this share of the time.
+_WORTH_FIXED_SCALES = 0.03
+_BUDGET_FIELDS = ("max_bytes", "bits_per_weight")
 
 
 @register_config(algo_name="auto", priority=100)
@@ -52,68 +56,38 @@ class AutoConfig(LayerConfig):
     """The default: a recipe chosen from the graph, the data and the target."""
 
     holds_out_samples: ClassVar[bool] = True
+    model_level_fields: ClassVar[tuple[str, ...]] = (
+        *LayerConfig.model_level_fields,
+        *_BUDGET_FIELDS,
+    )
+
+    #: Give the most accurate model within this size...
+    max_bytes: int | None = None
+    #: ...or within this many bits, all bytes counted, for each weight of the float model.
+    bits_per_weight: float | None = None
+
+    def validate(self) -> None:
+        for name in _BUDGET_FIELDS:
+            budget = getattr(self, name)
+            self.require(budget is None or 0 < budget < math.inf, name, "positive")
+        is_single = self.max_bytes is None or self.bits_per_weight is None
+        self.require(is_single, "bits_per_weight", "unset when max_bytes is set")
 
     def derive(self, cls: type[_Config], **fields: Any) -> _Config:
         """A config of another class that selects the same nodes."""
         own = self.to_dict()
-        derived = cls(**own.get("global", own), **fields)
+        shared = {k: v for k, v in own.get("global", own).items() if k not in _BUDGET_FIELDS}
+        derived = cls(**shared, **fields)
         for selector, local in self.local_config.items():
             derived.set_local(selector, local if isinstance(local, str) else {})
         return derived
 
 
-def _predicts_tokens(layers: list[Layer]) -> bool:
-    vocabularies = {layer.rows for layer in layers if layer.kind is LayerKind.TABLE}
-    products = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
-    # A hidden width, which some layer reads, may equal the length of a position table by chance.
-    widths = {layer.rows for layer in products} - {layer.columns for layer in products}
-    return max(vocabularies & widths, default=0) >= _SMALLEST_VOCABULARY
-
-
-def _convolutions_chain(model: ir.Model, convs: list[Layer]) -> bool:
-    """Whether only operators with integer kernels lie between most Convs and those before."""
-    after_conv: set[ir.Node] = set()
-    broken: set[ir.Node] = set()
-    # Depthwise kernels gain so little from integers that any gating around them undoes the gain.
-    gated = ("Mul",) if any(layer.is_depthwise for layer in convs) else ()
-    for node in model.graph.all_nodes():
-        operator = operator_of(node)
-        before = node.predecessors()
-        if is_op(node, "Conv") or not after_conv.isdisjoint(before):
-            after_conv.add(node)
-        if node in after_conv and not is_op(node, "Conv", "Shape"):
-            is_float = operator.role is Role.WEIGHTED or not operator.fuses(node)
-            data = [
-                v.producer() for v in node.inputs[: 1 if operator.role is Role.MOVER else None] if v
-            ]
-            if is_float or is_op(node, *gated) or not broken.isdisjoint(data):
-                broken.add(node)
-        elif is_op(node, "Shape"):
-            after_conv.discard(node)
-    chained = sum(layer.input.producer() not in broken for layer in convs)
-    return chained >= _CHAINED_SHARE * len(convs)
-
-
-def _fitted(config: AutoConfig, *quantizers: BaseConfig) -> BaseConfig:
-    has_static = any(isinstance(each, StaticQuantConfig) for each in quantizers)
-    op_types = ("Conv", "MatMul", "Gemm") if has_static else ("MatMul", "Gemm")
-    smoothing = config.derive(SmoothQuantConfig, alpha="per_channel", op_types=op_types)
-    guard = MixedPrecisionConfig(
-        min_layer_sqnr_db=_LAYER_FLOOR_DB, min_output_sqnr_db=_OUTPUT_FLOOR_DB
-    )
-    return sum((*quantizers, config.derive(GPTQConfig), guard), smoothing)
-
-
-def _streamlined(context: Context, config: AutoConfig, recipe: BaseConfig) -> BaseConfig:
-    """This wins back the time that smoothing's multiplications cost."""
-    streamline = config.derive(StreamlineConfig)
-    target = context.target
-    helps = target.onnxruntime_cpu and target.contrib_ops and has_effect(context, streamline)
-    return recipe + streamline if helps else recipe
-
-
-def _static_from_statistics(context: Context, config: AutoConfig) -> StaticQuantConfig | None:
-    """The best static config that needs nothing but the statistics that the user gave."""
+def _static(context: Context, config: AutoConfig) -> StaticQuantConfig | None:
+    """The best static config that the samples, or else the user's statistics, can calibrate."""
+    if context.samples is not None:
+        pairs = context.target.contrib_ops
+        return config.derive(StaticQuantConfig, calibrate_method="mse", safe_pairs=pairs)
     for method in ("mse", "minmax") if context.calibrator.summaries else ():
         static = config.derive(StaticQuantConfig, calibrate_method=method)
         plan_static(scratch := context.scratch(), static)
@@ -123,51 +97,107 @@ def _static_from_statistics(context: Context, config: AutoConfig) -> StaticQuant
     return None
 
 
-def _choose(context: Context, config: AutoConfig) -> tuple[BaseConfig, str]:
-    layers = [layer for layer, _ in context.select(config)]
-    convs = [layer for layer in layers if layer.kind is LayerKind.CONV]
-    products = [
-        x for x in layers if x.kind is LayerKind.LINEAR or x.node.op_type in ("Attention", "LSTM")
-    ]
-    static = config.derive(StaticQuantConfig, calibrate_method="mse")
-    dynamic = config.derive(DynamicQuantConfig, safe_pairs=context.target.contrib_ops)
-    if not context.target.dynamic:
-        reason = "The target needs scales fixed in advance."
-        if context.samples is None:
-            return _static_from_statistics(context, config) or static, reason
-        return _fitted(config, static), reason
-    if _predicts_tokens(layers) and context.target.contrib_ops:
-        reason = "A language model has outlier tokens, so every block of values gets its own scale."
-        return config.derive(RTNConfig, weight_bits=8), reason
-    mostly_convs = bool(convs) and len(convs) >= len(products)
-    if context.samples is None:
-        suits_static = mostly_convs and _convolutions_chain(context.model, convs)
-        if suits_static and (calibrated := _static_from_statistics(context, config)):
-            return calibrated, "Its convolutions get fixed scales from the statistics."
-        hint = " With data, convolutions get integer kernels." if suits_static else ""
-        if context.calibrator.summaries:
-            why = "lack ranges of the unchanged model" if suits_static else "would not help it"
-            hint += f" The statistics were not used: they {why}."
-        return dynamic, f"Without data, scales are measured at run time.{hint}"
+def _fixed(context: Context, config: AutoConfig, layers: list[Layer]) -> list[Layer]:
+    """The convolutions whose integer regions are predicted to save time, and the products in those.
 
-    if (len(convs) > 1 or mostly_convs) and _convolutions_chain(context.model, convs):
-        if mostly_convs and len(products) <= 3:
-            return _fitted(config, static), "Its convolutions can pass integers on."
-        dynamic.set_local(op_type="Conv", config="fp32")
-        reason = "Its convolutions get fixed scales, and its matrix products run-time ones."
-        return _fitted(config, dynamic, static), reason
-    if mostly_convs:
-        # rtn holds the format, so that a gptq of the user's changes only the rounding.
-        stored = config.derive(RTNConfig, weight_bits=8, weight_group_size=-1)
-        guard = MixedPrecisionConfig(min_output_sqnr_db=_MOBILE_FLOOR_DB)
-        reason = "Float operators divide its convolutions, so integer kernels would be slower."
-        return stored + config.derive(GPTQConfig) + guard, reason
-    reason = "Its matrix products keep most accuracy with scales measured at run time."
-    return _streamlined(context, config, _fitted(config, dynamic)), reason
+    Any other product gets its integers as cheaply at run time, which clips nothing.
+    """
+    convs = [layer for layer in layers if layer.kind is LayerKind.CONV]
+    if not convs:
+        return []
+    plan_static(scratch := context.scratch(), config.derive(StaticQuantConfig))
+    paying = faster_on_integers(scratch, convs, _WORTH_FIXED_SCALES)
+    fed = {layer.node for layer in paying}
+    for node in context.model.graph.all_nodes():
+        is_passing = is_listed(node) and operator_of(node).fuses(node) and not is_op(node, "Conv")
+        inputs = {
+            v.producer()
+            for v in node.inputs
+            if v and v.dtype == ir.DataType.FLOAT and array_of(v) is None
+        }
+        if is_passing and inputs and inputs <= fed:
+            fed.add(node)
+    return [layer for layer in layers if layer.node in fed]
+
+
+def _by_region(context: Context, config: AutoConfig, layers: list[Layer]) -> list[LayerConfig]:
+    """The quantizers that give each layer its first form."""
+    fixed, static = _fixed(context, config, layers), _static(context, config)
+    dynamic = config.derive(DynamicQuantConfig, safe_pairs=context.target.contrib_ops)
+    if context.samples is None and context.calibrator.summaries and not (fixed and static):
+        why = "lack ranges of the unchanged model" if fixed else "would not help it"
+        context.notes.append(f"The statistics were not used: they {why}.")
+    if static is None or not fixed:
+        has_convs = any(layer.kind is LayerKind.CONV for layer in layers)
+        context.notes.append("Scales are measured at run time.")
+        if has_convs:
+            why = "integer kernels need data" if fixed else "integer kernels would not be faster"
+            context.notes.append(f"Convolutions compute in float: {why}.")
+        return [dynamic]
+    context.notes.append(f"{len(fixed)} of {len(layers)} layers gain most from fixed scales.")
+    if len(fixed) == len(layers):
+        return [static]
+    names = [*(config.nodes_to_exclude or ()), *dict.fromkeys(layer.name for layer in fixed)]
+    return [dynamic.replace(nodes_to_exclude=names), static]
+
+
+def _at_risk(context: Context, layers: list[Layer]) -> list[BaseConfig]:
+    """Without data nothing is measured, so the layers that often fail get a safer form."""
+    products = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
+    forms: dict[str, Any] = {x.name: "blockwise" for x in products if follows_gelu(x)}
+    forms |= {layer.name: "fp32" for layer in products if reads_mixed_units(layer)}
+    if not forms or list(forms.values()).count("fp32") == len(layers):
+        return []
+    context.notes.append(f"Without data, {len(forms)} layer(s) at risk get a safer form.")
+    return [MixedPrecisionConfig(layers=forms)]
+
+
+def _within(context: Context, config: AutoConfig, layers: list[Layer]) -> list[BaseConfig]:
+    """Weights alone take bytes, so only they are quantized, as far as the target allows."""
+    weights = sum({layer.source: layer.size for layer in context.layers()}.values())
+    size = config.max_bytes or max(1, int((config.bits_per_weight or 0) * weights / 8))
+    context.notes.append(f"Each layer's width is chosen for the least loss in {size:,} bytes.")
+    first: BaseConfig = config.derive(RTNConfig, weight_bits=8)
+    if not context.target.dynamic:
+        first = _static(context, config) or config.derive(StaticQuantConfig)
+    fitted = config.derive(GPTQConfig, propagate=size < weights)
+    return [first, *[fitted] * (context.samples is not None), MixedPrecisionConfig(max_bytes=size)]
+
+
+def _parts(context: Context, config: AutoConfig) -> list[BaseConfig]:
+    layers, target = [layer for layer, _ in context.select(config)], context.target
+    if config.max_bytes or config.bits_per_weight:
+        return _within(context, config, layers)
+    if not target.dynamic:
+        context.notes.append("The target needs scales fixed in advance.")
+        quantizers: list[LayerConfig] = [
+            _static(context, config) or config.derive(StaticQuantConfig)
+        ]
+    elif predicts_tokens(layers) and target.contrib_ops:
+        context.notes.append(
+            "A language model has outlier tokens, so each block gets its own scale."
+        )
+        return [config.derive(RTNConfig, weight_bits=8)]
+    else:
+        quantizers = _by_region(context, config, layers)
+    is_static = isinstance(quantizers[-1], StaticQuantConfig)
+    if context.samples is None:
+        return [*quantizers, *([] if is_static else _at_risk(context, layers))]
+    op_types = ("Conv", "MatMul", "Gemm") if is_static else ("MatMul", "Gemm")
+    smoothing = config.derive(SmoothQuantConfig, alpha="per_channel", op_types=op_types)
+    search = MixedPrecisionConfig(
+        min_layer_sqnr_db=_LAYER_FLOOR_DB, min_output_sqnr_db=_OUTPUT_FLOOR_DB, weigh=True
+    )
+    parts = [smoothing, *quantizers, config.derive(GPTQConfig), search]
+    # This wins back the time that smoothing's multiplications, or odd channel counts, cost.
+    streamline = config.derive(StreamlineConfig)
+    if is_static:
+        streamline = streamline.replace(channels=True, gelu=False, masks=False)
+    helps = target.onnxruntime_cpu and target.contrib_ops
+    return [*parts, streamline] if helps and has_effect(context, streamline) else parts
 
 
 @register_stage("auto", Stage.RECIPE)
 def choose_recipe(context: Context, config: AutoConfig) -> BaseConfig:
-    recipe, reason = _choose(context, config)
-    context.notes.append(reason)
-    return recipe
+    first, *others = _parts(context, config)
+    return sum(others, first)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -41,6 +42,10 @@ class GPTQConfig(WeightOnlyConfig):
     """Rounding fitted to the data: weight-only alone, or for the weights of another config."""
 
     holds_out_samples: ClassVar[bool] = True
+    model_level_fields: ClassVar[tuple[str, ...]] = (
+        *WeightOnlyConfig.model_level_fields,
+        "propagate",
+    )
 
     percdamp: float = 0.01
     #: More damping, times columns over rows seen: on few rows the correlations are mostly chance.
@@ -48,6 +53,8 @@ class GPTQConfig(WeightOnlyConfig):
     blocksize: int = 128
     actorder: bool = True
     mse: bool = True
+    #: Also make up for the error of the layers before, as GPTAQ and Qronos do.
+    propagate: bool = False
     #: Other tools' spellings of `per_channel` and `blocksize`.
     perchannel: bool | None = None
     block_size: int | None = None
@@ -81,11 +88,24 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
         for layer, local in context.select(config)
         if fittable(context, layer) and local.weight_dtype == "int"
     }
+    # A weight that several layers share cannot make up for what lies before each of them.
+    uses = Counter(layer.key for layer in chosen)
+    late = {x: local for x, local in chosen.items() if config.propagate and uses[x.key] == 1}
+    if len(late) < len(chosen) or not chosen:
+        _round(context, config, {x: c for x, c in chosen.items() if x not in late}, False)
+    if late:
+        _round(context, config, late, True)
+
+
+def _round(
+    context: Context, config: GPTQConfig, chosen: dict[Layer, GPTQConfig], quantized: bool
+) -> None:
     factored: tuple[object, ...] = ()
     for layer, moments in layer_moments(
         context,
         "gptq",
         chosen,
+        quantized=quantized,
         one_at_a_time=config.layer_wise_quant,
         slices=partial(_slices, context),
     ):
@@ -96,7 +116,10 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
         if factored != (moments, damping, local.actorder):
             factored = moments, damping, local.actorder
             factors = [(at, (h, factorize(h, damping, local.actorder))) for at, h in blocks]
-        context.set_weight(layer, _solve(context, layer, local, factors))
+        matrix = layer.matrix()
+        if quantized:
+            matrix = moments.corrected(matrix, factors[0][1][1].damping)
+        context.set_weight(layer, _solve(context, layer, matrix, local, factors))
 
 
 def _searches_scales(config: GPTQConfig, spec: WeightSpec) -> bool:
@@ -123,18 +146,21 @@ def _slices(context: Context, layer: Layer) -> int:
 def _solve(
     context: Context,
     layer: Layer,
+    matrix: Array,
     config: GPTQConfig,
     blocks: list[tuple[slice, tuple[Array, Factor]]],
 ) -> QuantizedWeight:
     """`blocks` has each range of columns with its Hessian, and that one's factor."""
-    matrix, spec = layer.matrix(), context.plan.weight_spec(layer)
+    spec = context.plan.weight_spec(layer)
     assert spec is not None
     searches = _searches_scales(config, spec)
-    if searches and not context.plan.has_weight(layer, spec):
-        importance = np.concatenate([factor.importance for _, (_, factor) in blocks])
-        start = round_weight(matrix, spec, fit_scales(matrix, spec, importance))
-    else:
+    if context.plan.has_weight(layer, spec):
         start = context.plan.weight(layer)
+    else:
+        importance = np.concatenate([factor.importance for _, (_, factor) in blocks])
+        start = round_weight(
+            matrix, spec, fit_scales(matrix, spec, importance if searches else None)
+        )
     owns_scales = len(blocks) == 1 or start.scale.shape[1] > 1
     refines = searches and layer.groups == 1 and owns_scales and _has_free_scales(start)
 

@@ -23,6 +23,7 @@ class MixedPrecisionConfig(BaseConfig):
 
     model_level_fields: ClassVar[tuple[str, ...]] = (
         *("white_list", "layers", "min_layer_sqnr_db", "max_share", "min_output_sqnr_db"),
+        *("weigh", "max_bytes"),
     )
 
     #: By exact node name. With no other field set, only these layers change.
@@ -33,15 +34,23 @@ class MixedPrecisionConfig(BaseConfig):
     max_share: float = 0.03
     #: If an output ends up under this, layers are raised, whatever their share, until it is not.
     min_output_sqnr_db: float | None = None
+    #: Raise layers where that costs next to nothing, and keep ranges whole where that is better.
+    weigh: bool = False
+    #: Choose each layer's width and group size for the least loss within this size.
+    max_bytes: int | None = None
 
     def validate(self) -> None:
         self.require(0 <= self.max_share <= 1, "max_share", "within 0..1")
+        self.require(self.max_bytes is None or self.max_bytes > 0, "max_bytes", "positive")
+        is_free = self.max_bytes is None or self.min_output_sqnr_db is None
+        self.require(is_free, "min_output_sqnr_db", "unset with max_bytes, which spends all it has")
         is_used = self.layer_floor is not None or self.max_share == MixedPrecisionConfig.max_share
         self.require(is_used, "min_layer_sqnr_db", "set when max_share is")
 
     @property
     def layer_floor(self) -> float | None:
-        is_bare = self.layers is None and self.min_output_sqnr_db is None
+        others = self.layers, self.min_output_sqnr_db, self.max_bytes, self.weigh or None
+        is_bare = all(field is None for field in others)
         unset = self.min_layer_sqnr_db is None
         return _DEFAULT_LAYER_SQNR_DB if is_bare and unset else self.min_layer_sqnr_db
 
@@ -51,9 +60,17 @@ register_stage("mixed_precision", Stage.PLAN)(plan_static_if_alone)
 
 @register_stage("mixed_precision", Stage.ADJUST)
 def raise_layers(context: Context, config: MixedPrecisionConfig) -> None:
-    layers = [layer for layer, _ in context.select(config)]
-    if config.layer_floor is not None:
-        context.raise_noisy(layers, config.layer_floor, config.max_share)
-    context.choose(config.layers or {})
-    if config.min_output_sqnr_db is not None:
-        context.limit_loss(layers, 10 ** (-config.min_output_sqnr_db / 10))
+    named = config.layers or {}
+    context.choose(named)
+    context.limit(
+        [layer for layer, _ in context.select(config) if layer.name not in named],
+        max_input_noise=_as_power(config.layer_floor),
+        max_share=config.max_share,
+        max_loss=_as_power(config.min_output_sqnr_db),
+        max_bytes=config.max_bytes,
+        weigh=config.weigh,
+    )
+
+
+def _as_power(decibels: float | None) -> float | None:
+    return None if decibels is None else 10 ** (-decibels / 10)

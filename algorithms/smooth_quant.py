@@ -58,6 +58,8 @@ _WORTH_A_MUL = 0.5
 _STEPS_WITH_SAFE_PAIRS = 210
 # Balancing leaves headroom for the peaks that more samples would show.
 _SAMPLES_FOR_BALANCING = 24
+# With this many examples, the usual headroom is enough. The most still tames a true outlier.
+_ENOUGH_EXAMPLES, _MOST_CAUTION = 90, 16
 # Smaller predicted gains are within the error of the prediction.
 _WORTH_FOLDING = 0.1
 # The share of nearest rounding's noise that is left after rounding fitted to data.
@@ -133,6 +135,17 @@ def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
     return needs
 
 
+def _caution(context: Context, layer: Layer) -> float:
+    """Few pictures do not show how far a feature map goes that they left quiet."""
+    if layer.kind is not LayerKind.CONV:
+        return 1.0
+    samples = context.samples
+    examples = (
+        len(samples) * max(map(len, map(np.atleast_1d, samples[0].values()))) if samples else 1
+    )
+    return float(np.clip((_ENOUGH_EXAMPLES / examples) ** 3, 1, _MOST_CAUTION))
+
+
 def _noise_sources(
     context: Context, layer: Layer, summary: ChannelSummary
 ) -> tuple[ActivationNoise, WeightNoise]:
@@ -150,7 +163,8 @@ def _noise_sources(
         energy, peaks = energy * peaks.shape[1], peaks.max(axis=1).reshape(1, 1, -1)
     steps = _STEPS_WITH_SAFE_PAIRS if spec.safe_pairs else spec.grid.span
     from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, steps)
-    return ActivationNoise(summary, gains / signal, form.mode is not Mode.DYNAMIC), from_weights
+    caution = 0.0 if form.mode is Mode.DYNAMIC else _caution(context, layer)
+    return ActivationNoise(summary, gains / signal, caution), from_weights
 
 
 def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[float], Array]:
@@ -188,7 +202,9 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
         others = (summaries[need] for need in _unclamped_outputs(region))
         sources = [source for pair in by_layer for source in pair]
         sources.extend(
-            ActivationNoise(summary, gains, True) for summary in others if summary.usable
+            ActivationNoise(summary, gains, _caution(context, layers[0]))
+            for summary in others
+            if summary.usable
         )
         if local.alpha == "auto":
             law = _power_law(layers, seen)

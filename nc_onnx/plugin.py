@@ -35,6 +35,7 @@ from nc_onnx.pipeline.context import Claim, Context
 from nc_onnx.pipeline.meter import OutputMeter
 from nc_onnx.pipeline.moments import fittable, layer_moments
 from nc_onnx.pipeline.planning import plan_nodes, plan_weight_only
+from nc_onnx.pipeline.searches import faster_on_integers
 from nc_onnx.pipeline.staged import register_stage
 from nc_onnx.pipeline.stages import Stage
 from nc_onnx.pipeline.sums import is_alone, require_effect, require_followed
@@ -79,6 +80,7 @@ __all__ = [
     "array_of",
     "before_last_layer",
     "clamp_bounds",
+    "faster_on_integers",
     "fit_scales",
     "fittable",
     "input_rows",

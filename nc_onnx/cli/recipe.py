@@ -19,10 +19,13 @@ _FIELDS = {
     "per_channel": "per_channel",
     "exclude": "nodes_to_exclude",
     "min_elements": "min_elements",
+    "size_budget": "max_bytes",
+    "bits_per_weight": "bits_per_weight",
 }
 
 
-def add_recipe_options(parser: argparse.ArgumentParser) -> None:
+def add_recipe_options(parser: argparse.ArgumentParser, *, has_max_bytes: bool = False) -> None:
+    """`has_max_bytes` says that the command gives --max-bytes a meaning of its own."""
     group = parser.add_argument_group("recipe (by default chosen from the model and the data)")
     group.add_argument(
         "--algo", action="append", metavar="NAME", help="an algorithm; repeat it to compose them"
@@ -32,6 +35,13 @@ def add_recipe_options(parser: argparse.ArgumentParser) -> None:
         "--target", default="cpu", metavar="NAME", help="cpu, cpu-vnni, onnx, tensorrt or npu"
     )
     group.add_argument("-b", "--bits", type=int, metavar="N", help="bits of a weight: 2, 4 or 8")
+    group.add_argument(
+        "--bits-per-weight", type=float, metavar="X", help="a budget, all bytes counted"
+    )
+    if not has_max_bytes:
+        group.add_argument(
+            "--max-bytes", type=int, dest="size_budget", metavar="N", help="a budget for the file"
+        )
     group.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
     group.add_argument(
         "--method", metavar="NAME", help="minmax, percentile, entropy, mse or moving_average"

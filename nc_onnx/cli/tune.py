@@ -51,7 +51,7 @@ def register(commands: options.Commands) -> None:
     add("--work-dir", metavar="FOLDER", help="keeps finished trials; the same command resumes")
     add("--scheduler", metavar="ADDRESS", help="run the trials on this Dask cluster")
 
-    add_recipe_options(parser)
+    add_recipe_options(parser, has_max_bytes=True)
     options.add_data_options(parser)
     judging.add_judging_options(parser, strict=False)
     options.add_runtime_options(parser)

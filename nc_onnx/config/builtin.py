@@ -122,6 +122,8 @@ class IntegerConfig(LayerConfig):
     execution_provider: str | None = None
     use_external_data_format: bool | None = None
     extra_options: Mapping[str, Any] | None = None
+    #: Where the target limits weights to ±64, limit each adjacent pair's sum to ±128 instead.
+    safe_pairs: bool = False
 
     def __post_init__(self) -> None:
         known = {key: name for key, name in _EXTRA_OPTIONS.items() if hasattr(self, name)}
@@ -138,6 +140,15 @@ class IntegerConfig(LayerConfig):
         self.require(eight_bits or not self.reduce_range, "reduce_range", "off unless 8-bit")
         narrowed = self.weight_range_bits is not None
         self.require(not (narrowed and self.reduce_range), "reduce_range", "off for fewer bits")
+        chosen = (self.reduce_range, self.power_of_two, self.weight_range_bits)
+        is_plain = self.weight_type is QuantType.QInt8 and False not in (
+            self.per_channel,
+            self.weight_symmetric,
+        )
+        usable = is_plain and all(value is None for value in chosen)
+        self.require(
+            usable or not self.safe_pairs, "safe_pairs", "off unless weights are the default kind"
+        )
 
 
 @register_config(algo_name="static_quant", priority=40)
@@ -256,22 +267,10 @@ def _observer_name(method: str) -> str:
 class DynamicQuantConfig(IntegerConfig):
     """Integer weights, and uint8 activations whose range is measured on every run."""
 
-    #: Where the target limits weights to ±64, limit each adjacent pair's sum to ±128 instead.
-    safe_pairs: bool = False
-
     def validate(self) -> None:
         super().validate()
         self.require(
             self.weight_type in ("int8", "uint8"), "weight_type", "int8 or uint8 (see rtn for less)"
-        )
-        chosen = (self.reduce_range, self.power_of_two, self.weight_range_bits)
-        is_plain = self.weight_type.signed and False not in (
-            self.per_channel,
-            self.weight_symmetric,
-        )
-        usable = is_plain and all(value is None for value in chosen)
-        self.require(
-            usable or not self.safe_pairs, "safe_pairs", "off unless weights are the default kind"
         )
 
 

@@ -27,6 +27,8 @@ _ALIGNED_TENSOR_BYTES = 2**20
 _PAGE_BYTES = 2**16
 _VECTOR_BYTES = 64
 _HASH_DIGITS = 16
+# A file name of 255 bytes, an offset and a length, with their keys.
+_REFERENCE_BYTES = 330
 _CONTAINERS = (onnx.ModelProto, onnx.GraphProto, onnx.FunctionProto, onnx.AttributeProto)
 
 _Piece = bytes | ir.TensorProtocol
@@ -74,10 +76,19 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     return skeleton.proto
 
 
-def serialized_size(model: ir.Model) -> int:
-    """The length of the model as one file, found without reading its large tensors."""
+def serialized_size(model: ir.Model, external_data: bool = False) -> int:
+    """The length of the model as one file, found without reading its large tensors.
+
+    With `external_data`, the most that it and its data can take.
+    """
     skeleton = make_skeleton(model)
-    return _length(_encode(skeleton.proto, skeleton))
+    apart = skeleton.weights if external_data else ()
+    extra = sum(_alignment(tensor.nbytes) + _REFERENCE_BYTES for tensor in apart)
+    return _length(_encode(skeleton.proto, skeleton)) + extra
+
+
+def _alignment(size: int) -> int:
+    return _PAGE_BYTES if size >= _ALIGNED_TENSOR_BYTES else _VECTOR_BYTES
 
 
 def write_tensors(
@@ -88,8 +99,7 @@ def write_tensors(
     extents = []
     for tensor in tensors:
         data = tensor_bytes(tensor)
-        alignment = _PAGE_BYTES if data.size >= _ALIGNED_TENSOR_BYTES else _VECTOR_BYTES
-        for chunk in (bytes(-file.tell() % alignment), data.data):
+        for chunk in (bytes(-file.tell() % _alignment(data.size)), data.data):
             file.write(chunk)
             digest.update(chunk)
         extents.append((file.tell() - data.size, data.size))

@@ -24,6 +24,8 @@ class WeightSpec:
     #: For symmetric int8 rows: keep each even column plus the next within ±128. Kernels without
     #: VNNI add those two products in 16 bits, and 255 x 128 still fits.
     safe_pairs: bool = False
+    #: A Conv's kernel positions. Its kernels go through all the channels of one before the next.
+    positions: int = 1
 
     def group_width(self, columns: int) -> int:
         return min(self.group_size or columns, columns) if self.per_channel else columns
@@ -70,6 +72,10 @@ def split_groups(matrix: Array, width: int) -> Array:
     return padded.reshape(len(matrix), -1, width)
 
 
+def _in_summing_order(matrix: Array, spec: WeightSpec) -> Array:
+    return matrix.reshape(len(matrix), -1, spec.positions).swapaxes(1, 2).reshape(matrix.shape)
+
+
 def _row_chunks(matrix: Array) -> list[slice]:
     # Enough rows that a transposed view is still read in long runs.
     step = max(_CHUNK // matrix.shape[1], 128)
@@ -86,7 +92,8 @@ def fit_scales(
     """
     grid = spec.grid
     if spec.safe_pairs:
-        sums = matrix[:, : matrix.shape[1] - 1 : 2] + matrix[:, 1::2]
+        summed = _in_summing_order(matrix, spec)
+        sums = summed[:, : matrix.shape[1] - 1 : 2] + summed[:, 1::2]
         peak = np.maximum(np.abs(matrix).max(axis=1), np.abs(sums).max(axis=1, initial=0))
         return fit_scales(peak[:, None], WeightSpec(grid))
     if importance is None and grid.power_of_two is PowerOfTwo.MinMSE:
@@ -160,13 +167,14 @@ def within_pair_limit(weight: QuantizedWeight) -> QuantizedWeight:
     """`weight`, with any pair that a solver pushed over the limit of `safe_pairs` pulled back."""
     if not weight.spec.safe_pairs:
         return weight
-    levels = weight.levels.copy(order="K")
+    levels = _in_summing_order(weight.levels, weight.spec).copy(order="K")
     even, odd = levels[:, : levels.shape[1] - 1 : 2], levels[:, 1::2]
     sums = even.astype(np.int16) + odd
     excess = sums - sums.clip(-128, 128)
     even -= (excess // 2).astype(np.int8)
     odd -= (excess - excess // 2).astype(np.int8)
-    return replace(weight, levels=levels)
+    by_position = levels.reshape(len(levels), weight.spec.positions, -1)
+    return replace(weight, levels=by_position.swapaxes(1, 2).reshape(levels.shape))
 
 
 def pack_bits(levels: Array, bits: int) -> Array:

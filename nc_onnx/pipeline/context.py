@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 from typing import Any, TypeVar
@@ -22,13 +22,11 @@ from nc_onnx.graph.spill import stash
 from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.weights import QuantizedWeight
-from nc_onnx.ops.layers import Layer, LayerKind, find_layers
+from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.pipeline.settings import Settings
-from nc_onnx.precision.estimate import FEW_SAMPLES, Estimate, estimate
-from nc_onnx.precision.ladder import remedy_for
-from nc_onnx.precision.ranking import estimated
+from nc_onnx.precision.costs import Work
 from nc_onnx.quantizer.forms import Choice, named_form
-from nc_onnx.quantizer.placement import place_activations
+from nc_onnx.quantizer.placement import activation_specs, place_activations
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.quantizer.ties import keep_tied
@@ -44,6 +42,18 @@ class Claim(IntEnum):
     EXCLUDED = 1
     ORDINARY = 2
     NAMED = 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the search for forms keeps to, and the layers that it may change."""
+
+    scope: frozenset[str] = frozenset()
+    max_input_noise: float | None = None
+    max_share: float = 1.0
+    max_loss: float | None = None
+    max_bytes: int | None = None
+    weigh: bool = False
 
 
 class Context:
@@ -77,14 +87,14 @@ class Context:
         self._preview: Context | None = None
         #: While a new choice of forms is rounded, the layers that it changed.
         self._only: Collection[str] | None = None
-        self._floor: tuple[float, set[str]] | None = None
+        self._limits = Limits()
 
     def scratch(self) -> Context:
         """The same graph and samples with an empty plan, to try decisions out on."""
         return Context(self.model, self._settings, self.samples, self.calibrator, self._nodes)
 
     def _fork(self, model: ir.Model) -> Context:
-        """This context before it was settled, on a copy of its graph. The integers are shared."""
+        """This context before it was settled, on a copy of its graph."""
         fork, plan = copy.copy(self), self._unsettled or self.plan
         fork.model, fork._unsettled, fork._claims = model, None, dict(self._claims)
         fork.notes, fork.warnings = list(self.notes), list(self.warnings)
@@ -92,7 +102,9 @@ class Context:
             plan,
             nodes=dict(plan.nodes),
             activations=dict(plan.activations),
+            activation_overrides=dict(plan.activation_overrides),
             bias_shifts=dict(plan.bias_shifts),
+            _weights=dict(plan._weights),
         )
         return fork
 
@@ -130,36 +142,34 @@ class Context:
         """Give layers other forms: "blockwise", "float_compute", "fp32", or plans of your own."""
         layers = {layer.name: layer for layer in self.layers()}
         for name, form in choice.items():
-            if name not in layers:
+            if name not in layers and (isinstance(form, str) or name not in self.plan.nodes):
                 hint = suggest(name, layers)
                 raise ConfigError(f"The model has no weighted node {name!r}. {hint}")
             if isinstance(form, str):
                 form = named_form(layers[name], form, self.target)
             self.plan.nodes[name] = form
 
-    def raise_noisy(self, layers: Iterable[Layer], floor_db: float, max_share: float) -> None:
-        """Raise the layers whose input's rounding leaves under `floor_db`.
+    def limit(
+        self,
+        layers: Iterable[Layer],
+        *,
+        max_input_noise: float | None = None,
+        max_share: float = 1.0,
+        max_loss: float | None = None,
+        max_bytes: int | None = None,
+        weigh: bool = False,
+    ) -> None:
+        """Have the forms of `layers` searched, as the fields of mixed_precision describe."""
+        if max_input_noise is not None or max_loss is not None or weigh:
+            self.require_samples("mixed_precision")
+        scope = frozenset(layer.name for layer in layers)
+        self._limits = Limits(scope, max_input_noise, max_share, max_loss, max_bytes, weigh)
 
-        The worst go first, until they hold `max_share` of the multiply-adds.
-        """
-        estimates = self._estimates(layers)
-        ranking = {x.name: x for x in estimated(self.plan, list(estimates), estimates)}
-        room, choice = max_share * sum(each.multiply_adds for each in estimates.values()), {}
-        for layer, found in sorted(estimates.items(), key=lambda item: -item[1].from_input):
-            if found.from_input > 10 ** (-floor_db / 10) and found.multiply_adds <= room:
-                room -= found.multiply_adds
-                choice[layer.name] = remedy_for(ranking[layer.name], stored=True)
-        self.choose(choice)
-
-    def limit_loss(self, layers: Iterable[Layer], max_loss: float) -> None:
-        """After the last stage, have as few of `layers` raised as bring the loss within this."""
-        self.require_samples("A limit on the loss")
-        self._floor = max_loss, {layer.name for layer in layers}
-
-    def _estimates(self, layers: Iterable[Layer]) -> dict[Layer, Estimate]:
-        kinds = LayerKind.CONV, LayerKind.LINEAR
-        products = [x for x in layers if x.kind in kinds and self.plan.weight_spec(x)]
-        return estimate(self.plan, self.blocks("mixed_precision", products, at_most=FEW_SAMPLES))
+    def _work(self) -> Work:
+        """The target's model of how long the graph takes under a plan. It reads no clock."""
+        return Work(
+            self.model, self.target, self.samples[0] if self.samples else None, self.runtime
+        )
 
     def assign(
         self, name: str, plan: NodePlan, config: BaseConfig, claim: Claim = Claim.ORDINARY
@@ -238,5 +248,7 @@ class Context:
 
         chosen = samples or self.require_samples(algorithm)
         if quantized:
+            if self._unsettled is None and activation_specs(self.model, self.plan):
+                self.settle()
             return Sweep(self.model, chosen, self._settings.runtime.options, quantize_piece)
         return Sweep(self.model, chosen, self.runtime, None, None if samples else self.calibrator)

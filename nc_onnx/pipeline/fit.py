@@ -25,6 +25,7 @@ from nc_onnx.pipeline.inputs import Inputs, data_source, hold_out, load_data, we
 from nc_onnx.pipeline.plain import run_function
 from nc_onnx.pipeline.prepare import prepare
 from nc_onnx.pipeline.refusals import without_weights
+from nc_onnx.pipeline.searches import Search
 from nc_onnx.pipeline.settings import Settings
 from nc_onnx.pipeline.stages import Job, Stage, jobs_for, run_stage, steps_of
 from nc_onnx.quantizer.placement import activation_specs
@@ -64,11 +65,13 @@ def fit(
         inputs = Inputs(source, prepared.reference if is_compared else None, samples, unseen)
         given = custom_operators(working), weighted_nodes(working)
         narrowed = [(job[0], config) for job, config in zip(jobs, prepared.configs, strict=True)]
+        search = Search(context, source)
         if prepared.has_trained_integers and not context.layers():
             context.configs = configs
             context.notes.append("Training left no float layer to quantize.")
-            return Fitted(context, [], inputs, settings, *given)
-        return Fitted(context, _dispatch(context, narrowed), inputs, settings, *given)
+            return Fitted(context, [], inputs, settings, *given, search)
+        left = _dispatch(context, narrowed, search)
+        return Fitted(context, left, inputs, settings, *given, search)
 
 
 def _single(config: BaseConfig) -> BaseConfig:
@@ -81,7 +84,7 @@ def _single(config: BaseConfig) -> BaseConfig:
     return config
 
 
-def _dispatch(context: Context, jobs: list[Job]) -> list[Job]:
+def _dispatch(context: Context, jobs: list[Job], search: Search) -> list[Job]:
     """Returns the jobs that are left once the plain functions at the start have run."""
     jobs = _with_recipes_chosen(context, jobs)
     context.configs = [config for _, config in jobs]
@@ -93,7 +96,7 @@ def _dispatch(context: Context, jobs: list[Job]) -> list[Job]:
     if jobs := jobs[len(before) :]:
         if before:
             normalize(context.model)
-        _run_stages(context, [job for job in jobs if steps_of(job[0])])
+        _run_stages(context, [job for job in jobs if steps_of(job[0])], search)
     return jobs
 
 
@@ -122,7 +125,7 @@ def _with_recipes_chosen(context: Context, jobs: list[Job]) -> list[Job]:
     return chosen
 
 
-def _run_stages(context: Context, jobs: list[Job]) -> None:
+def _run_stages(context: Context, jobs: list[Job], search: Search) -> None:
     for algorithm, config in jobs:
         steps = steps_of(algorithm)
         context.resolve(config)  # a bad selector fails here, before any long work
@@ -137,6 +140,7 @@ def _run_stages(context: Context, jobs: list[Job]) -> None:
     if any(Stage.PLAN in steps_of(algorithm) for algorithm, _ in jobs):
         _require_work(context)
     run_stage(context, jobs, Stage.ADJUST)
+    search.before_rounding()
     # Rounding sweeps over the samples, and can collect the activations' ranges on its way.
     specs = activation_specs(context.model, context.plan)
     context.calibrator.declare(need_for(*item) for item in specs.items())

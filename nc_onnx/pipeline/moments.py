@@ -35,8 +35,9 @@ class Moments:
     total: Array = field(default_factory=lambda: np.zeros(()))
     float_total: Array = field(default_factory=lambda: np.zeros(()))
     _products: list[Array] = field(default_factory=list)
+    _drifts: list[Array] = field(default_factory=list)
     _flushed: int = 0
-    _waiting: list[Array] = field(default_factory=list)
+    _waiting: list[tuple[Array, Array]] = field(default_factory=list)
 
     def add(self, rows: Array, float_rows: Array) -> None:
         sums = rows.sum(1, dtype=np.float64)
@@ -46,7 +47,7 @@ class Moments:
         self.total = self.total + sums
         self.float_total = self.float_total + (sums if float_rows is rows else float_rows.sum(1))
         if self.ranges:
-            self._waiting.append(rows)
+            self._waiting.append((rows, float_rows))
             most = min(BUFFERED_ROWS, _BUFFERED_VALUES // rows[:, 0].size)
             if self.count - self._flushed >= most:
                 self._flush()
@@ -54,13 +55,18 @@ class Moments:
     def _flush(self) -> None:
         waiting, self._waiting, self._flushed = self._waiting, [], self.count
         for index, columns in enumerate(self.ranges):
-            rows = np.concatenate([part[..., columns] for part in waiting], axis=1)
-            with np.errstate(over="ignore", invalid="ignore"):  # `blocks` checks the outcome
-                products = rows.transpose(0, 2, 1) @ rows
-            if index < len(self._products):
-                self._products[index] += products
-            else:
-                self._products.append(products)
+            rows = np.concatenate([part[..., columns] for part, _ in waiting], axis=1)
+            others = [(self._products, rows)]
+            if waiting[0][0] is not waiting[0][1]:
+                exact = np.concatenate([part[..., columns] for _, part in waiting], axis=1)
+                others.append((self._drifts, exact - rows))
+            for sums, other in others:
+                with np.errstate(over="ignore", invalid="ignore"):  # `blocks` checks the outcome
+                    products = rows.transpose(0, 2, 1) @ other
+                if index < len(sums):
+                    sums[index] += products
+                else:
+                    sums.append(products)
 
     @property
     def blocks(self) -> list[tuple[slice, Array]]:
@@ -72,6 +78,19 @@ class Moments:
             self._flush()
         usable = all(np.isfinite(np.einsum("gkk->", block)) for block in self._products)
         return list(zip(self.ranges, self._products, strict=False)) if usable else []
+
+    def corrected(self, matrix: Array, damping: float) -> Array:
+        """The weights that give, on the quantized model's rows, what `matrix` gives on float's.
+
+        `damping` is added to the Hessian's diagonal. Without `quantized` rows, this is `matrix`.
+        """
+        result = np.array(matrix)
+        for (columns, hessian), drift in zip(self.blocks, self._drifts, strict=False):
+            own = matrix[:, columns].reshape(len(hessian), -1, hessian.shape[1])
+            damped = hessian + damping * np.eye(hessian.shape[1], dtype=hessian.dtype)
+            change = np.linalg.solve(damped, drift @ own.transpose(0, 2, 1))
+            result[:, columns] += change.transpose(0, 2, 1).reshape(len(matrix), -1)
+        return result if np.isfinite(result).all() else matrix
 
     @property
     def hessian(self) -> Array | None:

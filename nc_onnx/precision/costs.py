@@ -35,13 +35,6 @@ def bytes_of(layer: Layer, form: NodePlan) -> float:
     return (layer.size + zero_points) * spec.grid.dtype.bits / 8 + 2 * scales
 
 
-def work_of(multiply_adds: float, form: NodePlan, target: Target) -> float:
-    if form.mode in (Mode.STATIC, Mode.DYNAMIC):
-        return multiply_adds * target.costs["integer"]
-    is_blockwise = form.mode is Mode.WEIGHT_ONLY and form.storage is WeightFormat.MatMulNBits
-    return multiply_adds * (target.costs["blockwise"] if is_blockwise else 1)
-
-
 class Work:
     """The time that one run of a normalised model takes under a plan, by the target's table.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.weights import WeightSpec, round_weight
 from nc_onnx.ops.layers import Layer
-from nc_onnx.quantizer.forms import safer_forms
+from nc_onnx.quantizer.forms import SAFER, safer_forms
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
 #: The batches that estimates and measurements within a search use.
@@ -54,7 +55,9 @@ def _rounded(stack: Array, spec: WeightSpec) -> Array:
     return round_weight(stack.reshape(-1, stack.shape[-1]), spec).dequantize().reshape(stack.shape)
 
 
-def _estimate(plan: Plan, layer: Layer, arrays: list[tuple[Array, Array]], work: float) -> Estimate:
+def _estimate(
+    plan: Plan, layer: Layer, arrays: list[tuple[Array, Array]], work: float, menu: Iterable[str]
+) -> Estimate:
     rows, seen = (np.concatenate(part, axis=1) for part in zip(*arrays, strict=True))
     step = -(-layer.rows // layer.groups // _OUTPUT_CHANNELS)
     exact, rounded = (
@@ -82,12 +85,12 @@ def _estimate(plan: Plan, layer: Layer, arrays: list[tuple[Array, Array]], work:
             total += noise(_rounded(rows, blocks) - rows, exact)
         return total
 
-    forms = safer_forms(layer, plan.nodes[layer.name], plan.target)
+    forms = safer_forms(layer, plan.nodes[layer.name], plan.target, menu)
     safer = {name: noise_in(form) for name, form in forms.items()}
     return Estimate(noise(seen - rows, exact), noise(rows, rounded - exact), work, safer)
 
 
-def estimate(plan: Plan, blocks: Walk) -> dict[Layer, Estimate]:
+def estimate(plan: Plan, blocks: Walk, menu: Iterable[str] = SAFER) -> dict[Layer, Estimate]:
     """Layers that the samples do not reach are left out."""
     estimates = {}
     for block, samples in blocks:
@@ -101,5 +104,21 @@ def estimate(plan: Plan, blocks: Walk) -> dict[Layer, Estimate]:
                     if len(taken[layer]) < 4 * FEW_SAMPLES:
                         rows = input_rows(layer, array, _ROWS_PER_SAMPLE, seed)
                         taken[layer].append((rows, as_quantized(plan, layer, array, rows)))
-        estimates.update({x: _estimate(plan, x, taken[x], work[x]) for x in block if taken[x]})
+        estimates.update(
+            {x: _estimate(plan, x, taken[x], work[x], menu) for x in block if taken[x]}
+        )
     return estimates
+
+
+def estimate_from_weight(plan: Plan, layer: Layer, menu: Iterable[str] = SAFER) -> Estimate:
+    """For a table, or without samples: as if every input channel were equally loud."""
+    now, exact = plan.nodes[layer.name], layer.matrix()
+    exact = exact[:: -(-len(exact) // (4 * _OUTPUT_CHANNELS))]
+    signal = np.square(exact, dtype=float).sum() + 1e-30
+
+    def noise_in(form: NodePlan) -> float:
+        error = 0 if form.weight is None else _rounded(exact, form.weight) - exact
+        return float(np.square(error, dtype=float).sum() / signal)
+
+    forms = safer_forms(layer, now, plan.target, menu)
+    return Estimate(0.0, noise_in(now), 0.0, {name: noise_in(f) for name, f in forms.items()})

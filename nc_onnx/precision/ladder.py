@@ -50,24 +50,40 @@ class Budget:
         return loss is not None and self.fits(size) and bool(loss <= limit + _ROUNDING * abs(limit))
 
 
-def steps_of(layer: LayerSensitivity) -> list[Move]:
+def steps_of(layer: LayerSensitivity, worthwhile: float = _WORTHWHILE) -> list[Move]:
     """A layer's ways up, each the best value from where the one before left it."""
     options = layer.safer or {"fp32": (0.0, float(layer.weights))}
     steps, left, spent = [], 1.0, 0.0
     while better := [
         Move(layer.name, form, (left - rest) * layer.error, max(cost - spent, 1e-9))
         for form, (rest, cost) in options.items()
-        if left > 0 and rest <= left * _WORTHWHILE
+        if left > 0 and rest <= left * worthwhile
     ]:
         steps.append(max(better, key=lambda move: move.gain / move.cost))
         left, spent = options[steps[-1].form]
     return steps
 
 
-def moves_of(ranking: Iterable[LayerSensitivity]) -> list[Move]:
+def moves_of(ranking: Iterable[LayerSensitivity], worthwhile: float = _WORTHWHILE) -> list[Move]:
     """The best value first: error removed for the size and speed given up."""
-    moves = [move for layer in ranking if layer.error > 0 for move in steps_of(layer)]
+    moves = [move for layer in ranking if layer.error > 0 for move in steps_of(layer, worthwhile)]
     return sorted(moves, key=lambda move: -move.gain / move.cost)
+
+
+def affordable(moves: Iterable[Move], room: float, price: Callable[[Move], float]) -> list[Move]:
+    """The moves that fit in `room`, in order. A layer whose move does not fit goes no further."""
+    kept, stuck = [], set()
+    for move in moves:
+        if move.layer in stuck or price(move) > room:
+            stuck.add(move.layer)
+        else:
+            room -= price(move)
+            kept.append(move)
+    return kept
+
+
+def choice_of(moves: Iterable[Move]) -> dict[str, str]:
+    return {move.layer: move.form for move in moves}
 
 
 def remedy_for(layer: LayerSensitivity, *, stored: bool = False) -> str:
@@ -96,7 +112,7 @@ class Ladder:
 
     def at(self, rung: int) -> Point:
         if rung not in self.points:
-            self.points[rung] = self._score({move.layer: move.form for move in self._moves[:rung]})
+            self.points[rung] = self._score(choice_of(self._moves[:rung]))
         return self.points[rung]
 
     def climb(self, budget: Budget) -> Point:
@@ -127,6 +143,15 @@ class Ladder:
             low, high = (low, middle) if is_enough(middle) else (middle, high)
             middle = (low + high) // 2
         return self.at(high)
+
+    def best_value(self, start: Point, harm: Callable[[float], float]) -> Point:
+        """From a point that was tried, go on as far as the `harm` spared outweighs the cost."""
+        first = next(rung for rung, point in self.points.items() if point is start)
+        spent = [0.0, *accumulate(move.cost for move in self._moves)]
+        scale = (start.loss or 0.0) / (self._error[first] or 1)
+        rungs = range(first, self.top + 1)
+        guess = min(rungs, key=lambda rung: harm(scale * self._error[rung]) + spent[rung])
+        return self.at(min((first, guess), key=lambda n: harm(self.at(n).loss or 0.0) + spent[n]))
 
     def _first_guess(self, limit: float) -> int:
         """The rung that meets the limit if loss is proportional to error."""

@@ -5,14 +5,13 @@ from __future__ import annotations
 import heapq
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nc_onnx.ops.layers import Layer
-from nc_onnx.precision.costs import bytes_of, work_of
 from nc_onnx.precision.estimate import Estimate
 from nc_onnx.progress import track
-from nc_onnx.quantizer.forms import safer_forms
+from nc_onnx.quantizer.forms import named_form
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
 Group = tuple[str, ...]
@@ -38,31 +37,27 @@ class LayerSensitivity:
 
 
 def estimated(
-    plan: Plan, layers: list[Layer], estimates: Mapping[Layer, Estimate]
+    plan: Plan,
+    estimates: Mapping[Layer, Estimate],
+    price: Callable[[Layer, NodePlan], float],
+    fitting: float = 1.0,
 ) -> list[LayerSensitivity]:
-    """A ranking by the noise at each layer's own output. One with no estimate comes last."""
+    """A ranking by the noise at each layer's own output.
 
-    def price(layer: Layer, form: NodePlan) -> tuple[float, float]:
-        multiply_adds = estimates[layer].multiply_adds if layer in estimates else 0
-        return bytes_of(layer, form), work_of(multiply_adds, form, plan.target)
-
-    prices = {layer: price(layer, plan.nodes[layer.name]) for layer in layers}
-    totals = [sum(column) or 1 for column in zip(*prices.values(), strict=True)]
+    `price` is what a form would add, and `fitting` the share of its noise that rounding will leave.
+    """
     ranking = []
-    for layer in layers:
-        now, found, safer = plan.nodes[layer.name], estimates.get(layer), {}
+    for layer, found in estimates.items():
+        now, safer = plan.nodes[layer.name], {}
         assert now.weight is not None
-        for name, form in safer_forms(layer, now, plan.target).items():
-            left = 0.0 if form.weight is None else 4.0 ** (now.weight.grid.dtype.bits - 8)
-            if found and found.noise:
-                left = found.safer[name] / found.noise
+        for name, noise in found.safer.items():
+            left = fitting * noise / found.noise if found.noise else 0.0
             if name == "float_compute" and now.mode is not Mode.WEIGHT_ONLY:
-                left = min(left, 0.5)  # no estimate sees a clipped output or a saturated sum
-            parts = zip(price(layer, form), prices[layer], totals, strict=True)
-            safer[name] = left, sum((new - old) / total for new, old, total in parts)
+                # No estimate sees the output's rounding, which is as large, or its clipping.
+                left = min(left / 2, 0.5)
+            safer[name] = left, price(layer, named_form(layer, name, plan.target))
         is_stored = now.mode is Mode.WEIGHT_ONLY and now.weight.grid.dtype.bits >= 8
-        noise = found.noise if found else 0.0
-        ranking.append(LayerSensitivity(layer.name, noise, layer.size, is_stored, safer))
+        ranking.append(LayerSensitivity(layer.name, found.noise, layer.size, is_stored, safer))
     return sorted(ranking, key=lambda layer: -layer.error)
 
 
@@ -71,12 +66,13 @@ def measured(
     measure: Measure,
     limit: int = MEASUREMENTS,
     deadline: float = math.inf,
+    kinds: Mapping[str, Hashable] | None = None,
 ) -> list[LayerSensitivity]:
     """The same layers, by their effect on the outputs, from at most `limit` measurements.
 
-    If there are too many, the first are measured singly and the rest in groups, the worst of which
-    are split. The members of a group share its error as their estimates do. Raises
-    TimeoutError once `time.monotonic()` passes `deadline`.
+    If there are too many, the first are measured singly and the rest in groups of like `kinds`,
+    the worst of which are split. The members of a group share its error as their estimates do.
+    Raises    TimeoutError once `time.monotonic()` passes `deadline`.
     """
 
     def entry(group: Group) -> tuple[bool, float, Group]:
@@ -85,7 +81,9 @@ def measured(
         return len(group) == 1, -measure(group), group
 
     prior = {layer.name: layer.error + 1e-12 for layer in ranking}
-    names, quarter = tuple(prior), limit // 4
+    quarter, places = limit // 4, {kind: n for n, kind in enumerate((kinds or {}).values())}
+    rest = sorted(list(prior)[quarter:], key=lambda name: places[kinds[name]] if kinds else 0)
+    names = (*list(prior)[:quarter], *rest)
     size = 1 if len(names) <= limit else math.ceil((len(names) - quarter) / quarter)
     groups: list[Group] = [(name,) for name in names[:quarter]]
     groups += [names[start : start + size] for start in range(quarter, len(names), size)]

@@ -13,6 +13,9 @@ from nc_onnx.precision.costs import Work
 from nc_onnx.quantizer.placement import Placement
 from nc_onnx.quantizer.plan import Plan
 
+# About 0.2 ms. So quick a model that can be one region of integers is made one, whatever it gains.
+_TOO_QUICK_TO_MATTER = 1e7
+
 
 def regions_that_pay(work: Work, plan: Plan) -> set[str]:
     """The static layers whose region is faster, with its conversions, than it is in float."""
@@ -33,4 +36,7 @@ def regions_that_pay(work: Work, plan: Plan) -> set[str]:
             owners.update((node, owners[n]) for n in node.predecessors() if n in owners)
         if node in owners:
             gains[owners[node]] += floats[node] - planned[node]
-    return {name_of(n) for n in placement.nodes if layers_of(n) and gains[regions[n]] > 0}
+    layers = {name_of(node): regions[node] for node in placement.nodes if layers_of(node)}
+    if len(set(layers.values())) == 1 and sum(floats.values()) < _TOO_QUICK_TO_MATTER:
+        return set(layers)
+    return {name for name, region in layers.items() if gains[region] > 0}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from nc_onnx.config import (
     DynamicQuantConfig,
@@ -32,11 +34,25 @@ _LOOKUP = "a lookup: stored as integers, with nothing to multiply"
 _UNSTORABLE = "the target takes integer weights only for convolutions and matrix products"
 _EXPERTS_SINCE = "1.23"
 _RAISED = "raised for accuracy"
+#: The forms that trade speed and size for accuracy, the safest first.
+SAFER = ("fp32", "float_compute", "blockwise")
+#: The forms that a budget of bytes chooses from: bits, and weights to a scale. The first of each
+#: width is where a search starts. MatMulNBits has no integer kernel for 2 bits in groups of 16.
+WIDTHS = {
+    **{f"int2/{size}": (2, size) for size in (128, 64, 32)},
+    **{f"int4/{size}": (4, size) for size in (128, 64, 32, 16)},
+    **{f"int8/{size}": (8, size) for size in (-1, 128, 32)},
+}
 
 
 def named_form(layer: Layer, name: str, target: Target) -> NodePlan:
-    """A layer raised to "blockwise", "float_compute" or "fp32"."""
-    if name == "fp32":
+    """A layer in one of the forms of SAFER or WIDTHS. ConfigError if the target refuses it."""
+    if name in WIDTHS:
+        bits, size = WIDTHS[name]
+        symmetric = bits == 8 or not target.takes("weight_symmetric", False)
+        fields: Any = {"weight_bits": bits, "tied_bits": bits, "weight_group_size": size}
+        form = weight_only_plan(layer, RTNConfig(weight_sym=symmetric, **fields), target)
+    elif name == "fp32":
         form = stay_float(_RAISED)
     elif name == "wide":
         form = _wide(layer, target)
@@ -47,13 +63,19 @@ def named_form(layer: Layer, name: str, target: Target) -> NodePlan:
     return replace(form, raised=True)
 
 
-def safer_forms(layer: Layer, now: NodePlan, target: Target) -> dict[str, NodePlan]:
-    """The distinct forms that a layer can be raised to, by name."""
-    if target.wide_activations and now.mode is Mode.STATIC and now.activation.grid.dtype.bits <= 8:
+def safer_forms(
+    layer: Layer, now: NodePlan, target: Target, menu: Collection[str] = SAFER
+) -> dict[str, NodePlan]:
+    """The other forms of the menu that a layer can take on the target, by name."""
+    is_narrow = now.mode is Mode.STATIC and now.activation.grid.dtype.bits <= 8
+    if target.wide_activations and is_narrow and "fp32" in menu:
         return {"wide": named_form(layer, "wide", target)}
     forms: dict[str, NodePlan] = {}
-    for name in ("fp32", "float_compute", "blockwise"):
-        form = named_form(layer, name, target)
+    for name in menu:
+        try:
+            form = named_form(layer, name, target)
+        except ConfigError:
+            continue
         if all((form.mode, form.weight) != (f.mode, f.weight) for f in (now, *forms.values())):
             forms[name] = form
     return forms
@@ -100,8 +122,9 @@ def integer_weight(layer: Layer | None, config: IntegerConfig, target: Target) -
     if config.weight_range_bits is not None:
         grid = replace(grid, reduced=False, steps=2**config.weight_range_bits - 1)
     is_linear = layer is not None and layer.kind is LayerKind.LINEAR
-    if getattr(config, "safe_pairs", False) and reduced and is_linear:
-        return WeightSpec(replace(grid, reduced=False), safe_pairs=True)
+    if getattr(config, "safe_pairs", False) and reduced and layer and (is_linear or is_conv):
+        positions = math.prod(layer.shape[2:])
+        return WeightSpec(replace(grid, reduced=False), safe_pairs=True, positions=positions)
     return WeightSpec(grid, per_channel and not stacked)
 
 

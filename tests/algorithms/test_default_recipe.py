@@ -70,7 +70,7 @@ def test_without_data_it_says_that_nothing_was_measured():
     model, samples = networks.encoder()
     with pytest.warns(nc_onnx.NcOnnxWarning, match="not measured"):
         result = nc_onnx.quantize(model)
-    assert list(result.report.recipe) == ["dynamic_quant"]
+    assert list(result.report.recipe) == ["dynamic_quant", "mixed_precision"]
     assert min(sqnr(model, result.model, samples)) > 20
 
 
@@ -94,7 +94,7 @@ def test_a_table_as_long_as_a_hidden_layer_is_wide_is_no_vocabulary():
 def test_adding_gptq_keeps_the_eight_bits_of_a_mobile_network():
     model, samples = mobile_network_with_float_activations()
     result = nc_onnx.quantize(model, None, {"auto": {}, "gptq": {}}, data=samples, verify=False)
-    assert {layer.form for layer in result.report.layers} == {"weight_only int8"}
+    assert {layer.form for layer in result.report.layers} == {"weight_only int8", "dynamic int8"}
 
 
 def test_a_classifier_may_read_the_mean_of_an_unclamped_convolution():

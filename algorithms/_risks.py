@@ -1,0 +1,58 @@
+"""What a graph's structure and weights say of its layers, before any sample is seen."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.plugin import Layer, LayerKind, array_of, is_op, layers_of
+
+_SMALLEST_VOCABULARY = 1000
+_GELUS = ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")
+_CURVES = ("Erf", "Tanh", "Sigmoid")
+_PLAIN = ("Identity", "Cast", "Reshape", "Flatten", "Concat", "Slice", "Squeeze", "Unsqueeze")
+# Inputs this far apart leave the weights of the largest 4 levels or fewer.
+_UNIT_SPREAD = 32
+
+
+def predicts_tokens(layers: list[Layer]) -> bool:
+    vocabularies = {layer.rows for layer in layers if layer.kind is LayerKind.TABLE}
+    products = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
+    # A hidden width, which some layer reads, may equal the length of a position table by chance.
+    widths = {layer.rows for layer in products} - {layer.columns for layer in products}
+    return max(vocabularies & widths, default=0) >= _SMALLEST_VOCABULARY
+
+
+def follows_gelu(layer: Layer) -> bool:
+    """Whether it reads a value times a curve of that value. A few of those are always huge."""
+
+    def has_curve(value: ir.Value | None, depth: int) -> bool:
+        node = value.producer() if value is not None else None
+        if node is None or node.op_type in _GELUS or is_op(node, *_CURVES):
+            return node is not None
+        return (
+            depth > 0
+            and is_op(node, "Mul", "Add")
+            and any(has_curve(v, depth - 1) for v in node.inputs)
+        )
+
+    node = layer.input.producer()
+    is_gated = node is not None and (node.op_type in _GELUS or is_op(node, "Mul"))
+    return is_gated and has_curve(layer.input, 3)
+
+
+def reads_mixed_units(layer: Layer) -> bool:
+    """Whether it reads the model's inputs as they come, with weights that undo their units."""
+    pending = [layer.input]
+    for value in pending:
+        node = value.producer()
+        if node is not None and (layers_of(node) or not is_op(node, *_PLAIN)):
+            return False
+        pending.extend(
+            v
+            for v in (node.inputs if node else ())
+            if v and v.dtype == ir.DataType.FLOAT and array_of(v) is None
+        )
+    sizes = np.linalg.norm(layer.matrix(), axis=0)
+    live = sizes[sizes > 0]
+    return layer.rows >= 4 and live.size > 1 and bool(live.max() > _UNIT_SPREAD * live.min())

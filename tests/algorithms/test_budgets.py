@@ -1,0 +1,84 @@
+"""A budget of bytes is kept, is spent where it helps, and is refused if it cannot be kept."""
+
+import re
+
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nc_onnx
+from nc_onnx import ConfigError
+from nc_onnx.cli import main
+from tests.models import networks
+from tests.models.builder import GraphBuilder, sqnr
+
+WIDTH, DEPTH = 128, 6
+WEIGHTS = DEPTH * WIDTH**2
+
+
+def uneven():
+    """Residual branches, of which one is ten times as loud as the others."""
+    g, x = GraphBuilder(), "x"
+    for index in range(DEPTH):
+        weight = g.const(f"w{index}", g.matrix(WIDTH, WIDTH) * (1 if index == 3 else 0.1))
+        x = g.op(
+            "Add", [x, g.op("MatMul", [x, weight], f"y{index}", name=f"layer{index}")], f"s{index}"
+        )
+    return g.case([32, WIDTH], {x: [32, WIDTH]})
+
+
+def within(case, output=None, data=True, **budget):
+    samples = case[1] if data else None
+    return nc_onnx.quantize(case[0], output, {"auto": budget}, data=samples, verify=False)
+
+
+@settings(derandomize=True, max_examples=6, deadline=None)
+@given(st.floats(3.2, 14), st.booleans())
+def test_a_budget_is_kept_and_mostly_spent(bits, data):
+    size = within(uneven(), data=data, bits_per_weight=bits).model.ByteSize()
+    assert 0.7 * bits * WEIGHTS / 8 < size <= bits * WEIGHTS / 8
+
+
+def test_bits_go_to_the_layer_that_matters_and_beat_one_width_for_all():
+    case = uneven()
+    uniform = nc_onnx.quantize(case[0], None, {"gptq": {"weight_group_size": 16}}, data=case[1])
+    result = within(case, max_bytes=uniform.model.ByteSize())
+    wide = [layer.name for layer in result.report.layers if "int8" in layer.form]
+    assert wide == ["layer3"]
+    assert sqnr(case[0], result.model, case[1])[0] > sqnr(case[0], uniform.model, case[1])[0] + 6
+    again = nc_onnx.quantize(case[0], None, result.report.recipe, data=case[1], verify=False)
+    assert again.model == result.model
+
+
+@pytest.mark.parametrize("build", [networks.resnet, networks.encoder, networks.decoder])
+def test_the_least_size_that_a_refusal_names_can_be_had(build):
+    with pytest.raises(ConfigError, match="No model fits in 100 bytes") as caught:
+        within(build(), max_bytes=100)
+    least = int(re.search(r"here is ([\d,]+)", str(caught.value))[1].replace(",", ""))
+    assert within(build(), max_bytes=least).model.ByteSize() <= least
+    with pytest.raises(ConfigError, match="No model fits"):
+        within(build(), max_bytes=least - 1)
+
+
+def test_external_data_counts(tmp_path):
+    model, samples = uneven()
+    config = {"auto": {"max_bytes": WEIGHTS}}
+    nc_onnx.quantize(model, tmp_path / "m.onnx", config, data=samples, external_data=True)
+    assert 0.7 * WEIGHTS < sum(file.stat().st_size for file in tmp_path.iterdir()) <= WEIGHTS
+
+
+@pytest.mark.parametrize("flags", ["--bits-per-weight 6", f"--max-bytes {WEIGHTS * 6 // 8}"])
+def test_the_flags(flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(uneven()[0], "model.onnx")
+    assert main(f"quantize model.onnx -o out.onnx {flags}".split()) == 0
+    assert 5 < (tmp_path / "out.onnx").stat().st_size * 8 / WEIGHTS <= 6
+
+
+@pytest.mark.parametrize(
+    "fields", [{"max_bytes": 0}, {"bits_per_weight": -1}, {"max_bytes": 9, "bits_per_weight": 4}]
+)
+def test_bad_budgets(fields):
+    with pytest.raises(ConfigError):
+        nc_onnx.AutoConfig(**fields)
