@@ -47,8 +47,8 @@ class Target:
     fuses_residuals: bool = False
     #: Whether embedding tables and recurrent weights may be stored as integers.
     stores_any_weight: bool = True
-    #: The time of a multiply-add in each kind of kernel, where a float one takes 1.
-    costs: dict[str, float] = field(default_factory=lambda: {"integer": 0.4, "blockwise": 0.8})
+    #: Entries that replace those of its table of costs, where a float multiply-add takes 1.
+    costs: dict[str, float] = field(default_factory=dict)
     #: The subclass of `Runtime` that results are verified on, or its "module:name". Without one,
     #: or if it raises ImportError, onnxruntime emulates the target.
     runtime: type | str | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 
@@ -94,7 +94,7 @@ class Workbench:
         self,
         context: Context,
         only: Collection[str] | None,
-        menu: Iterable[str] = SAFER,
+        menu: Collection[str] = SAFER,
         samples: Samples | None = None,
     ) -> dict[Layer, Estimate]:
         """A tied table goes where its head goes, and so is no layer of its own."""

@@ -18,7 +18,7 @@ from nc_onnx.ops.targets import Target
 from nc_onnx.precision.operations import Operations
 from nc_onnx.precision.sizes import Sizes
 from nc_onnx.quantizer.placement import Placement
-from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.plan import NodePlan, Plan
 from nc_onnx.runtime.session import RuntimeOptions
 
 # How many nodes around a layer are placed anew to price a change of its form.

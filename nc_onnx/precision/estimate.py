@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,7 +56,7 @@ def _rounded(stack: Array, spec: WeightSpec) -> Array:
 
 
 def _estimate(
-    plan: Plan, layer: Layer, arrays: list[tuple[Array, Array]], work: float, menu: Iterable[str]
+    plan: Plan, layer: Layer, arrays: list[tuple[Array, Array]], work: float, menu: Collection[str]
 ) -> Estimate:
     rows, seen = (np.concatenate(part, axis=1) for part in zip(*arrays, strict=True))
     step = -(-layer.rows // layer.groups // _OUTPUT_CHANNELS)
@@ -90,7 +90,7 @@ def _estimate(
     return Estimate(noise(seen - rows, exact), noise(rows, rounded - exact), work, safer)
 
 
-def estimate(plan: Plan, blocks: Walk, menu: Iterable[str] = SAFER) -> dict[Layer, Estimate]:
+def estimate(plan: Plan, blocks: Walk, menu: Collection[str] = SAFER) -> dict[Layer, Estimate]:
     """Layers that the samples do not reach are left out."""
     estimates = {}
     for block, samples in blocks:
@@ -110,7 +110,7 @@ def estimate(plan: Plan, blocks: Walk, menu: Iterable[str] = SAFER) -> dict[Laye
     return estimates
 
 
-def estimate_from_weight(plan: Plan, layer: Layer, menu: Iterable[str] = SAFER) -> Estimate:
+def estimate_from_weight(plan: Plan, layer: Layer, menu: Collection[str] = SAFER) -> Estimate:
     """For a table, or without samples: as if every input channel were equally loud."""
     now, exact = plan.nodes[layer.name], layer.matrix()
     exact = exact[:: -(-len(exact) // (4 * _OUTPUT_CHANNELS))]
