@@ -6,7 +6,7 @@ from .auto import AutoConfig
 from .awq import AWQConfig
 from .bias_correction import BiasCorrectionConfig
 from .cle import CLEConfig
-from .gptq import GPTQConfig
+from .gptq import GPTQConfig, gptq_solve
 from .hadamard import HadamardConfig
 from .half_precision import HalfPrecisionConfig
 from .hqq import HQQConfig
@@ -31,4 +31,5 @@ __all__ = [
     "RotationConfig",
     "SmoothQuantConfig",
     "StreamlineConfig",
+    "gptq_solve",
 ]

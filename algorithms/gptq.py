@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,6 +30,9 @@ from nc_onnx.plugin import (
 from nc_onnx.utility import PRIORITY_GPTQ
 
 from ._solvers import Factor, by_blocks, factorize, gptq, refine
+
+#: Each range of columns with its Hessian, and that one's factor.
+_Factored = list[tuple[slice, tuple[Array, Factor]]]
 
 _SLICE_COLUMNS = 1024
 # A third sweep gains half as much as the second.
@@ -112,14 +115,32 @@ def _round(
         local = chosen[layer]
         if not (blocks := moments.blocks):
             continue
-        damping = local.percdamp + local.shrinkage * min(blocks[0][0].stop / moments.count, 0.5)
-        if factored != (moments, damping, local.actorder):
-            factored = moments, damping, local.actorder
-            factors = [(at, (h, factorize(h, damping, local.actorder))) for at, h in blocks]
-        matrix = layer.matrix()
+        if factored != (wanted := (moments, local.percdamp, local.shrinkage, local.actorder)):
+            factored, factors = wanted, _factored(blocks, moments.count, local)
+        matrix, spec = layer.matrix(), context.plan.weight_spec(layer)
+        assert spec is not None
         if quantized:
             matrix = moments.corrected(matrix, factors[0][1][1].damping)
-        context.set_weight(layer, _solve(context, layer, matrix, local, factors))
+        start = context.plan.weight(layer) if context.plan.has_weight(layer, spec) else None
+        context.set_weight(layer, _solve(matrix, spec, start, local, factors))
+
+
+def gptq_solve(
+    matrix: Array, moments: Any, spec: WeightSpec, config: GPTQConfig | None = None
+) -> QuantizedWeight:
+    """Round a layer's matrix so as to keep its output on the inputs that `layer_moments` summed.
+
+    `config` has the solver's settings. Without any finite inputs, the nearest levels are taken.
+    """
+    if not (blocks := moments.blocks):
+        return round_weight(matrix, spec)
+    config = config or GPTQConfig()
+    return _solve(matrix, spec, None, config, _factored(blocks, moments.count, config))
+
+
+def _factored(blocks: list[tuple[slice, Array]], count: int, config: GPTQConfig) -> _Factored:
+    damping = config.percdamp + config.shrinkage * min(blocks[0][0].stop / count, 0.5)
+    return [(at, (h, factorize(h, damping, config.actorder))) for at, h in blocks]
 
 
 def _searches_scales(config: GPTQConfig, spec: WeightSpec) -> bool:
@@ -144,25 +165,21 @@ def _slices(context: Context, layer: Layer) -> int:
 
 
 def _solve(
-    context: Context,
-    layer: Layer,
     matrix: Array,
+    spec: WeightSpec,
+    start: QuantizedWeight | None,
     config: GPTQConfig,
-    blocks: list[tuple[slice, tuple[Array, Factor]]],
+    blocks: _Factored,
 ) -> QuantizedWeight:
-    """`blocks` has each range of columns with its Hessian, and that one's factor."""
-    spec = context.plan.weight_spec(layer)
-    assert spec is not None
-    searches = _searches_scales(config, spec)
-    if context.plan.has_weight(layer, spec):
-        start = context.plan.weight(layer)
-    else:
+    """On the scales of `start`, which an earlier algorithm chose, or else on new ones."""
+    searches, is_grouped = _searches_scales(config, spec), len(blocks[0][1][0]) > 1
+    if start is None:
         importance = np.concatenate([factor.importance for _, (_, factor) in blocks])
         start = round_weight(
             matrix, spec, fit_scales(matrix, spec, importance if searches else None)
         )
     owns_scales = len(blocks) == 1 or start.scale.shape[1] > 1
-    refines = searches and layer.groups == 1 and owns_scales and _has_free_scales(start)
+    refines = searches and not is_grouped and owns_scales and _has_free_scales(start)
 
     def solve(part: Array, weight: QuantizedWeight, block: tuple[Array, Factor]) -> QuantizedWeight:
         hessian, factor = block

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from nc_onnx.graph.loading import copy_model, model_fingerprint
 from nc_onnx.graph.normalize import finalize
 from nc_onnx.graph.spill import spilling
 from nc_onnx.measure.judge import Judge
+from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.ops.conformance import check_result, provider_warnings
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.garbage import collector_paused
@@ -44,6 +45,8 @@ class Built:
     origins: dict[str, str] | None
     notes: list[str]
     warnings: list[str]
+    #: How each static activation is quantized, by its name in the float graph.
+    activations: dict[str, TensorScale] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +113,8 @@ class Fitted:
         with collector_paused():
             origins = apply_plan(context.model, plan, self.settings.options.threads)
         layers = [_describe(layer, plan) for layer in layers]
-        return Built(context.model, layers, raised, origins, context.notes, context.warnings)
+        told = context.notes, context.warnings
+        return Built(context.model, layers, raised, origins, *told, plan.activations)
 
     def rank(
         self,

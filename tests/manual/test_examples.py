@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import nc_onnx
+from nc_onnx import testing
 from nc_onnx.registry import ENTRY_POINT_GROUP, config_classes
 from tests.models import networks
 from tests.models.builder import sqnr
@@ -59,3 +60,17 @@ def test_the_staged_plugin_improves_on_rtn(plugin):
     assert sqnr(model, clipped, samples)[0] > sqnr(model, plain, samples)[0] + 1
     with pytest.raises(nc_onnx.ConfigError, match="refines another"):
         nc_onnx.quantize(model, config="clip_search", data=samples)
+
+
+def test_the_propagating_plugin_beats_gptq_and_passes_the_check():
+    runpy.run_path(str(EXAMPLES / "propagate.py"))
+    try:
+        model, samples = testing.mlp(72)
+        plain, propagated = (
+            nc_onnx.quantize(model, config=config, data=samples[:64], verify=False).model
+            for config in ("gptq", "propagate")
+        )
+        assert sqnr(model, propagated, samples[64:])[0] > sqnr(model, plain, samples[64:])[0] + 0.2
+        assert np.mean(list(testing.check_algorithm("propagate", targets=["cpu"]).values())) > 0.5
+    finally:
+        del nc_onnx.algos_mapping["propagate"], config_classes["propagate"]

@@ -33,7 +33,7 @@ def test_every_export_exists_and_is_in_the_api_reference(module):
 
 
 def test_every_config_class_is_in_the_api_reference():
-    for name in nc_onnx_algorithms.__all__:
+    for name in (name for name in nc_onnx_algorithms.__all__ if name.endswith("Config")):
         assert getattr(nc_onnx, name) is getattr(nc_onnx_algorithms, name)
         assert {name, getattr(nc_onnx, name).name} <= words_in_code("api.md")
 
@@ -53,4 +53,4 @@ def test_the_manual_and_the_examples_import_only_public_modules():
     for file in files:
         text = file.read_text(encoding="utf-8")
         imported = re.findall(r"^\s*(?:from|import) (nc_onnx\b[\w.]*)", text, re.M)
-        assert set(imported) <= {*PUBLIC, "nc_onnx.olive"}, file.name
+        assert set(imported) <= {*PUBLIC, "nc_onnx.olive", "nc_onnx_algorithms"}, file.name

@@ -141,3 +141,18 @@ def test_a_registered_mover_carries_integers_between_layers():
 def test_a_row_that_cannot_be_followed_is_refused(row, message):
     with pytest.raises(nc_onnx.ConfigError, match=message):
         register_operator(row)
+
+
+@pytest.mark.parametrize("quantizer", ["static_quant", "dynamic_quant"])
+def test_a_rounding_step_reads_the_quantized_models_tensors(quantizer):
+    seen = {}
+
+    def step(context, config):
+        value = context.layers()[-1].input
+        for quantized in (False, True):
+            sweep = context.sweep("mine", quantized=quantized)
+            seen[quantized] = np.array([found["features"][0] for found in sweep.advance([value])])
+            sweep.finish()
+
+    run(step, quantizer)
+    assert 1e-4 < np.abs(seen[True] - seen[False]).max() < 0.2
