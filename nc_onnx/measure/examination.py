@@ -99,7 +99,8 @@ def gather(
     found.warnings.extend(untaken_branches(reference, judge.watched))
     _note_state(found, judge, states)
     if runtime.has_speed:
-        _time(found, judge, reference, runtime.to_time((reference, quantized), sessions))
+        timed = runtime.to_time((reference, quantized), sessions)
+        _time(found, judge, reference, timed, is_cold=tuple(timed) != sessions)
     return found
 
 
@@ -195,7 +196,9 @@ def _note_state(found: Examination, judge: Judge, states: list[str]) -> None:
     )
 
 
-def _time(found: Examination, judge: Judge, model: ir.Model, sessions: Sequence[Session]) -> None:
+def _time(
+    found: Examination, judge: Judge, model: ir.Model, sessions: Sequence[Session], is_cold: bool
+) -> None:
     batches, tokens = range(len(judge.samples)), judge.signature.tokens
     has_cache = bool(judge.signature.with_role(Role.CACHE))
     is_decoder = tokens and (has_cache or any(isinstance(p.rule, Tokens) for p in judge.parts))
@@ -204,9 +207,9 @@ def _time(found: Examination, judge: Judge, model: ir.Model, sessions: Sequence[
     feed, rounds = judge.samples[timed[-1]], len(batches) // _BATCHES_PER_TIMED_ROUND
     # Few slow batches leave no room for more runs, and have been timed while they were judged.
     times = [statistics.median(record[n] for n in timed) for record in judge.times]
-    if rounds or len(timed) < 3 or times[0] < _QUICK_MS or judge.runtime.is_emulated:
+    if rounds or len(timed) < 3 or times[0] < _QUICK_MS or is_cold:
         # A session that the judge did not use is cold, which a median of three forgets.
-        times = latencies(sessions, feed, max(3 if judge.runtime.is_emulated else 1, rounds))
+        times = latencies(sessions, feed, max(3 if is_cold else 1, rounds))
     found.float_latency_ms, found.quantized_latency_ms = times
     step = decoding_step(model, feed, judge.float_outputs(timed[-1])) if is_decoder else None
     if step is not None:

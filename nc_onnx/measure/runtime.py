@@ -81,7 +81,11 @@ class Runtime:
 
     def to_time(self, models: Sequence[ir.Model], opened: Sequence[Session]) -> Sequence[Session]:
         """Sessions of the float and the quantized model, given those that are judged."""
-        return (opened[0], self.open_plain(models[1])) if self.is_emulated else opened
+        is_altered = self.is_emulated or self._hides_half(models[1])
+        return (opened[0], self.open_plain(models[1])) if is_altered else opened
+
+    def _hides_half(self, model: ir.Model) -> bool:
+        return self._on_cpu and computes_in_half(model)
 
     def kernels(self, model: ir.Model) -> dict[str, Kernel]:
         """What runs each weighted node, by its name, as far as that is known."""
@@ -91,8 +95,7 @@ class Runtime:
         return []
 
     def open(self, model: ir.Model) -> Session:
-        if self._on_cpu and computes_in_half(model):
-            model = with_true_half(model)
+        model = with_true_half(model) if self._hides_half(model) else model
         return Session(seeded(model), self.options, optimization=self._level)
 
     def open_plain(self, model: ir.Model) -> Session:

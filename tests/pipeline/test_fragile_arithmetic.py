@@ -145,10 +145,11 @@ def test_half_precision_keeps_the_nodes_at_risk_in_float32(scale):
     result = nc_onnx.quantize(model, None, "half_precision", data=samples)
     assert [layer.form for layer in result.report.layers] == ["fp16", "fp16"]
     assert sqnr(model, in_true_half(result.model), samples)[0] > 55
-    assert result.report.worst_sqnr_db > 55
+    assert 55 < result.report.worst_sqnr_db < sqnr(model, result.model, samples)[0]
 
 
 def test_the_judges_runtime_shows_an_overflow_that_this_processor_would_hide():
     model, samples = overflowing(1e4)
     unchecked = load_model(nc_onnx.quantize(model, None, "half_precision").model)
     assert not np.isfinite(Runtime(RuntimeOptions()).open(unchecked).run(samples[0])[0]).all()
+    assert nc_onnx.compare(model, unchecked, data=samples).verdict == "inaccurate"
