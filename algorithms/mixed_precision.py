@@ -11,7 +11,7 @@ from nc_onnx.plugin import Context, Stage, register_stage
 
 from .static_quant import plan_static_if_alone
 
-Form = Literal["blockwise", "float_compute", "fp32"]
+Form = Literal["wide", "blockwise", "float_compute", "fp32"]
 
 _DEFAULT_LAYER_SQNR_DB = 30.0
 

@@ -32,7 +32,10 @@ def add_recipe_options(parser: argparse.ArgumentParser, *, has_max_bytes: bool =
     )
     group.add_argument("--config", metavar="FILE", help="a recipe as JSON, TOML or YAML")
     group.add_argument(
-        "--target", default="cpu", metavar="NAME", help="cpu, cpu-vnni, onnx, tensorrt or npu"
+        "--target",
+        default="cpu",
+        metavar="NAME",
+        help="cpu, cpu-vnni, onnx, openvino, qnn, web, tensorrt or npu",
     )
     group.add_argument("-b", "--bits", type=int, metavar="N", help="bits of a weight: 2, 4 or 8")
     group.add_argument(

@@ -66,7 +66,9 @@ class Operations:
         if form.mode is Mode.WEIGHT_ONLY:
             return "blockwise" if form.storage is WeightFormat.MatMulNBits else "float"
         grids = [form.activation.grid, *([form.weight.grid] if form.weight else [])]
-        has_kernel = not self._plan.target.onnxruntime_cpu or {g.dtype.bits for g in grids} == {8}
+        widths = {grid.dtype.bits for grid in grids}
+        # An accelerator's 16 bits are priced as its floats, which are float16.
+        has_kernel = widths == {8} if self._plan.target.onnxruntime_cpu else max(widths) <= 8
         return (
             form.mode.value if has_kernel and form.mode in (Mode.STATIC, Mode.DYNAMIC) else "float"
         )

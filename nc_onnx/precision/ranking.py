@@ -52,7 +52,7 @@ def estimated(
         assert now.weight is not None
         for name, noise in found.safer.items():
             left = fitting * noise / found.noise if found.noise else 0.0
-            if name == "float_compute" and now.mode is not Mode.WEIGHT_ONLY:
+            if name in ("float_compute", "wide") and now.mode is not Mode.WEIGHT_ONLY:
                 # No estimate sees the output's rounding, which is as large, or its clipping.
                 left = min(left / 2, 0.5)
             safer[name] = left, price(layer, named_form(layer, name, plan.target))

@@ -17,6 +17,7 @@ from nc_onnx.graph.axes import free_axes, sizes_in, with_axes
 from nc_onnx.graph.values import is_op, name_of
 from nc_onnx.measure.runtime import Runtime, seeded
 from nc_onnx.runtime.kernels import Kernel
+from nc_onnx.runtime.providers import CPU
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 _PROVIDER = "QNNExecutionProvider"
@@ -46,7 +47,9 @@ class _ByShape(Session):
         self.output_names = [name_of(value) for value in model.graph.outputs]
         #: The session of the latest shapes.
         self.latest: Session | None = None
-        if not free_axes(model):
+        if free_axes(model):  # until samples come, only the CPU can tell whether it loads
+            Session(model, replace(options, providers=[CPU]), optimization="basic")
+        else:
             self._compile({})
 
     def _compile(self, sizes: dict[str, int]) -> Session:
