@@ -29,8 +29,9 @@ def float32_nodes(model: ir.Model) -> frozenset[str] | None:
     return frozenset(name_of(node) for node, found in types.items() if _SINGLE in found)
 
 
-def _takes_half(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> bool:
-    return "tensor(float16)" in parameters[min(index, len(parameters) - 1)].types
+def _kind(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
+    """The type, or the type's variable, of an input or output. The last one may repeat."""
+    return parameters[min(index, len(parameters) - 1)].type_str
 
 
 def _half_inputs(node: ir.Node, opset: int) -> list[int]:
@@ -39,10 +40,11 @@ def _half_inputs(node: ir.Node, opset: int) -> list[int]:
         return []
     schema = onnx.defs.get_schema(node.op_type, opset)
     singles = [i for i, value in enumerate(node.inputs) if value and value.type == _SINGLE]
-    indices = [i for i in singles if _takes_half(schema.inputs, i)]
-    kinds = {schema.inputs[min(i, len(schema.inputs) - 1)].type_str for i in indices}
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    indices = [i for i in singles if "tensor(float16)" in allowed.get(_kind(schema.inputs, i), ())]
+    kinds = {_kind(schema.inputs, i) for i in indices}
     for index, value in enumerate(node.outputs):
-        follows = schema.outputs[min(index, len(schema.outputs) - 1)].type_str in kinds
+        follows = _kind(schema.outputs, index) in kinds
         is_float = value.dtype in (None, ir.DataType.FLOAT) and bool(value.name)
         if is_float and not (value.type == _SINGLE and (follows or is_op(node, *_PAIR))):
             return []

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 
 from nc_onnx.config import BaseConfig, LayerConfig
-from nc_onnx.graph.axes import fix_axes
+from nc_onnx.graph.axes import with_axes
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.fused import split_fused_convs
@@ -56,8 +56,8 @@ def prepare(
 ) -> Prepared:
     """Without `keep_source` nothing is copied, and the three models are one."""
     float32, nhwc = settings.float32, settings.channels_last
-    reference = copy_model(source) if keep_source and (float32 or nhwc or settings.axes) else source
-    fix_axes(reference, settings.axes)
+    source = with_axes(source, settings.axes)
+    reference = copy_model(source) if keep_source and (float32 or nhwc) else source
     if float32:
         use_float32(reference)
     transposed = use_channels_last(reference) if nhwc else []
