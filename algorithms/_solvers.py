@@ -211,7 +211,7 @@ def refine(
 def _move_scale(scale: Array, steps: Array, pull: Array, coupling: Array) -> Array:
     """Change one group's `scale` in place. Returns how that moves its weights."""
     slope, curvature = (np.einsum("kr,kr->r", part, steps) for part in (pull, coupling @ steps))
-    change = np.clip(-slope / (curvature + np.float32(1e-30)), -scale / 4, scale / 4)
+    change = np.clip(-slope / (curvature + np.float32(1e-30)), -abs(scale) / 4, abs(scale) / 4)
     scale += change
     moved: Array = steps * change
     return moved

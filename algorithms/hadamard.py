@@ -45,11 +45,7 @@ class HadamardConfig(BaseConfig):
 @register_stage("hadamard", Stage.REWRITE)
 def mix_blocks(context: Context, config: HadamardConfig) -> None:
     """With H H = n I, a layer x W becomes (x H) (H W / n). A tied lookup is followed by H."""
-    excluded, by_weight = context.excluded(), defaultdict[ir.Value, dict[Layer, int]](dict)
-    for layer, local in context.select(config):
-        if layer.name not in excluded:
-            by_weight[layer.source][layer] = local.block_size
-    groups = [layers for source, layers in by_weight.items() if _can_mix(source, layers)]
+    groups = mixable(context, config)
     is_kept = sum(next(iter(layers)).size for layers in groups) <= _KEPT_WEIGHTS
     mixer = _Mixer(context, config)
     for layers in groups:
@@ -68,6 +64,15 @@ def mix_blocks(context: Context, config: HadamardConfig) -> None:
         context.warnings.append(
             "hadamard changed nothing: it needs matrix products whose inputs divide into blocks."
         )
+
+
+def mixable(context: Context, config: HadamardConfig) -> list[dict[Layer, int]]:
+    """For each weight that can be mixed, the layers that read it, with their block size."""
+    excluded, by_weight = context.excluded(), defaultdict[ir.Value, dict[Layer, int]](dict)
+    for layer, local in context.select(config):
+        if layer.name not in excluded:
+            by_weight[layer.source][layer] = local.block_size
+    return [layers for source, layers in by_weight.items() if _can_mix(source, layers)]
 
 
 def _can_mix(source: ir.Value, layers: dict[Layer, int]) -> bool:

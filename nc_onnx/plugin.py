@@ -20,6 +20,7 @@ from nc_onnx.graph.values import (
 from nc_onnx.measure.rules import Output, OutputRule, Pair, register_output_rule
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
+from nc_onnx.numerics.scale_search import search_scales
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, fit_scales, round_weight
 from nc_onnx.ops.layers import Layer, LayerKind, layers_of
@@ -105,6 +106,7 @@ __all__ = [
     "require_effect",
     "require_followed",
     "round_weight",
+    "search_scales",
     "shape_arithmetic",
     "sole_consumer",
     "stored_only",

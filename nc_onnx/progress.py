@@ -84,7 +84,7 @@ def track(items: Iterable[_Item], label: str, total: int | None = None) -> Itera
         return items
     from tqdm import tqdm
 
-    return tqdm(items, desc=label, total=total, delay=1.0, leave=False, disable=None)
+    return tqdm(items, desc=label, total=total, delay=1.0, smoothing=0, leave=False, disable=None)
 
 
 def _counted(items: Iterable[_Item], label: str, total: int | None) -> Iterator[_Item]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -12,10 +12,15 @@ from nc_onnx.calibration.cache import observe
 from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.probe import Readings, Transform, owners
 from nc_onnx.graph.model import ONNXModel
-from nc_onnx.graph.pieces import constant_nodes, upstream
+from nc_onnx.graph.pieces import constant_nodes, leave_weights_in_place, upstream
+from nc_onnx.graph.spill import is_huge
 from nc_onnx.graph.values import name_of, reads
+from nc_onnx.progress import track
 from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx.runtime.spool import Spool
+
+#: A step that would run more weights than this is taken in several.
+STEP_BYTES = 1 << 29
 
 
 class Sweep:
@@ -35,7 +40,8 @@ class Sweep:
         calibrator: Calibrator | None = None,
     ) -> None:
         self._model, self._samples = model, samples
-        self._options, self._transform, self._calibrator = options, transform, calibrator
+        self._options, self._calibrator = options, calibrator
+        self._transform = transform or (leave_weights_in_place if is_huge(model) else None)
         self._augment = ONNXRTAugment(ONNXModel(model), samples, (), backend=options)
         self._constant = constant_nodes(model.graph)
         self._waiting_readers: dict[ir.Value, set[ir.Node]] = {}
@@ -50,12 +56,41 @@ class Sweep:
         graph = self._model.graph
         arguments = [value for node in owners(graph, values) for value in reads(node)]
         goals = [value for value in (*values, *arguments) if value.graph is graph]
-        nodes = [node for node in upstream(goals, self._kept)[0] if node not in self._constant]
+        stops = list(self._stops(goals))
+        for stop in track(stops, "Running blocks") if stops else ():
+            for _ in self._step(stop, stop, set(goals)):
+                pass
+        yield from self._step(values, goals, ())
+
+    def _pending(self, goals: Sequence[ir.Value]) -> list[ir.Node]:
+        return [node for node in upstream(goals, self._kept)[0] if node not in self._constant]
+
+    def _stops(self, goals: Sequence[ir.Value]) -> Iterator[list[ir.Value]]:
+        """The tensors at which to halt on the way to `goals`."""
+        pending, size, last = set(self._pending(goals)), 0, None
+        for node in (node for node in self._model.graph if node in pending):
+            constants = [v for v in reads(node) if v.producer() in self._constant]
+            tensors = (v.const_value for v in {*reads(node), *upstream(constants, ())[1]})
+            own = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+            if last is not None and size and own and size + own > STEP_BYTES:
+                yield [value for value in last.outputs if value.uses() or value in goals]
+                size = 0
+            size, last = size + own, node
+
+    def _step(
+        self, values: Sequence[ir.Value], goals: Sequence[ir.Value], later: Collection[ir.Value]
+    ) -> Iterator[Readings]:
+        """Run as far as `goals`. `later` are kept even if no node will read them."""
+        graph, nodes = self._model.graph, self._pending(goals)
         for node in nodes:
             for value in reads(node):
                 self._waiting_readers[value].discard(node)
         available = [*self._kept.values(), *(value for node in nodes for value in node.outputs)]
-        kept = {name_of(value): value for value in available if self._waiting_readers.get(value)}
+        kept = {
+            name_of(value): value
+            for value in available
+            if self._waiting_readers.get(value) or value in later
+        }
 
         passing = {name_of(value): value for value in (*graph.inputs, *available)}
         summaries = self._calibrator.outstanding(passing) if self._calibrator else {}

@@ -17,6 +17,7 @@ def register(commands: options.Commands) -> None:
     options.add_model_options(parser)
     parser.add_argument("--no-verify", action="store_true", help="do not run the result")
     parser.add_argument("--in-memory", action="store_true", help="write no temporary files")
+    parser.add_argument("--work-dir", metavar="FOLDER", help="keeps fitted weights, to resume from")
     parser.add_argument("--statistics", metavar="FILE", help="reuse saved calibration statistics")
     parser.add_argument("--save-statistics", metavar="FILE", help="save calibration statistics")
     options.add_report_option(parser)
@@ -55,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
         statistics=args.statistics,
         external_data=args.external_data,
         in_memory=args.in_memory,
+        work_dir=args.work_dir,
         **judging.judging_arguments(args),
         **options.runtime_arguments(args),
     )

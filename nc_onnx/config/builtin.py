@@ -312,3 +312,17 @@ class WeightOnlyConfig(LayerConfig):
 @dataclass
 class RTNConfig(WeightOnlyConfig):
     """Weight-only quantization by rounding to the nearest level. Needs no data."""
+
+    #: Search the scale of each symmetric group below 8 bits, which may then be negative.
+    scale_search: bool = False
+
+    def validate(self) -> None:
+        super().validate()
+        is_stored = self.weight_format is not WeightFormat.DequantizeLinear
+        has_groups = self.per_channel and self.weight_group_size > 0
+        suits = self.weight_sym and self.weight_bits < 8 and has_groups and is_stored
+        self.require(
+            suits or not self.scale_search,
+            "scale_search",
+            "off unless weights are symmetric, below 8 bits, in groups and not dequantize_linear",
+        )

@@ -17,6 +17,7 @@ from nc_onnx.graph.normalize import normalize
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.spill import spilling
 from nc_onnx.ops.conformance import check_source, custom_operators
+from nc_onnx.pipeline.checkpoint import round_resumably
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.deployment import settle_axes
 from nc_onnx.pipeline.fitted import Fitted
@@ -145,7 +146,10 @@ def _run_stages(context: Context, jobs: list[Job], search: Search) -> None:
     specs = activation_specs(context.model, context.plan)
     context.calibrator.declare(need_for(*item) for item in specs.items())
     with context._settings.siblings.rounding(context):
-        run_stage(context, jobs, Stage.ROUND)
+        if context._settings.work_dir is None:
+            run_stage(context, jobs, Stage.ROUND)
+        else:
+            round_resumably(context, jobs, context._settings.work_dir)
 
 
 def _require_work(context: Context) -> None:

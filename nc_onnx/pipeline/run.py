@@ -25,6 +25,7 @@ from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.application.folder import is_folder
 from nc_onnx.pipeline.application.quantizing import compare_folders, quantize_folder
 from nc_onnx.pipeline.application.reporting import all_warnings
+from nc_onnx.pipeline.checkpoint import check_work_dir
 from nc_onnx.pipeline.fit import fit
 from nc_onnx.pipeline.fitted import Built, Fitted
 from nc_onnx.pipeline.garbage import collector_paced, collector_paused
@@ -57,6 +58,7 @@ def quantize(
     progress: Progress | None = None,
     output_kinds: Mapping[str, str] | None = None,
     agreement_fn: AgreementFunction | None = None,
+    work_dir: PathLike | None = None,
 ) -> QuantizationResult:
     """Quantize a model or a folder of them, and measure the result against it.
 
@@ -80,12 +82,13 @@ def quantize(
         output_kinds: Kinds by output name, such as "logits", in place of the recognised ones.
         agreement_fn: Judges in place of all rules. It takes one batch's float outputs and its
             quantized ones, and returns the share of answers that agree, or that differ.
+        work_dir: A folder that keeps each fitted weight, so that the same call resumes.
     """
     if output is not None and not isinstance(output, str | os.PathLike):
         raise ConfigError(f"output must be a path, not {output!r}. Pass a config as config=.")
     with reporting(progress), guarded():
         running = target, providers, custom_op_libraries, external_data, in_memory, threads
-        arguments = Arguments(*running, output_kinds, agreement_fn)
+        arguments = Arguments(*running, output_kinds, agreement_fn, work_dir=work_dir)
         if not is_folder(model):
             jobs = jobs_for(as_config("auto" if config is None else config))
             result = run(
@@ -116,6 +119,8 @@ def run(
         settings = Settings([config for _, config in jobs], arguments)
         if settings.external_data and output is None:
             raise ConfigError("External data needs an output path to be written beside.")
+        if settings.work_dir is not None:
+            check_work_dir(settings.work_dir)
         announce("Loading the model")
         with collector_paused():
             loaded, source = read_any(model)
@@ -136,7 +141,7 @@ def conclude(
     verify: bool,
     recipe: BaseConfig | None = None,
 ) -> QuantizationResult:
-    """Report on a build, and save it. `recipe` makes it, if that is not the fit's own."""
+    """Save a build and verify it. `recipe` makes it, if that is not the fit's own."""
     inputs, settings, recipe = fitted.inputs, fitted.settings, recipe or fitted.recipe
     report = Report(
         inputs.source.size,
@@ -150,21 +155,34 @@ def conclude(
     )
     if kinds := settings.runtime.criteria.kinds:  # they steered the search
         report.recipe.update(as_config({"judge": {"output_kinds": dict(kinds)}}).to_recipe())
-    fit = None if built.origins is None else lambda: fitted
-    if verify:
-        announce("Verifying")
-    examine(report, built.model, built.origins, inputs, settings.runtime, fit, verify=verify)
     # Not `fitted.statistics`, through which the result would keep the whole fit alive.
     statistics = partial(_statistics, inputs.reference, fitted.context.calibrator.summaries)
     result = QuantizationResult(built.model, report, statistics, inputs.source)
+    fit = None if built.origins is None else lambda: fitted
+
+    def check() -> None:
+        if verify:
+            announce("Verifying")
+        examine(report, built.model, built.origins, inputs, settings.runtime, fit, verify=verify)
+
+    if not (is_saved_first := settings.saves_first(output, inputs.source.size)):
+        check()
     if output is not None:
         announce("Saving")
         with collector_paused():
             result.save(output, external_data=settings.external_data)
-    add_warnings(report)
-    log(logging.INFO, f"Quantized with {report.description} It is {report.shrink:.2f}x smaller.")
-    for message in report.warnings:
-        log(logging.WARNING, message)
+
+    def finish() -> None:
+        if is_saved_first:
+            check()
+        add_warnings(report)
+        log(
+            logging.INFO, f"Quantized with {report.description} It is {report.shrink:.2f}x smaller."
+        )
+        for message in report.warnings:
+            log(logging.WARNING, message)
+
+    settings.siblings.finishing(finish)
     return result
 
 

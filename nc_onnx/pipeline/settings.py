@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,6 +18,8 @@ from nc_onnx.ops.targets import Target, get_target
 from nc_onnx.pipeline.deployment import checked_sides
 from nc_onnx.runtime.session import Provider, RuntimeOptions
 
+_COSTLY_BYTES = 250_000_000
+
 
 @dataclass(frozen=True)
 class Siblings:
@@ -26,6 +29,8 @@ class Siblings:
     nodes: Mapping[str, str] = field(default_factory=dict)
     #: Given the run's Context, what its ROUND stage runs in.
     rounding: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+    #: Runs what follows the saving, or keeps it until the folder is in its place.
+    finishing: Callable[[Callable[[], None]], object] = operator.call
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Arguments:
     min_runtime: str | None = None
     axes: Mapping[str, int] | None = None
     integer_io: bool | str = False
+    work_dir: str | os.PathLike[str] | None = None
 
 
 class Settings:
@@ -66,12 +72,21 @@ class Settings:
         self.runtime = Runtime(self.options, self.target, criteria)
         self.external_data = self._agreed("use_external_data_format", arguments.external_data)
         self.spill = self._spill(arguments.in_memory)
+        self.work_dir = arguments.work_dir
+        if not isinstance(self.work_dir, str | os.PathLike | None):
+            raise ConfigError(f"work_dir must be a folder's path, not {self.work_dir!r}.")
+        if self.work_dir is not None and arguments.in_memory:
+            raise ConfigError("work_dir keeps weights on disk, which in_memory forbids. Drop one.")
         self.sampling_size: int | None = self._agreed("calibration_sampling_size")
         self.holds_out = any(config.holds_out_samples for config in configs)
         self.float32 = bool(self._agreed("convert_fp16_to_fp32"))
         self.channels_last = bool(self._agreed("convert_nchw_to_nhwc"))
         self.fold_batch_norm = self._agreed("fold_batch_norm") is not False
         self.merge_duplicates = bool(self._agreed("merge_duplicate_nodes"))
+
+    def saves_first(self, output: str | os.PathLike[str] | None, float_bytes: int) -> bool:
+        """Whether to save before verifying. A quick run rather leaves nothing if it fails."""
+        return output is not None and (self.work_dir is not None or float_bytes > _COSTLY_BYTES)
 
     def _agreed(self, field: str, argument: Any = None) -> Any:
         """The one value that an argument and the configs' fields of the same meaning give."""

@@ -82,6 +82,9 @@ class Plan:
         default=None, repr=False
     )
 
+    #: Told of each weight that is set.
+    _watcher: Callable[[Layer, QuantizedWeight], None] | None = field(default=None, repr=False)
+
     def weight_spec(self, layer: Layer) -> WeightSpec | None:
         node = self.nodes.get(layer.name)
         return node.weight if node else None
@@ -110,5 +113,7 @@ class Plan:
             raise ConfigError(
                 "float8 weights are rounded to the nearest value. Use static_quant alone."
             )
+        if self._watcher is not None:
+            self._watcher(layer, weight)
         levels = store(within_pair_limit(weight).levels)
         self._weights[layer.key, weight.spec] = replace(weight, levels=levels)

@@ -9,6 +9,7 @@ from nc_onnx import RTNConfig
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.normalize import storable_as_float16
 from nc_onnx.runtime.kernels import optimized_op_types
+from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, sqnr
 from tests.models.shipped import built_decoder, divergence, token_ids
 
@@ -69,3 +70,23 @@ def test_token_ids_are_enough_where_the_head_size_is_symbolic(dtype):
     assert result.report.decode_speedup and result.report.outputs[0].sqnr_db > 25
     report = nc_onnx.compare(result.model, result.model, data="random")
     assert report.outputs[0].sqnr_db > 100
+
+
+@pytest.mark.parametrize("partner", [{}, {"gptq": {}}])
+def test_a_searched_scale_gives_the_largest_weight_the_spare_level(partner):
+    g = GraphBuilder()
+    g.op("MatMul", ["x", g.const("w", g.rng.laplace(size=(200, 64)))], "y")
+    source, samples = g.case([64, 200], {"y": [64, 64]})
+    plain, searched = (
+        nc_onnx.quantize(source, None, config, data=samples, verify=False).model
+        for config in ("rtn", {"rtn": {"scale_search": True}, **partner})
+    )
+    assert sqnr(source, searched, samples)[0] > sqnr(source, plain, samples)[0] + 0.5
+    assert floats_in(searched, onnx.TensorProto.FLOAT16) == 7 * 64
+
+
+def test_the_scale_search_is_refused_where_it_cannot_work():
+    with pytest.raises(nc_onnx.ConfigError, match="scale_search"):
+        RTNConfig(scale_search=True, weight_sym=False)
+    with pytest.raises(nc_onnx.ConfigError, match="negative scales"):
+        nc_onnx.quantize(networks.encoder()[0], None, RTNConfig(scale_search=True), target="onnx")

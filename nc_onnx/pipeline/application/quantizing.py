@@ -51,6 +51,10 @@ def quantize_folder(
         nodes = (node for model in app.models.values() for node in model.graph.all_nodes())
         types = {node.name: node.op_type for node in nodes if node.name}
         arguments = replace(arguments, siblings=Siblings(types, SharedWeights().rounding))
+    postponed: list[Callable[[], None]] = []
+    first, *others = app.sources.values()  # with several, every fit would have to stay in memory
+    if is_late := verify and not others and settings.saves_first(output, first.size):
+        arguments = replace(arguments, siblings=Siblings(finishing=postponed.append))
 
     def make(name: str, into: Path | None) -> QuantizationResult:
         own = configs.get("" if named is None else name, as_config("auto"))
@@ -58,7 +62,12 @@ def quantize_folder(
 
     # A shared weight is fitted in the first file that has it, so those with samples lead.
     order = sorted(app.largest_first(app.models), key=lambda name: name not in app.feeding.samples)
-    result = app.assemble(order, make, verify=verify)
+    result = app.assemble(order, make, verify=verify and not is_late)
+    for finish in postponed:
+        finish()
+        reports = {name: part.report for name, part in result.parts.items()}
+        quantized = {name: part._model for name, part in result.parts.items()}
+        result.report = app.report(reports, quantized, verify, set())
     add_warnings(result.report)
     return result
 
