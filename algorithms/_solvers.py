@@ -19,6 +19,8 @@ from nc_onnx.plugin import Array, QuantizedWeight
 _LEAF = 8
 _PANEL = 96
 _NEAR_TIE = 0.45
+# Solving takes about 24 bytes for each weight.
+_SOLVED_AT_ONCE = 1 << 23
 _Block = TypeVar("_Block")
 
 
@@ -99,6 +101,28 @@ def by_blocks(
         solved = solve(matrix[:, columns], part, block)
         levels[:, columns], scale[:, groups] = solved.levels, solved.scale
     return replace(start, levels=levels, scale=scale)
+
+
+def by_rows(
+    matrix: Array,
+    start: QuantizedWeight | None,
+    solve: Callable[[Array, QuantizedWeight | None], QuantizedWeight],
+) -> QuantizedWeight:
+    """Solve a tall matrix, such as a language model's head, a chunk of its rows at a time.
+
+    A chunk is no smaller than the Hessian, which has to be in memory anyway.
+    """
+    step = max(_SOLVED_AT_ONCE // matrix.shape[1], matrix.shape[1])
+    if len(matrix) <= step:
+        return solve(matrix, start)
+    parts = []
+    for rows in (slice(first, first + step) for first in range(0, len(matrix), step)):
+        own = start and QuantizedWeight(
+            start.spec, start.levels[rows], start.scale[rows], start.zero_point[rows]
+        )
+        parts.append(solve(matrix[rows], own))
+    arrays = zip(*((part.levels, part.scale, part.zero_point) for part in parts), strict=True)
+    return QuantizedWeight(parts[0].spec, *map(np.concatenate, arrays))
 
 
 def _by_column(matrix: Array, groups: int) -> Array:

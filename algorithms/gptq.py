@@ -29,7 +29,7 @@ from nc_onnx.plugin import (
 )
 from nc_onnx.utility import PRIORITY_GPTQ
 
-from ._solvers import Factor, by_blocks, factorize, gptq, refine
+from ._solvers import Factor, by_blocks, by_rows, factorize, gptq, refine
 
 #: Each range of columns with its Hessian, and that one's factor.
 _Factored = list[tuple[slice, tuple[Array, Factor]]]
@@ -89,10 +89,11 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
     chosen = {
         layer: local
         for layer, local in context.select(config)
-        if fittable(context, layer) and local.weight_dtype == "int"
+        if (fittable(context, layer) or _is_coarse_head(context, layer))
+        and local.weight_dtype == "int"
     }
     # A weight that several layers share cannot make up for what lies before each of them.
-    uses = Counter(layer.key for layer in chosen)
+    uses = Counter(layer.key for layer in chosen for _ in range(1 + layer.is_tied))
     late = {x: local for x, local in chosen.items() if config.propagate and uses[x.key] == 1}
     if len(late) < len(chosen) or not chosen:
         _round(context, config, {x: c for x, c in chosen.items() if x not in late}, False)
@@ -113,16 +114,39 @@ def _round(
         slices=partial(_slices, context),
     ):
         local = chosen[layer]
+        if layer.is_tied:  # as an embedding it needs every column alike, which is what damping says
+            local = local.replace(percdamp=local.percdamp + 1)
         if not (blocks := moments.blocks):
             continue
         if factored != (wanted := (moments, local.percdamp, local.shrinkage, local.actorder)):
             factored, factors = wanted, _factored(blocks, moments.count, local)
-        matrix, spec = layer.matrix(), context.plan.weight_spec(layer)
+        spec = context.plan.weight_spec(layer)
         assert spec is not None
-        if quantized:
-            matrix = moments.corrected(matrix, factors[0][1][1].damping)
         start = context.plan.weight(layer) if context.plan.has_weight(layer, spec) else None
-        context.set_weight(layer, _solve(matrix, spec, start, local, factors))
+        solve = partial(_solve_rows, spec, local, factors, moments if quantized else None)
+        matrix, is_divisible = layer.matrix(), layer.groups == 1 and spec.per_channel
+        weight = by_rows(matrix, start, solve) if is_divisible else solve(matrix, start)
+        context.set_weight(layer, weight)
+
+
+def _is_coarse_head(context: Context, layer: Layer) -> bool:
+    """Below 8 bits, a tied table gains far more as a head than it loses as an embedding."""
+    spec = context.plan.weight_spec(layer)
+    return layer.kind is LayerKind.LINEAR and spec is not None and spec.grid.dtype.bits < 8
+
+
+def _solve_rows(
+    spec: WeightSpec,
+    config: GPTQConfig,
+    blocks: _Factored,
+    drifted: Any,
+    matrix: Array,
+    start: QuantizedWeight | None,
+) -> QuantizedWeight:
+    """`drifted` are the moments of a quantized model's inputs, if those are to be made up for."""
+    if drifted is not None:
+        matrix = drifted.corrected(matrix, blocks[0][1][1].damping)
+    return _solve(matrix, spec, start, config, blocks)
 
 
 def gptq_solve(

@@ -244,7 +244,8 @@ class Context:
         """
 
         def quantize_piece(piece: ir.Model) -> None:
-            apply_plan(piece, self.plan)
+            keep_tied(self.model, plan := replace(self.plan, nodes=dict(self.plan.nodes)))
+            apply_plan(piece, plan)
 
         chosen = samples or self.require_samples(algorithm)
         if quantized:

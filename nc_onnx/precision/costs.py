@@ -31,8 +31,12 @@ def bytes_of(layer: Layer, form: NodePlan) -> float:
     scales = layer.size / spec.group_width(layer.columns) if spec.per_channel else 1
     if spec.group_size is None or form.storage is WeightFormat.DequantizeLinear:
         return layer.size * spec.grid.dtype.bits / 8 + 4 * scales
+    # Each row is padded to whole groups.
+    scales = layer.rows * -(-layer.columns // spec.group_width(layer.columns))
     zero_points = 0 if spec.grid.symmetric else scales
-    return (layer.size + zero_points) * spec.grid.dtype.bits / 8 + 2 * scales
+    return (
+        scales * spec.group_width(layer.columns) + zero_points
+    ) * spec.grid.dtype.bits / 8 + 2 * scales
 
 
 class Work:

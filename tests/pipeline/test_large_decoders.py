@@ -8,7 +8,7 @@ import nc_onnx
 from nc_onnx import ConfigError
 from nc_onnx.cli import main
 from nc_onnx.progress import show_progress
-from tests.models.shipped import built_decoder, token_ids
+from tests.models.shipped import built_decoder, divergence, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
 BY_LAYER = {"gptq": {"layer_wise_quant": True}}
@@ -94,3 +94,28 @@ def test_progress_shows_the_time_left(monkeypatch):
     with show_progress():
         nc_onnx.quantize(built_decoder(), None, BY_LAYER, data=token_ids(), verify=False)
     assert re.search(r"gptq: .* 3/\d+ \[\d+:\d\d<\d+:\d\d", screen.getvalue())
+
+
+@pytest.mark.parametrize("fields", [{}, {"propagate": True}])
+def test_a_head_is_solved_in_chunks_of_rows_to_the_same_effect(fields, solved, monkeypatch):
+    model, options = built_decoder(tied=False), {"data": token_ids(), "verify": False}
+    whole = nc_onnx.quantize(model, None, {"gptq": fields}, **options).model
+    monkeypatch.setattr("nc_onnx_algorithms._solvers._SOLVED_AT_ONCE", 64 * 300)
+    chunked = nc_onnx.quantize(model, None, {"gptq": fields}, **options).model
+    assert solved[-4:] == [(300, 64)] * 3 + [(124, 64)]
+    ids = token_ids(seed=2)
+    assert divergence(whole, chunked, ids) < divergence(model, whole, ids) / 50
+
+
+@pytest.mark.parametrize("propagate", [False, True])
+def test_a_tied_head_of_4_bits_is_fitted_and_still_stored_once(propagate, solved):
+    source, ids = built_decoder(), token_ids(seed=2)
+    fitted, nearest = (
+        nc_onnx.quantize(source, None, config, data=token_ids(32), verify=False).model
+        for config in (
+            {"gptq": {"tied_bits": 4, "propagate": propagate}},
+            {"rtn": {"tied_bits": 4}},
+        )
+    )
+    assert (1024, 64) in solved and fitted.ByteSize() < 1.01 * nearest.ByteSize()
+    assert divergence(source, fitted, ids) < 0.8 * divergence(source, nearest, ids)
