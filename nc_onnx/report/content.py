@@ -63,6 +63,12 @@ class TrialReport:
     met: bool = False
     error: str | None = ""
     seconds: float = 0.0
+    figures: dict[str, float | None] = field(default_factory=dict, hash=False)
+    speedup: float | None = None
+    latency_ms: float | None = None
+    #: Whether no other trial beats it on loss, size and speed. Only such a one has its recipe.
+    pareto: bool = False
+    recipe: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass

@@ -165,8 +165,10 @@ def tune(
     return result
 
 
-def _reported(trial: Trial) -> TrialReport:
-    return TrialReport(**{f.name: getattr(trial, f.name) for f in fields(TrialReport)})
+def _reported(trial: Trial, pareto: bool) -> TrialReport:
+    shared = {f.name: getattr(trial, f.name) for f in fields(TrialReport) if f.name != "pareto"}
+    shared["recipe"] = trial.recipe if pareto else {}
+    return TrialReport(**shared, pareto=pareto)
 
 
 def _complete(report: Report, workload: Workload, best: ir.Model, ending: Ending) -> None:
@@ -179,7 +181,8 @@ def _complete(report: Report, workload: Workload, best: ir.Model, ending: Ending
         report, best, ending.entry.origins, inputs, workload.settings(ending.config).runtime, fit
     )
     report.warnings.clear()  # without samples, `eval_fn` has measured it
-    report.trials = [_reported(trial) for trial in ending.trials]
+    front = pareto_front(ending.trials)
+    report.trials = [_reported(trial, trial in front) for trial in ending.trials]
     report.goal_met = ending.winner.met
     report.raised_layers = list(dict.fromkeys([*ending.raised_layers, *report.raised_layers]))
     add_warnings(report)

@@ -53,7 +53,9 @@ def test_a_report_of_version_1_loads_whole_and_claims_nothing():
     assert report.trials[1].error == "out of memory"
     assert report.layer_errors[0].input.clip_high == 2.55
     written = report.to_dict(layer_errors=True)
-    assert {key: written[key] for key in stored} == {**stored, "version": 2}
+    added = {"figures": {}, "speedup": None, "latency_ms": None, "pareto": False, "recipe": {}}
+    trials = [{**trial, **added} for trial in stored["trials"]]
+    assert {key: written[key] for key in stored} == {**stored, "version": 2, "trials": trials}
     assert report.verdict == "unverified" and "only SQNR" in str(report)
     warned = {**stored, "warnings": ["The quantized model is inaccurate: output 'y' has..."]}
     assert Report.from_dict(warned).verdict == "inaccurate"

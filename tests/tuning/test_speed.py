@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nc_onnx
-from nc_onnx import ConfigError, DataError, NcOnnxWarning, RTNConfig, TuningError, tune
+from nc_onnx import ConfigError, DataError, NcOnnxWarning, Report, RTNConfig, TuningError, tune
 from nc_onnx.cli import main
 from nc_onnx.tuning import Goal, Trial
 from nc_onnx.tuning.goal import pareto_front
@@ -36,7 +36,7 @@ def test_the_fastest_model_that_meets_the_goal_wins(model, monkeypatch):
     result = grid(model, 1, 0.5, 0.995, 0.999, objective="fastest")
     assert result.best.number == 2 and result.goal_met
     assert [t.speedup for t in result.trials] == pytest.approx([5, 2.5, 2])
-    assert [t.latency_ms for t in result.trials] == pytest.approx([2, 4, 5])
+    assert [t.latency_ms for t in result.report.trials] == pytest.approx([2, 4, 5])
 
 
 def test_of_two_equally_fast_models_the_more_accurate_wins(model, monkeypatch):
@@ -111,12 +111,19 @@ def test_without_a_config_faster_recipes_are_tried(monkeypatch):
     assert result.best.speedup == pytest.approx(5) and result.trials[0].speedup < 2
 
 
-def test_the_front_has_recipes(model, monkeypatch):
+def test_the_front_has_recipes_and_is_on_the_page(model, monkeypatch, tmp_path):
     Clock(monkeypatch, {2: 2, 4: 6, 8: 5})
     result = grid(model, 1, 0.9, 0.8, 0.999, objective="smallest")
     assert [t.number for t in result.pareto] == [3, 1]
-    again = nc_onnx.quantize(model, None, result.pareto[1].recipe, verify=False)
+    result.report.save(tmp_path / "report.json")
+    report = Report.load(tmp_path / "report.json")
+    assert report.trials == result.report.trials
+    assert [t.pareto for t in report.trials] == [True, False, True]
+    again = nc_onnx.quantize(model, None, report.trials[0].recipe, verify=False)
     assert again.report.quantized_bytes == result.trials[0].bytes
+    page = report.to_html()
+    assert page.count('class="beaten"') == 2 and page.count("Unbeaten: its recipe") == 2
+    assert "Loss against speed" in page and "5.00\N{MULTIPLICATION SIGN}" in page
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -145,7 +152,7 @@ def test_named_figures(model, tmp_path):
     figures = [{"top1": x, "ms": np.float32(2), "odd": np.nan} for x in (1, 0.5, 0.995)]
     result = grid(model, *figures, score="top1", work_dir=tmp_path)
     assert result.best.figures == {"top1": 0.995, "ms": 2, "odd": None}
-    assert result.baseline_figures["top1"] == 1
+    assert result.baseline_figures["top1"] == 1 and "top1 0.995" in result.report.to_html()
     resumed = grid(model, score="top1", work_dir=tmp_path)
     assert (resumed.trials, resumed.baseline_figures) == (result.trials, result.baseline_figures)
     with pytest.raises(ConfigError, match="different metric"):
