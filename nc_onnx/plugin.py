@@ -18,6 +18,7 @@ from nc_onnx.graph.values import (
     subgraphs_of,
 )
 from nc_onnx.measure.rules import Output, OutputRule, Pair, register_output_rule
+from nc_onnx.measure.runtime import Runtime
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.scale_search import search_scales
@@ -44,6 +45,8 @@ from nc_onnx.progress import track
 from nc_onnx.quantizer.forms import integer_weight, stored_only
 from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.runtime.kernels import Kernel
+from nc_onnx.runtime.session import Session
 
 __all__ = [
     "ActivationSpec",
@@ -56,6 +59,7 @@ __all__ = [
     "Grid",
     "Histogram",
     "IntegerConfig",
+    "Kernel",
     "Layer",
     "LayerConfig",
     "LayerKind",
@@ -71,6 +75,8 @@ __all__ = [
     "QuantizedWeight",
     "Range",
     "Role",
+    "Runtime",
+    "Session",
     "Stage",
     "Sweep",
     "Target",

@@ -20,6 +20,13 @@ def register(commands: options.Commands) -> None:
     parser.add_argument("--work-dir", metavar="FOLDER", help="keeps fitted weights, to resume from")
     parser.add_argument("--statistics", metavar="FILE", help="reuse saved calibration statistics")
     parser.add_argument("--save-statistics", metavar="FILE", help="save calibration statistics")
+    parser.add_argument("--min-runtime", metavar="RELEASE", help="the oldest onnxruntime to run on")
+    parser.add_argument(
+        "--axis", action="append", type=_axis, metavar="NAME=SIZE", help="fix a free input axis"
+    )
+    parser.add_argument(
+        "--integer-io", choices=("inputs", "outputs", "both"), help="take or give integers"
+    )
     options.add_report_option(parser)
     add_recipe_options(parser)
     options.add_data_options(parser)
@@ -39,6 +46,13 @@ def _folder_recipe(args: argparse.Namespace) -> Any:
     return named
 
 
+def _axis(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not like batch=1")
+    return name.strip(), int(size)
+
+
 def run(args: argparse.Namespace) -> int:
     if args.strict and args.no_verify:
         raise ConfigError("--strict needs a verdict, which --no-verify skips. Give one of them.")
@@ -52,6 +66,9 @@ def run(args: argparse.Namespace) -> int:
         _folder_recipe(args) if is_folder(args.model) else recipe_from(args),
         data=options.data_source(args),
         target=args.target,
+        axes=dict(args.axis or ()),
+        integer_io=args.integer_io or False,
+        min_runtime=args.min_runtime,
         verify=not args.no_verify,
         statistics=args.statistics,
         external_data=args.external_data,

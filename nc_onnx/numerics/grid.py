@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nc_onnx.config.enums import PowerOfTwo, QuantType
+from nc_onnx.errors import ConfigError
 
 Array = NDArray[Any]
 
@@ -33,6 +34,10 @@ class Grid:
     power_of_two: PowerOfTwo = PowerOfTwo.Off
     #: The number of steps between the lowest and highest level, where the type's is not wanted.
     steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is QuantType.QFloat8 and not self.symmetric:
+            raise ConfigError("float8 has no zero point. Make it symmetric.")
 
     @property
     def type_limits(self) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,8 @@ from nc_onnx.calibration.statistics import Key, Statistics, Summary
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import ConfigError, NcOnnxWarning
 from nc_onnx.files import current_guard, guarded
-from nc_onnx.graph.loading import ModelSource, model_fingerprint, read_model
+from nc_onnx.graph.integer_border import expose_integers
+from nc_onnx.graph.loading import ModelSource, copy_model, model_fingerprint, read_model
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.saving import serialized_size
 from nc_onnx.graph.source import Source
@@ -26,6 +28,7 @@ from nc_onnx.pipeline.application.folder import is_folder
 from nc_onnx.pipeline.application.quantizing import compare_folders, quantize_folder
 from nc_onnx.pipeline.application.reporting import all_warnings
 from nc_onnx.pipeline.checkpoint import check_work_dir
+from nc_onnx.pipeline.deployment import round_border
 from nc_onnx.pipeline.fit import fit
 from nc_onnx.pipeline.fitted import Built, Fitted
 from nc_onnx.pipeline.garbage import collector_paced, collector_paused
@@ -53,6 +56,9 @@ def quantize(
     providers: Sequence[Provider] | None = None,
     custom_op_libraries: Sequence[PathLike] = (),
     external_data: bool | None = None,
+    min_runtime: str | None = None,
+    axes: Mapping[str, int] | None = None,
+    integer_io: bool | str = False,
     in_memory: bool = False,
     threads: int = 0,
     progress: Progress | None = None,
@@ -76,6 +82,9 @@ def quantize(
         providers: The execution providers that calibration and verification run on.
         custom_op_libraries: Shared libraries with operators that the model uses.
         external_data: Whether weights go in a file of their own. By default, only over 2 GB.
+        min_runtime: The oldest onnxruntime that must run the result, such as "1.17".
+        axes: Sizes for free axes of the inputs, by their names.
+        integer_io: True, "inputs" or "outputs": the result takes or gives integers.
         in_memory: Write no temporary file, so that nothing but `output` reaches the disk.
         threads: The threads of our sessions and pools. By default, one for each core.
         progress: Called with (step, done, total) as the run goes on. What it raises cancels it.
@@ -89,6 +98,7 @@ def quantize(
     with reporting(progress), guarded():
         running = target, providers, custom_op_libraries, external_data, in_memory, threads
         arguments = Arguments(*running, output_kinds, agreement_fn, work_dir=work_dir)
+        arguments = replace(arguments, min_runtime=min_runtime, axes=axes, integer_io=integer_io)
         if not is_folder(model):
             jobs = jobs_for(as_config("auto" if config is None else config))
             result = run(
@@ -157,7 +167,11 @@ def conclude(
         report.recipe.update(as_config({"judge": {"output_kinds": dict(kinds)}}).to_recipe())
     # Not `fitted.statistics`, through which the result would keep the whole fit alive.
     statistics = partial(_statistics, inputs.reference, fitted.context.calibrator.summaries)
-    result = QuantizationResult(built.model, report, statistics, inputs.source)
+    model = built.model
+    if sides := settings.integer_io:  # the build is judged with the same rounding, on floats
+        border = round_border(model, sides, inputs.samples, settings.target, settings.options)
+        report.integer_io = expose_integers(model := copy_model(model), border)
+    result = QuantizationResult(model, report, statistics, inputs.source)
     fit = None if built.origins is None else lambda: fitted
 
     def check() -> None:

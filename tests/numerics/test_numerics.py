@@ -16,6 +16,7 @@ from tests.models.builder import GraphBuilder, run
 
 quick = settings(max_examples=30, derandomize=True, deadline=None)
 seeds = st.integers(0, 2**16)
+integer_types = st.sampled_from([dtype for dtype in QuantType if dtype is not QuantType.QFloat8])
 
 
 def histogram_of(*parts):
@@ -26,7 +27,7 @@ def histogram_of(*parts):
 
 
 @quick
-@given(seeds, st.sampled_from(QuantType), st.booleans(), st.sampled_from([None, 3, 16]))
+@given(seeds, integer_types, st.booleans(), st.sampled_from([None, 3, 16]))
 def test_nearest_rounding_is_within_half_a_step(seed, dtype, symmetric, group_size):
     random = np.random.default_rng(seed)
     matrix = (random.normal(size=(5, 20)) * 10 ** random.uniform(-4, 4, (5, 1))).astype("f")

@@ -46,6 +46,8 @@ def quantize_folder(
     if any(getattr(p, "calibration_data_reader", None) for c in configs.values() for p in c.parts):
         raise ConfigError("A folder's samples go in data=, and not in calibration_data_reader.")
     settings = Settings(configs[""].parts if named is None else [], arguments)
+    if settings.axes or settings.integer_io:
+        raise ConfigError("axes and integer_io change one model's interface. Give one file.")
     app = Application(path, output, data, settings.runtime)
     if named is None and len(app.models) > 1:
         nodes = (node for model in app.models.values() for node in model.graph.all_nodes())
