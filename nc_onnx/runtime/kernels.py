@@ -27,6 +27,8 @@ _WEIGHT_INPUTS = _FLOAT_OPS | {
 }
 _WEIGHT_STEPS = (*DECODING, "Identity")
 _INTEGER_ACCURACY_LEVEL = 4
+# With other blocks, 2-bit MatMulNBits computes in float at every accuracy level.
+_TWO_BIT_BLOCKS = (32, 64, 128)
 # How many nodes around a layer a fusion may swallow. It keeps the search linear.
 _SEARCH_NODES = 32
 
@@ -54,10 +56,14 @@ def layer_kernels(model: ir.Model, options: RuntimeOptions | None = None) -> dic
     for node in model.graph.all_nodes():
         lineage = _weight_lineage(node, constants)
         if node.name and lineage and (match := index.find(node, lineage)) is not None:
-            level = match.attributes.get_int("accuracy_level", 0)
-            integer = integer_op(match).computes or level == _INTEGER_ACCURACY_LEVEL
-            kernels[node.name] = Kernel(match.op_type, integer)
+            kernels[node.name] = Kernel(match.op_type, _multiplies_integers(match))
     return kernels
+
+
+def _multiplies_integers(node: ir.Node) -> bool:
+    bits, block, level = map(node.attributes.get_int, ("bits", "block_size", "accuracy_level"))
+    has_kernel = bits != 2 or block in _TWO_BIT_BLOCKS
+    return integer_op(node).computes or (level == _INTEGER_ACCURACY_LEVEL and has_kernel)
 
 
 def optimized_op_types(model: ir.Model, options: RuntimeOptions | None = None) -> Counter[str]:

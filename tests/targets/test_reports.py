@@ -1,5 +1,6 @@
 """What a report says of where it was measured, and a target's own Runtime."""
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
@@ -7,7 +8,7 @@ import nc_onnx
 from nc_onnx.ops.conformance import provider_warnings
 from nc_onnx.plugin import Kernel, Runtime, Target
 from tests.models import awkward, networks
-from tests.models.builder import op_types, sqnr
+from tests.models.builder import op_types, run, sqnr
 from tests.models.processors import without_vnni
 from tests.targets.models import branches, feed_forward
 
@@ -80,3 +81,17 @@ def test_cpu_vnni_is_the_same_model_on_a_processor_without_vnni(monkeypatch):
     here = nc_onnx.quantize(model, data=samples, target="cpu-vnni", verify=False).model
     without_vnni(monkeypatch)
     assert nc_onnx.quantize(model, data=samples, target="cpu-vnni", verify=False).model == here
+
+
+@pytest.mark.parametrize("size", [16, 32])
+def test_two_bits_are_reported_as_integer_only_where_they_are(size):
+    pytest.importorskip("onnxruntime", "1.32")
+    model, samples = feed_forward()
+    fields = {"weight_bits": 2, "weight_group_size": size}
+    plain, fast = (
+        nc_onnx.quantize(model, None, {"rtn": {**fields, "accuracy_level": level}})
+        for level in (1, 4)
+    )
+    is_same = np.array_equal(run(plain.model, samples[0])[0], run(fast.model, samples[0])[0])
+    assert is_same or size == 32
+    assert fast.report.integer_layers == (2 if size == 32 else 0)
