@@ -70,6 +70,13 @@ class SummaryCache:
                 ranges[tensor] = summary.low, summary.high
         return ranges
 
+    def out_of_reach(self, specs: Mapping[str, ActivationSpec]) -> set[str]:
+        """The tensors that saved statistics lack, where no samples can make up for that."""
+        if self._summarize is not None:
+            return set()
+        needs = (need_for(name, spec) for name, spec in specs.items() if not spec.fixed)
+        return {need.tensor for need in needs if self._stored(need) is None}
+
     def _key(self, need: Need) -> Key:
         rewrites = self._model_rewrites + self._rewrites.get(need.tensor, "")
         return Key(need, self._sample_choice, rewrites)

@@ -13,6 +13,8 @@ import onnx_ir as ir
 from nc_onnx.errors import DataError, check_choice
 from nc_onnx.files import atomic_write, guard_of, read_text, upgraded
 from nc_onnx.graph.loading import model_fingerprint
+from nc_onnx.graph.padding import foldable_pads
+from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 
 FORMAT_VERSION = 1
@@ -92,7 +94,15 @@ def summaries_for(statistics: Statistics, model: ir.Model) -> dict[Key, Summary]
     """A copy of the summaries, which must be this model's or bound to none."""
     if statistics._model and statistics._model != model_fingerprint(model):
         raise DataError("The statistics were collected on another model. Calibrate this one.")
-    return dict(statistics._summaries)
+    summaries = dict(statistics._summaries)
+    # Release 0.1 measured a Conv's input after the Pad that is now folded into it.
+    sources = {name_of(pad.outputs[0]): name_of(pad.inputs[0]) for pad in foldable_pads(model)}
+    for key, summary in statistics._summaries.items():
+        tensor = key.need.tensor
+        while tensor in sources and key.need.kind != "channels":
+            tensor = sources[tensor]
+            summaries.setdefault(key._replace(need=key.need._replace(tensor=tensor)), summary)
+    return summaries
 
 
 def _to_json(value: Any) -> Any:

@@ -21,6 +21,17 @@ def fold_zero_pads(model: ir.Model) -> None:
             remove_node(pad)
 
 
+def foldable_pads(model: ir.Model) -> list[ir.Node]:
+    """The Pads that give a Conv their input's values and some zeros."""
+    return [
+        pad
+        for pad in nodes_of(model, "Pad")
+        if attribute(pad, "mode", "constant") == "constant"
+        and any(is_op(node, "Conv") for node in pad.outputs[0].consumers())
+        and not (attribute(pad, "value", 0.0) or np.any(array_of(input_at(pad, 2))))
+    ]
+
+
 def _fold(pad: ir.Node, conv: ir.Node) -> None:
     weight = conv.inputs[1]
     if weight is None or weight.shape is None:

@@ -202,10 +202,14 @@ class Placement:
             override = self._plan.activation_overrides.get(name_of(value))
             self.specs[source] = override or self.specs.get(source, entry.activation)
 
+    def sources(self, node: ir.Node) -> list[str]:
+        """The tensors whose ranges a node's inputs and outputs take."""
+        tensors = (name_of(value) for value in (*self.inputs[node], *self.outputs[node]))
+        return [self.range_of[name] for name in tensors if name in self.range_of]
+
     def problem(self, node: ir.Node, ranges: dict[str, tuple[float, float]]) -> str:
         """Why the measured ranges rule out quantizing `node`, or ""."""
-        tensors = [name_of(value) for value in (*self.inputs[node], *self.outputs[node])]
-        for tensor in (self.range_of[name] for name in tensors if name in self.range_of):
+        for tensor in self.sources(node):
             if tensor not in ranges:
                 return f"no calibration sample gave {tensor!r} a value"
             if not Range(*ranges[tensor]).usable:
@@ -250,10 +254,17 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
     arrange(model, plan)
     while True:
         placement = Placement(model, plan)
-        ranges = calibrator.thresholds(specs := placement.measured_specs) | placement.known
+        lacking = calibrator.out_of_reach(specs := placement.measured_specs)
         problems = {
-            node: why for node in placement.nodes if (why := placement.problem(node, ranges))
+            node: "the statistics lack its ranges"
+            for node in (placement.nodes if lacking else ())
+            if plan.nodes[name_of(node)].optional and lacking.intersection(placement.sources(node))
         }
+        if not problems:
+            ranges = calibrator.thresholds(specs) | placement.known
+            problems = {
+                node: why for node in placement.nodes if (why := placement.problem(node, ranges))
+            }
         if not problems:
             break
         for node, why in problems.items():
