@@ -131,7 +131,20 @@ class Tensors:
         if name not in self.produced:
             self.quantized[name] = value
         self._connected[self.editor.origin(name_of(node)), index] = value
-        self.editor.rewire(node, index, self.storage.dequantize(value))
+        if self._lacks_kernel_in_body(node, value):
+            # onnxruntime would fuse it with its weight alone, and not find that in the outer graph.
+            self.editor.beside(None)
+            real = self.storage.dequantize(value)
+            self.editor.beside(node)
+        else:
+            real = self.storage.dequantize(value)
+        self.editor.rewire(node, index, real)
+
+    def _lacks_kernel_in_body(self, node: ir.Node, value: QuantizedValue) -> bool:
+        if node.graph is self.editor.model.graph or node.op_type not in ("MatMul", "Gemm"):
+            return False
+        plan, is_stored = self.node_plan(node), value.q_name in self.editor.model.graph.initializers
+        return is_stored and plan is not None and plan.activation.grid.dtype.bits > 8
 
     def operand(self, node: ir.Node, index: int) -> QuantizedValue | None:
         """What an input is read from, if it has been quantized."""
