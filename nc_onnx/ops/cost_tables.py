@@ -5,6 +5,9 @@
 
 from __future__ import annotations
 
+import numbers
+
+from nc_onnx.errors import check_choice, check_positive
 from nc_onnx.ops.targets import Target
 
 # fmt: off
@@ -41,6 +44,12 @@ _ACCELERATOR = (
     | {kind: 1.0 for kind in _VNNI if kind.endswith(("_conv", "_depthwise", "_product"))}
     | {f"static_{kind}": 0.25 for kind in ("conv", "depthwise", "depthwise_odd", "product")}
 )
+
+
+def check_costs(target: Target) -> None:
+    for kind, cost in target.costs.items():
+        check_choice("kind of work in the target's costs", kind, tuple(_VNNI))
+        check_positive(f"The target's cost of {kind}", cost, numbers.Real, or_zero=True)
 
 
 def costs_of(target: Target) -> dict[str, float]:

@@ -26,7 +26,7 @@ from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.pipeline.settings import Settings
 from nc_onnx.precision.costs import Work
 from nc_onnx.quantizer.forms import Choice, named_form
-from nc_onnx.quantizer.placement import activation_specs, place_activations
+from nc_onnx.quantizer.placement import place_activations
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.quantizer.ties import keep_tied
@@ -249,7 +249,9 @@ class Context:
 
         chosen = samples or self.require_samples(algorithm)
         if quantized:
-            if self._unsettled is None and activation_specs(self.model, self.plan):
+            # Settling also drops the optional nodes that no static layer is left to feed.
+            has_static = any(form.mode is Mode.STATIC for form in self.plan.nodes.values())
+            if self._unsettled is None and has_static:
                 self.settle()
             return Sweep(self.model, chosen, self._settings.runtime.options, quantize_piece)
         return Sweep(self.model, chosen, self.runtime, None, None if samples else self.calibrator)

@@ -17,6 +17,7 @@ from nc_onnx.graph.normalize import normalize
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.spill import spilling
 from nc_onnx.ops.conformance import check_source, custom_operators
+from nc_onnx.ops.cost_tables import check_costs
 from nc_onnx.pipeline.checkpoint import round_resumably
 from nc_onnx.pipeline.context import Context
 from nc_onnx.pipeline.deployment import settle_axes
@@ -43,6 +44,7 @@ def fit(
 ) -> Fitted:
     """`model` is the caller's private copy, which is edited if nothing is to be compared to it."""
     configs = [_single(config) for _, config in jobs]
+    check_costs(settings.target)
     data = data_source(configs, data)
     is_compared = data is not None or statistics is not None
     free_earlier_models(source.size)
@@ -115,15 +117,24 @@ def _with_recipes_chosen(context: Context, jobs: list[Job]) -> list[Job]:
     covered = (context.resolve(job[1]) for job in jobs if has_recipe and _is_quantizer(job))
     has_quantizer = any(all(x.name in nodes for x in context.layers()) for nodes in covered)
     chosen: list[Job] = []
+    displaced: dict[str, BaseConfig] = {}
     for algorithm, config in jobs:
         if step := steps_of(algorithm).get(Stage.RECIPE):
             recipe = jobs_for(step.run(context, config))
+            displaced |= {part.name: part for _, part in recipe if part.name in written}
             recipe = [job for job in recipe if job[1].name not in written]
             recipe = [job for job in recipe if not (has_quantizer and _is_quantizer(job))]
             chosen.extend(_with_recipes_chosen(context, recipe))
         else:
             chosen.append((algorithm, config))
-    return chosen
+    return [(job[0], _with_budget_of(displaced.get(job[1].name), job[1])) for job in chosen]
+
+
+def _with_budget_of(displaced: BaseConfig | None, config: BaseConfig) -> BaseConfig:
+    """A recipe's budget holds, whichever config takes the place of the part that carried it."""
+    if (budget := getattr(displaced, "max_bytes", None)) is None:
+        return config
+    return config.replace(max_bytes=min(budget, getattr(config, "max_bytes", None) or budget))
 
 
 def _run_stages(context: Context, jobs: list[Job], search: Search) -> None:

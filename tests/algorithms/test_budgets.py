@@ -12,6 +12,7 @@ from nc_onnx import ConfigError
 from nc_onnx.cli import main
 from tests.models import networks
 from tests.models.builder import GraphBuilder, sqnr
+from tests.models.written import written
 
 WIDTH, DEPTH = 128, 6
 WEIGHTS = DEPTH * WIDTH**2
@@ -82,3 +83,26 @@ def test_the_flags(flags, tmp_path, monkeypatch):
 def test_bad_budgets(fields):
     with pytest.raises(ConfigError):
         nc_onnx.AutoConfig(**fields)
+
+
+def test_a_budget_holds_beside_the_users_own_mixed_precision():
+    config = {
+        "auto": {"max_bytes": WEIGHTS},
+        "mixed_precision": {"layers": {"layer0": "blockwise"}},
+    }
+    result = nc_onnx.quantize(uneven()[0], None, config, verify=False)
+    assert result.model.ByteSize() <= WEIGHTS
+    assert result.report.layers[0].form == "weight_only int8, groups of 32"
+
+
+def test_a_budget_may_leave_no_static_layer_around_a_pool():
+    model, samples = written(
+        """(float[1,16,8,8] x) => (float[1,32] y) {
+            c = Conv(x, a) g = GlobalAveragePool(c) f = Flatten(g) y = MatMul(f, b)
+        }""",
+        a=(64, 16, 3, 3),
+        b=(64, 32),
+    )
+    config = {"auto": {"bits_per_weight": 6.5}}
+    result = nc_onnx.quantize(model, None, config, data=samples, target="openvino", verify=False)
+    assert sqnr(model, result.model, samples)[0] > 18

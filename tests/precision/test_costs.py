@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import nc_onnx
 from nc_onnx.config import as_config
 from nc_onnx.graph.model import read_any
 from nc_onnx.ops.cost_tables import costs_of
@@ -127,3 +128,12 @@ def test_every_region_pays_on_an_accelerator(target):
 def test_a_target_may_set_its_own_costs():
     slow = replace(get_target("cpu"), costs={"static_conv": 3.0})
     assert regions_that_pay(*planned(chain(), target=slow)) == set()
+
+
+@pytest.mark.parametrize(
+    ("costs", "message"),
+    [({"static_cnov": 3}, "static_conv"), ({"quantize": -1}, "-1"), ({"layout": "2"}, "'2'")],
+)
+def test_costs_that_could_not_count_are_refused(costs, message):
+    with pytest.raises(nc_onnx.ConfigError, match=message):
+        nc_onnx.quantize(chain()[0], None, "rtn", target=replace(get_target("cpu"), costs=costs))
