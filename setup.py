@@ -8,7 +8,8 @@ DASK = ["distributed>=2025.1"]
 OLIVE = ["olive-ai>=0.13", "requests", "opentelemetry-sdk==1.39.1"]
 OPENVINO = ["openvino>=2025.1"]
 QNN = ["onnxruntime-qnn>=2.7; sys_platform != 'darwin'"]
-PYTEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *TEXT, *YAML]
+PYSPEECH = ["optimum-onnx", "accelerate", "sentencepiece", "silero-vad"]
+TEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *TEXT, *YAML]
 TEST = [*PYTEST, *DASK, *OPENVINO, *QNN]
 
 setup(
@@ -43,7 +44,7 @@ setup(
         "benchmark": ["nncf>=3.4", "sympy", *OPENVINO, *QNN, *IMAGES],
         "test": TEST,
         "floor": [*PYTEST, "numpy==1.26.*", "onnx==1.20.*", "onnxruntime==1.23.*", "scipy==1.13.*"],
-        "integration": [*TEST, *OLIVE, "optuna>=4", "scikit-learn", "skl2onnx"],
+        "integration": [*TEST, *OLIVE, "optuna>=4", "scikit-learn", "skl2onnx", *SPEECH],
         "dev": [*TEST, "ruff", "mypy", "import-linter", "types-tqdm", "types-PyYAML"],
     },
     entry_points={

@@ -26,8 +26,8 @@ def render(report: Evidence) -> str:
     templates.policies["json.dumps_kwargs"] = {}  # a recipe keeps its order
     templates.globals.update(advice=advice, text=text, math=math, Axis=_Axis, Counter=Counter)
     templates.globals.update(INACCURATE_DB=INACCURATE_DB, UNQUANTIZED_DB=UNQUANTIZED_DB)
-    worst = worst_layers(report.layer_errors)
-    return templates.get_template("page.html").render(r=report, worst=worst)
+    page = templates.get_template("page.html")
+    return page.render(report=report, parts=getattr(report, "parts", {}), worst_layers=worst_layers)
 
 
 @dataclass(frozen=True)

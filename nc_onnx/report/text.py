@@ -121,6 +121,11 @@ def deployment_rows(report: Evidence) -> list[tuple[str, str]]:
     return rows
 
 
+def _ms(value: float | None) -> str:
+    """Three digits, without an exponent from a second on."""
+    return f"{float(f'{value:.3g}'):g} ms"
+
+
 def summarize(report: Evidence) -> str:
     rows = [("Verdict", f"{report.verdict}: {report.reason}")]
     if report.goal_met is not None:
@@ -132,7 +137,7 @@ def summarize(report: Evidence) -> str:
     sizes = f"{format_bytes(report.float_bytes)} -> {format_bytes(report.quantized_bytes)}"
     rows.append(("Size", f"{sizes} ({report.shrink:.2f}x smaller)"))
     if report.speedup is not None:
-        times = f"{report.float_latency_ms:.3g} ms -> {report.quantized_latency_ms:.3g} ms"
+        times = f"{_ms(report.float_latency_ms)} -> {_ms(report.quantized_latency_ms)}"
         label = "Latency" if report.decode_speedup is None else "Prompt"
         rows.append((label, f"{times} ({report.speedup:.2f}x float's speed)"))
     if report.decode_speedup is not None:

@@ -60,6 +60,7 @@ def test_the_output_has_the_same_files_and_one_report(source, tmp_path, capsys):
     assert list(report.parts) == ["a.onnx", "onnx/b.onnx", "onnx/plain.onnx"]
     assert report.quantized_bytes == sum(map(len, after.values())) - 2 and report.shrink > 2.5
     assert report.verdict == "accurate" and report.parts["a.onnx"].layer_errors
+    assert "onnx/b.onnx, alone, is accurate" in report.to_html()
     assert "onnx/b.onnx" in capsys.readouterr().out
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -28,6 +27,8 @@ from nc_onnx.runtime.session import Session
 from nc_onnx.runtime.spool import Spool
 
 _TIMED_RUNS = 3
+# Quick runs are timed again, as one pause of the machine would decide their figure.
+_MOST_ROUNDS, _TIMING_SECONDS = 9, 1.0
 #: A file, and the outputs that are judged of some of its calls.
 _End = tuple[str, tuple[str, ...]]
 
@@ -113,8 +114,10 @@ class Chain:
         runs = [self._runs[index] for index in evenly(range(self.runs), _TIMED_RUNS)]
         for sessions in lanes:  # a session's first calls allocate its memory
             seconds(runs[0][:3], sessions)
-        times = [[seconds(run, sessions) for sessions in lanes] for run in runs]
-        return [1000 * statistics.mean(column) for column in zip(*times, strict=True)]
+        rounds: list[list[list[float]]] = []
+        while len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _TIMING_SECONDS:
+            rounds.append([[seconds(run, sessions) for sessions in lanes] for run in runs])
+        return [1000 * float(mean) for mean in np.median(rounds, 0).mean(0)]
 
     def unfollowed(self) -> dict[str, list[str]]:
         """By file, the inputs that no call took from an earlier one."""

@@ -78,7 +78,8 @@ def share_out(
                 raise
             feeding.lacking[name] = str(error).removeprefix(f"{name}: ")
     if not feeding.samples:
-        causes = " ".join(f"{name}: {cause}" for name, cause in feeding.lacking.items())
+        firsts = {cause: name for name, cause in reversed(feeding.lacking.items())}
+        causes = " ".join(f"{name}: {cause}" for cause, name in reversed(firsts.items()))
         raise DataError(f"The data fit no model of the folder. {causes}")
     source = feeding.samples.get(wiring.encoder) if wiring else None
     if wiring and source and not source.synthetic and wiring.decoders.isdisjoint(named or ()):
