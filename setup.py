@@ -8,8 +8,8 @@ DASK = ["distributed>=2025.1"]
 OLIVE = ["olive-ai>=0.13", "requests", "opentelemetry-sdk==1.39.1"]
 OPENVINO = ["openvino>=2025.1"]
 QNN = ["onnxruntime-qnn>=2.7; sys_platform != 'darwin'"]
-PYSPEECH = ["optimum-onnx", "accelerate", "sentencepiece", "silero-vad"]
-TEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *TEXT, *YAML]
+SPEECH = ["optimum-onnx", "accelerate", "sentencepiece", "silero-vad"]
+PYTEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *TEXT, *YAML]
 TEST = [*PYTEST, *DASK, *OPENVINO, *QNN]
 
 setup(
