@@ -95,3 +95,9 @@ def test_linked_subfolders_are_read_once_and_rare_suffixes_too(tmp_path):
         (tmp_path / "data" / name).symlink_to(target)
     samples = load(tmp_path / "data", GREY)
     assert len(samples) == len(suffixes) and not told(samples, "skipped")
+
+
+def test_images_of_another_number_type_do_not_make_the_rest_black(tmp_path):
+    for dtype, white in [("float32", 1), ("uint16", 4095), ("int32", 2**24 - 1)]:
+        save(tmp_path / f"{dtype}.tif", (SHADES * white).astype(dtype))
+    np.testing.assert_allclose(joined(load(tmp_path, GREY))[:, 0], [SHADES] * 3, atol=0.004)

@@ -23,7 +23,7 @@ _LIGHT_INK = 200
 
 
 class Decoder:
-    """Reads the images of one folder, all on the same scale."""
+    """Reads the images of one folder, those of one number type on the same scale."""
 
     def __init__(self, files: list[Path], max_value: float | None, context: Context) -> None:
         self._files, self._max_value, self._context = files, max_value, context
@@ -36,27 +36,33 @@ class Decoder:
 
             image = ImageOps.exif_transpose(stored) or stored
             if _is_deep(stored):
-                image = Image.fromarray(_deep_values(image, stored))
+                values = _deep_values(image, stored)
+                image = Image.fromarray(values.astype(np.float32))
             else:
                 image = self._flattened(image, MODES[channels])
             array = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
         array = array.reshape(height, width, -1)
         if image.mode != "F":
             return array
-        white = 255 if raw else self._max_value or self._white
+        white = 255 if raw else self._max_value or self._whites[values.dtype.name]
         array = np.repeat(array * np.float32(255 / white), channels, axis=-1)
         array[..., 3:] = 255
         return array
 
     @cached_property
-    def _white(self) -> float:
+    def _whites(self) -> dict[str, float]:
         """Files do not say how many of their bits are used, and one image may just be dark."""
-        top = 0.0
+        tops: dict[str, float] = {}
         for file in self._files:
             with _opened(file) as image:
                 if _is_deep(image):
-                    values = np.abs(_deep_values(image, image))
-                    top = max(top, values.max(initial=0, where=np.isfinite(values)))
+                    values = _deep_values(image, image)
+                    sizes = np.abs(values.astype(np.float32))
+                    top = tops.get(values.dtype.name, 0.0)
+                    tops[values.dtype.name] = sizes.max(initial=top, where=np.isfinite(sizes))
+        return {kind: self._white(top) for kind, top in tops.items()}
+
+    def _white(self, top: float) -> float:
         usual = (2**bits - 1 for bits in _DEPTHS if 2 ** (bits - 4) <= top < 2**bits)
         white = next(usual, float(top) or 1)
         self._context.notice(
@@ -90,7 +96,7 @@ def _deep_values(image: Image, stored: Image) -> np.ndarray:
     tags = getattr(stored, "tag_v2", None)
     if values.dtype == np.int32 and tags and tags.get(_TIFF_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED:
         values = values.view(np.uint32)  # Pillow has no mode for them.
-    return values.astype(np.float32)
+    return values
 
 
 @contextmanager
