@@ -106,3 +106,12 @@ def test_a_budget_may_leave_no_static_layer_around_a_pool():
     config = {"auto": {"bits_per_weight": 6.5}}
     result = nc_onnx.quantize(model, None, config, data=samples, target="openvino", verify=False)
     assert sqnr(model, result.model, samples)[0] > 18
+
+
+def test_a_folders_models_do_not_each_get_all_of_max_bytes(tmp_path):
+    for name in ("a.onnx", "b.onnx"):
+        onnx.save(uneven()[0], tmp_path / name)
+    with pytest.raises(ConfigError, match="one file's budget"):
+        nc_onnx.quantize(tmp_path, None, {"auto": {"max_bytes": WEIGHTS}})
+    result = nc_onnx.quantize(tmp_path, None, {"auto": {"bits_per_weight": 6}})
+    assert result.report.quantized_bytes <= 2 * WEIGHTS * 6 / 8

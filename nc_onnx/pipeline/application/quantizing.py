@@ -50,6 +50,11 @@ def quantize_folder(
         raise ConfigError("axes and integer_io change one model's interface. Give one file.")
     app = Application(path, output, data, settings.runtime)
     if named is None and len(app.models) > 1:
+        if any(getattr(part, "max_bytes", None) for part in configs[""].parts):
+            raise ConfigError(
+                "max_bytes is one file's budget, and the folder has several models. Give "
+                "bits_per_weight, or a config for each file, or let tune share max_bytes out."
+            )
         nodes = (node for model in app.models.values() for node in model.graph.all_nodes())
         types = {node.name: node.op_type for node in nodes if node.name}
         arguments = replace(arguments, siblings=Siblings(types, SharedWeights().rounding))
