@@ -59,13 +59,16 @@ def add_runtime_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--custom-ops", action="append", metavar="LIBRARY", help="custom operators; repeatable"
     )
+    group.add_argument(
+        "--threads", type=int, default=0, metavar="N", help="threads to use (default: one a core)"
+    )
     group.add_argument("-q", "--quiet", action="store_true", help="draw no progress bars")
 
 
 def runtime_arguments(args: argparse.Namespace) -> dict[str, Any]:
     providers = {"providers": args.provider} if args.provider else {}
     libraries = [existing(path, "custom operator library") for path in args.custom_ops or ()]
-    return {**providers, "custom_op_libraries": libraries}
+    return {**providers, "custom_op_libraries": libraries, "threads": args.threads}
 
 
 def add_report_option(parser: argparse.ArgumentParser) -> None:
