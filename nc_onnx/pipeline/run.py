@@ -171,7 +171,7 @@ def conclude(
     if sides := settings.integer_io:  # the build is judged with the same rounding, on floats
         border = round_border(model, sides, inputs.samples, settings.target, settings.options)
         report.integer_io = expose_integers(model := copy_model(model), border)
-    result = QuantizationResult(model, report, statistics, inputs.source)
+    result = QuantizationResult(model, report, statistics, inputs.source, built.activations.copy)
     fit = None if built.origins is None else lambda: fitted
 
     def check() -> None:

@@ -81,7 +81,9 @@ class Placement:
     def scale_of(self, source: str, low: float, high: float) -> TensorScale:
         """The scale for a measured range, less the part of it that a gate would shut out."""
         grid = self.specs[source].grid
-        if source in self._bounds:
+        if given := self.specs[source].fixed:
+            low, high = given
+        elif source in self._bounds:
             floor, ceiling = self._bounds[source]
             # The zero point is rounded, which moves each end by up to half a step.
             step = TensorScale.covering(grid, max(low, floor), min(high, ceiling)).scale
@@ -286,8 +288,9 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
         hint = suggest(tensor, placement.range_of)
         raise ConfigError(f"The config names {tensor!r}, which is not a quantized tensor. {hint}")
     for tensor, spec in plan.activation_overrides.items():
-        if spec.fixed and placement.specs[source := placement.range_of[tensor]] != spec:
-            sharers = [name for name, other in placement.range_of.items() if other == source]
+        found = plan.activations[tensor]
+        if spec.fixed and found != TensorScale.covering(spec.grid, *spec.fixed):
+            sharers = [name for name, other in plan.activations.items() if other == found]
             raise ConfigError(f"The tensors {sharers} share one scale. Give them the same.")
 
 

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -16,8 +17,8 @@ from nc_onnx.errors import ConfigError, NcOnnxWarning
 from nc_onnx.files import expanded, guarded
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel
-from nc_onnx.graph.source import Source
 from nc_onnx.measure.criteria import AgreementFunction
+from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.ops.targets import Target
 from nc_onnx.pipeline.application.folder import is_folder
 from nc_onnx.pipeline.inputs import Inputs
@@ -25,7 +26,9 @@ from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.pipeline.settings import Arguments
 from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.pipeline.verify import examine
+from nc_onnx.precision.recipes import raised_layers
 from nc_onnx.progress import Progress, reporting
+from nc_onnx.quantizer.plan import Mode
 from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report, TrialReport
 from nc_onnx.runtime.session import Provider
@@ -42,9 +45,11 @@ from nc_onnx.tuning.workload import Workload
 class TuningResult(QuantizationResult):
     """The best model that was found, whether or not it meets the goal."""
 
-    def __init__(self, model: ir.Model, report: Report, ending: Ending, source: Source) -> None:
+    def __init__(self, model: ir.Model, report: Report, ending: Ending, workload: Workload) -> None:
         statistics = ending.statistics
-        super().__init__(model, report, lambda: statistics, source)
+        is_static = any(layer.form.startswith(Mode.STATIC) for layer in report.layers)
+        activations = partial(_activations, workload, ending.config) if is_static else dict
+        super().__init__(model, report, lambda: statistics, workload.source, activations)
         self.goal_met: bool = ending.winner.met
         #: The float model's score.
         self.baseline: float = ending.baseline
@@ -152,7 +157,7 @@ def tune(
         with explore(problem, work_dir, cluster, thorough=True) as ending:
             best = load_model(ending.path, check_weights=False)
             report = Report.from_dict(ending.entry.report)
-            result = TuningResult(best, report, ending, problem.workload.source)
+            result = TuningResult(best, report, ending, problem.workload)
             if output is not None:
                 result.save(output, external_data=any(ending.path.parent.glob("*.data")))
             if recipe_path is not None:
@@ -163,6 +168,13 @@ def tune(
     for message in result.report.warnings:
         warnings.warn(message, NcOnnxWarning, stacklevel=2)
     return result
+
+
+def _activations(workload: Workload, config: BaseConfig) -> dict[str, TensorScale]:
+    """The winner may come from a work folder or a cluster, so it is built once more."""
+    jobs = jobs_for(config)
+    fitted = workload.earlier_fit(jobs) or workload.fit(jobs)
+    return fitted.build(raised_layers(config.to_recipe())).activations
 
 
 def _reported(trial: Trial, pareto: bool) -> TrialReport:

@@ -1,5 +1,8 @@
 """Activations' scales, given and exported by tensor name."""
 
+import json
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,6 +11,8 @@ from hypothesis import strategies as st
 import nc_onnx
 from nc_onnx import testing
 from tests.compat.scripts import input_grid
+from tests.models import networks
+from tests.paths import ROOT
 
 
 def static(scales, target="cpu", **fields):
@@ -45,3 +50,45 @@ def test_a_bare_number_is_a_scale_with_the_zero_point_0():
 def test_scales_that_cannot_be_used_are_refused(scales, target, message):
     with pytest.raises(nc_onnx.ConfigError, match=message):
         static(scales, target)
+
+
+@pytest.mark.parametrize("network", [networks.resnet, networks.mobilenet, networks.encoder])
+@pytest.mark.parametrize(
+    ("target", "fields"),
+    [
+        ("cpu", {}),
+        ("cpu", {"quant_format": "qoperator"}),
+        ("cpu", {"activation_type": "int8", "add_qdq_pair_to_weight": True}),
+        ("tensorrt", {}),
+        ("npu", {}),
+        ("openvino", {}),
+    ],
+)
+def test_exported_scales_make_the_same_model_without_data(network, target, fields, tmp_path):
+    (model, samples), path = network(), tmp_path / "scales.json"
+    options = {"target": target, "verify": False}
+    first = nc_onnx.quantize(model, config={"static_quant": fields}, data=samples, **options)
+    first.save_scales(path)
+    options["data"] = samples if target == "npu" else None  # to see which nodes must stay float
+    again = nc_onnx.quantize(
+        model, config={"static_quant": {**fields, "tensor_scales": path}}, **options
+    )
+    assert again.model == first.model
+    assert again.report.recipe["static_quant"]["tensor_scales"] == first.scales
+
+
+def test_a_file_of_version_1_is_read():
+    path = ROOT / "tests/fixtures/scales_v1.json"
+    result = nc_onnx.quantize(testing.mlp()[0], config={"static_quant": {"tensor_scales": path}})
+    assert json.loads(path.read_text())["tensors"].items() <= result.scales.items()
+    with pytest.raises(nc_onnx.ConfigError, match=r"report_v2\.json: This is not a file of scales"):
+        static(path.with_name("report_v2.json"))
+
+
+def test_tuned_and_pickled_results_have_scales_too():
+    model, samples = testing.mlp()
+    result = pickle.loads(pickle.dumps(nc_onnx.tune(model, config="static_quant", data=samples)))
+    assert (result.scales["x"]["scale"], result.scales["x"]["zero_point"]) == input_grid(
+        result.model
+    )
+    assert nc_onnx.quantize(model, config="rtn").scales == {}
