@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from nc_onnx.errors import DataError
-from nc_onnx.files import atomic_write, check_writable, read_text, upgraded
+from nc_onnx.files import atomic_write, guard_of, read_text, upgraded
 from nc_onnx.measure.figures import (
     Check,
     Figure,
@@ -71,12 +71,12 @@ class Report(Evidence):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report: as a page if `path` ends in .html, and otherwise as JSON."""
-        check_writable(path)
-        if os.fspath(path).lower().endswith((".html", ".htm")):
-            atomic_write(path, self.to_html())
-        else:
-            document = self.to_dict(layer_errors=True)
-            atomic_write(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
+        with guard_of(self).writing("report", path):
+            if os.fspath(path).lower().endswith((".html", ".htm")):
+                atomic_write(path, self.to_html())
+            else:
+                document = self.to_dict(layer_errors=True)
+                atomic_write(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
 
     def to_html(self) -> str:
         """One self-contained page."""

@@ -73,13 +73,23 @@ def test_no_later_save_writes_over_a_file_of_the_run(run, monkeypatch):
     assert len(outputs) == 2
     with monkeypatch.context() as patch:
         patch.chdir("data")
-        for saved in (result, result.statistics):
+        for saved in (result, result.report, result.statistics):
             for path in INPUTS + outputs * (saved is not result):
                 with pytest.raises(OutputError, match="overwrite"):
                     saved.save(f"../{path}")
     for _ in range(2):
         result.save("q.onnx")
         result.report.save("report.json")
+    with pytest.raises(OutputError, match="overwrite the report"):
+        result.statistics.save("report.json")
+
+
+def test_a_comparison_keeps_both_models():
+    quantize("m.onnx", "q.onnx", **OPTIONS)
+    report = nc_onnx.compare("m.onnx", "q.onnx", data="data")
+    for path in ("q.onnx", "m.onnx_data", "data/0.npy"):
+        with pytest.raises(OutputError):
+            report.save(path)
 
 
 @pytest.mark.parametrize(
