@@ -32,8 +32,14 @@ def _plain(item: Any) -> dict[str, Any]:
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It has no named figures, and no timings."""
-    return {**state, "baseline_figures": {}}
+    """It has no named figures, and no timings.
+
+    Its closeness came from the pooled SQNR, and so did its rankings' harm. Such scores cannot
+    stand beside the judge's, so those trials run again.
+    """
+    outdated: dict[str, Any] = {"trials": {}, "rankings": {}}
+    is_outdated = state["made_for"]["metric"] == "closeness"
+    return {**state, "baseline_figures": {}, **(outdated if is_outdated else {})}
 
 
 def _entry(stored: dict[str, Any]) -> Entry:

@@ -354,6 +354,20 @@ def test_the_stored_form_of_a_run(tmp_path):
         resume(trials={"{}": {"digest": "../elsewhere"}})
 
 
+def test_closeness_that_version_1_stored_is_scored_again(small, tmp_path):
+    def run():
+        return tune(small[0], None, WIDTHS, data=small[1], work_dir=tmp_path, tolerable_loss=1e-3)
+
+    fresh = run()
+    state = json.loads((tmp_path / "tuning.json").read_text())
+    for entry in state["trials"].values():
+        entry["score"] = 1.0
+    (tmp_path / "tuning.json").write_text(json.dumps({**state, "version": 1}))
+    resumed = run()
+    assert not fresh.trials[0].met and resumed.model == fresh.model
+    assert [trial.score for trial in resumed.trials] == [trial.score for trial in fresh.trials]
+
+
 def test_autotune(small):
     model = small[0]
     seen = []
