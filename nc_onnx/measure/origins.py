@@ -11,6 +11,8 @@ from nc_onnx.ops.table import Role, operator_of
 
 #: Stands for every spelling of LayerNormalization and its kin.
 NORMALIZATION = "Normalization"
+PRODUCTS = frozenset(("MatMul", "Gemm", "FusedMatMul", "FusedGemm", "Einsum"))
+LINEAR = PRODUCTS | {"Conv", "ConvTranspose"}
 
 _KEEPS_MEANING = (
     *("Identity", "Cast", "Dropout", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"),

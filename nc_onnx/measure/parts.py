@@ -17,6 +17,7 @@ from nc_onnx.graph.values import attribute, is_op, name_of
 from nc_onnx.measure.closeness import without_fills
 from nc_onnx.measure.origins import direct_source, origins_of
 from nc_onnx.measure.rules import Output, OutputRule, output_rules, rule_for
+from nc_onnx.measure.rules.numbers import Numbers
 from nc_onnx.measure.rules.rare import Detections, channel_axis, is_quiet, is_unit
 from nc_onnx.measure.rules.sets import WIDEST_RECORD, Items
 from nc_onnx.numerics.grid import Array
@@ -30,6 +31,8 @@ _FEWEST_ROWS = 8
 _FEWEST_ROWS_TO_BE_RARE = 64
 #: Channels have different units if nothing lies between sizes this many decades apart.
 _DECADES_APART = 1.0
+#: A few columns of numbers need no such gap, if their sizes span this many decades.
+_DECADES_SPANNED = 1.5
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ def find_parts(
             continue
         found = [(feed, t) for feed, t in found if t.size and t.ndim == found[0][1].ndim] or found
         feeds, tensors = map(list, zip(*found, strict=True))
-        output = Output(value, origins_of(value), tensors, feeds, signature)
+        output = Output(value, origins_of(value), tensors, feeds, signature, bool(stated))
         is_list = value in selected and tensors[0].dtype.kind in "fiu"
         if stated is Items or (is_list and not stated):
             lists.append(output)
@@ -150,19 +153,33 @@ def _units(rows: Array, output: Output) -> Iterator[Array]:
     # A channel that is always zero goes with the one before it.
     live = np.maximum.accumulate(np.where(counts > 0, np.arange(len(counts)), counts.argmax()))
     rows, counts = rows[:, live], counts[live]
-    levels = np.log10(np.einsum("rc,rc->c", rows, rows) / counts + 1e-300) / 2
+    is_table = output.ndim == 2 and rows.shape[1] <= 4 * _MOST_PARTS
+    sized = _levelled(rows) if is_table else rows
+    levels = np.log10(np.einsum("rc,rc->c", sized, sized) / counts + 1e-300) / 2
     are_scores = (rows.min(0) >= 0) & (rows.max(0) <= 1)
     is_squashed = bool(output.origins & {"Sigmoid", "Softmax"})
     if is_squashed or not are_scores.all():
         levels[are_scores] = levels[are_scores].max(initial=-np.inf)
     ordered = np.sort(levels)
     sizes = np.searchsorted(ordered[1:][np.diff(ordered) > _DECADES_APART], levels, "right")
+    if is_table and np.ptp(levels) > _DECADES_SPANNED and rule_for(output) is Numbers:
+        for size in np.unique(sizes):
+            if np.ptp(levels[own := sizes == size]) > _DECADES_SPANNED:
+                sizes[own] = len(levels) + np.flatnonzero(own)
     if is_squashed and len(output.origins) > 1:
         sizes[are_scores] = -1
     if is_unit(rows[:, are_scores]) and len(rows) >= _FEWEST_ROWS_TO_BE_RARE and is_squashed:
         are_rare = np.array([is_quiet(column) for column in rows.T])
         yield np.where(are_rare, -2, sizes)
     yield sizes
+
+
+def _levelled(rows: Array) -> Array:
+    """The loudest tenth of the rows, turned down: one outlier must not set the columns' sizes."""
+    peaks = np.abs(rows).max(1, keepdims=True)
+    limit = np.quantile(peaks[peaks > 0], 0.9, method="lower")
+    levelled: Array = rows * (limit / np.maximum(peaks, limit))
+    return levelled
 
 
 def _item_axis(output: Output) -> int:

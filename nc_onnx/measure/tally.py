@@ -10,7 +10,7 @@ import numpy as np
 
 from nc_onnx.errors import ConfigError
 from nc_onnx.measure.figures import Figure, Finding, Word
-from nc_onnx.measure.rules.base import OutputRule, Tally
+from nc_onnx.measure.rules.base import RARE_AGREEMENT, OutputRule, Tally
 from nc_onnx.numerics.grid import Array
 
 #: The loss of an output that is not finite, so that losses can still be sorted.
@@ -86,10 +86,10 @@ class Measured:
             name: np.einsum("tg,gr->tr", np.add.reduceat(columns, starts, 1), weights)
             for name, columns in self._table.items()
         }
-        if "agreement" in sums:
+        for name in filter(sums.__contains__, ("agreement", RARE_AGREEMENT)):
             # Jeffreys's prior, half a hit and half a miss: no miss in 10 is not proof of none.
             hits, misses = random.gamma(0.5, size=(2, _RESAMPLES))
-            sums["agreement"] += [hits, hits + misses]
+            sums[name] += [hits, hits + misses]
         return self._derived(sums)
 
     def _fault(self, name: str) -> float:

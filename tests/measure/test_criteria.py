@@ -63,8 +63,9 @@ def test_a_function_may_count_hits_or_misses(counted):
 
 
 def offset_classifier():
-    """As numbers, its output is mostly an offset. As logits, two bits ruin it."""
-    return mlp("float[N,10] y", "y = Add(l, offset)", offset=100.0), batches(8, 16, 64)
+    """As numbers, its output is mostly each row's offset. As logits, two bits ruin it."""
+    tail = "m = ReduceMean <axes=[1]> (x)  offset = Mul(m, k)  y = Add(l, offset)"
+    return mlp("float[N,10] y", tail, k=8000.0), batches(8, 16, 64)
 
 
 FLOORED = {"rtn": {"weight_bits": 2}, "mixed_precision": {"min_output_sqnr_db": 20}}

@@ -8,7 +8,8 @@ from typing import TypeVar
 from nc_onnx.errors import ConfigError
 from nc_onnx.measure.rules.base import Output, OutputRule, Pair
 from nc_onnx.measure.rules.classes import Logits, Probabilities
-from nc_onnx.measure.rules.numbers import Embedding, Labels, Numbers
+from nc_onnx.measure.rules.labels import Labels
+from nc_onnx.measure.rules.numbers import Embedding, Numbers
 from nc_onnx.measure.rules.rare import Detections, Mask, Scores
 from nc_onnx.measure.rules.sequences import Tokens, Transcript
 from nc_onnx.measure.rules.sets import Items

@@ -31,6 +31,11 @@ _SURELY_UNDER, _SURELY_OVER = 0.10, 0.02
 _PREDICTION_SLACK = 1.5
 # A count whose interval is wider than this cannot overrule the loss.
 _WIDEST_PRECISE = 0.3
+#: The agreement on all classes but one that nearly every sample has.
+RARE_AGREEMENT = "rare_agreement"
+# Rare answers lie near the border, so more of them change. Under the first share they are in
+# doubt, and surely under the second they are lost.
+_RARE_DOUBTED, _RARE_LOST = 0.5, 0.8
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Output:
     examples: list[Array]
     feeds: list[Mapping[str, Any]]
     signature: Signature
+    #: Whether the user said what kind it is.
+    is_stated: bool = False
 
     @property
     def is_float(self) -> bool:
@@ -127,6 +134,8 @@ class OutputRule:
         if (agreement := figures.get("agreement")) is None:
             return f"the loss is {figures['loss']:.2g}"
         text = f"{self.counts} {agreement:.1%}"
+        if self._rare_word(figures) != "accurate":
+            return f"{text}, and on {figures[RARE_AGREEMENT]:.1%} outside the usual class"
         if self.predicts and self._word(_complement(agreement)) != self.decide(figures):
             text += f" and the noise predicts {_complement(self.predicted(figures['loss'])):.1%}"
         return text
@@ -140,6 +149,15 @@ class OutputRule:
     def _word(self, change: Figure) -> Word:
         return word_for(change, self.line, _SURELY_OVER, _SURELY_UNDER)
 
+    def _rare_word(self, figures: Mapping[str, Figure]) -> Word:
+        rare, is_slight = figures.get(RARE_AGREEMENT), figures["loss"].high <= ACCURATE_LOSS
+        if rare is None:
+            return "accurate"
+        if rare.high < _RARE_LOST:
+            return "inaccurate"
+        is_doubted = rare.value < _RARE_DOUBTED and not (self.predicts and is_slight)
+        return "unverified" if is_doubted else "accurate"
+
     def decide(self, figures: Mapping[str, Figure]) -> Word:
         loss = figures["loss"]
         if "agreement" not in figures:
@@ -147,7 +165,9 @@ class OutputRule:
         change = _complement(figures["agreement"])
         if self.predicts:
             change = _narrowed(change, self.predicted(loss))
-        word = self._word(change)
+        word, rare = self._word(change), self._rare_word(figures)
+        if word == "accurate" or rare == "inaccurate":
+            word = rare
         # The answers held, but the values behind them are not the float model's.
         return "unverified" if word == "accurate" and loss.value > 1 else word
 

@@ -11,12 +11,11 @@ import numpy as np
 
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.closeness import without_fills
+from nc_onnx.measure.origins import LINEAR, PRODUCTS
 from nc_onnx.measure.rules.base import LOSS_PER_CHANGE, Output, OutputRule, Pair, Tally, rows_of
-from nc_onnx.measure.rules.numbers import background_of, marked
+from nc_onnx.measure.rules.labels import background_of, marked, rare_tally, usual_class
 from nc_onnx.numerics.grid import Array
 
-_PRODUCTS = frozenset(("MatMul", "Gemm", "FusedMatMul", "FusedGemm", "Einsum"))
-_LINEAR = _PRODUCTS | {"Conv", "ConvTranspose"}
 _NAMED_AS_LOGITS = re.compile("logit|class(es|_?scores?)?$", re.IGNORECASE)
 _CHUNK = 1 << 17
 # A class this far behind the best has no chance, whatever fill value put it there.
@@ -123,6 +122,11 @@ class Logits(OutputRule):
         first = output.examples[0]
         is_map = first[:1].size >= 8 * max(2, first.shape[self.axis])
         self._background = background_of(output.rows(self.axis).argmax(1)) if is_map else None
+        self._usual = None
+        if first.ndim <= 2 and not is_map:
+            is_lone = first.ndim == 1 or first.shape[1] == 1
+            every = self._scores(output.values()[:, None]) if is_lone else output.rows()
+            self._usual = usual_class(every.argmax(1))
 
     @staticmethod
     def _layout(output: Output) -> tuple[int, bool]:
@@ -138,13 +142,13 @@ class Logits(OutputRule):
         if not output.is_float or output.ndim < 2 or not output.origins:
             return False
         axis = _axis_of_logits(output)
-        if (width := output.examples[0].shape[axis]) < 2 or not output.origins <= _LINEAR:
+        if (width := output.examples[0].shape[axis]) < 2 or not output.origins <= LINEAR:
             return False
         rows = output.rows(axis)[: max(8, min(256, _CHUNK // width))].astype(np.float64)
         is_masked = without_fills(rows)[0] is not rows
         if is_masked or _NAMED_AS_LOGITS.search(name_of(output.value)):
             return True
-        return _is_peaked(rows) or (output.origins <= _PRODUCTS and _is_balanced(rows))
+        return _is_peaked(rows) or (output.origins <= PRODUCTS and _is_balanced(rows))
 
     def _scores(self, rows: Array) -> Array:
         rows = rows.astype(np.result_type(rows, np.float32), copy=False)
@@ -206,6 +210,7 @@ class Logits(OutputRule):
             "loss": pair.mean(rows["loss"]),
             "agreement": pair.mean(rows["agrees"], weights),
             "kl": pair.mean(rows["kl"]),
+            **rare_tally(pair, rows["agrees"], rows["best"], rows["chosen"], self._usual),
         }
 
 

@@ -1,4 +1,4 @@
-"""Plain numbers, embeddings, and labels."""
+"""Plain numbers and embeddings."""
 
 from __future__ import annotations
 
@@ -7,9 +7,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from nc_onnx.measure.closeness import EXACT_DB, without_fills
-from nc_onnx.measure.figures import Figure
-from nc_onnx.measure.origins import NORMALIZATION
-from nc_onnx.measure.rules.base import LOSS_PER_CHANGE, Output, OutputRule, Pair, Tally, rows_of
+from nc_onnx.measure.figures import Figure, Word
+from nc_onnx.measure.origins import NORMALIZATION, PRODUCTS
+from nc_onnx.measure.rules.base import (
+    ACCURATE_LOSS,
+    Output,
+    OutputRule,
+    Pair,
+    Tally,
+    rows_of,
+)
 from nc_onnx.numerics.grid import Array
 
 INACCURATE_DB = 15.0
@@ -18,11 +25,52 @@ _FEWEST_VALUES = 8
 _SILENT = 1e-10
 # Samples within this factor of the usual power share it, so like samples give the pooled SQNR.
 _USUAL_SPREAD = 4
+# In the usual power, no sample counts for more than this many times the ninth decile's.
+_LOUDEST = 10
+# What all samples share tells nothing, so the signal is at most this many times what varies.
+_SIGNAL_PER_VARIATION = 10
+# With more noise than these shares of what varies, numbers and embeddings are not accurate.
+_DOUBTED_NUMBERS, _DOUBTED_EMBEDDINGS = 0.1, 0.25
+# Scores are read to about this much, however little they vary.
+_SCORE_STEP = 0.03
+# Up to this many channels are quantities of their own, each with its mean.
+_MOST_QUANTITIES = 64
+_DOUBTED_TOP_1 = 0.9
 _NARROWEST_EMBEDDING = 16
-_BACKGROUND_SHARE = (0.75, 0.999)
-_DECISIONS = frozenset(
-    ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Hardmax")
-) | {"And", "Or", "Not"}
+
+
+def _varying_share(rows: Array, least: float = 0) -> float:
+    """How much of the power is not the columns' means. It is 1 where that cannot be told."""
+    if len(rows) < _FEWEST_VALUES:
+        return 1.0
+    power, variation = float(np.mean(rows**2)), float(rows.var(0).mean())
+    return min(1.0, max(variation, least) / power) if variation > _SILENT * power else 1.0
+
+
+def _quantities(output: Output) -> Array:
+    """The examples with a column for each channel, or in one column if channels are many."""
+    shape = output.examples[0].shape
+    axis = 1 if len(shape) > 2 and shape[1] <= shape[-1] else -1
+    has_few = len(shape) > 1 and shape[axis] <= _MOST_QUANTITIES
+    rows = output.rows(axis) if has_few else output.values()[:, None]
+    return without_fills(rows.astype(np.float64))[0]
+
+
+def _usual_power(output: Output) -> float:
+    examples = (without_fills(e.astype(np.float64))[0] for e in output.examples if e.size)
+    entries = [np.square(example).reshape(len(example), -1) for example in examples]
+    if not entries:
+        return 0.0
+    powers = np.concatenate([each.mean(1) for each in entries])
+    sizes = np.concatenate([np.full(len(each), each.shape[1]) for each in entries])
+    if powers.any() and not _is_squashed(output):
+        decile = np.quantile(powers[powers > 0], 0.9, method="lower")
+        powers = np.minimum(powers, _LOUDEST * decile)
+    return float(np.average(powers, weights=sizes))
+
+
+def _is_squashed(output: Output) -> bool:
+    return bool(output.origins & {"Sigmoid", "Softmax"}) and output.values().max(initial=0) <= 1
 
 
 class Numbers(OutputRule):
@@ -34,8 +82,14 @@ class Numbers(OutputRule):
 
     def __init__(self, output: Output) -> None:
         super().__init__(output)
-        values = without_fills(output.values().astype(np.float64))[0]
-        self._typical = float(np.mean(values**2)) if values.size else 0.0
+        self._typical = _usual_power(output)
+        least = _SCORE_STEP**2 * _is_squashed(output)
+        self._varying = _varying_share(_quantities(output), least)
+        self._signal_share = min(1.0, _SIGNAL_PER_VARIATION * self._varying)
+        values = output.values()
+        self._is_void = output.is_float and bool(values.size and np.isnan(values).all())
+        is_linear = bool(output.origins) and output.origins <= PRODUCTS and output.ndim == 2
+        self._may_be_logits = is_linear and output.is_float and not output.is_stated
 
     @classmethod
     def recognizes(cls, output: Output) -> bool:
@@ -43,21 +97,42 @@ class Numbers(OutputRule):
 
     def measure(self, pair: Pair) -> dict[str, Tally]:
         want, got = without_fills(pair.want, pair.got)
+        if self._is_void and not want.any():
+            return {}
         want = want.astype(np.float64)
         noise, signal = pair.total(np.square(want - got)), pair.total(np.square(want))
         usual = self._typical * pair.total(np.ones(want.shape, bool))
         is_steady = (pair.total(want != 0) >= _FEWEST_VALUES) & (signal > _SILENT * usual)
         is_unusual = (signal * _USUAL_SPREAD < usual) | (signal > usual * _USUAL_SPREAD)
-        signal = np.where(is_steady & is_unusual, signal, usual)
+        is_loud = signal > usual * _LOUDEST**2
+        signal = np.where((is_steady & is_unusual) | is_loud, signal, usual) * self._signal_share
         loss = np.divide(noise, signal, out=np.sign(noise), where=signal > 0)
-        return {"loss": (loss, np.ones(pair.samples))}
+        tallies = {"loss": (loss, np.ones(pair.samples))}
+        if self._may_be_logits and want.ndim == 2 and want.shape[1] > 1:
+            tallies["same_largest"] = pair.mean(pair.want.argmax(1) == pair.got.argmax(1))
+        return tallies
 
     def derive(self, means: dict[str, Array]) -> dict[str, Array]:
         sqnr = -10 * np.log10(np.maximum(means["loss"], 10 ** (-EXACT_DB / 10)))
         return {**means, "sqnr_db": sqnr}
 
     def describe(self, figures: Mapping[str, Figure]) -> str:
-        return f"the SQNR in dB is {figures['sqnr_db']:.1f}"
+        text = f"the SQNR in dB is {figures['sqnr_db']:.1f}"
+        if self._signal_share < 1:
+            text += " without most of the mean"
+        if super().decide(figures) == "accurate" and self._fails_as_logits(figures):
+            same = figures["same_largest"]
+            text += f", but if it holds logits (state its kind), top-1 agrees on {same:.1%}"
+        return text
+
+    def _fails_as_logits(self, figures: Mapping[str, Figure]) -> bool:
+        same = figures.get("same_largest")
+        return bool(same and same.value < _DOUBTED_TOP_1 and figures["loss"].value > ACCURATE_LOSS)
+
+    def decide(self, figures: Mapping[str, Figure]) -> Word:
+        word, noise = super().decide(figures), figures["loss"].value * self._signal_share
+        is_doubted = noise > _DOUBTED_NUMBERS * self._varying or self._fails_as_logits(figures)
+        return "unverified" if word == "accurate" and is_doubted else word
 
 
 class Embedding(OutputRule):
@@ -65,6 +140,14 @@ class Embedding(OutputRule):
 
     kind = "embedding"
     loss_limit = 2 * (1 - 0.97)
+
+    def __init__(self, output: Output) -> None:
+        super().__init__(output)
+        rows = output.rows().astype(np.float64)
+        lengths = np.linalg.norm(rows, axis=1)
+        is_real = np.isfinite(lengths) & (lengths > 0)
+        self._varying = _varying_share(rows[is_real] / lengths[is_real, None])
+        self._signal_share = min(1.0, _SIGNAL_PER_VARIATION * self._varying)
 
     @classmethod
     def recognizes(cls, output: Output) -> bool:
@@ -82,55 +165,21 @@ class Embedding(OutputRule):
         lengths = [np.sqrt(np.einsum("rc,rc->r", rows, rows))[:, None] for rows in (want, got)]
         gap = want / np.maximum(lengths[0], 1e-300) - got / np.maximum(lengths[1], 1e-300)
         distance = np.where(lengths[1][:, 0] == 0, 2, np.einsum("rc,rc->r", gap, gap))
-        return {"loss": pair.mean(distance, lengths[0][:, 0] > 0)}
+        return {"loss": pair.mean(distance / self._signal_share, lengths[0][:, 0] > 0)}
 
     def derive(self, means: dict[str, Array]) -> dict[str, Array]:
-        return {**means, "cosine": np.maximum(1 - means["loss"] / 2, -1)}
+        return {**means, "cosine": np.maximum(1 - means["loss"] * self._signal_share / 2, -1)}
 
     def describe(self, figures: Mapping[str, Figure]) -> str:
-        return f"the cosine is {figures['cosine']:.4f}"
+        text = f"the cosine is {figures['cosine']:.4f}"
+        if self._is_doubted(figures):
+            text += f", against {1 - self._varying:.4f} between unrelated samples,"
+        return text
 
+    def _is_doubted(self, figures: Mapping[str, Figure]) -> bool:
+        distance = figures["loss"].value * self._signal_share
+        return _DOUBTED_EMBEDDINGS * self._varying < distance <= self.loss_limit
 
-def background_of(labels: Array) -> Array | None:
-    """The label that nearly everything has, if there is one. The others are then the result."""
-    found, counts = np.unique(labels, return_counts=True)
-    is_dominant = _BACKGROUND_SHARE[0] < counts.max() / labels.size
-    is_all = counts.max() / labels.size > _BACKGROUND_SHARE[1] and found[counts.argmax()] != 0
-    return found[counts.argmax()] if is_dominant and not is_all else None
-
-
-def marked(want: Array, got: Array, background: Array | None) -> Array | None:
-    """Weights under which the share of equal labels is Dice's coefficient."""
-    return None if background is None else (want != background) * 0.5 + (got != background) * 0.5
-
-
-class Labels(OutputRule):
-    """Decisions, which are equal or not."""
-
-    kind = "labels"
-    counts = "the labels agree on"
-
-    def __init__(self, output: Output) -> None:
-        super().__init__(output)
-        first = output.examples[0]
-        is_map = first.dtype.kind in "fiu" and first[:1].size >= _FEWEST_VALUES
-        self._background = background_of(output.values()) if is_map or first.dtype == bool else None
-
-    @classmethod
-    def recognizes(cls, output: Output) -> bool:
-        dtype, is_decided = output.examples[0].dtype, bool(output.origins & _DECISIONS)
-        if dtype.kind == "f":
-            return is_decided and output.origins <= _DECISIONS
-        if dtype.kind not in "iu" or is_decided:
-            return True
-        # Pixels and audio are narrow integers. Counts are numbers too.
-        is_narrow = dtype.itemsize <= 2 and len(np.unique(output.values())) > 2
-        is_rounded = bool(output.origins & {"Round", "Floor", "Ceil", "Shape", "Size", "ReduceSum"})
-        return not (is_narrow or is_rounded)
-
-    def measure(self, pair: Pair) -> dict[str, Tally]:
-        weights = marked(pair.want, pair.got, self._background)
-        return {"agreement": pair.mean(pair.want == pair.got, weights)}
-
-    def derive(self, means: dict[str, Array]) -> dict[str, Array]:
-        return {**means, "loss": LOSS_PER_CHANGE * (1 - means.get("agreement", np.ones(1))) ** 2}
+    def decide(self, figures: Mapping[str, Figure]) -> Word:
+        word = super().decide(figures)
+        return "unverified" if word == "accurate" and self._is_doubted(figures) else word

@@ -8,7 +8,7 @@ import numpy as np
 
 from nc_onnx.measure.figures import Figure, Word
 from nc_onnx.measure.rules.base import ACCURATE_LOSS, Output, OutputRule, Pair, Tally
-from nc_onnx.measure.rules.numbers import marked
+from nc_onnx.measure.rules.labels import marked
 from nc_onnx.numerics.grid import Array
 
 #: A score from CONFIDENT up is a finding, and holds if it moves by no more than SLACK.

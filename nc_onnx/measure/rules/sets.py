@@ -30,6 +30,11 @@ class Items(OutputRule):
         scores = [i for i, c in enumerate(rows.T) if self._slack[i] == SLACK and self._falls(i)]
         has_boxes = scores and not self._is_wide and rows.shape[1] > 4
         self._score = scores[0] if has_boxes and rows[:, scores[0]].max() >= CONFIDENT else None
+        # Where every list holds the same items, their order is the result.
+        lists = [items for example in output.examples for items in example[..., 0]]
+        self._is_ranking = rows.shape[1] == 1 and _are_permutations(lists)
+        if self._is_ranking:
+            self._slack = np.append(self._slack, SLACK * len(lists[0]))
 
     def _falls(self, column: int) -> bool:
         return all((np.diff(e[..., column]) <= 0).all() for e in self.output.examples)
@@ -41,6 +46,8 @@ class Items(OutputRule):
 
     def _compare(self, want: Array, got: Array) -> Array:
         want, got = (_without_padding(rows.astype(np.float64)) for rows in (want, got))
+        if self._is_ranking:
+            want, got = (np.column_stack([rows, np.arange(len(rows))]) for rows in (want, got))
         sums: Array = self._sought(want, got) + self._sought(got, want)
         return sums
 
@@ -63,6 +70,14 @@ class Items(OutputRule):
         weights = 2 - (2 * np.arange(len(these)) + 1) / max(1, len(these))
         lost = np.where(distances <= 1, np.square(SLACK * np.minimum(distances, 1)), 1)
         return np.array([np.sum(distances <= 1), len(these), weights @ lost, len(these)])
+
+
+def _are_permutations(lists: list[Array]) -> bool:
+    """Whether the lists all number the items from 0 up, and not all in one order."""
+    items = np.sort(lists[0]) if lists else np.empty(0)
+    is_same = all(np.array_equal(np.sort(each), items) for each in lists)
+    is_whole = np.array_equal(items, np.arange(len(items)))
+    return is_same and is_whole and any((each != lists[0]).any() for each in lists)
 
 
 def _without_padding(rows: Array) -> Array:

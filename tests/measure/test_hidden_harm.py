@@ -1,0 +1,106 @@
+"""Ruined models that a plain average would pass, and good ones that it would fail."""
+
+import numpy as np
+import pytest
+
+import nc_onnx
+from tests.models.judged import batches, changed, finding, mlp, noisy, normal
+from tests.models.written import written
+
+ROWS = batches(8, 32, 64)
+MEANS = np.float32([20, 45, 60, 100])
+
+
+def deaf(model):
+    """It gives one answer, whatever the input."""
+    return changed(model, w2=np.zeros_like)
+
+
+def verdicts(model, ruined, data=ROWS):
+    others = noisy(model, 0.003), ruined
+    return tuple(nc_onnx.compare(model, other, data=data).verdict for other in others)
+
+
+AROUND_A_CONSTANT = {
+    "kelvin": ("float[N,1] y", "y = Add(l, t)", 1, 290.0),
+    "a vector": ("float[N] y", "s = Add(l, t)  y = ReduceMax <axes=[1], keepdims=0> (s)", 1, 290.0),
+    "a mean for each column": ("float[N,4] y", "y = Add(l, t)", 4, MEANS),
+    "a wide output": ("float[N,200] y", "y = Add(l, t)", 200, -50.0),
+    "unsigned audio": (
+        "uint8[N,80] y",
+        "s = Mul(l, k)  u = Add(s, t)  y = Cast <to=2> (u)",
+        80,
+        128.0,
+    ),
+    "an embedding": ("float[N,32] y", "s = Add(l, t)  y = LpNormalization(s)", 32, 9 * normal(32)),
+}
+
+
+@pytest.mark.parametrize("name", AROUND_A_CONSTANT)
+def test_what_all_samples_share_is_no_signal(name):
+    outputs, tail, width, offset = AROUND_A_CONSTANT[name]
+    model = mlp(outputs, tail, width, t=offset, k=10.0)
+    assert verdicts(model, deaf(model)) == ("accurate", "inaccurate")
+
+
+def test_an_output_that_never_varies_is_held_against_its_size():
+    model = deaf(mlp("float[N,4] y", "y = Add(l, t)", 4, t=MEANS))
+    assert finding(model, changed(model, t=lambda t: t * 1.001), ROWS).verdict == "accurate"
+
+
+def test_one_loud_sample_does_not_hide_the_others():
+    model = mlp("float[N,1] y", "y = Add(l, hum)", 1, hum=0.0)
+    data = [{"x": x * (1e3 if index == 5 else 1)} for index, x in enumerate(normal(40, 1, 64))]
+    assert verdicts(model, changed(model, hum=lambda _: 2), data) == ("accurate", "inaccurate")
+
+
+def test_units_are_judged_apart_where_no_gap_divides_them():
+    model = mlp("float[N,5] y", "y = Mul(l, units)", 5, units=[1.0, 5.0, 25.0, 125.0, 625.0])
+    ruined = changed(model, w2=lambda w: w * (np.arange(5) > 1))
+    assert verdicts(model, ruined) == ("accurate", "inaccurate")
+
+
+@pytest.mark.parametrize(
+    ("outputs", "tail"),
+    [
+        ("float[N,1] y", "y = Sigmoid(s)"),
+        ("float[N,2] y", "p = MatMul(s, both)  y = Softmax(p)"),
+        ("int64[N] y", "p = MatMul(s, both)  y = ArgMax <axis=1, keepdims=0> (p)"),
+    ],
+)
+def test_a_classifier_that_loses_its_rare_class_is_inaccurate(outputs, tail):
+    data = batches(8, 128, 64)
+    w1, w2 = normal(64, 64) / 8, normal(64, 1, seed=2)
+    scores = np.maximum(np.vstack([feed["x"] for feed in data]) @ w1, 0) @ w2
+    text = f"""(float[N,64] x) => ({outputs}) {{ a = MatMul(x, w1)  b = Relu(a)  l = MatMul(b, w2)
+        m = Sub(l, t)  s = Min(m, cap)  {tail} }}"""
+    threshold = float(np.quantile(scores, 0.98))
+    model = written(text, w1=w1, w2=w2, t=threshold, cap=99.0, both=[[-0.5, 0.5]])[0]
+    assert verdicts(model, changed(model, cap=lambda _: -1), data) == ("accurate", "inaccurate")
+
+
+def test_numbers_that_may_be_logits_are_not_passed_while_their_best_changes():
+    model = mlp("float[N,100] y", "y = Identity(l)", 100)
+    report = nc_onnx.compare(model, noisy(model, 0.14, "w2"), data=ROWS)
+    assert 15 < report.worst_sqnr_db < 20
+    assert report.verdict == "unverified" and "state its kind" in report.reason
+    for kind, word in (("numbers", "accurate"), ("logits", "inaccurate")):
+        found = finding(model, noisy(model, 0.14, "w2"), ROWS, output_kinds={"y": kind})
+        assert found.verdict == word
+
+
+def test_a_ranking_of_all_items_is_judged_by_its_order():
+    model = mlp("int64[N,20] y", "v, y = TopK(l, k)", 20, k=[20])
+    assert verdicts(model, changed(model, w2=np.negative)) == ("accurate", "inaccurate")
+
+
+@pytest.mark.parametrize("last", ["Identity(s)", "Clip(s, low, k)"])
+def test_wide_integers_that_were_computed_in_float_are_numbers(last):
+    tail = f"s = Mul(l, k)  c = {last}  y = Cast <to=6> (c)"
+    model = mlp("int32[N,10] y", tail, k=30000.0, low=-30000.0)
+    assert verdicts(model, noisy(model, 0.6)) == ("accurate", "inaccurate")
+
+
+def test_a_float_model_that_gives_only_nan_verifies_nothing():
+    model = mlp("float[N,10] y", "s = Sub(l, t)  y = Sqrt(s)", t=100.0)
+    assert nc_onnx.compare(model, deaf(model), data=ROWS).verdict == "unverified"
