@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import pickle
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -90,7 +91,7 @@ def gather(
         groups["in one batch"] = together
     checks = [verdict.check(group, chosen) for group, verdict in groups.items()]
     found = Examination(
-        *_conclusion(checks, samples.synthetic),
+        *_conclusion(checks, _weakness(subset, signature)),
         checks,
         pooled.outputs,
         len(pooled.sizes),
@@ -165,7 +166,28 @@ def _in_one_batch(
     return None
 
 
-def _conclusion(checks: list[Check], is_synthetic: bool) -> tuple[Word, str]:
+def _weakness(samples: Samples, signature: Signature) -> str | None:
+    """Why agreement on these samples says little."""
+    if samples.synthetic:
+        return "they are random and say little of real inputs"
+
+    def has_rows(value: Any, count: int) -> bool:
+        return isinstance(value, np.ndarray) and value.shape[:1] == (count,)
+
+    if signature.lead is None or signature.lead.batch_axis:
+        return None
+    distinct: set[int] = set()
+    for feed in samples:
+        count = samples_in(feed, signature)
+        for row in range(count):
+            own = [v[row] if has_rows(v, count) else v for v in feed.values()]
+            distinct.add(hash(pickle.dumps(own)))
+            if len(distinct) >= FEWEST_SAMPLES:
+                return None
+    return f"only {len(distinct)} of them differ, and it takes {FEWEST_SAMPLES} to tell"
+
+
+def _conclusion(checks: list[Check], weakness: str | None) -> tuple[Word, str]:
     """All samples decide, unless those held out are enough. Any other check can object."""
     lead, by_group = checks[0], {check.group: check for check in checks}
     unseen = by_group.get("held out")
@@ -177,8 +199,8 @@ def _conclusion(checks: list[Check], is_synthetic: bool) -> tuple[Word, str]:
             lead, word = other, "inaccurate" if other.samples >= FEWEST_SAMPLES else "unverified"
     group = "" if lead.group == "all" else f" {lead.group}"
     reason = f"{lead.reason}; {lead.samples} sample{'s' * (lead.samples != 1)}{group}"
-    if is_synthetic and word == "accurate":
-        return "unverified", f"{reason}, but they are random and say little of real inputs"
+    if weakness and word == "accurate":
+        return "unverified", f"{reason}, but {weakness}"
     return word, reason
 
 

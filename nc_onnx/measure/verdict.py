@@ -9,6 +9,7 @@ from functools import cached_property
 from nc_onnx.measure.figures import Check, Finding, OutputReport, lowest_sqnr_db
 from nc_onnx.measure.outputs import Pooled, output_report, total_closeness
 from nc_onnx.measure.rules.base import ACCURATE_LOSS
+from nc_onnx.measure.rules.numbers import INACCURATE_DB
 from nc_onnx.measure.tally import Measured
 
 __all__ = ["ACCURATE_LOSS", "FEWEST_SAMPLES", "Verdict"]
@@ -70,6 +71,19 @@ class Verdict:
         ranked = sorted(self.parts, key=lambda part: -part.loss)
         return sorted((part.finding() for part in ranked), key=lambda f: -_GRAVITY[f.verdict])
 
+    def _doubt(self) -> str | None:
+        """Why agreement on these outputs would also be seen with a ruined model."""
+        totals = [total_closeness(sums) for sums in self._sums().values()]
+        if all(each.floats and not each.signal for each in totals):
+            return "the float model gives only zeros"
+        for output in self.outputs if self.loss == 0 else ():
+            if output.is_cache and output.sqnr_db is not None and output.sqnr_db < INACCURATE_DB:
+                return (
+                    f"the state {output.name!r} is at {output.sqnr_db:.1f} dB and no other output "
+                    "shows it: state its kind to have it judged"
+                )
+        return None
+
     def check(self, group: str = "all", numbers: Sequence[int] | None = None) -> Check:
         """The word for these samples. `numbers` place the judge's batches in the data."""
         count = sum(self.sizes.values())
@@ -79,6 +93,8 @@ class Verdict:
         word, reason = first.verdict, f"{first.summary} in output {first.output!r}"
         if word == "accurate" and count < FEWEST_SAMPLES:
             word, reason = "unverified", f"{reason}, but it takes {FEWEST_SAMPLES} samples to tell"
+        elif word == "accurate" and (doubt := self._doubt()):
+            word, reason = "unverified", f"{reason}, but {doubt}"
         elif word == "unverified" and "loss" in first.figures and "(" in first.summary:
             reason += ", which does not settle it"
         placed = [

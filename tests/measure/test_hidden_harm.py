@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nc_onnx
+from tests.models.builder import run_all
 from tests.models.judged import batches, changed, finding, mlp, noisy, normal
 from tests.models.written import written
 
@@ -104,3 +105,31 @@ def test_wide_integers_that_were_computed_in_float_are_numbers(last):
 def test_a_float_model_that_gives_only_nan_verifies_nothing():
     model = mlp("float[N,10] y", "s = Sub(l, t)  y = Sqrt(s)", t=100.0)
     assert nc_onnx.compare(model, deaf(model), data=ROWS).verdict == "unverified"
+
+
+def test_a_float_model_that_gives_only_zeros_verifies_nothing():
+    model = mlp("float[N,10] y", "s = Sub(l, t)  y = Relu(s)", t=100.0)
+    report = nc_onnx.compare(model, deaf(model), data=ROWS)
+    assert report.verdict == "unverified" and "only zeros" in report.reason
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_copies_of_a_sample_are_no_more_evidence(rows):
+    model = mlp("float[N,10] y", "y = Softmax(l)")
+    data = [{"x": np.repeat(x, rows, 0)} for x in normal(3, 1, 64)] * 20
+    report = nc_onnx.compare(model, noisy(model, 0.003), data=data)
+    assert report.verdict == "unverified" and "only 3 of them differ" in report.reason
+
+
+def test_a_step_counter_does_not_vouch_for_the_state_beside_it():
+    text = """(float[1,64] x, float[1,64] h, int64[1] n) => (float[1,64] h_out, int64[1] n_out) {
+        a = MatMul(x, w1)  b = MatMul(h, w2)  c = Add(a, b)  h_out = Tanh(c)
+        n_out = Add(n, one) }"""
+    model = written(text, w1=(64, 64), w2=(64, 64), one=[1])[0]
+    data, h, n = [], np.zeros((1, 64), np.float32), np.int64([0])
+    for x in normal(32, 1, 64):
+        data.append({"x": x, "h": h, "n": n})
+        ((h, n),) = run_all(model, data[-1:])
+    assert verdicts(model, noisy(model, 1), data) == ("accurate", "unverified")
+    stated = finding(model, noisy(model, 1), data, output_kinds={"h_out": "numbers"})
+    assert stated.verdict == "inaccurate"
