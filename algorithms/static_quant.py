@@ -24,6 +24,7 @@ from nc_onnx.plugin import (
     Stage,
     Target,
     TensorScale,
+    WeightSpec,
     activation_specs,
     array_of,
     before_last_layer,
@@ -71,9 +72,18 @@ def _activation(
     return ActivationSpec(grid, name, config.percentile, settings)
 
 
+def _weight(layer: Layer | None, config: StaticQuantConfig, target: Target) -> WeightSpec:
+    weight = integer_weight(layer, config, target)
+    is_halved = weight == WeightSpec(Grid(QuantType.QInt8, symmetric=True, reduced=True))
+    is_product = layer is not None and layer.kind is LayerKind.LINEAR
+    if target.limits_pairs and is_product and is_halved and config.reduce_range is None:
+        return WeightSpec(replace(weight.grid, reduced=False), safe_pairs=True)
+    return weight
+
+
 def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> NodePlan:
     operators = target.setting(config, "quant_format") is QuantFormat.QOperator
-    weight, activation = integer_weight(layer, config, target), _activation(config, target)
+    weight, activation = _weight(layer, config, target), _activation(config, target)
     eight_bits = weight.grid.dtype.bits == activation.grid.dtype.bits == 8
     has_kernel = eight_bits or not target.onnxruntime_cpu
     plan = NodePlan(

@@ -58,6 +58,8 @@ class Target:
     integer_ops: frozenset[str] = frozenset()
     #: Whether the runtime itself takes a scale through the operators that keep it.
     carries_scales: bool = False
+    #: Whether the weights of matrix products are limited as with `safe_pairs`, and not halved.
+    limits_pairs: bool = False
     #: Whether a layer runs on integers only if its output is integer too.
     quantizes_outputs: bool = False
     #: The type that activations are raised to. Each node then has one type on both sides.
@@ -149,6 +151,7 @@ TARGETS.update(
             onnxruntime_cpu=False,
             runtime="nc_onnx.measure.runtimes.openvino:OpenVINO",
             carries_scales=True,
+            limits_pairs=True,
             shares_scale=frozenset({"Concat"}),
         ),
         Target(

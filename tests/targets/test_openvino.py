@@ -11,6 +11,7 @@ import nc_onnx
 from tests.models import networks
 from tests.models.builder import GraphBuilder, run
 from tests.models.pairs import Pairs
+from tests.paths import ROOT
 from tests.targets.models import branches, decibels, feed_forward
 
 
@@ -104,3 +105,28 @@ def test_tuning_times_its_trials_on_openvino(monkeypatch):
         model, None, "static_quant", data=samples, target="openvino", max_trials=1
     )
     assert result.trials[0].speedup and len(compiled_for) == 2 * for_the_report + 2
+
+
+WITHOUT_VNNI = """
+import numpy as np, nc_onnx
+from tests.models.builder import GraphBuilder
+g = GraphBuilder()
+g.op("MatMul", ["x", g.const("w", g.rng.uniform(-1, 1, (128, 128)))], "y")
+model, samples = g.case([16, 128], {"y": [16, 128]})
+report = nc_onnx.quantize(model, None, "static_quant", data=samples, target="openvino").report
+print(report.emulated, report.worst_sqnr_db)
+"""
+
+
+def test_products_limit_pairs_and_do_not_saturate_without_vnni():
+    pytest.importorskip("openvino")
+    model, samples = feed_forward()
+    pairs = Pairs(
+        nc_onnx.quantize(model, None, "static_quant", data=samples, target="openvino").model
+    )
+    levels = pairs.behind(pairs.of("MatMul")[0], 1)[0].astype(int)
+    assert np.abs(levels).max() > 64 and np.abs(levels[::2] + levels[1::2]).max() <= 128
+    environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    command = [sys.executable, "-c", WITHOUT_VNNI]
+    emulated, sqnr_db = subprocess.check_output(command, env=environment, cwd=ROOT).split()
+    assert emulated == b"False" and float(sqnr_db) > 36
