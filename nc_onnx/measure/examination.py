@@ -16,7 +16,7 @@ import onnx_ir as ir
 from nc_onnx.errors import ModelError
 from nc_onnx.measure.blind_spots import untaken_branches, weight_count
 from nc_onnx.measure.figures import Check, OutputReport, Word
-from nc_onnx.measure.judge import Judge
+from nc_onnx.measure.judge import Judge, runs_by_block
 from nc_onnx.measure.parts import samples_in
 from nc_onnx.measure.rules.sequences import Tokens
 from nc_onnx.measure.runtime import Runtime
@@ -74,10 +74,10 @@ def gather(
     if not use_all:
         is_stream = len(samples) > 1 and any(np.any(samples[1].get(name)) for name in states)
         chosen = chosen[:room] if is_stream else _choose(len(samples), held_out or (), room)
-    sessions = runtime.open_float(reference), runtime.open(quantized)
-    subset = samples.subset(chosen)
-    judge = Judge(reference, subset, runtime, session=sessions[0], caches=True)
-    whole = judge.verdict(sessions[1])
+    floats = None if runs_by_block(reference) else runtime.open_float(reference)
+    judge = Judge(reference, samples.subset(chosen), runtime, session=floats, caches=True)
+    session = runtime.open(quantized)
+    sessions, whole = None if floats is None else (floats, session), judge.verdict(session)
 
     groups, unseen = {"all": whole}, [i for i, n in enumerate(chosen) if n in (held_out or ())]
     if held_out is not None:
@@ -87,11 +87,11 @@ def gather(
         groups = groups | parts if len(parts) > 1 else parts
     is_steady = bool(unseen) and groups["held out"].is_steady
     pooled = groups["held out"] if is_steady else whole
-    if (together := _in_one_batch(judge, sessions, quantized, room)) is not None:
+    if sessions and (together := _in_one_batch(judge, sessions, quantized, room)) is not None:
         groups["in one batch"] = together
     checks = [verdict.check(group, chosen) for group, verdict in groups.items()]
     found = Examination(
-        *_conclusion(checks, _weakness(subset, signature)),
+        *_conclusion(checks, _weakness(judge.samples, signature)),
         checks,
         pooled.outputs,
         len(pooled.sizes),
@@ -99,7 +99,12 @@ def gather(
     )
     found.warnings.extend(untaken_branches(reference, judge.watched))
     _note_state(found, judge, states)
-    if runtime.has_speed:
+    if sessions is None:
+        found.unchecked.append(
+            "The float model is too large to open whole, so it ran block by block and the two "
+            "models' speeds were not compared."
+        )
+    elif runtime.has_speed:
         timed = runtime.to_time((reference, quantized), sessions)
         _time(found, judge, reference, timed, is_cold=tuple(timed) != sessions)
     return found

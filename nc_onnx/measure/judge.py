@@ -8,7 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.calibration.sweep import Sweep
 from nc_onnx.errors import ModelError
+from nc_onnx.graph.loading import copy_model
+from nc_onnx.graph.normalize import name_everything
+from nc_onnx.graph.spill import is_huge
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.criteria import OwnRule
 from nc_onnx.measure.origins import is_cache, selected_tensors
@@ -18,7 +22,7 @@ from nc_onnx.measure.parts import Part, Tensors, find_parts, samples_in
 from nc_onnx.measure.rules.base import Pair, Tally
 from nc_onnx.measure.rules.classes import Logits
 from nc_onnx.measure.rules.sets import Items
-from nc_onnx.measure.runtime import Runtime
+from nc_onnx.measure.runtime import Runtime, seeded, weighted_branches
 from nc_onnx.measure.state import fed_back
 from nc_onnx.measure.tally import LENGTH_ERROR, NOT_FINITE, Measured
 from nc_onnx.measure.timing import timed
@@ -35,6 +39,11 @@ LossFunction = Callable[[Outputs, Outputs], float]
 
 # Kinds are read from this many of the float model's values, in at most this many batches.
 _EXAMPLE_VALUES, _EXAMPLE_BATCHES = 1 << 20, 256
+
+
+def runs_by_block(model: ir.Model) -> bool:
+    """Whether the float model is too large to be opened whole, and need not be."""
+    return is_huge(model) and not weighted_branches(model)
 
 
 class Judge:
@@ -70,7 +79,11 @@ class Judge:
         #: The milliseconds that each batch took, in the float model and in the latest other.
         self.times: list[list[float]] = [[], []]
         self._wanted = Spool(in_memory=runtime.plain.in_memory)
-        examples = self._run_float(session or runtime.open_float(model))
+        if session is None and runs_by_block(model):
+            outputs, extra = self._by_block(model), list[str]()
+        else:
+            outputs, extra = self._whole(session or runtime.open_float(model))
+        examples = self._run_float(outputs, extra)
 
         state |= {name for links in self.links for name in links.values()} - criteria.kinds.keys()
         self._caches = state if len(state) < len(values) else set()
@@ -84,14 +97,27 @@ class Judge:
         with np.errstate(all="ignore"):
             self.parts = find_parts(judged, selected, examples, self.signature, criteria.kinds)
 
-    def _run_float(self, session: Session) -> list[tuple[Tensors, Tensors]]:
+    def _whole(self, session: Session) -> tuple[Iterator[list[Any]], list[str]]:
+        """Each batch's outputs, and the names of the watched ones at their end."""
+        extra = [name for name in session.output_names if name.startswith(Runtime.WATCHED)]
+        names, feeds = [*self._values, *extra], track(self.samples, "Running the float model")
+        return (timed(session, feed, self.times[0], names) for feed in feeds), extra
+
+    def _by_block(self, model: ir.Model) -> Iterator[list[Any]]:
+        name_everything(model := copy_model(seeded(model)))
+        sweep = Sweep(model, self.samples, self.runtime.plain)
+        for readings in sweep.advance([v for v in model.graph.outputs if v.name in self._values]):
+            yield [readings[name][0] for name in self._values]
+        sweep.close()
+
+    def _run_float(
+        self, outputs: Iterable[list[Any]], extra: list[str]
+    ) -> list[tuple[Tensors, Tensors]]:
         examples: list[tuple[Tensors, Tensors]] = []
         earlier: Tensors = {}
         stride = 1
-        extra = [name for name in session.output_names if name.startswith(Runtime.WATCHED)]
-        for number, feed in enumerate(track(self.samples, "Running the float model")):
+        for number, (raw, feed) in enumerate(zip(outputs, self.samples, strict=True)):
             self.links.append(fed_back(feed, earlier))
-            raw = timed(session, feed, self.times[0], [*self._values, *extra])
             for name, value in zip(extra, raw[len(self._values) :], strict=True):
                 self.watched.setdefault(name, set()).add(value.item())
             raw = raw[: len(self._values)]

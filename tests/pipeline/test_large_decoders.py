@@ -1,12 +1,15 @@
 import io
 import re
 
+import numpy as np
 import onnx
 import pytest
 
 import nc_onnx
 from nc_onnx import ConfigError
+from nc_onnx.calibration import probe
 from nc_onnx.cli import main
+from nc_onnx.graph.spill import weight_bytes
 from nc_onnx.progress import show_progress
 from tests.models.shipped import built_decoder, divergence, token_ids
 
@@ -119,3 +122,22 @@ def test_a_tied_head_of_4_bits_is_fitted_and_still_stored_once(propagate, solved
     )
     assert (1024, 64) in solved and fitted.ByteSize() < 1.01 * nearest.ByteSize()
     assert divergence(source, fitted, ids) < 0.8 * divergence(source, nearest, ids)
+
+
+def test_a_huge_model_is_verified_block_by_block(monkeypatch):
+    model, options = built_decoder(layers=6), {"config": "rtn", "data": token_ids()}
+    whole = nc_onnx.quantize(model, **options).report
+    sizes, session = [], probe.Session
+    monkeypatch.setattr("nc_onnx.graph.spill.HUGE_MODEL_BYTES", 10**6)
+    monkeypatch.setattr("nc_onnx.graph.pieces._LARGE_BYTES", 10**4)
+    monkeypatch.setattr("nc_onnx.calibration.sweep.STEP_BYTES", 300_000)
+    monkeypatch.setattr(
+        probe, "Session", lambda m, o: sizes.append(weight_bytes(m)) or session(m, o)
+    )
+    monkeypatch.setattr("nc_onnx.measure.runtime.Runtime.open_float", None)
+    report = nc_onnx.quantize(model, **options).report
+    assert len(sizes) > 3 and max(sizes) < 301_000
+    assert report.verdict == whole.verdict and report.speedup is None
+    assert "speed" in str(report.unchecked)
+    figures = [[output.sqnr_db for output in each.outputs] for each in (report, whole)]
+    np.testing.assert_allclose(*figures, atol=0.01)
