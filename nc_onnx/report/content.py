@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from nc_onnx.measure.figures import (
     Check,
@@ -114,6 +114,8 @@ class Evidence:
     min_runtime: str = ""
     #: The "type", "scale" and "zero_point" of each input and output that became integer.
     integer_io: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: For a folder: the report of each model in it, by file name.
+    parts: dict[str, Self] = field(default_factory=dict)
 
     @property
     def layer_errors(self) -> list[LayerErrorReport]:
@@ -143,4 +145,5 @@ class Evidence:
 
     @property
     def integer_layers(self) -> int:
-        return sum(layer.integer for layer in self.layers)
+        in_parts = sum(part.integer_layers for part in self.parts.values())
+        return in_parts + sum(layer.integer for layer in self.layers)

@@ -28,15 +28,17 @@ FORMAT_VERSION = 2
 
 
 class Report(Evidence):
-    """The evidence for one quantized model."""
+    """The evidence for one quantized model, or for a folder of them."""
 
     def __str__(self) -> str:
         return summarize(self)
 
     def to_dict(self, *, layer_errors: bool = False) -> dict[str, Any]:
         """The JSON form. Layer errors are in it if they are asked for or already measured."""
-        content = dataclasses.asdict(dataclasses.replace(self, _analysis=Analysis()))
-        del content["_analysis"]
+        content = dataclasses.asdict(dataclasses.replace(self, _analysis=Analysis(), parts={}))
+        del content["_analysis"], content["parts"]
+        if parts := self.parts.items():
+            content["parts"] = {name: p.to_dict(layer_errors=layer_errors) for name, p in parts}
         errors = self.layer_errors if layer_errors else self._analysis.known
         content["layer_errors"] = [dataclasses.asdict(entry) for entry in errors or ()]
         for output in content["outputs"]:
@@ -64,6 +66,7 @@ class Report(Evidence):
             fields["checks"] = [_check(entry) for entry in fields.get("checks", ())]
             constants = fields.get("float_constants", ())
             fields["float_constants"] = [FloatConstant(**entry) for entry in constants]
+            fields["parts"] = {n: cls.from_dict(p) for n, p in fields.get("parts", {}).items()}
             errors = [_layer_error(entry) for entry in fields.pop("layer_errors")]
             return cls(**fields, _analysis=Analysis(known=errors))
         except (KeyError, TypeError, AttributeError) as error:

@@ -27,7 +27,7 @@ def render(report: Evidence) -> str:
     templates.globals.update(advice=advice, text=text, math=math, Axis=_Axis, Counter=Counter)
     templates.globals.update(INACCURATE_DB=INACCURATE_DB, UNQUANTIZED_DB=UNQUANTIZED_DB)
     page = templates.get_template("page.html")
-    return page.render(report=report, parts=getattr(report, "parts", {}), worst_layers=worst_layers)
+    return page.render(report=report, parts=report.parts, worst_layers=worst_layers)
 
 
 @dataclass(frozen=True)

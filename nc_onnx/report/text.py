@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+
 from nc_onnx.measure.figures import Figure, Finding, FloatConstant, OutputReport
 from nc_onnx.report.content import Evidence
 
@@ -163,4 +165,7 @@ def summarize(report: Evidence) -> str:
         share = sum(each.bytes for each in others) / report.quantized_bytes
         rows.append(("Float", f"{_some([each.name for each in others])}: {share:.0%} of the file"))
     rows.extend(("Warning", warning) for warning in report.warnings)
-    return "\n".join(f"{label:<8} {printable(text)}" for label, text in rows)
+    lines = [f"{label:<8} {printable(text)}" for label, text in rows]
+    for name, part in report.parts.items():
+        lines += ["", f"{printable(name)}, alone", textwrap.indent(summarize(part), "  ")]
+    return "\n".join(lines)

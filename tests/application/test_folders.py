@@ -50,7 +50,7 @@ def test_the_output_has_the_same_files_and_one_report(source, tmp_path, capsys):
     np.save(data := tmp_path / "x.npy", x)
     command = ["quantize", source, "-o", out, "--data", data, "--report", tmp_path / "r.json"]
     assert main(list(map(str, command))) == 0
-    after, report = contents(out), nc_onnx.quantize(source, out, data=data).report
+    after, report = contents(out), nc_onnx.Report.load(tmp_path / "r.json")
     assert contents(source) == before and after.keys() == before.keys()
     assert [name for name in after if after[name] == before[name]] in (
         ["config.json", "onnx/plain.onnx"],

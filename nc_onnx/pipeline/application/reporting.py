@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -18,30 +16,15 @@ from nc_onnx.measure.verdict import FEWEST_SAMPLES
 from nc_onnx.pipeline.application.chain import Chain
 from nc_onnx.pipeline.application.feeding import Feeding
 from nc_onnx.report.model import Report
-from nc_onnx.report.text import counted, printable
+from nc_onnx.report.text import counted
 from nc_onnx.runtime.data import Signature
 
 CHAINED = "as a chain"
 
 
-@dataclass
-class FolderReport(Report):
-    parts: dict[str, Report] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        each = (
-            f"{printable(n)}, alone\n{textwrap.indent(str(p), '  ')}" for n, p in self.parts.items()
-        )
-        return "\n\n".join([super().__str__(), *each])
-
-    def to_dict(self, *, layer_errors: bool = False) -> dict[str, Any]:
-        parts = {name: part.to_dict(layer_errors=layer_errors) for name, part in self.parts.items()}
-        return {**Report.to_dict(replace(self, parts={})), "parts": parts}
-
-
-def combine(parts: Mapping[str, Report], feeding: Feeding, copied: set[str]) -> FolderReport:
+def combine(parts: Mapping[str, Report], feeding: Feeding, copied: set[str]) -> Report:
     """The gravest part decides. A file that the application does not run has no say."""
-    report = FolderReport(
+    report = Report(
         sum(part.float_bytes for part in parts.values()),
         sum(part.quantized_bytes for part in parts.values()),
         {name: part.recipe for name, part in parts.items() if part.recipe},
@@ -64,11 +47,7 @@ def combine(parts: Mapping[str, Report], feeding: Feeding, copied: set[str]) -> 
 
 def all_warnings(report: Report) -> list[str]:
     """Those of a folder's parts too, but not that one is inaccurate alone: the folder says so."""
-    named = (
-        (name, part, text)
-        for name, part in getattr(report, "parts", {}).items()
-        for text in part.warnings
-    )
+    named = ((name, part, text) for name, part in report.parts.items() for text in part.warnings)
     return [
         *report.warnings,
         *(f"{n}: {text}" for n, part, text in named if part.reason not in text),
@@ -76,7 +55,7 @@ def all_warnings(report: Report) -> list[str]:
 
 
 def judge_chain(
-    report: FolderReport,
+    report: Report,
     feeding: Feeding,
     models: Mapping[str, ir.Model],
     quantized: Mapping[str, ir.Model],
@@ -113,7 +92,7 @@ def judge_chain(
             )
 
 
-def _objection(report: FolderReport, feeding: Feeding, ends: set[str]) -> tuple[Word, str] | None:
+def _objection(report: Report, feeding: Feeding, ends: set[str]) -> tuple[Word, str] | None:
     """What a file's own checks show and the chain cannot, as on samples that were held out."""
     for name in feeding.files.values():
         part = report.parts[name]

@@ -14,21 +14,19 @@ from nc_onnx.errors import ConfigError
 from nc_onnx.files import expanded, guarded, output_errors
 from nc_onnx.graph.skeleton import is_external, tensor_protos
 from nc_onnx.pipeline.application.folder import Folder, copy_files, draft_folder
-from nc_onnx.pipeline.application.reporting import FolderReport
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
+from nc_onnx.report.model import Report
 
 
 class FolderResult(QuantizationResult):
     """`parts` has the result of each file that was quantized, and `report` covers them all."""
-
-    report: FolderReport
 
     def __init__(
         self,
         folder: Folder,
         data_files: Mapping[str, list[str]],
         parts: Mapping[str, QuantizationResult],
-        report: FolderReport,
+        report: Report,
     ) -> None:
         self._folder, self._data_files = folder, data_files
         self.parts, self.report, self.path = dict(parts), report, None

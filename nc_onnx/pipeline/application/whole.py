@@ -26,7 +26,7 @@ from nc_onnx.measure.runtime import Runtime
 from nc_onnx.pipeline.application.chain import runtime_for
 from nc_onnx.pipeline.application.feeding import share_out
 from nc_onnx.pipeline.application.folder import check_output, draft_folder, read_folder
-from nc_onnx.pipeline.application.reporting import FolderReport, combine, judge_chain
+from nc_onnx.pipeline.application.reporting import combine, judge_chain
 from nc_onnx.pipeline.application.result import FolderResult
 from nc_onnx.pipeline.result import PathLike, QuantizationResult
 from nc_onnx.report.model import Report
@@ -102,7 +102,7 @@ class Application:
         quantized: Mapping[str, ir.Model],
         verify: bool,
         copied: set[str],
-    ) -> FolderReport:
+    ) -> Report:
         report = current_guard().adopt(combine(parts, self.feeding, copied))
         if verify and self.feeding.is_chained:
             judge_chain(report, self.feeding, self.models, quantized, self.runtime)
