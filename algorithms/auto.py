@@ -23,7 +23,6 @@ from nc_onnx.plugin import (
     LayerConfig,
     LayerKind,
     Stage,
-    activation_specs,
     array_of,
     faster_on_integers,
     is_listed,
@@ -92,7 +91,7 @@ def _static(context: Context, config: AutoConfig) -> StaticQuantConfig | None:
         static = config.derive(StaticQuantConfig, calibrate_method=method)
         plan_static(scratch := context.scratch(), static)
         with contextlib.suppress(DataError):
-            context.calibrator.thresholds(activation_specs(scratch.model, scratch.plan))
+            scratch.settle()
             return static
     return None
 
@@ -152,9 +151,19 @@ def _at_risk(context: Context, layers: list[Layer]) -> list[BaseConfig]:
     return [MixedPrecisionConfig(layers=forms)]
 
 
+def _weight_count(context: Context) -> int:
+    """Each constant counts once, and so do those that training has already made integers."""
+    sizes = {layer.source: layer.size for layer in context.layers()}
+    for node in context.model.graph.all_nodes():
+        source = node.inputs[0] if is_op(node, "DequantizeLinear") else None
+        if source is not None and (levels := array_of(source)) is not None and levels.ndim > 1:
+            sizes[source] = levels.size
+    return sum(sizes.values())
+
+
 def _within(context: Context, config: AutoConfig, layers: list[Layer]) -> list[BaseConfig]:
     """Weights alone take bytes, so only they are quantized, as far as the target allows."""
-    weights = sum({layer.source: layer.size for layer in context.layers()}.values())
+    weights = _weight_count(context)
     size = config.max_bytes or max(1, int((config.bits_per_weight or 0) * weights / 8))
     context.notes.append(f"Each layer's width is chosen for the least loss in {size:,} bytes.")
     first: BaseConfig = config.derive(RTNConfig, weight_bits=8)

@@ -92,6 +92,7 @@ class Fitted:
             for function, config in (job for job in self.jobs if not steps_of(job[0])):
                 built.model = run_function(self.context, built.model, function, config)
             finalize(built.model)
+        self.search.check_size(built.model)
         check_result(built.model, settings.target, self.custom_operators)
         providers = [p if isinstance(p, str) else p[0] for p in settings.options.providers]
         built.warnings.extend(provider_warnings(built.model, providers))

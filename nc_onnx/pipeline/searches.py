@@ -9,9 +9,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.errors import ConfigError
-from nc_onnx.graph.normalize import finalize
-from nc_onnx.graph.saving import EXTERNAL_DATA_BYTES, serialized_size
+from nc_onnx.graph.saving import EXTERNAL_DATA_BYTES
 from nc_onnx.graph.source import Source
 from nc_onnx.measure.closeness import decibels
 from nc_onnx.measure.judge import Judge
@@ -21,9 +19,9 @@ from nc_onnx.measure.rules.sets import Items
 from nc_onnx.measure.verdict import Verdict
 from nc_onnx.ops.layers import Layer, LayerKind
 from nc_onnx.ops.roles import before_last_layer
+from nc_onnx.pipeline.budget import Ranking, SizeBudget
 from nc_onnx.pipeline.context import Context, Limits
 from nc_onnx.pipeline.workbench import Workbench
-from nc_onnx.precision.costs import bytes_of
 from nc_onnx.precision.estimate import FEW_SAMPLES, Estimate
 from nc_onnx.precision.ladder import (
     Budget,
@@ -31,13 +29,12 @@ from nc_onnx.precision.ladder import (
     Point,
     affordable,
     choice_of,
-    moves_of,
     remedy_for,
     steps_of,
 )
-from nc_onnx.precision.ranking import LayerSensitivity, estimated
+from nc_onnx.precision.ranking import LayerSensitivity
 from nc_onnx.precision.regions import regions_that_pay
-from nc_onnx.quantizer.forms import WIDTHS, Choice, safer_forms, stay_float
+from nc_onnx.quantizer.forms import Choice, stay_float
 from nc_onnx.quantizer.plan import Mode, NodePlan
 
 Forms = list[tuple[str, NodePlan]]
@@ -57,8 +54,6 @@ _FLOAT_WEIGHT_SHARE = 0.3
 _NEARLY = 1.26
 # Once layers are being raised, 1% of the answers is worth a tenth more time.
 _TIME_PER_CHANGE = 10.0
-# With a budget of bytes, a form is a step of its own if it leaves this share of the error.
-_WORTH_BYTES = 0.97
 
 
 def _within(count: float, bounds: tuple[int, int]) -> int:
@@ -91,7 +86,9 @@ class Search:
             free = self._negligible(estimates, ranking) if limits.weigh else {}
             self._context.choose(free | self._noisy(estimates, ranking))
         if limits.max_bytes is not None:
-            self._context.choose(self._within_size(bench, limits.max_bytes))
+            budget = SizeBudget(limits.max_bytes, self._is_external)
+            refine = functools.partial(self._refined, bench)
+            self._context.choose(budget.choose(bench, limits.scope, refine))
 
     def _noisy(
         self, estimates: dict[Layer, Estimate], ranking: dict[str, LayerSensitivity]
@@ -123,50 +120,19 @@ class Search:
         moves.sort(key=lambda move: -move.gain / move.cost)
         return choice_of(affordable(moves, _ALL_NEGLIGIBLE, lambda move: move.cost))
 
-    def _within_size(self, bench: Workbench, max_bytes: int) -> Choice:
-        """Start all layers at the widest form that fits, and spend the rest where it helps most."""
-        context, scope = self._context, self._limits.scope
-        nodes, target = context.plan.nodes, context.target
+    def _refined(
+        self, bench: Workbench, settled: Context, estimates: dict[Layer, Estimate], ranking: Ranking
+    ) -> Ranking:
+        if self._context.samples is None:
+            return ranking
+        self._per_batch = _per_batch(self._context, estimates)
+        return self._measured(bench, settled, ranking, self._judge_on((2, _RANKED_BATCHES)))
 
-        def size_of(choice: Choice) -> int:
-            finalize(model := bench.model(choice))
-            return serialized_size(model, self._is_external)
-
-        layers = [x for x in context.layers() if x.name in scope and context.plan.weight_spec(x)]
-        base: dict[str, NodePlan] = {}
-        size, narrower = size_of(base), ["int2/128", "int4/128", "int8/-1"]
-        while size > max_bytes:
-            if not narrower:
-                raise ConfigError(
-                    f"No model fits in {max_bytes:,} bytes. The least possible here is {size:,}: "
-                    "raise the budget, or exclude fewer layers."
-                )
-            width, before = narrower.pop(), dict(base)
-            for layer in layers:
-                now = base.get(layer.name, nodes[layer.name])
-                for form in safer_forms(layer, now, target, [width]).values():
-                    if bytes_of(layer, form) < bytes_of(layer, now):
-                        base[layer.name] = replace(form, raised=False)
-            size = size if base == before else size_of(base)
-
-        settled = bench.settled(base)
-        estimates = bench.estimates(settled, scope, ["fp32", *WIDTHS])
-        forms = settled.plan.nodes
-        ranking = estimated(
-            settled.plan, estimates, lambda x, form: bytes_of(x, form) - bytes_of(x, forms[x.name])
-        )
-        if context.samples is not None:
-            self._per_batch = _per_batch(context, estimates)
-            ranking = self._measured(bench, settled, ranking, self._judge_on((2, _RANKED_BATCHES)))
-        moves, room = moves_of(ranking, _WORTH_BYTES), float(max_bytes - size)
-        # Sizes are predicted, and nodes and padding add a little, so the choice is built to see.
-        while taken := affordable(moves[: len(moves) - 1], room, lambda move: move.cost):
-            choice: dict[str, str | NodePlan] = {**base}
-            choice.update(choice_of(taken))
-            if (excess := size_of(choice) - max_bytes) <= 0:
-                return choice
-            room = sum(move.cost for move in taken) - excess
-        return base
+    def check_size(self, model: ir.Model) -> None:
+        """A config still has its budget where there was no layer to search."""
+        budgets = [getattr(x, "max_bytes", None) for x in (self._limits, *self._context.configs)]
+        if budget := min(filter(None, budgets), default=None):
+            SizeBudget(budget, self._is_external).check(model)
 
     @functools.cached_property
     def _judge(self) -> Judge:

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import onnx
 import pytest
 from hypothesis import given, settings
@@ -115,3 +116,63 @@ def test_a_folders_models_do_not_each_get_all_of_max_bytes(tmp_path):
         nc_onnx.quantize(tmp_path, None, {"auto": {"max_bytes": WEIGHTS}})
     result = nc_onnx.quantize(tmp_path, None, {"auto": {"bits_per_weight": 6}})
     assert result.report.quantized_bytes <= 2 * WEIGHTS * 6 / 8
+
+
+def narrow(width=12, depth=4):
+    body = " ".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(depth))
+    text = f"(float[4,{width}] x0) => (float[4,{width}] x{depth}) {{{body}}}"
+    return written(text, **{f"w{n}": (width, width) for n in range(depth)})
+
+
+@pytest.mark.parametrize("target", ["web", "tensorrt"])
+def test_the_least_size_is_the_least_where_fewer_bits_need_more_nodes(target):
+    model, samples = narrow()
+
+    def size_within(budget):
+        config = {"auto": {"max_bytes": budget}}
+        made = nc_onnx.quantize(model, None, config, data=samples, target=target, verify=False)
+        return made.model.ByteSize()
+
+    with pytest.raises(ConfigError) as caught:
+        size_within(100)
+    least = int(re.search(r"here is ([\d,]+)", str(caught.value))[1].replace(",", ""))
+    assert least == size_within(least) <= size_within(3 * least)
+    with pytest.raises(ConfigError, match="No model fits"):
+        size_within(least - 1)
+
+
+def test_a_layer_that_needs_float32_gets_it_if_that_fits():
+    units = np.logspace(-2, 3, 40, dtype=np.float32)
+    noise = np.random.default_rng(1).normal(size=(48, 8, 40)).astype(np.float32)
+    model, samples = written(
+        "(float[8,40] x) => (float[8,300] y) {a = MatMul(x, w) r = Relu(a) y = MatMul(r, v)}",
+        feed={"x": lambda index: noise[index] * units},
+        w=noise[-8:].reshape(64, 40).T / units[:, None],
+        v=(64, 300),
+    )
+    result = within((model, samples), bits_per_weight=12)
+    assert sqnr(model, result.model, samples)[0] > 38
+
+
+def trained(rest):
+    pair = "q = QuantizeLinear(w, s, z) d = DequantizeLinear(q, s, z) a = MatMul(x, d)"
+    text = f"(float[8,128] x) => (float[8,128] y) {{{pair} {rest}}}"
+    return written(text, w=(128, 128), v=(128, 128), s=0.003, z=np.zeros((), np.int8))
+
+
+def test_trained_integers_count_as_weights():
+    size = within(trained("y = MatMul(a, v)"), bits_per_weight=7).model.ByteSize()
+    assert 6 < size * 8 / (2 * 128**2) <= 7
+
+
+def test_a_model_that_no_search_could_shrink_is_not_passed_as_within_budget():
+    with pytest.raises(ConfigError, match="where 9,000 are allowed"):
+        within(trained("y = Relu(a)"), max_bytes=9000)
+
+
+def test_tune_raises_no_layer_beyond_its_configs_budget():
+    model, samples = narrow(64, 3)
+    config = {"auto": {"max_bytes": 10_000}}
+    with pytest.warns(nc_onnx.NcOnnxWarning):
+        result = nc_onnx.tune(model, None, config, data=samples, tolerable_loss=1e-5, max_trials=4)
+    assert result.model.ByteSize() <= 10_000 and not result.goal_met
