@@ -27,12 +27,14 @@ from nc_onnx.plugin import (
     faster_on_integers,
     is_listed,
     is_op,
+    name_of,
     operator_of,
     register_stage,
 )
 
 from ._risks import follows_gelu, predicts_tokens, reads_mixed_units
 from .gptq import GPTQConfig
+from .hadamard import HadamardConfig, mixable
 from .mixed_precision import MixedPrecisionConfig
 from .smooth_quant import SmoothQuantConfig
 from .static_quant import plan_static
@@ -169,8 +171,24 @@ def _within(context: Context, config: AutoConfig, layers: list[Layer]) -> list[B
     first: BaseConfig = config.derive(RTNConfig, weight_bits=8)
     if not context.target.dynamic:
         first = _static(context, config) or config.derive(StaticQuantConfig)
-    fitted = config.derive(GPTQConfig, propagate=size < weights)
-    return [first, *[fitted] * (context.samples is not None), MixedPrecisionConfig(max_bytes=size)]
+    search = MixedPrecisionConfig(max_bytes=size)
+    if context.samples is None:
+        return [first, search]
+    if _is_language_model(context, layers):
+        # `propagate` takes a second sweep, and the recipe measured better without it.
+        return [*_mixing(context, config), first, config.derive(GPTQConfig), search]
+    return [first, config.derive(GPTQConfig, propagate=size < weights), search]
+
+
+def _is_language_model(context: Context, layers: list[Layer]) -> bool:
+    return predicts_tokens(layers) and context.target.dynamic and context.target.contrib_ops
+
+
+def _mixing(context: Context, config: AutoConfig) -> list[BaseConfig]:
+    """Not for an encoder's decoder, whose table is to get the same integers in both files."""
+    mixing = HadamardConfig(white_list=config.white_list)
+    is_alone = not any("encoder" in name_of(value) for value in context.model.graph.inputs)
+    return [mixing] if is_alone and mixable(context, mixing) else []
 
 
 def _parts(context: Context, config: AutoConfig) -> list[BaseConfig]:
@@ -182,11 +200,11 @@ def _parts(context: Context, config: AutoConfig) -> list[BaseConfig]:
         quantizers: list[LayerConfig] = [
             _static(context, config) or config.derive(StaticQuantConfig)
         ]
-    elif predicts_tokens(layers) and target.contrib_ops:
+    elif _is_language_model(context, layers):
         context.notes.append(
             "A language model has outlier tokens, so each block gets its own scale."
         )
-        return [config.derive(RTNConfig, weight_bits=8)]
+        return [*_mixing(context, config), config.derive(RTNConfig, weight_bits=8)]
     else:
         quantizers = _by_region(context, config, layers)
     is_static = isinstance(quantizers[-1], StaticQuantConfig)

@@ -29,7 +29,7 @@ Refine = Callable[[Context, dict[Layer, Estimate], Ranking], Ranking]
 # A form is a step of its own if it leaves this share of the error.
 _WORTH_BYTES = 0.97
 # The forms that each start may give a layer, the widest first.
-_STARTS = (["int8/-1"], ["int4/128"], ["int2/128"], list(WIDTHS), ["fp32"])
+_STARTS = (["int8/-1"], ["int4/128", "int4/64"], ["int2/128", "int2/64"], list(WIDTHS), ["fp32"])
 # A node takes about this many bytes, and its weight's name three times.
 _NODE_BYTES = 85
 

@@ -36,11 +36,11 @@ _EXPERTS_SINCE = "1.23"
 _RAISED = "raised for accuracy"
 #: The forms that trade speed and size for accuracy, the safest first.
 SAFER = ("fp32", "float_compute", "blockwise")
-#: The forms that a budget of bytes chooses from: bits, and weights to a scale. The first of each
-#: width is where a search starts. MatMulNBits has no integer kernel for 2 bits in groups of 16.
+#: The forms that a budget of bytes chooses from: bits, and weights to a scale. Groups of 16 have no
+#: integer kernel at 2 bits, and at 4 bits they slow decoding by a tenth.
 WIDTHS = {
     **{f"int2/{size}": (2, size) for size in (128, 64, 32)},
-    **{f"int4/{size}": (4, size) for size in (128, 64, 32, 16)},
+    **{f"int4/{size}": (4, size) for size in (128, 64, 32)},
     **{f"int8/{size}": (8, size) for size in (-1, 128, 32)},
 }
 

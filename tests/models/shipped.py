@@ -97,3 +97,35 @@ def divergence(model, quantized, ids):
     want, got = (logits_of(each, ids).astype(np.float64) for each in (model, quantized))
     want, got = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in (want, got))
     return float((np.exp(want) * (want - got)).sum(-1).mean())
+
+
+def merged_decoder():
+    """As optimum merges them: a branch for prompts, one for steps, and the weights outside."""
+    g = GraphBuilder()
+    table, inner = g.const("table", g.matrix(1024, 64) * 8), g.const("inner", g.matrix(64, 64))
+
+    def branch(name, has_past):
+        b = GraphBuilder()
+        rows = b.op("Gather", [table, "input_ids"], f"{name}_rows")
+        x = b.op("MatMul", [rows, inner], f"{name}_x")
+        new = b.op("Unsqueeze", [x, "axis"], f"{name}_new")
+        cache = b.op(
+            "Concat", ["past_key_values.0.key"] * has_past + [new], f"{name}_cache", axis=2
+        )
+        head = b.op("Transpose", [table], f"{name}_head", perm=[1, 0])
+        logits = b.op("MatMul", [b.op("Tanh", [x], f"{name}_tanh"), head], f"{name}_logits")
+        return b.graph([], [value(logits, None), value(cache, None)])
+
+    g.const("axis", [1], np.int64)
+    branches = {"then_branch": branch("step", True), "else_branch": branch("prompt", False)}
+    g.nodes.append(make_node("If", ["use_cache_branch"], ["logits", "present.0.key"], **branches))
+    inputs = [
+        value("input_ids", ["batch_size", "length"], onnx.TensorProto.INT64),
+        value("past_key_values.0.key", ["batch_size", 1, "past_length", 64]),
+        value("use_cache_branch", [1], onnx.TensorProto.BOOL),
+    ]
+    outputs = [
+        value("logits", ["batch_size", "length", 1024]),
+        value("present.0.key", ["batch_size", 1, "total_length", 64]),
+    ]
+    return g.model(inputs, outputs)
