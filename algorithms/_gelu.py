@@ -77,6 +77,17 @@ def exact_gelus(model: ir.Model) -> Iterator[Gelu]:
                 yield Gelu(source, [node])
 
 
+def join_gelus(model: ir.Model) -> None:
+    """Write each GELU in parts as the one operator, if the opset has it."""
+    editor = GraphEditor(model)
+    for gelu in list(exact_gelus(model)) if model.opset_imports[""] >= _GELU_OPSET else ():
+        if len(gelu.nodes) > 1:
+            editor.beside(gelu.nodes[-1])
+            editor.write("Gelu", [name_of(gelu.source)], [name_of(gelu.nodes[-1].outputs[0])])
+    editor.commit()
+    editor.prune()
+
+
 def write_tanh_form(editor: GraphEditor, gelu: Gelu) -> None:
     source, result = name_of(gelu.source), name_of(gelu.nodes[-1].outputs[0])
     editor.beside(gelu.nodes[-1])

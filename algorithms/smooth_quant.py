@@ -32,6 +32,7 @@ from nc_onnx.plugin import (
 from nc_onnx.utility import PRIORITY_SMOOTH_QUANT
 
 from ._balancing import ActivationNoise, WeightNoise, balance, total_noise
+from ._gelu import join_gelus
 from ._regions import Region, RegionFinder, is_private
 from ._rescaling import (
     Proposal,
@@ -184,6 +185,8 @@ def _shared_needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
 
 @register_stage("smooth_quant", Stage.REWRITE, needs=_shared_needs)
 def smooth(context: Context, config: SmoothQuantConfig) -> None:
+    if "Gelu" in context.target.integer_ops:  # a Mul after its parts would hide it from the runtime
+        join_gelus(context.model)
     chosen = _layers(context, config)
     at_most = _SAMPLES_FOR_BALANCING if config.alpha == "per_channel" else None
     summaries = context.statistics(_needs(context, config), at_most)

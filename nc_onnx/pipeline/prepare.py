@@ -17,6 +17,7 @@ from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.narrowing import float32_nodes
 from nc_onnx.graph.normalize import (
     FROM_FLOAT16,
+    convert_opset,
     inline_functions,
     name_everything,
     normalize,
@@ -24,11 +25,14 @@ from nc_onnx.graph.normalize import (
 )
 from nc_onnx.graph.regions import Regions
 from nc_onnx.graph.sharing import share_constants
+from nc_onnx.graph.traversal import nodes_of
 from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.ops.loose import mark_loose_weights
 from nc_onnx.ops.releases import lower_ir_version
 from nc_onnx.pipeline.refusals import check_integers, layout_notices
 from nc_onnx.pipeline.settings import Settings
+
+_GELU_OPSET = 20
 
 
 @dataclass
@@ -73,6 +77,8 @@ def prepare(
     if settings.target.min_runtime:
         lower_ir_version(working)
     nodes = normalize(working, fold_batch_norm=settings.fold_batch_norm)
+    if "Gelu" in settings.target.integer_ops and nodes_of(working, "Erf"):
+        convert_opset(working, _GELU_OPSET)
     split_fused_convs(GraphEditor(working))
     if settings.merge_duplicates:
         CommonSubexpressionEliminationPass()(working)

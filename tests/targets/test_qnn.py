@@ -46,8 +46,21 @@ def normalized():
     return model, [{**sample, "mask": padded} for sample in g.samples([1, 8, 64])]
 
 
+def uneven_gelu():
+    """A few loud channels, which smoothing would want a Mul for, after a GELU in parts."""
+    g = GraphBuilder()
+    loud = g.const("up_w", g.matrix(64, 64) * np.where(np.arange(64) % 16, 1, 20))
+    up = g.op("MatMul", ["x", loud], "up")
+    erf = g.op("Erf", [g.op("Div", [up, g.const("root", 2**0.5)], "scaled")], "erf")
+    gated = g.op("Mul", [up, g.op("Add", [erf, g.const("one", 1)], "gate")], "gated")
+    quiet = g.const("down_w", g.matrix(64, 64) / np.where(np.arange(64) % 16, 1, 20)[:, None])
+    g.op("MatMul", [g.op("Mul", [gated, g.const("half", 0.5)], "gelu"), quiet], "y")
+    return g.case([1, 32, 64], {"y": [1, 32, 64]})
+
+
 @pytest.mark.parametrize(
-    ("build", "floor"), [(branches, 34), (networks.mobilenet, 24), (normalized, 28)]
+    ("build", "floor"),
+    [(uneven_gelu, 18), (branches, 34), (networks.mobilenet, 24), (normalized, 28)],
 )
 @pytest.mark.parametrize("config", [None, {"static_quant": {"activation_type": "uint16"}}])
 def test_every_node_runs_on_the_htp(build, floor, config):

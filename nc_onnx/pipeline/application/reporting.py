@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
+from packaging.version import Version
 
 from nc_onnx.errors import ModelError
 from nc_onnx.measure.figures import Check, Word
@@ -30,6 +31,9 @@ def combine(parts: Mapping[str, Report], feeding: Feeding, copied: set[str]) -> 
         {name: part.recipe for name, part in parts.items() if part.recipe},
         target=next((part.target for part in parts.values() if part.target), ""),
         unchecked=list(feeding.notes),
+        min_runtime=max(
+            (p.min_runtime for p in parts.values() if p.min_runtime), key=Version, default=""
+        ),
         parts=dict(parts),
     )
     changed = [name for name in parts if name not in copied]
@@ -65,12 +69,14 @@ def judge_chain(
     chain = Chain(feeding, models, runtime)
     try:
         verdicts = chain.verdicts(quantized)
-        report.float_latency_ms, report.quantized_latency_ms = chain.latencies(quantized)
+        if runtime.has_speed:
+            report.float_latency_ms, report.quantized_latency_ms = chain.latencies(quantized)
     except ModelError as error:  # as when a length that depends on the data has changed
         report.warnings.append(f"The quantized models cannot follow the float ones' calls. {error}")
         if report.verdict == "accurate":
             report.verdict, report.reason = "unverified", "the files could not run as a chain"
         return
+    report.runtime, report.emulated = runtime.name, runtime.stands_in
     checks = [(name, verdict.check(CHAINED)) for name, verdict in verdicts]
     checks.sort(key=lambda pair: -GRAVITY[pair[1].verdict])
     findings = [replace(f, output=f"{n}: {f.output}") for n, c in checks for f in c.findings]
