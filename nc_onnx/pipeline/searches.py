@@ -43,6 +43,8 @@ Forms = list[tuple[str, NodePlan]]
 _JUDGED_WORK, _JUDGED_BATCHES = 1e11, (FEW_SAMPLES, 128)
 # A ranking runs on this many batches, as often as makes this many multiply-adds.
 _RANKED_BATCHES, _RANKING_WORK, _MEASUREMENTS = 8, 4e12, (16, 96)
+# Building and loading a model takes about a millisecond for each node.
+_WORK_PER_NODE = 3e7
 # What one move that needs no measuring may add to the time and the bytes, and what all may.
 _NEGLIGIBLE, _ALL_NEGLIGIBLE = 0.003, 0.01
 # Whole ranges are taken where they leave this share of the loss. Less would be chance.
@@ -156,7 +158,9 @@ class Search:
     def _measured(
         self, bench: Workbench, settled: Context, ranking: list[LayerSensitivity], judge: Judge
     ) -> list[LayerSensitivity]:
-        count = _within(_RANKING_WORK / (self._per_batch * len(judge.samples) + 1), _MEASUREMENTS)
+        building = _WORK_PER_NODE * len(settled.model.graph)
+        each = building + self._per_batch * len(judge.samples)
+        count = _within(_RANKING_WORK / each, _MEASUREMENTS)
         return bench.measured(settled, ranking, lambda model: judge.verdict(model).loss, count)
 
     def after(self, bench: Workbench, choice: Choice, model: ir.Model) -> tuple[Choice, list[str]]:
