@@ -34,7 +34,7 @@ from nc_onnx.precision.ladder import (
 )
 from nc_onnx.precision.ranking import LayerSensitivity
 from nc_onnx.precision.regions import regions_that_pay
-from nc_onnx.quantizer.forms import Choice, stay_float
+from nc_onnx.quantizer.forms import Choice, named_form, stay_float
 from nc_onnx.quantizer.plan import Mode, NodePlan
 
 Forms = list[tuple[str, NodePlan]]
@@ -54,8 +54,8 @@ _RANGE_GROUPS = 4
 _FLOAT_WEIGHT_SHARE = 0.3
 # Where a limit is out of reach, the search settles for this much over the least loss: 1 dB.
 _NEARLY = 1.26
-# Once layers are being raised, 1% of the answers is worth a tenth more time.
-_TIME_PER_CHANGE = 10.0
+# Once layers are being raised, 1% of the answers is worth 15% more time.
+_TIME_PER_CHANGE = 15.0
 
 
 def _within(count: float, bounds: tuple[int, int]) -> int:
@@ -86,7 +86,7 @@ class Search:
             ranking = {x.name: x for x in bench.priced(self._context, estimates)}
             self._per_batch = _per_batch(self._context, estimates)
             free = self._negligible(estimates, ranking) if limits.weigh else {}
-            self._context.choose(free | self._noisy(estimates, ranking))
+            self._context.choose({**free, **self._noisy(estimates, ranking)})
         if limits.max_bytes is not None:
             budget = SizeBudget(limits.max_bytes, self._is_external)
             refine = functools.partial(self._refined, bench)
@@ -106,7 +106,7 @@ class Search:
 
     def _negligible(
         self, estimates: dict[Layer, Estimate], ranking: dict[str, LayerSensitivity]
-    ) -> dict[str, str]:
+    ) -> dict[str, NodePlan]:
         """Moves that cost next to nothing, for tables, last layers and the noisier of the rest."""
         inner = before_last_layer(self._context.model)
         usual = statistics.median([each.noise for each in estimates.values()] or [0])
@@ -120,7 +120,17 @@ class Search:
             if ranking[layer.name].safer[move.form][1] <= _NEGLIGIBLE
         ]
         moves.sort(key=lambda move: -move.gain / move.cost)
-        return choice_of(affordable(moves, _ALL_NEGLIGIBLE, lambda move: move.cost))
+        choice = choice_of(affordable(moves, _ALL_NEGLIGIBLE, lambda move: move.cost))
+        # No limit called for these, so they are first forms, and not reported as raised.
+        return {
+            layer.name: replace(
+                named_form(layer, choice[layer.name], self._context.target),
+                raised=False,
+                reason="more precise at next to no cost",
+            )
+            for layer in estimates
+            if layer.name in choice
+        }
 
     def _refined(
         self, bench: Workbench, settled: Context, estimates: dict[Layer, Estimate], ranking: Ranking

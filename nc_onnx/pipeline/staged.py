@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -49,13 +50,15 @@ def register_stage(
     `needs(context, config)` lists the statistics that the step will ask for, so that one run of
     the model collects them for all algorithms.
     """
+    # The algorithm belongs to the module that registers it, even if the step is one of ours.
+    module = sys._getframe(1).f_globals.get("__name__", "__main__")
 
     def register(function: _Step) -> _Step:
         load_before_registering()
         algorithm = dict.get(algos_mapping, name)
         if not isinstance(algorithm, StagedAlgorithm):
             algorithm = algos_mapping[name] = StagedAlgorithm(name)
-            algorithm.__doc__, algorithm.__module__ = function.__doc__, function.__module__
+            algorithm.__doc__, algorithm.__module__ = function.__doc__, module
         algorithm.steps[Stage(stage)] = Step(function, needs)
         return function
 

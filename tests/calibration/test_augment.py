@@ -303,7 +303,7 @@ def test_statistics_of_format_version_1_still_load(tmp_path):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "Upgrade"),
-        ("histogram", "sketch", "unknown kind"),
+        ("histogram", "sketch", "Unknown kind"),
         ("[1, 1]", "[1]", "length"),
         ("{", "", "not a file of"),
     ],
