@@ -100,6 +100,23 @@ def pair_moved_int8(editor: GraphEditor) -> None:
     editor.commit()
 
 
+def keep_float_pools(editor: GraphEditor) -> None:
+    """Put a copy between a MaxPool of floats and the Q that reads it.
+
+    onnxruntime would move the Q before the pool. Its integer MaxPool is quick only after an integer
+    Conv, and over ten times slower than float elsewhere. It removes an Identity, but not a Sum.
+    """
+    for pool in nodes_of(editor.model, "MaxPool"):
+        source, result = pool.inputs[0], pool.outputs[0]
+        before = source.producer() if source is not None else None
+        is_rounded = any(is_op(reader, "QuantizeLinear") for reader in result.consumers())
+        if is_rounded and not (before is not None and is_op(before, *PAIR)):
+            editor.beside(pool)
+            name = name_of(result)
+            editor.write("Sum", [editor.divert(name, "_pooled")], [name])
+    editor.commit()
+
+
 def dedicate_pairs(editor: GraphEditor) -> None:
     """Give each consumer of a quantized activation a Q and a DQ of its own."""
     for quantize in nodes_of(editor.model, "QuantizeLinear"):

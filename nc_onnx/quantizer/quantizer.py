@@ -242,6 +242,8 @@ class Quantizer:
             pairs.pair_moved_int8(editor)
         if self._plan.target.carries_scales:
             pairs.drop_carried_pairs(editor)
+        elif self._plan.target.onnxruntime_cpu:
+            pairs.keep_float_pools(editor)
         if self._plan.dedicated_pairs:
             pairs.dedicate_pairs(editor)
             editor.prune()

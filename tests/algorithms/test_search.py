@@ -1,6 +1,8 @@
 """The default weighs what a form costs in loss against what it saves."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 
@@ -130,3 +132,19 @@ def test_equal_inputs_give_equal_models_with_any_threads(build):
     model, samples = build()
     one, two = (nc_onnx.quantize(model, data=samples, threads=n, verify=False) for n in (1, 2))
     assert forms(one) == forms(two)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_pool_after_a_float_layer_is_not_moved_onto_the_slow_integer_kernel(form, tmp_path):
+    g = GraphBuilder()
+    active = g.op("Relu", [g.conv("x", "stem")], "active")
+    g.conv(g.op("MaxPool", [active], "pooled", kernel_shape=[2, 2], strides=[2, 2]), "y")
+    model, samples = g.case((1, 4, 8, 8), {"y": (1, 4, 4, 4)})
+    static = {"quant_format": form, "nodes_to_exclude": [model.graph.node[0].name]}
+    result = nc_onnx.quantize(model, None, {"static_quant": static}, data=samples, verify=False)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(result.model.SerializeToString(), options)
+    order = [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
+    assert order.index("MaxPool") < order.index("QuantizeLinear") and "QLinearConv" in order
+    assert sqnr(model, result.model, samples)[0] > 30

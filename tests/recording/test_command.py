@@ -60,6 +60,8 @@ def test_a_signal_reaches_the_program(number):
     script = f"import signal, sys\nsignal.signal({int(number)}, lambda *_: sys.exit(5))\n"
     command = [sys.executable, "-c", script + "print(flush=True); sys.stdin.read()"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    # A shell starts its background jobs with SIGINT ignored, which the recorder respects.
+    pipes["preexec_fn"] = lambda: signal.signal(number, signal.SIG_DFL)
     with subprocess.Popen(RECORD + command, start_new_session=True, **pipes) as recorder:
         recorder.stdout.readline()
         recorder.send_signal(number)
