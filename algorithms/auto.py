@@ -27,7 +27,6 @@ from nc_onnx.plugin import (
     faster_on_integers,
     is_listed,
     is_op,
-    name_of,
     operator_of,
     register_stage,
 )
@@ -185,10 +184,9 @@ def _is_language_model(context: Context, layers: list[Layer]) -> bool:
 
 
 def _mixing(context: Context, config: AutoConfig) -> list[BaseConfig]:
-    """Not for an encoder's decoder, whose table is to get the same integers in both files."""
+    """Not beside other models, where a shared table is to get the same integers in each file."""
     mixing = HadamardConfig(white_list=config.white_list)
-    is_alone = not any("encoder" in name_of(value) for value in context.model.graph.inputs)
-    return [mixing] if is_alone and mixable(context, mixing) else []
+    return [mixing] if not context.has_siblings and mixable(context, mixing) else []
 
 
 def _parts(context: Context, config: AutoConfig) -> list[BaseConfig]:

@@ -140,10 +140,9 @@ def _caution(context: Context, layer: Layer) -> float:
     """Few pictures do not show how far a feature map goes that they left quiet."""
     if layer.kind is not LayerKind.CONV:
         return 1.0
-    samples = context.samples
-    examples = (
-        len(samples) * max(map(len, map(np.atleast_1d, samples[0].values()))) if samples else 1
-    )
+    examples = 1
+    if samples := context.samples:
+        examples = len(samples) * max([1, *(len(np.atleast_1d(x)) for x in samples[0].values())])
     return float(np.clip((_ENOUGH_EXAMPLES / examples) ** 3, 1, _MOST_CAUTION))
 
 

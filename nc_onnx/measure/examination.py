@@ -68,7 +68,7 @@ def gather(
 ) -> Examination:
     """`held_out` numbers the batches that fitting did not see, and is None if it saw none."""
     signature = Signature(reference)
-    room = _affordable(reference, samples, signature, runtime.slowness)
+    room = affordable_samples(reference, samples, signature, runtime.slowness)
     states = state_inputs(reference, signature)
     chosen = list(range(len(samples)))
     if not use_all:
@@ -110,7 +110,9 @@ def gather(
     return found
 
 
-def _affordable(model: ir.Model, samples: Samples, signature: Signature, slowness: int = 1) -> int:
+def affordable_samples(
+    model: ir.Model, samples: Samples, signature: Signature, slowness: int = 1
+) -> int:
     """How many batches fit the budget. It is counted, not timed, so a verdict repeats."""
     feeds = [samples[index] for index in {0, len(samples) // 2, len(samples) - 1}]
     uses = np.mean([_weight_uses(feed, signature) for feed in feeds])
@@ -130,16 +132,16 @@ def _weight_uses(feed: Mapping[str, Any], signature: Signature) -> float:
     return given.size / _PIXELS_PER_USE if spec.fixed(1) is None else len(given)
 
 
-def _evenly(items: Sequence[int], count: int) -> list[int]:
+def evenly(items: Sequence[int], count: int) -> list[int]:
     places = np.linspace(0, len(items) - 1, min(count, len(items)))
     return [items[round(place)] for place in places]
 
 
 def _choose(count: int, held_out: Collection[int], room: int) -> list[int]:
     """Held-out batches first, but always some that were seen, to show the difference."""
-    unseen = _evenly(sorted(held_out), room - room // 4)
+    unseen = evenly(sorted(held_out), room - room // 4)
     seen = sorted(set(range(count)) - set(held_out))
-    return sorted(unseen + _evenly(seen, room - len(unseen)))
+    return sorted(unseen + evenly(seen, room - len(unseen)))
 
 
 def _in_one_batch(

@@ -17,7 +17,7 @@ __all__ = ["ACCURATE_LOSS", "FEWEST_SAMPLES", "Verdict"]
 #: Resampling fewer samples than this understates how much others would differ.
 FEWEST_SAMPLES = 8
 
-_GRAVITY = {"inaccurate": 2, "unverified": 1, "accurate": 0}
+GRAVITY = {"inaccurate": 2, "unverified": 1, "accurate": 0}
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Verdict:
     def findings(self) -> list[Finding]:
         """The gravest first."""
         ranked = sorted(self.parts, key=lambda part: -part.loss)
-        return sorted((part.finding() for part in ranked), key=lambda f: -_GRAVITY[f.verdict])
+        return sorted((part.finding() for part in ranked), key=lambda f: -GRAVITY[f.verdict])
 
     def _doubt(self) -> str | None:
         """Why agreement on these outputs would also be seen with a ruined model."""

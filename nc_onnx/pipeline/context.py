@@ -79,6 +79,8 @@ class Context:
         self.warnings: list[str] = []
         #: Whether some algorithm will fit the weights' rounding to the samples.
         self.fits_rounding = False
+        #: Whether other models of a folder are quantized with this one, and may share its weights.
+        self.has_siblings = bool(settings.siblings.nodes)
         self._settings, self._nodes = settings, original_nodes
         self._unsettled: Plan | None = None
         self._claims: dict[str, tuple[Claim, str]] = {}

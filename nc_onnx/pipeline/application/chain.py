@@ -13,8 +13,7 @@ import onnx_ir as ir
 
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.values import name_of
-from nc_onnx.measure.examination import _affordable
-from nc_onnx.measure.examination import _evenly as evenly
+from nc_onnx.measure.examination import affordable_samples, evenly
 from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.origins import is_cache
 from nc_onnx.measure.runtime import Runtime
@@ -152,7 +151,8 @@ def _chosen_runs(feeding: Feeding, models: Mapping[str, ir.Model]) -> list[list[
     whole = [run for run in runs if None not in sources(run)]
     counts = Counter(call.model for call in feeding.calls)
     share = min(
-        _affordable(models[name], feeding.samples[name], Signature(models[name])) / counts[key]
+        affordable_samples(models[name], feeding.samples[name], Signature(models[name]))
+        / counts[key]
         for key, name in feeding.files.items()
     )
     chosen: set[int] = set()

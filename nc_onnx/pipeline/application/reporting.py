@@ -12,8 +12,7 @@ from nc_onnx.errors import ModelError
 from nc_onnx.measure.figures import Check, Word
 from nc_onnx.measure.runtime import Runtime
 from nc_onnx.measure.state import state_inputs
-from nc_onnx.measure.verdict import _GRAVITY as GRAVITY
-from nc_onnx.measure.verdict import FEWEST_SAMPLES
+from nc_onnx.measure.verdict import FEWEST_SAMPLES, GRAVITY
 from nc_onnx.pipeline.application.chain import Chain
 from nc_onnx.pipeline.application.feeding import Feeding
 from nc_onnx.report.model import Report
