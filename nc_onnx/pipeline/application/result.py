@@ -49,6 +49,10 @@ class FolderResult(QuantizationResult):
     def statistics(self) -> NoReturn:
         self._of_one_file("statistics")
 
+    @property
+    def scales(self) -> NoReturn:
+        self._of_one_file("scales")
+
     def save(self, path: PathLike, *, external_data: bool | None = None) -> None:
         """Write the whole folder. By default, a model has external data if its source has."""
         with guarded(), draft_folder(path, self._folder) as draft:
