@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto
 
@@ -136,3 +137,14 @@ def test_every_width_gains_about_6_db_on_the_one_below(weight_format, symmetric)
     gains = np.diff([sqnr(model, result, samples)[0] for result in results])
     assert gains == pytest.approx([6] * 5, abs=2)
     assert results[0].ByteSize() == pytest.approx(results[1].ByteSize(), 0.02)
+
+
+@pytest.mark.parametrize("group_size", [32, -1])
+def test_computed_scales_hold_with_the_runtimes_optimisations_off(group_size):
+    g, options = GraphBuilder(), onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    g.linear("x", "y", 256, 128)
+    model, samples = g.case([4, 256], {"y": [4, 128]})
+    result = nc_onnx.quantize(model, config={"rtn": {"weight_group_size": group_size}}).model
+    found = onnxruntime.InferenceSession(result.SerializeToString(), options).run(None, samples[0])
+    np.testing.assert_allclose(found, run(result, samples[0]), atol=0.05)

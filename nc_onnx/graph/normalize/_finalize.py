@@ -25,6 +25,7 @@ def finalize(model: ir.Model) -> None:
     remove_dead_code(model)
     name_everything(model)
     restore_float16(Rewriter(model))
+    _keep_from_prepacking(model)
 
     for node in all_nodes(model):
         _drop_exporter_traces(node)
@@ -41,6 +42,22 @@ def finalize(model: ir.Model) -> None:
             # A runtime may have no other way to learn the type of a custom operator's result.
             if producer is None or producer.domain in ("", MICROSOFT):
                 value.type = None
+
+
+def _keep_from_prepacking(model: ir.Model) -> None:
+    """Put an Identity before the weight of an integer MatMulNBits whose scales are computed.
+
+    With its optimisations off, onnxruntime would pack that weight without its scales, and return
+    zeros. Any other level removes the Identity, and folds the scales.
+    """
+    rewriter = Rewriter(model)
+    for node in list(all_nodes(model)):
+        if node.op_type != "MatMulNBits" or node.attributes.get_int("accuracy_level") != 4:
+            continue
+        weight, scale = node.inputs[1:3]
+        if weight and scale and weight.is_initializer() and not scale.is_initializer():
+            node.prepend(copy := rewriter.node("Identity", [weight], f"read_{weight.name}"))
+            node.replace_input_with(1, copy.outputs[0])
 
 
 def _drop_exporter_traces(item: ir.Node | ir.Value) -> None:
