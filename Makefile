@@ -43,19 +43,42 @@ lint: install
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py build/demo
 
-# The models are exported once, with torch in an environment of its own.
+# Whatever needs torch, the exporters and two of the peers, has an environment of its own.
 ZOO ?= build/zoo
+PACKAGES_export := transformers onnx onnxscript safetensors
+PACKAGES_speech := optimum-onnx accelerate onnxruntime pillow scipy sentencepiece
+PACKAGES_genai := onnxruntime-genai transformers onnx onnx-ir
+PACKAGES_aimet := aimet-onnx==2.42.0 onnxruntime pillow
+PACKAGES_quark := amd-quark==0.13 onnxruntime pillow
+# Quark's first import compiles C++, which must not count towards its seconds.
+PREPARE_quark := PATH="$(CURDIR)/build/quark-venv/bin:$$PATH" python -c "import quark.onnx"
 
-$(ZOO)/smollm2.onnx: benchmarks/export.py
-	$(PYTHON) -m venv build/export-venv
-	build/export-venv/bin/pip install --quiet torch==2.13.0
-	build/export-venv/bin/pip install --quiet transformers onnx onnxscript safetensors
-	build/export-venv/bin/python benchmarks/export.py "$(ZOO)"
+build/%-venv/with-torch:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet torch==2.13.0 $(PACKAGES_$*)
+	$(PREPARE_$*)
+	touch $@
+
+$(ZOO)/smollm2.onnx: benchmarks/export.py | build/export-venv/with-torch
+	build/export-venv/bin/python $< "$(ZOO)"
 	touch "$@"
 
-benchmark: data-folder $(VENV)/installed-benchmark $(ZOO)/smollm2.onnx
+$(ZOO)/t5.eval.npz: benchmarks/speech_export.py | build/speech-venv/with-torch
+	build/speech-venv/bin/python $< "$(ZOO)"
+
+$(ZOO)/genai-fp32/genai_config.json: | build/genai-venv/with-torch
+	build/genai-venv/bin/python -m onnxruntime_genai.models.builder -e cpu -p fp32 -o "$(@D)" \
+		-m HuggingFaceTB/SmolLM2-135M-Instruct -c "$(ZOO)/cache" --extra_options hf_token=false
+
+EXPORTS := $(ZOO)/smollm2.onnx $(ZOO)/t5.eval.npz $(ZOO)/genai-fp32/genai_config.json
+PEERS := build/aimet-venv/with-torch build/quark-venv/with-torch
+
+benchmark: data-folder $(VENV)/installed-benchmark $(EXPORTS) $(PEERS)
 	$(BIN)/python -m compileall -q nc_onnx algorithms  # as pip did for the peers
 	$(BIN)/python benchmarks/run.py "$(DATA)" "$(ZOO)" $(ARGS)
+	$(BIN)/python benchmarks/speech.py "$(DATA)" "$(ZOO)" $(ARGS)
+	$(BIN)/python benchmarks/genai.py "$(DATA)" "$(ZOO)" $(ARGS)
 	$(BIN)/python benchmarks/truth.py "$(DATA)" "$(ZOO)" $(ARGS)
 
 # After make benchmark, whose models by NNCF are the measure of speed on OpenVINO.

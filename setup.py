@@ -41,7 +41,7 @@ setup(
         "qnn": QNN,
         "olive": OLIVE,
         "demo": ["huggingface_hub>=0.26", *TEXT],
-        "benchmark": ["nncf>=3.4", "sympy", *OPENVINO, *QNN, *IMAGES],
+        "benchmark": ["nncf>=3.4", "sympy", "onnxruntime-genai>=0.18", *OPENVINO, *QNN, *IMAGES],
         "test": TEST,
         "floor": [*PYTEST, "numpy==1.26.*", "onnx==1.20.*", "onnxruntime==1.23.*", "scipy==1.13.*"],
         "integration": [*TEST, *OLIVE, "optuna>=4", "scikit-learn", "skl2onnx", *SPEECH],
