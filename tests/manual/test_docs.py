@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from nc_onnx import registry
-from nc_onnx.cli import main
+from nc_onnx import cli, registry
 from tests.models.builder import GraphBuilder, sqnr, value
 from tests.paths import ROOT
 
@@ -52,8 +51,27 @@ def test_the_readme_command_works(workspace):
     model, samples = workspace
     lines = "".join(blocks(ROOT / "README.md", "sh")).splitlines()
     command = next(line for line in lines if line.startswith("nc-onnx quantize"))
-    assert main(shlex.split(command, comments=True)[1:]) == 0
+    assert cli.main(shlex.split(command, comments=True)[1:]) == 0
     assert sqnr(model, onnx.load("model.int8.onnx"), [{"x": samples}])[0] > 30
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_fragments_compile(page):
+    """These need files or libraries that the tests lack, so they are not run."""
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("nc-onnx "):
+            assert cli._parser().parse_args(shlex.split(line, comments=True)[1:]).run
+    for block in blocks(page, "py") if page.name != "api.md" else ():  # that one has signatures
+        compile(block, str(page), "exec")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_resolve(page):
+    links = re.findall(r"\]\(([^):#\s]*)#([^)\s]+)\)", page.read_text(encoding="utf-8"))
+    for name, anchor in links:
+        text = (page.parent / (name or page.name)).read_text(encoding="utf-8").lower()
+        titles = re.findall(r"^#+ (.*)", text, re.M)
+        assert anchor in {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
