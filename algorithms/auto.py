@@ -141,12 +141,18 @@ def _by_region(context: Context, config: AutoConfig, layers: list[Layer]) -> lis
     return [dynamic.replace(nodes_to_exclude=names), static]
 
 
+def _in_mixed_units(layers: list[Layer]) -> dict[str, Any]:
+    """Such columns differ by more than smoothing balances. Some layer is left to quantize."""
+    found = [x for x in layers if x.kind is LayerKind.LINEAR and reads_mixed_units(x)]
+    return {layer.name: "fp32" for layer in found if len(found) < len(layers)}
+
+
 def _at_risk(context: Context, layers: list[Layer]) -> list[BaseConfig]:
     """Without data nothing is measured, so the layers that often fail get a safer form."""
     products = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
     forms: dict[str, Any] = {x.name: "blockwise" for x in products if follows_gelu(x)}
-    forms |= {layer.name: "fp32" for layer in products if reads_mixed_units(layer)}
-    if not forms or list(forms.values()).count("fp32") == len(layers):
+    forms |= _in_mixed_units(layers)
+    if not forms:
         return []
     context.notes.append(f"Without data, {len(forms)} layer(s) at risk get a safer form.")
     return [MixedPrecisionConfig(layers=forms)]
@@ -211,7 +217,10 @@ def _parts(context: Context, config: AutoConfig) -> list[BaseConfig]:
     op_types = ("Conv", "MatMul", "Gemm") if is_static else ("MatMul", "Gemm")
     smoothing = config.derive(SmoothQuantConfig, alpha="per_channel", op_types=op_types)
     search = MixedPrecisionConfig(
-        min_layer_sqnr_db=_LAYER_FLOOR_DB, min_output_sqnr_db=_OUTPUT_FLOOR_DB, weigh=True
+        layers=(_in_mixed_units(layers) or None) if target.dynamic else None,
+        min_layer_sqnr_db=_LAYER_FLOOR_DB,
+        min_output_sqnr_db=_OUTPUT_FLOOR_DB,
+        weigh=True,
     )
     parts = [smoothing, *quantizers, config.derive(GPTQConfig), search]
     # This wins back the time that smoothing's multiplications, or odd channel counts, cost.

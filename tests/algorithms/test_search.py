@@ -63,13 +63,15 @@ def test_without_data_the_product_after_a_gelu_is_blockwise():
     assert sqnr(model, safe.model, samples)[0] > sqnr(model, plain.model, samples)[0]
 
 
-def test_without_data_columns_in_different_units_are_seen_in_the_weights():
+@pytest.mark.parametrize("has_data", [False, True])
+def test_columns_in_different_units_are_seen_in_the_weights(has_data):
     g, units = GraphBuilder(), np.geomspace(0.01, 1000, 16, dtype="f")
     first = g.op("MatMul", ["x", g.const("w", g.matrix(16, 128) / units[:, None])], "first")
     g.linear(g.op("Relu", [first], "active"), "y", 128, 128)
     model, samples = g.case((32, 16), {"y": (32, 128)})
     samples = [{"x": sample["x"] * units} for sample in samples]
-    assert sqnr(model, nc_onnx.quantize(model, verify=False).model, samples)[0] > 30
+    result = nc_onnx.quantize(model, data=samples if has_data else None, verify=False)
+    assert sqnr(model, result.model, samples)[0] > 30
 
 
 @pytest.mark.parametrize("channels", [3, 8])
