@@ -33,9 +33,9 @@ from nc_onnx.precision.ladder import (
     steps_of,
 )
 from nc_onnx.precision.ranking import LayerSensitivity
-from nc_onnx.precision.regions import regions_that_pay
+from nc_onnx.precision.regions import TOO_QUICK_TO_MATTER, regions_that_pay
 from nc_onnx.quantizer.forms import Choice, named_form, stay_float
-from nc_onnx.quantizer.plan import Mode, NodePlan
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
 Forms = list[tuple[str, NodePlan]]
 
@@ -259,13 +259,13 @@ def _groups(nodes: Forms) -> list[Forms]:
 def faster_on_integers(context: Context, layers: list[Layer], least_gain: float) -> list[Layer]:
     """Those of the static `layers` whose regions are predicted to beat float, on the target.
 
-    Unless they are all, they must together save the share `least_gain` of the model's time.
+    Except in a tiny model, they must together save the share `least_gain` of the model's time.
     """
     work, plan = context._work(), context.plan
     names = regions_that_pay(work, plan)
     paying = [layer for layer in layers if layer.name in names]
 
-    if len(paying) == len(layers):
+    if work.total(Plan(plan.target)) < TOO_QUICK_TO_MATTER:
         return paying
 
     def time_without(floats: list[Layer]) -> float:

@@ -14,7 +14,7 @@ from nc_onnx.quantizer.placement import Placement
 from nc_onnx.quantizer.plan import Plan
 
 # About 0.2 ms. So quick a model that can be one region of integers is made one, whatever it gains.
-_TOO_QUICK_TO_MATTER = 1e7
+TOO_QUICK_TO_MATTER = 1e7
 
 
 def regions_that_pay(work: Work, plan: Plan) -> set[str]:
@@ -37,6 +37,6 @@ def regions_that_pay(work: Work, plan: Plan) -> set[str]:
         if node in owners:
             gains[owners[node]] += floats[node] - planned[node]
     layers = {name_of(node): regions[node] for node in placement.nodes if layers_of(node)}
-    if len(set(layers.values())) == 1 and sum(floats.values()) < _TOO_QUICK_TO_MATTER:
+    if len(set(layers.values())) == 1 and sum(floats.values()) < TOO_QUICK_TO_MATTER:
         return set(layers)
     return {name for name, region in layers.items() if gains[region] > 0}

@@ -150,3 +150,14 @@ def test_a_pool_after_a_float_layer_is_not_moved_onto_the_slow_integer_kernel(fo
     order = [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
     assert order.index("MaxPool") < order.index("QuantizeLinear") and "QLinearConv" in order
     assert sqnr(model, result.model, samples)[0] > 30
+
+
+def test_a_convolution_that_is_a_small_part_of_the_work_gets_no_fixed_scale():
+    g = GraphBuilder()
+    tokens = g.op(
+        "Reshape", [g.conv("x", "patches", 64, 64), g.const("rows", [-1, 64], np.int64)], "t"
+    )
+    g.linear(g.op("Relu", [g.linear(tokens, "up", 64, 2048)], "active"), "y", 2048, 2048)
+    model, samples = g.case((1, 64, 8, 8), {"y": (64, 2048)})
+    result = nc_onnx.quantize(model, data=samples[:2], verify=False)
+    assert "static_quant" not in result.report.recipe
