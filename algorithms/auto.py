@@ -44,6 +44,8 @@ _Config = TypeVar("_Config", bound=LayerConfig)
 # The judge's loss at which about one answer in forty changes. Raising layers costs speed, so the
 # default goes no further than that.
 _OUTPUT_FLOOR_DB = 18.0
+# Another model may read the output and amplify its error, so it gets a tenth of that loss.
+_CHAINED_FLOOR_DB = 28.0
 _LAYER_FLOOR_DB = 25.0
 # Fixed scales add error, so they must save this share of the time.
 _WORTH_FIXED_SCALES = 0.03
@@ -219,7 +221,7 @@ def _parts(context: Context, config: AutoConfig) -> list[BaseConfig]:
     search = MixedPrecisionConfig(
         layers=(_in_mixed_units(layers) or None) if target.dynamic else None,
         min_layer_sqnr_db=_LAYER_FLOOR_DB,
-        min_output_sqnr_db=_OUTPUT_FLOOR_DB,
+        min_output_sqnr_db=_CHAINED_FLOOR_DB if context.has_siblings else _OUTPUT_FLOOR_DB,
         weigh=True,
     )
     parts = [smoothing, *quantizers, config.derive(GPTQConfig), search]
