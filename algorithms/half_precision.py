@@ -57,7 +57,8 @@ def _beyond_float16(context: Context, values: Iterable[ir.Value | None]) -> set[
     for need, seen in context.statistics(needs).items() if needs else ():
         if seen.low <= seen.high:
             peaks[needs[need]] = _HEADROOM * max(-seen.low, seen.high)
-    return {v for v, peak in peaks.items() if peak and not _FLOAT16.tiny <= peak <= _FLOAT16.max}
+    least, most = float(_FLOAT16.tiny), float(_FLOAT16.max)
+    return {v for v, peak in peaks.items() if peak and not least <= peak <= most}
 
 
 @register_stage("half_precision", Stage.REWRITE)

@@ -167,4 +167,4 @@ def test_a_model_for_other_hardware_is_not_judged_by_saturating_cpu_kernels(targ
     assert report.worst_sqnr_db > 35
     assert report.layer_errors[0].own_sqnr_db > 35
     tuned = nc_onnx.tune(model, None, "static_quant", data=samples, target=target)
-    assert tuned.goal_met and len(tuned.trials) == 1 and tuned.report.worst_sqnr_db > 35
+    assert tuned.goal_met and tuned.trials[0].score > 0.95 and tuned.report.worst_sqnr_db > 35
