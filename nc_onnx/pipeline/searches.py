@@ -85,7 +85,7 @@ class Search:
             estimates = bench.estimates(self._context, limits.scope)
             ranking = {x.name: x for x in bench.priced(self._context, estimates)}
             self._per_batch = _per_batch(self._context, estimates)
-            free = self._negligible(estimates, ranking) if limits.weigh else {}
+            free = self._negligible(bench, estimates, ranking) if limits.weigh else {}
             self._context.choose({**free, **self._noisy(estimates, ranking)})
         if limits.max_bytes is not None:
             budget = SizeBudget(limits.max_bytes, self._is_external)
@@ -105,14 +105,20 @@ class Search:
         return choice
 
     def _negligible(
-        self, estimates: dict[Layer, Estimate], ranking: dict[str, LayerSensitivity]
+        self,
+        bench: Workbench,
+        estimates: dict[Layer, Estimate],
+        ranking: dict[str, LayerSensitivity],
     ) -> dict[str, NodePlan]:
         """Moves that cost next to nothing, for tables, last layers and the noisier of the rest."""
         inner = before_last_layer(self._context.model)
         usual = statistics.median([each.noise for each in estimates.values()] or [0])
+        # A tiny model's region of integers was not chosen by its time, so no price divides it.
+        is_tiny = bench.work.total(Plan(self._context.target)) < TOO_QUICK_TO_MATTER
         moves = [
             move
             for layer, found in estimates.items()
+            if not (is_tiny and layer.kind is LayerKind.CONV)
             if layer.kind is LayerKind.TABLE
             or found.noise >= usual
             or inner.isdisjoint(layer.output.consumers())

@@ -161,3 +161,11 @@ def test_a_convolution_that_is_a_small_part_of_the_work_gets_no_fixed_scale():
     model, samples = g.case((1, 64, 8, 8), {"y": (64, 2048)})
     result = nc_onnx.quantize(model, data=samples[:2], verify=False)
     assert "static_quant" not in result.report.recipe
+
+
+def test_a_tiny_networks_one_region_keeps_its_first_convolution():
+    g = GraphBuilder()
+    first = g.op("Relu", [g.conv("x", "stem", 3, 32)], "first")
+    g.conv(g.op("Relu", [g.conv(first, "middle", 32, 32)], "second"), "y", 32, 32)
+    model, samples = g.case((1, 3, 16, 16), {"y": (1, 32, 16, 16)})
+    assert [x.integer for x in nc_onnx.quantize(model, data=samples).report.layers] == [True] * 3
