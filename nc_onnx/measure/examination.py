@@ -36,6 +36,7 @@ _QUICK_MS = 20
 #: From this many samples, those held out speak alone.
 _ENOUGH_HELD_OUT = 32
 _REALISTIC_BATCH = (32, 256)
+_RANDOM = "they are random and say little of real inputs"
 _SCALES_BY_BATCH = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 
 
@@ -176,7 +177,7 @@ def _in_one_batch(
 def _weakness(samples: Samples, signature: Signature) -> str | None:
     """Why agreement on these samples says little."""
     if samples.synthetic:
-        return "they are random and say little of real inputs"
+        return _RANDOM
 
     def has_rows(value: Any, count: int) -> bool:
         return isinstance(value, np.ndarray) and value.shape[:1] == (count,)
@@ -206,7 +207,8 @@ def _conclusion(checks: list[Check], weakness: str | None) -> tuple[Word, str]:
             lead, word = other, "inaccurate" if other.samples >= FEWEST_SAMPLES else "unverified"
     group = "" if lead.group == "all" else f" {lead.group}"
     reason = f"{lead.reason}; {lead.samples} sample{'s' * (lead.samples != 1)}{group}"
-    if weakness and word == "accurate":
+    # Noise lies outside the ranges that real data calibrated, so a good model can fail on it.
+    if (weakness and word == "accurate") or (weakness is _RANDOM and word == "inaccurate"):
         return "unverified", f"{reason}, but {weakness}"
     return word, reason
 

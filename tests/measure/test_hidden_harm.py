@@ -133,3 +133,12 @@ def test_a_step_counter_does_not_vouch_for_the_state_beside_it():
     assert verdicts(model, noisy(model, 1), data) == ("accurate", "unverified")
     stated = finding(model, noisy(model, 1), data, output_kinds={"h_out": "numbers"})
     assert stated.verdict == "inaccurate"
+
+
+def test_random_inputs_do_not_condemn_a_model_calibrated_on_real_ones():
+    model = mlp("float[N,100] y", "y = Identity(l)", 100)
+    quiet = [{"x": feed["x"] / 100} for feed in ROWS]
+    result = nc_onnx.quantize(model, None, "static_quant", data=quiet)
+    report = nc_onnx.compare(model, result.model, data="random")
+    assert result.report.worst_sqnr_db > 30 > 10 > report.worst_sqnr_db
+    assert report.verdict == "unverified" and "random" in report.reason
