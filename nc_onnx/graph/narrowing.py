@@ -14,7 +14,8 @@ from nc_onnx.graph.traversal import all_nodes, all_values
 from nc_onnx.graph.values import attribute, constant_of, is_op, name_of, subgraphs_of
 
 _SINGLE, _HALF = ir.TensorType(ir.DataType.FLOAT), ir.TensorType(ir.DataType.FLOAT16)
-_HALF_SCALES_OPSET = 19
+#: From this opset, Q and DQ take float16 scales.
+HALF_SCALES_OPSET = 19
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -53,7 +54,7 @@ def _half_inputs(node: ir.Node, opset: int) -> list[int]:
 
 def narrow(model: ir.Model, kept: Container[str]) -> None:
     """Compute in float16 wherever an operator can, but for the nodes `kept`."""
-    convert_opset(model, _HALF_SCALES_OPSET)
+    convert_opset(model, HALF_SCALES_OPSET)
     infer_shapes(model)
     rewriter, nodes, opset = Rewriter(model), all_nodes(model), model.opset_imports[""]
     chosen = {node: [] if node.name in kept else _half_inputs(node, opset) for node in nodes}

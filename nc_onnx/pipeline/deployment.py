@@ -11,6 +11,7 @@ from nc_onnx.config import QuantType
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.graph.axes import fix_axes, free_axes, sizes_in
 from nc_onnx.graph.integer_border import add_border_pairs, border_parameters, float_border
+from nc_onnx.graph.narrowing import HALF_SCALES_OPSET
 from nc_onnx.graph.normalize import convert_opset
 from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Grid
@@ -20,7 +21,6 @@ from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 Sides = Literal["inputs", "outputs", "both"]
-_HALF_SCALES_OPSET = 19
 
 
 def settle_axes(model: ir.Model, samples: Samples | None, target: Target) -> list[str]:
@@ -76,7 +76,7 @@ def round_border(
     symmetric = bool(target.setting(None, "activation_symmetric"))
     grid = Grid(dtype, symmetric, power_of_two=target.setting(None, "power_of_two"))
     if any(value.dtype != ir.DataType.FLOAT for value in bare):
-        convert_opset(model, _HALF_SCALES_OPSET)
+        convert_opset(model, HALF_SCALES_OPSET)
         check_release(model, target)
     add_border_pairs(model, {name: grid.fit(*bounds) for name, bounds in ranges.items()})
     return names

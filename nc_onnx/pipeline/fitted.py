@@ -32,6 +32,7 @@ from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.report.model import LayerReport
 from nc_onnx.runtime.data import Samples
+from nc_onnx.runtime.providers import provider_name
 
 
 @dataclass
@@ -94,7 +95,7 @@ class Fitted:
             finalize(built.model)
         self.search.check_size(built.model)
         check_result(built.model, settings.target, self.custom_operators)
-        providers = [p if isinstance(p, str) else p[0] for p in settings.options.providers]
+        providers = list(map(provider_name, settings.options.providers))
         built.warnings.extend(provider_warnings(built.model, providers))
         return built
 

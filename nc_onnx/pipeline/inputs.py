@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.config import BaseConfig
@@ -15,6 +14,7 @@ from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.graph.interface import TO_NHWC
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.values import name_of
+from nc_onnx.measure.examination import evenly
 from nc_onnx.ops.layers import layers_of
 from nc_onnx.pipeline.prepare import Prepared
 from nc_onnx.pipeline.settings import Settings
@@ -42,8 +42,7 @@ class Inputs:
 
 def spread(samples: Samples, count: int) -> Samples:
     """At most `count` of the samples, evenly spaced."""
-    indices = np.linspace(0, len(samples) - 1, min(count, len(samples)))
-    return samples.subset(indices.round().astype(int).tolist())
+    return samples.subset(evenly(range(len(samples)), count))
 
 
 def weighted_nodes(model: ir.Model) -> list[LayerReport]:

@@ -33,9 +33,9 @@ from nc_onnx.precision.ladder import (
     steps_of,
 )
 from nc_onnx.precision.ranking import LayerSensitivity
-from nc_onnx.precision.regions import TOO_QUICK_TO_MATTER, regions_that_pay
+from nc_onnx.precision.regions import regions_that_pay
 from nc_onnx.quantizer.forms import Choice, named_form, stay_float
-from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.plan import Mode, NodePlan
 
 Forms = list[tuple[str, NodePlan]]
 
@@ -114,7 +114,7 @@ class Search:
         inner = before_last_layer(self._context.model)
         usual = statistics.median([each.noise for each in estimates.values()] or [0])
         # A tiny model's region of integers was not chosen by its time, so no price divides it.
-        is_tiny = bench.work.total(Plan(self._context.target)) < TOO_QUICK_TO_MATTER
+        is_tiny = bench.work.is_tiny
         moves = [
             move
             for layer, found in estimates.items()
@@ -270,8 +270,7 @@ def faster_on_integers(context: Context, layers: list[Layer], least_gain: float)
     work, plan = context._work(), context.plan
     names = regions_that_pay(work, plan)
     paying = [layer for layer in layers if layer.name in names]
-
-    if work.total(Plan(plan.target)) < TOO_QUICK_TO_MATTER:
+    if work.is_tiny:
         return paying
 
     def time_without(floats: list[Layer]) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
@@ -23,6 +24,8 @@ from nc_onnx.runtime.session import RuntimeOptions
 
 # How many nodes around a layer are placed anew to price a change of its form.
 _NEIGHBOURS = 48
+# About 0.2 ms.
+_TOO_QUICK_TO_MATTER = 1e7
 
 
 def bytes_of(layer: Layer, form: NodePlan) -> float:
@@ -52,10 +55,20 @@ class Work:
         sample: Mapping[str, Any] | None = None,
         options: RuntimeOptions | None = None,
     ) -> None:
-        self.model, self._costs = model, costs_of(target)
+        self.model, self._target, self._costs = model, target, costs_of(target)
         self._sizes = Sizes(model, sample, options)
         self._nodes = all_nodes(model)
         self._places = {name_of(node): index for index, node in enumerate(self._nodes)}
+
+    @cached_property
+    def in_float(self) -> dict[ir.Node, float]:
+        """Each node's time with nothing quantized."""
+        return self.by_node(Plan(self._target))
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether the float model is so quick that its time decides nothing."""
+        return sum(self.in_float.values()) < _TOO_QUICK_TO_MATTER
 
     def total(self, plan: Plan) -> float:
         return sum(self.by_node(plan).values())

@@ -72,7 +72,7 @@ def measured(
 
     If there are too many, the first are measured singly and the rest in groups of like `kinds`,
     the worst of which are split. The members of a group share its error as their estimates do.
-    Raises    TimeoutError once `time.monotonic()` passes `deadline`.
+    Raises TimeoutError once `time.monotonic()` passes `deadline`.
     """
 
     def entry(group: Group) -> tuple[bool, float, Group]:

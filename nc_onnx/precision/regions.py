@@ -13,9 +13,6 @@ from nc_onnx.precision.costs import Work
 from nc_onnx.quantizer.placement import Placement
 from nc_onnx.quantizer.plan import Plan
 
-# About 0.2 ms. So quick a model that can be one region of integers is made one, whatever it gains.
-TOO_QUICK_TO_MATTER = 1e7
-
 
 def regions_that_pay(work: Work, plan: Plan) -> set[str]:
     """The static layers whose region is faster, with its conversions, than it is in float."""
@@ -27,7 +24,7 @@ def regions_that_pay(work: Work, plan: Plan) -> set[str]:
             if name_of(value) in placement.range_of:
                 regions.merge(node, holders.setdefault(value, node))
 
-    planned, floats = work.by_node(plan), work.by_node(Plan(plan.target))
+    planned, floats = work.by_node(plan), work.in_float
     gains: dict[ir.Node, float] = defaultdict(float)
     # A float node that no longer fuses into its Conv counts against that Conv's region.
     owners = {node: regions[node] for node in placement.nodes}
@@ -37,6 +34,7 @@ def regions_that_pay(work: Work, plan: Plan) -> set[str]:
         if node in owners:
             gains[owners[node]] += floats[node] - planned[node]
     layers = {name_of(node): regions[node] for node in placement.nodes if layers_of(node)}
-    if len(set(layers.values())) == 1 and sum(floats.values()) < TOO_QUICK_TO_MATTER:
+    # A tiny model that can be one region of integers is made one, whatever it gains.
+    if len(set(layers.values())) == 1 and work.is_tiny:
         return set(layers)
     return {name for name, region in layers.items() if gains[region] > 0}

@@ -24,8 +24,9 @@ def finalize(model: ir.Model) -> None:
     sort_nodes(model)
     remove_dead_code(model)
     name_everything(model)
-    restore_float16(Rewriter(model))
-    _keep_from_prepacking(model)
+    rewriter = Rewriter(model)
+    restore_float16(rewriter)
+    _keep_from_prepacking(rewriter)
 
     for node in all_nodes(model):
         _drop_exporter_traces(node)
@@ -44,14 +45,13 @@ def finalize(model: ir.Model) -> None:
                 value.type = None
 
 
-def _keep_from_prepacking(model: ir.Model) -> None:
+def _keep_from_prepacking(rewriter: Rewriter) -> None:
     """Put an Identity before the weight of an integer MatMulNBits whose scales are computed.
 
     With its optimisations off, onnxruntime would pack that weight without its scales, and return
     zeros. Any other level removes the Identity, and folds the scales.
     """
-    rewriter = Rewriter(model)
-    for node in list(all_nodes(model)):
+    for node in all_nodes(rewriter.model):
         if node.op_type != "MatMulNBits" or node.attributes.get_int("accuracy_level") != 4:
             continue
         weight, scale = node.inputs[1:3]

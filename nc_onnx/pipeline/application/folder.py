@@ -9,7 +9,6 @@ import re
 import secrets
 import shutil
 import sys
-import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from nc_onnx.errors import MissingFileError, ModelError, OutputError
 from nc_onnx.files import (
     cleaning_up,
     current_guard,
+    draft_file,
     existing,
     expanded,
     locked,
@@ -100,7 +100,8 @@ def check_output(output: PathLike, source: Folder) -> Path:
                     f"The output folder {os.fspath(output)} holds {name}, which the input does "
                     "not, and which would be lost. Move it, or name a new folder."
                 )
-        tempfile.TemporaryFile(dir=next(p for p in target.parents if p.exists())).close()
+        with draft_file(next(parent for parent in target.parents if parent.exists())):
+            pass
     return target
 
 
