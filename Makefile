@@ -22,7 +22,7 @@ test: install
 # The oldest numpy, onnx and onnxruntime that setup.py accepts, in an environment of their own.
 # The tests left out need a newer onnxruntime: for opset 23, or for a kernel that it lacks.
 FLOOR_TESTS := tests/targets tests/numerics tests/runtime/test_session.py \
-	tests/algorithms/test_default_recipe.py tests/pipeline/test_any_model.py
+	tests/algorithms/test_default_recipe.py tests/run/test_any_model.py
 NEEDS_NEWER := opset23 or opset_newest or standard_attention or conv_computed_bias or fused_conv \
 	or pooling_options
 

@@ -83,7 +83,8 @@ class WeightNoise:
         unit = shares.max(axis=1, keepdims=True)
         pulled = ((shares / unit).astype(np.float32)[:, None] @ self._powers)[:, 0] * unit * lifted
         energy = self._energy / factors**2
-        total_steps, total_energy = steps.sum(1, keepdims=True), energy.sum(1, keepdims=True)
+        total_steps = steps.sum(1, keepdims=True)
+        total_energy = energy.sum(1, keepdims=True)
         gradient = 2 * (pulled * total_energy - energy * total_steps)
         return float((total_steps * total_energy).sum()), gradient.ravel()
 
@@ -98,12 +99,16 @@ def total_noise(sources: Sequence[Noise], factors: Array) -> float:
 def balance(sources: Sequence[Noise], channels: int) -> Array:
     """The factors with the least total noise."""
     # Resilient propagation: each coordinate's step grows while its slope keeps its sign.
-    logs, steps, previous = np.zeros(channels), np.full(channels, 0.1), np.zeros(channels)
-    best, least = logs, np.inf
+    logs = np.zeros(channels)
+    steps = np.full(channels, 0.1)
+    previous = np.zeros(channels)
+    best = logs
+    least = np.inf
     for _ in range(_ITERATIONS):
         terms = [source(np.exp(logs)) for source in sources]
         if (noise := sum(value for value, _ in terms)) < least:
-            best, least = logs, noise
+            best = logs
+            least = noise
         direction = np.sign(sum(gradient for _, gradient in terms))
         agreement = direction * previous
         steps = np.minimum(steps * np.select([agreement > 0, agreement < 0], [1.2, 0.5], 1), 0.3)

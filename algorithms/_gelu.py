@@ -46,7 +46,8 @@ def _beside(node: ir.Node | None, op_type: str, number: float) -> ir.Value | Non
 
 def _around_erf(erf: ir.Node) -> Gelu | None:
     """x * 0.5 * (1 + erf(x / sqrt(2))), with its two products in any order."""
-    argument, gate = erf.inputs[0], sole_consumer(erf.outputs[0])
+    argument = erf.inputs[0]
+    gate = sole_consumer(erf.outputs[0])
     scaling = argument.producer() if argument is not None else None
     source = _beside(scaling, "Div", 2**0.5) or _beside(scaling, "Mul", 2**-0.5)
     if scaling is None or source is None or gate is None or not _beside(gate, "Add", 1):
@@ -54,7 +55,8 @@ def _around_erf(erf: ir.Node) -> Gelu | None:
     first = sole_consumer(gate.outputs[0])
     if first is None or not is_op(first, "Mul"):
         return None
-    head, second = [scaling, erf, gate], sole_consumer(first.outputs[0])
+    head = [scaling, erf, gate]
+    second = sole_consumer(first.outputs[0])
     for half in first.predecessors():
         if _beside(half, "Mul", 0.5) is source:
             return Gelu(source, [*head, half, first])
@@ -89,7 +91,8 @@ def join_gelus(model: ir.Model) -> None:
 
 
 def write_tanh_form(editor: GraphEditor, gelu: Gelu) -> None:
-    source, result = name_of(gelu.source), name_of(gelu.nodes[-1].outputs[0])
+    source = name_of(gelu.source)
+    result = name_of(gelu.nodes[-1].outputs[0])
     editor.beside(gelu.nodes[-1])
     if editor.model.opset_imports[""] >= _GELU_OPSET:
         editor.write("Gelu", [source], [result], approximate="tanh")

@@ -47,7 +47,8 @@ def adaround(
     # The pull towards 0 or 1 ends stronger than each weight's own curvature, so that all decide.
     stiffness = np.einsum("gkk->gk", unit)[:, None] * step**2
     logits = -np.log(_STRETCH / (fraction + 0.1) - 1)
-    momentum, energy = np.zeros_like(logits), np.zeros_like(logits)
+    momentum = np.zeros_like(logits)
+    energy = np.zeros_like(logits)
     for iteration in range(1, iterations + 1):
         gate = 1 / (1 + np.exp(-logits))
         soft = np.clip(gate * _STRETCH - 0.1, 0, 1)

@@ -62,7 +62,8 @@ class RegionFinder:
     def find(self, layer: Layer) -> Region | None:
         """The region around a layer's input, or None if rescaling it would change the model."""
         if layer.node not in self._found:
-            region, doomed = Region(), set[tuple[ir.Value, int]]()
+            region = Region()
+            doomed = set[tuple[ir.Value, int]]()
             if not (self._grow(region, layer, doomed) and _is_exact(region, layer)):
                 self._hopeless.update(doomed)
                 return None

@@ -32,7 +32,8 @@ class Rescaler:
     """Applies factors to a model, and keeps the calibration statistics true."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._editor = context, GraphEditor(context.model)
+        self._context = context
+        self._editor = GraphEditor(context.model)
 
     def fold(self, region: Region, factors: Array) -> None:
         factors = factors.astype(np.float32)
@@ -51,7 +52,9 @@ class Rescaler:
 
     def insert(self, layers: list[Layer], factors: Array) -> None:
         """Put one Mul before layers that read the same tensor in the same scope."""
-        factors, editor, source = factors.astype(np.float32), self._editor, name_of(layers[0].input)
+        factors = factors.astype(np.float32)
+        editor = self._editor
+        source = name_of(layers[0].input)
         inverse = (1 / factors).reshape(-1, *[1] * trailing_axes(layers[0]))
         editor.beside(layers[0].node)
         smoothed = editor.add(
@@ -96,7 +99,8 @@ def rescale_inputs(
 
     `instead` sees the proposed Muls, and returns those that it has not served in another way.
     """
-    rescaler, finder = Rescaler(context), RegionFinder()
+    rescaler = Rescaler(context)
+    finder = RegionFinder()
     waiting = {layer.node: layer for layer in layers}
     refused: set[ir.Node] = set()
     for layer in layers if folding else ():

@@ -78,7 +78,8 @@ def _cholesky_in_place(matrix: Array, damping: float) -> bool:
             return False
         if end < len(matrix):
             panel[_PANEL:] = panel[_PANEL:] @ np.linalg.inv(corner).T
-        panel[:_PANEL], matrix[:start, start:end] = corner, 0
+        panel[:_PANEL] = corner
+        matrix[:start, start:end] = 0
     return True
 
 
@@ -91,7 +92,8 @@ def by_blocks(
     """Solve each range of columns alone. A scale that spans several must stay as it is."""
     if len(blocks) == 1:
         return solve(matrix, start, blocks[0][1])
-    levels, scale = start.levels.copy(), start.scale.copy()
+    levels = start.levels.copy()
+    scale = start.scale.copy()
     width = start.spec.group_width(matrix.shape[1])
     for columns, block in blocks:
         groups = slice(columns.start // width, -(-columns.stop // width))
@@ -99,7 +101,8 @@ def by_blocks(
             start.spec, levels[:, columns], scale[:, groups], start.zero_point[:, groups]
         )
         solved = solve(matrix[:, columns], part, block)
-        levels[:, columns], scale[:, groups] = solved.levels, solved.scale
+        levels[:, columns] = solved.levels
+        scale[:, groups] = solved.scale
     return replace(start, levels=levels, scale=scale)
 
 
@@ -134,8 +137,10 @@ def gptq(
     matrix: Array, start: QuantizedWeight, factor: Factor, block: int = 128
 ) -> QuantizedWeight:
     """Round column by column on `start`'s scales, each column making up for those before it."""
-    order, lower = factor.order, factor.lower
-    groups, (rows, columns) = len(lower), matrix.shape
+    order = factor.order
+    lower = factor.lower
+    groups = len(lower)
+    (rows, columns) = matrix.shape
     scale, zero_point = (
         np.ascontiguousarray(_by_column(np.broadcast_to(p, (rows, p.shape[1])), groups), np.float32)
         for p in (start.scale, start.zero_point)
@@ -158,7 +163,8 @@ def gptq(
             solve(first, middle)
             return
         for column in range(end - 1, first - 1, -1):
-            level, index = steps[column], scale_of[column]
+            level = steps[column]
+            index = scale_of[column]
             if column + 1 < end and groups == 1:
                 level += lower[0, column + 1 : end, column] @ error[column + 1 : end, 0]
             elif column + 1 < end:
@@ -192,7 +198,8 @@ def cancel_drift(matrix: Array, weight: QuantizedWeight) -> QuantizedWeight:
     direction = np.sign(drift)
     error *= direction[:, None]
     row, column = np.divmod(np.flatnonzero(error > _NEAR_TIE), matrix.shape[1])
-    moved, (low, high) = weight.levels[row, column] - direction[row], weight.spec.grid.limits
+    moved = weight.levels[row, column] - direction[row]
+    (low, high) = weight.spec.grid.limits
     # By row, and within it the nearest to a tie first.
     movable = np.flatnonzero((moved >= low) & (moved <= high))
     movable = movable[
@@ -221,8 +228,10 @@ def refine(
     error = steps * weight.per_element(weight.scale).T - matrix.T
     width = weight.spec.group_width(len(steps))
     for _, start in itertools.product(range(sweeps), range(0, len(steps), width)):
-        index, group = start // width, slice(start, start + width)
-        own, before = steps[group], steps[group] * scale[index]
+        index = start // width
+        group = slice(start, start + width)
+        own = steps[group]
+        before = steps[group] * scale[index]
         coupling = hessian[group, group] + damping * np.eye(len(own), dtype=np.float32)
         pull = hessian[group] @ error + damping * error[group]
         pull += coupling @ _move_scale(scale[index], own, pull, coupling)
@@ -244,7 +253,9 @@ def _move_scale(scale: Array, steps: Array, pull: Array, coupling: Array) -> Arr
 def _move_levels(steps: Array, pull: Array, coupling: Array, floor: Array, ceiling: Array) -> None:
     """Change one group's `steps` in place, a column at a time. `pull` is in levels."""
     diagonal = np.diag(coupling)[:, None]
-    best, coupling, moves = steps - pull / diagonal, coupling / diagonal, np.empty_like(steps)
+    best = steps - pull / diagonal
+    coupling = coupling / diagonal
+    moves = np.empty_like(steps)
     for column, level in enumerate(best):
         level -= coupling[column, :column] @ moves[:column]
         np.rint(level, out=level)

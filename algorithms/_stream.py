@@ -58,7 +58,8 @@ def _is_per_row(value: ir.Value | None, depth: int = 5) -> bool:
     """Whether the tensor has one number for each row, which a rotation leaves as it is."""
     if value is None:
         return True
-    constant, node = array_of(value), value.producer()
+    constant = array_of(value)
+    node = value.producer()
     dims = value.shape if constant is None else constant.shape
     if dims is not None and isinstance(last := (1, *dims)[-1], int):
         return last == 1
@@ -105,11 +106,13 @@ def _exit(node: ir.Node, index: int) -> Exit | None:
     result = node.outputs[0]
     if _is_norm(node) and index == 0:
         gain_at, shift_at = gain_and_shift(node)
-        gain, shift = (node, gain_at), (node, shift_at) if shift_at else None
+        gain = (node, gain_at)
+        shift = (node, shift_at) if shift_at else None
     elif is_op(node, "Mul"):
         gain = node, 1 - index
         if (add := sole_consumer(result)) is not None and is_op(add, "Add"):
-            shift, result = (add, int(add.inputs[0] is result)), add.outputs[0]
+            shift = (add, int(add.inputs[0] is result))
+            result = add.outputs[0]
     else:
         return None
     arrays = [array_of(slot[0].inputs[slot[1]]) for slot in (gain, shift) if slot]
@@ -147,7 +150,9 @@ def _can_join(value: ir.Value) -> bool:
 
 
 def _grow(seed: ir.Value) -> Stream:
-    stream, stack, fused = Stream(), [seed], set[ir.Node]()
+    stream = Stream()
+    stack = [seed]
+    fused = set[ir.Node]()
 
     def take_operands(node: ir.Node, indices: list[int]) -> None:
         for index in indices:

@@ -52,7 +52,8 @@ def scale_tokens(context: Context, proposals: dict[Layer, tuple[Array, float]]) 
 
 
 def _rewrite(editor: GraphEditor, layer: Layer, floor: float) -> None:
-    source, output = name_of(layer.input), name_of(layer.node.outputs[0])
+    source = name_of(layer.input)
+    output = name_of(layer.node.outputs[0])
     editor.beside(layer.node)
     if editor.model.opset_imports[""] >= 18:
         peak = editor.add(

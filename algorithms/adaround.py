@@ -37,7 +37,8 @@ def learn_rounding(context: Context, config: AdaRoundConfig) -> None:
     chosen = {layer: local for layer, local in context.select(config) if fittable(context, layer)}
     for layer, moments in layer_moments(context, "adaround", chosen):
         if blocks := moments.blocks:
-            local, start = chosen[layer], context.plan.weight(layer)
+            local = chosen[layer]
+            start = context.plan.weight(layer)
             solve = partial(
                 adaround, iterations=local.iterations, learning_rate=local.learning_rate
             )

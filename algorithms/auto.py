@@ -124,7 +124,8 @@ def _fixed(context: Context, config: AutoConfig, layers: list[Layer]) -> list[La
 
 def _by_region(context: Context, config: AutoConfig, layers: list[Layer]) -> list[LayerConfig]:
     """The quantizers that give each layer its first form."""
-    fixed, static = _fixed(context, config, layers), _static(context, config)
+    fixed = _fixed(context, config, layers)
+    static = _static(context, config)
     dynamic = config.derive(DynamicQuantConfig, safe_pairs=context.target.contrib_ops)
     if context.samples is None and context.calibrator.summaries and not (fixed and static):
         why = "lack ranges of the unchanged model" if fixed else "would not help it"
@@ -198,7 +199,8 @@ def _mixing(context: Context, config: AutoConfig) -> list[BaseConfig]:
 
 
 def _parts(context: Context, config: AutoConfig) -> list[BaseConfig]:
-    layers, target = [layer for layer, _ in context.select(config)], context.target
+    layers = [layer for layer, _ in context.select(config)]
+    target = context.target
     if config.max_bytes or config.bits_per_weight:
         return _within(context, config, layers)
     if not target.dynamic:

@@ -111,8 +111,10 @@ def search_clipping(context: Context, config: AWQConfig) -> None:
     layers = [x for x, local in chosen.items() if local.enable_mse_search and fittable(context, x)]
     summaries = context.statistics(map(channel_need, layers))
     for layer in track(layers, "awq"):
-        summary, spec = summaries[channel_need(layer)], context.plan.weight_spec(layer)
+        summary = summaries[channel_need(layer)]
+        spec = context.plan.weight_spec(layer)
         if summary.usable and spec is not None:
-            matrix, importance = layer.matrix(), _per_column(layer, summary.mean_square).mean(0)
+            matrix = layer.matrix()
+            importance = _per_column(layer, summary.mean_square).mean(0)
             scales = fit_scales(matrix, spec, importance)
             context.set_weight(layer, round_weight(matrix, spec, scales))

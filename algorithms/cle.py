@@ -45,8 +45,10 @@ class CLEConfig(BaseConfig):
 
 def _regions(context: Context, config: CLEConfig) -> list[Region]:
     layers = [layer for layer, _ in context.select(config) if is_private(layer)]
-    allowed, regions = {layer.node for layer in layers}, []
-    finder, covered = RegionFinder(), set[object]()
+    allowed = {layer.node for layer in layers}
+    regions = []
+    finder = RegionFinder()
+    covered = set[object]()
     for layer in layers:
         if layer.node not in covered and (region := finder.find(layer)) and region.writers:
             covered.update(reader.node for reader in region.readers)
@@ -69,7 +71,8 @@ def _factors(region: Region) -> Array:
 
 @register_stage("cle", Stage.REWRITE)
 def equalize(context: Context, config: CLEConfig) -> None:
-    regions, rescaler = _regions(context, config), Rescaler(context)
+    regions = _regions(context, config)
+    rescaler = Rescaler(context)
     for _ in range(config.steps):
         largest = 1.0
         for region in regions:

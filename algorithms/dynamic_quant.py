@@ -31,7 +31,8 @@ def plan_dynamic(context: Context, config: DynamicQuantConfig) -> None:
         )
 
     def decide(node: ir.Node, local: DynamicQuantConfig, named: bool) -> NodePlan | None:
-        layers, operator = layers_of(node), operator_of(node)
+        layers = layers_of(node)
+        operator = operator_of(node)
         if not layers:
             is_wanted = local.matmul_const_b_only is False and node.op_type == "MatMul"
             is_float = node.outputs[0].dtype in (None, ir.DataType.FLOAT)

@@ -119,12 +119,14 @@ def _round(
         if not (blocks := moments.blocks):
             continue
         if factored != (wanted := (moments, local.percdamp, local.shrinkage, local.actorder)):
-            factored, factors = wanted, _factored(blocks, moments.count, local)
+            factored = wanted
+            factors = _factored(blocks, moments.count, local)
         spec = context.plan.weight_spec(layer)
         assert spec is not None
         start = context.plan.weight(layer) if context.plan.has_weight(layer, spec) else None
         solve = partial(_solve_rows, spec, local, factors, moments if quantized else None)
-        matrix, is_divisible = layer.matrix(), layer.groups == 1 and spec.per_channel
+        matrix = layer.matrix()
+        is_divisible = layer.groups == 1 and spec.per_channel
         weight = by_rows(matrix, start, solve) if is_divisible else solve(matrix, start)
         context.set_weight(layer, weight)
 
@@ -196,7 +198,8 @@ def _solve(
     blocks: _Factored,
 ) -> QuantizedWeight:
     """On the scales of `start`, which an earlier algorithm chose, or else on new ones."""
-    searches, is_grouped = _searches_scales(config, spec), len(blocks[0][1][0]) > 1
+    searches = _searches_scales(config, spec)
+    is_grouped = len(blocks[0][1][0]) > 1
     if start is None:
         importance = np.concatenate([factor.importance for _, (_, factor) in blocks])
         start = round_weight(

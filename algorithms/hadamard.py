@@ -68,7 +68,8 @@ def mix_blocks(context: Context, config: HadamardConfig) -> None:
 
 def mixable(context: Context, config: HadamardConfig) -> list[dict[Layer, int]]:
     """For each weight that can be mixed, the layers that read it, with their block size."""
-    excluded, by_weight = context.excluded(), defaultdict[ir.Value, dict[Layer, int]](dict)
+    excluded = context.excluded()
+    by_weight = defaultdict[ir.Value, dict[Layer, int]](dict)
     for layer, local in context.select(config):
         if layer.name not in excluded:
             by_weight[layer.source][layer] = local.block_size
@@ -96,7 +97,8 @@ def _signs(size: int) -> Array:
 
 
 def _mixed_weight(tensor: ir.TensorProtocol, axis: int, size: int) -> ir.TensorProtocol:
-    weight, mixing = tensor.numpy(), _signs(size) / np.float32(size)
+    weight = tensor.numpy()
+    mixing = _signs(size) / np.float32(size)
     if axis:
         mixed = weight.reshape(-1, size) @ mixing
     else:
@@ -108,7 +110,9 @@ class _Mixer:
     """Writes the nodes that multiply activations by H."""
 
     def __init__(self, context: Context, config: HadamardConfig) -> None:
-        self.editor, self._context, self._config = GraphEditor(context.model), context, config
+        self.editor = GraphEditor(context.model)
+        self._context = context
+        self._config = config
         self._constants: dict[int, tuple[str, str]] = {}
         self._mixed: dict[object, str] = {}
 
@@ -133,7 +137,8 @@ class _Mixer:
         editor.rewire(layer.node, 0, self._mixed[key])
 
     def _write(self, source: str, output: str, size: int) -> None:
-        editor, (matrix, by_block) = self.editor, self._constants[size]
+        editor = self.editor
+        (matrix, by_block) = self._constants[size]
         blocks = editor.add("Reshape", [source, by_block], f"{output}_blocks")
         product = editor.add("MatMul", [blocks, matrix], f"{output}_product")
         plan = NodePlan(Mode.FLOAT, reason="it mixes blocks of channels")

@@ -46,7 +46,8 @@ class HalfPrecisionConfig(LayerConfig):
 
 def _beyond_float16(context: Context, values: Iterable[ir.Value | None]) -> set[ir.Value]:
     """Those that would overflow, or sink below the normal numbers. Activations need samples."""
-    peaks, needs = {}, {}
+    peaks = {}
+    needs = {}
     for value in dict.fromkeys(
         v for v in values if v and v.type == ir.TensorType(ir.DataType.FLOAT)
     ):
@@ -57,7 +58,8 @@ def _beyond_float16(context: Context, values: Iterable[ir.Value | None]) -> set[
     for need, seen in context.statistics(needs).items() if needs else ():
         if seen.low <= seen.high:
             peaks[needs[need]] = _HEADROOM * max(-seen.low, seen.high)
-    least, most = float(_FLOAT16.tiny), float(_FLOAT16.max)
+    least = float(_FLOAT16.tiny)
+    most = float(_FLOAT16.max)
     return {v for v, peak in peaks.items() if peak and not least <= peak <= most}
 
 
@@ -72,7 +74,8 @@ def round_activations(context: Context, config: HalfPrecisionConfig) -> None:
     unfit = _beyond_float16(context, (x.input for x, local in chosen if local.dtype == "fp16"))
     for layer, local in chosen:
         if layer.input not in unfit:
-            name, half = name_of(layer.input), int(_TYPES[local.dtype])
+            name = name_of(layer.input)
+            half = int(_TYPES[local.dtype])
             editor.beside(layer.node)
             narrow = editor.add("Cast", [name], f"{name}_{local.dtype}", to=half)
             wide = editor.add("Cast", [narrow], f"{name}_rounded", to=int(ir.DataType.FLOAT))
@@ -82,7 +85,8 @@ def round_activations(context: Context, config: HalfPrecisionConfig) -> None:
 
 @register_stage("half_precision", Stage.PLAN)
 def plan_half(context: Context, config: HalfPrecisionConfig) -> None:
-    masks, chosen = mask_arithmetic(context.model), context.resolve(config)
+    masks = mask_arithmetic(context.model)
+    chosen = context.resolve(config)
     tensors = {
         node: (*node.inputs, *node.outputs)
         for node in context.model.graph.all_nodes()

@@ -21,7 +21,8 @@ from nc_onnx.plugin import (
 )
 
 _NORM = 0.7
-_PENALTY, _PENALTY_GROWTH = 10.0, 1.01
+_PENALTY = 10.0
+_PENALTY_GROWTH = 1.01
 _ROWS_AT_ONCE = 256
 
 
@@ -44,16 +45,20 @@ def _solve(
     matrix: Array, spec: WeightSpec, start: tuple[Array, Array], iterations: int
 ) -> tuple[Array, Array]:
     """The paper moves a real-valued zero point. Ours are integers, so the scale moves too."""
-    grid, width = spec.grid, spec.group_width(matrix.shape[1])
+    grid = spec.grid
+    width = spec.group_width(matrix.shape[1])
     groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width))).reshape(len(matrix), -1, width)
     scale, zero = (part[..., None].astype(np.float32) for part in start)
-    best_scale, best_zero, least = scale, zero, np.full(scale.shape, np.inf)
+    best_scale = scale
+    best_zero = zero
+    least = np.full(scale.shape, np.inf)
     for step in range(iterations + 1):
         levels = grid.round(groups, scale, zero)
         error = groups - (levels - zero) * scale
         size = np.maximum(np.abs(error), 1e-20)
         norm = (size**_NORM).sum(axis=2, keepdims=True)
-        better, least = norm < least, np.minimum(norm, least)
+        better = norm < least
+        least = np.minimum(norm, least)
         best_scale = np.where(better, scale, best_scale)
         best_zero = np.where(better, zero, best_zero)
         shrinkage = size ** (_NORM - 1) / (_PENALTY * _PENALTY_GROWTH**step)

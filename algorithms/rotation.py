@@ -40,7 +40,8 @@ class RotationConfig(BaseConfig):
 @register_stage("rotation", Stage.REWRITE)
 def rotate(context: Context, config: RotationConfig) -> None:
     allowed = {layer.node for layer, _ in context.select(config)}
-    editor, rotated = GraphEditor(context.model), False
+    editor = GraphEditor(context.model)
+    rotated = False
     for stream in find_streams(context.model):
         readers = [*stream.readers, *(layer for found in stream.exits for layer in found.readers)]
         crossings = (*stream.foreign_sources, *stream.foreign_readers)
@@ -78,7 +79,8 @@ def hadamard_rotation(width: int, seed: int) -> Array:
     """
     from scipy.linalg import hadamard
 
-    random, power = np.random.default_rng(seed), width & -width
+    random = np.random.default_rng(seed)
+    power = width & -width
     remainder = np.linalg.qr(random.standard_normal((width // power,) * 2))[0]
     rotation: Array = np.kron(remainder, hadamard(power) / np.sqrt(power))
     rotation *= random.choice([-1.0, 1.0], (width, 1)) * random.choice([-1.0, 1.0], width)
@@ -133,7 +135,8 @@ def _cross_borders(
         plan = NodePlan(Mode.FLOAT, reason="it rotates the whole residual stream")
         context.assign(editor.queue[-1].name, plan, config, Claim.NAMED)
 
-    rotated_names, foreign_readers = {}, set(stream.foreign_readers)
+    rotated_names = {}
+    foreign_readers = set(stream.foreign_readers)
     for value in stream.tensors:
         if value.is_graph_output():
             editor.beside(value.producer())

@@ -60,7 +60,8 @@ _STEPS_WITH_SAFE_PAIRS = 210
 # Balancing leaves headroom for the peaks that more samples would show.
 _SAMPLES_FOR_BALANCING = 24
 # With this many examples, the usual headroom is enough. The most still tames a true outlier.
-_ENOUGH_EXAMPLES, _MOST_CAUTION = 90, 16
+_ENOUGH_EXAMPLES = 90
+_MOST_CAUTION = 16
 # Smaller predicted gains are within the error of the prediction.
 _WORTH_FOLDING = 0.1
 # The share of nearest rounding's noise that is left after rounding fitted to data.
@@ -89,7 +90,8 @@ class SmoothQuantConfig(StaticQuantConfig):
 
     def __post_init__(self) -> None:
         if self.calib_iter is not None:
-            self.calibration_sampling_size, self.calib_iter = self.calib_iter, None
+            self.calibration_sampling_size = self.calib_iter
+            self.calib_iter = None
         super().__post_init__()
 
     def validate(self) -> None:
@@ -128,7 +130,8 @@ def _unclamped_outputs(region: Region | None) -> list[Need]:
 def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
     layers = _layers(context, config)
     needs = [channel_need(layer) for layer in layers]
-    finder, covered = RegionFinder(), set[object]()
+    finder = RegionFinder()
+    covered = set[object]()
     for layer in layers if config.folding else ():
         if layer.node not in covered and (region := finder.find(layer)):
             covered.update(reader.node for reader in region.readers)
@@ -150,7 +153,8 @@ def _noise_sources(
     context: Context, layer: Layer, summary: ChannelSummary
 ) -> tuple[ActivationNoise, WeightNoise]:
     """Both relative to the layer's output."""
-    form, weight = context.form(layer), by_input_channel(layer)
+    form = context.form(layer)
+    weight = by_input_channel(layer)
     spec = form.weight or integer_weight(layer, StaticQuantConfig(), context.target)
     gains = np.einsum("goik,goik->gi", weight, weight).ravel().astype(np.float64)
     variance = np.maximum(summary.mean_square - summary.mean**2, 0)
@@ -160,7 +164,8 @@ def _noise_sources(
         energy = variance * _NOISE_AFTER_FITTING  # fitting cancels a constant input's share
     peaks = functools.reduce(np.maximum, np.moveaxis(np.abs(weight), 3, 0))
     if not spec.per_channel:  # one step for all rows, of all groups
-        energy, peaks = energy * peaks.shape[1], peaks.max(axis=1).reshape(1, 1, -1)
+        energy = energy * peaks.shape[1]
+        peaks = peaks.max(axis=1).reshape(1, 1, -1)
     steps = _STEPS_WITH_SAFE_PAIRS if spec.safe_pairs else spec.grid.span
     from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, steps)
     caution = 0.0 if form.mode is Mode.DYNAMIC else _caution(context, layer)
@@ -174,7 +179,8 @@ def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[flo
     # A channel that was silent in calibration may speak later, so it is not amplified much.
     inputs = np.maximum(inputs, np.median(inputs) / 4)
     live = (inputs > 1e-12) & (weights > 1e-12)
-    inputs, weights = np.where(live, inputs, 1), np.where(live, weights, 1)
+    inputs = np.where(live, inputs, 1)
+    weights = np.where(live, weights, 1)
     return lambda alpha: tamed(inputs**alpha / weights ** (1 - alpha), live)
 
 
@@ -191,7 +197,8 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
     summaries = context.statistics(_needs(context, config), at_most)
 
     def choose(layers: list[Layer], region: Region | None) -> Array | None:
-        local, seen = chosen[layers[0]], [summaries[channel_need(layer)] for layer in layers]
+        local = chosen[layers[0]]
+        seen = [summaries[channel_need(layer)] for layer in layers]
         adds_mul = region is None
         if not all(summary.usable for summary in seen):
             return None
@@ -222,7 +229,8 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
         candidates = {}
         for (layer, *others), factors in proposed:
             summary = summaries[channel_need(layer)]
-            low, high = summary.low.min(), summary.high.max()
+            low = summary.low.min()
+            high = summary.high.max()
             suits = layer.node.op_type == "MatMul" and not others and -low < high / 8
             is_dynamic = context.form(layer).mode is Mode.DYNAMIC
             if suits and is_dynamic and chosen[layer].alpha == "per_channel":

@@ -83,7 +83,8 @@ def _weight(layer: Layer | None, config: StaticQuantConfig, target: Target) -> W
 
 def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> NodePlan:
     operators = target.setting(config, "quant_format") is QuantFormat.QOperator
-    weight, activation = _weight(layer, config, target), _activation(config, target)
+    weight = _weight(layer, config, target)
+    activation = _activation(config, target)
     eight_bits = weight.grid.dtype.bits == activation.grid.dtype.bits == 8
     has_kernel = eight_bits or not target.onnxruntime_cpu
     plan = NodePlan(
@@ -106,7 +107,8 @@ def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> N
 def _plan_weightless(
     node: ir.Node, config: StaticQuantConfig, target: Target, asked_for: bool, inner: bool
 ) -> NodePlan | None:
-    operator, folds = operator_of(node), config.fold_activations
+    operator = operator_of(node)
+    folds = config.fold_activations
     is_product = node.op_type in ("MatMul", "Gemm")
     if operator.role is Role.WEIGHTED and (not is_product or config.matmul_const_b_only):
         return None
@@ -133,7 +135,9 @@ def _has_float_data(node: ir.Node) -> bool:
 
 
 def _plan_layer(layer: Layer, config: StaticQuantConfig, target: Target, named: bool) -> NodePlan:
-    node, operator, plan = layer.node, operator_of(layer.node), _static(layer, config, target)
+    node = layer.node
+    operator = operator_of(layer.node)
+    plan = _static(layer, config, target)
     multiplies = layer.kind in (LayerKind.CONV, LayerKind.LINEAR) or (
         node.op_type == "MatMul" and layer.index == 1 and len(layer.shape) > 2
     )
@@ -150,8 +154,10 @@ def _plan_layer(layer: Layer, config: StaticQuantConfig, target: Target, named: 
 
 
 def plan_static(context: Context, config: StaticQuantConfig, implied: bool = False) -> None:
-    target, masks = context.target, mask_arithmetic(context.model)
-    inner, extra = before_last_layer(context.model), config.extra_op_types_to_quantize or ()
+    target = context.target
+    masks = mask_arithmetic(context.model)
+    inner = before_last_layer(context.model)
+    extra = config.extra_op_types_to_quantize or ()
     heads = mixed_scale_heads(context.model) if target.onnxruntime_cpu else set()
 
     def decide(node: ir.Node, local: StaticQuantConfig, named: bool) -> NodePlan | None:
@@ -190,7 +196,8 @@ def plan_static_if_alone(context: Context, config: BaseConfig) -> None:
 
 
 def _override_tensor_types(context: Context, config: StaticQuantConfig) -> None:
-    plan, target = context.plan, context.target
+    plan = context.plan
+    target = context.target
     for tensor, dtype in (config.tensor_types or {}).items():
         if not isinstance(dtype, QuantType):
             _hold_in_half(context, tensor, dtype)
@@ -210,10 +217,13 @@ def _fixed(
     spec: ActivationSpec, target: Target, tensor: str, given: dict[str, Any]
 ) -> ActivationSpec:
     """`spec`, with the range that gives exactly this scale and zero point."""
-    dtype, scale, zero_point = given.get("type"), given["scale"], given.get("zero_point", 0)
+    dtype = given.get("type")
+    scale = given["scale"]
+    zero_point = given.get("zero_point", 0)
     grid = replace(spec.grid, dtype=dtype or spec.grid.dtype)
     target.allow("activation_type", grid.dtype, f"tensor_scales[{tensor!r}] type")
-    (first, last), reach = grid.limits, scale * grid.span / 2
+    (first, last) = grid.limits
+    reach = scale * grid.span / 2
     if not (grid.symmetric and zero_point == (first + last + 1) // 2):
         target.allow("activation_symmetric", False, f"tensor_scales[{tensor!r}] as symmetric")
         grid = replace(grid, symmetric=False)

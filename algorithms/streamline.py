@@ -92,7 +92,8 @@ def _shared_masks(model: ir.Model, covered: set[str]) -> list[_SharedMask]:
 
 
 def _expand_once(editor: GraphEditor, shared: _SharedMask) -> None:
-    first, mask = shared.additions[0], name_of(shared.mask)
+    first = shared.additions[0]
+    mask = name_of(shared.mask)
     scores = next(value for value in first.inputs if value is not shared.mask)
     editor.beside(first)
     shape = editor.add("Shape", [name_of(scores)], f"{mask}_scores_shape")
@@ -110,7 +111,8 @@ def has_effect(context: Context, config: StreamlineConfig) -> bool:
 
 @register_stage("streamline", Stage.REWRITE)
 def streamline(context: Context, config: StreamlineConfig) -> None:
-    editor, covered = GraphEditor(context.model), _covered(context, config)
+    editor = GraphEditor(context.model)
+    covered = _covered(context, config)
     if config.gelu and (gelus := _gelus(context.model, covered)):
         for gelu in gelus:
             write_tanh_form(editor, gelu)

@@ -19,12 +19,12 @@ import onnx_ir as ir
 from scipy.optimize import nnls
 
 from nc_onnx.config import as_config
+from nc_onnx.fitting.fit import fit
+from nc_onnx.fitting.settings import Arguments, Settings
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.model import read_any
 from nc_onnx.ops.cost_tables import costs_of
 from nc_onnx.ops.targets import get_target
-from nc_onnx.pipeline.fit import fit
-from nc_onnx.pipeline.settings import Arguments, Settings
-from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.precision.costs import Work
 from nc_onnx.quantizer.plan import Plan
 from nc_onnx.runtime.session import RuntimeOptions, Session

@@ -23,8 +23,8 @@ import scoring
 from scoring import Feed
 
 import nc_onnx
-from nc_onnx.measure.runtime import Runtime
 from nc_onnx.ops.targets import get_target
+from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.session import RuntimeOptions
 
 MODELS = {

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         StaticQuantConfig,
         WeightFormat,
     )
+    from nc_onnx.data import CalibrationDataReader, ImageFolder, RandomData, TextFile
     from nc_onnx.errors import (
         AlreadyQuantizedError,
         ConfigError,
@@ -38,8 +39,6 @@ if TYPE_CHECKING:
         PluginError,
     )
     from nc_onnx.graph.model import ONNXModel
-    from nc_onnx.pipeline.result import QuantizationResult
-    from nc_onnx.pipeline.run import compare, quantize
     from nc_onnx.quantizer.q_config import QuantizationMode
     from nc_onnx.quantizer.quantizer import Quantizer
     from nc_onnx.recording.starting import record
@@ -52,7 +51,8 @@ if TYPE_CHECKING:
         registered_configs,
     )
     from nc_onnx.report.model import Report
-    from nc_onnx.runtime.data import CalibrationDataReader, ImageFolder, RandomData, TextFile
+    from nc_onnx.run.entry import compare, quantize
+    from nc_onnx.run.result import QuantizationResult
     from nc_onnx.tuning import (
         TuningConfig,
         TuningError,
@@ -124,11 +124,11 @@ _MODULES = (
     "registry",
     "config",
     "recording.starting",
-    "pipeline.run",
+    "run.entry",
     "calibration.augment",
     "quantizer.q_config",
     "quantizer.quantizer",
-    "runtime.data",
+    "data",
     "tuning",
     "adaptor._adaptor",
 )

@@ -7,6 +7,13 @@ from nc_onnx.calibration.statistics import Need
 from nc_onnx.calibration.sweep import Sweep
 from nc_onnx.config import IntegerConfig, LayerConfig, WeightOnlyConfig
 from nc_onnx.errors import suggest
+from nc_onnx.fitting.context import Claim, Context
+from nc_onnx.fitting.meter import OutputMeter
+from nc_onnx.fitting.moments import fittable, layer_moments
+from nc_onnx.fitting.planning import plan_nodes, plan_weight_only
+from nc_onnx.fitting.searches import faster_on_integers
+from nc_onnx.fitting.stages import Stage
+from nc_onnx.fitting.sums import is_alone, require_effect, require_followed
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.values import (
     array_of,
@@ -18,7 +25,6 @@ from nc_onnx.graph.values import (
     subgraphs_of,
 )
 from nc_onnx.measure.rules import Output, OutputRule, Pair, register_output_rule
-from nc_onnx.measure.runtime import Runtime
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.scale_search import search_scales
@@ -33,18 +39,12 @@ from nc_onnx.ops.roles import (
 )
 from nc_onnx.ops.table import Operator, Role, is_listed, operator_of, register_operator
 from nc_onnx.ops.targets import Target, register_target
-from nc_onnx.pipeline.context import Claim, Context
-from nc_onnx.pipeline.meter import OutputMeter
-from nc_onnx.pipeline.moments import fittable, layer_moments
-from nc_onnx.pipeline.planning import plan_nodes, plan_weight_only
-from nc_onnx.pipeline.searches import faster_on_integers
-from nc_onnx.pipeline.staged import register_stage
-from nc_onnx.pipeline.stages import Stage
-from nc_onnx.pipeline.sums import is_alone, require_effect, require_followed
 from nc_onnx.progress import track
 from nc_onnx.quantizer.forms import integer_weight, stored_only
 from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.run.staged import register_stage
+from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.kernels import Kernel
 from nc_onnx.runtime.session import Session
 

@@ -40,7 +40,8 @@ def reporting(callback: Progress | None = None) -> Iterator[None]:
     """Log the work inside this block, and tell `callback`, whose exception ends the block."""
     if callback is not None and not callable(callback):
         raise ConfigError(f"progress must be a function of (step, done, total), not {callback!r}.")
-    outer, cause = _callbacks.get() or (), None
+    outer = _callbacks.get() or ()
+    cause = None
     token = _callbacks.set(outer if callback is None else (*outer, callback))
     try:
         yield

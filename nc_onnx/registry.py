@@ -42,7 +42,9 @@ class Registry(dict[str, _Entry]):
         self, noun: str, group: str = "", register: Callable[[Any], object] | None = None
     ) -> None:
         super().__init__()
-        self._noun, self._group, self._register = noun, group, register
+        self._noun = noun
+        self._group = group
+        self._register = register
         _tables.append(self)
 
     def __repr__(self) -> str:
@@ -120,7 +122,8 @@ def register_config(
             raise ConfigError(f"{cls.__name__} must derive from nc_onnx.BaseConfig.")
         if "__init__" not in vars(cls):
             dataclasses.dataclass(config_class)
-        config_class.name, config_class.priority = name, priority
+        config_class.name = name
+        config_class.priority = priority
         config_classes[name] = cls
         return cls
 

@@ -105,12 +105,14 @@ def quantize_data(
     data: ArrayLike, quantize_range: int, qType: int, scheme: str
 ) -> tuple[float, float, int, float, Array]:
     """`(rmin, rmax, zero_point, scale, levels)`, for int8 and "sym" or uint8 and "asym"."""
-    grid, values = grid_spanning(qType, scheme, quantize_range), np.asarray(data, np.float64)
+    grid = grid_spanning(qType, scheme, quantize_range)
+    values = np.asarray(data, np.float64)
     if grid.dtype.bits != 8 or grid.symmetric != grid.dtype.signed:
         raise ConfigError(f"Expected int8 and 'sym', or uint8 and 'asym', not {qType}, {scheme!r}.")
     if not np.isfinite(values).all():
         raise DataError("The data holds NaN or infinity, which no scale covers. Remove them.")
-    low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    low = float(values.min(initial=0))
+    high = float(values.max(initial=0))
     scale, zero_point = grid.fit(low, high)
     levels = grid.round(values, scale, zero_point).astype(grid.storage)
     return low, high, int(zero_point), float(scale), levels

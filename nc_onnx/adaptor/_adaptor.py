@@ -18,6 +18,7 @@ from nc_onnx.adaptor._settings import AdaptorSettings
 from nc_onnx.calibration.augment import ONNXRTAugment
 from nc_onnx.calibration.dequantized import is_quantized
 from nc_onnx.config import FALLBACKS
+from nc_onnx.data import load_samples
 from nc_onnx.errors import ConfigError, DataError, check_choice, check_positive, suggest
 from nc_onnx.files import atomic_write, upgraded
 from nc_onnx.graph.loading import ModelSource
@@ -25,7 +26,6 @@ from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.graph.values import name_of
 from nc_onnx.quantizer.quantizer import Quantizer
-from nc_onnx.runtime.data import load_samples
 from nc_onnx.runtime.session import Session
 
 FORMAT_VERSION = 1
@@ -53,7 +53,8 @@ class ONNXRTAdaptor:
 
     def query_fw_capability(self, model: Model) -> dict[str, Any]:
         """The options by operator type ("optypewise"), and by `(name, type)` ("opwise")."""
-        prepared, settings = _prepared(model), self._settings
+        prepared = _prepared(model)
+        settings = self._settings
         self.pre_optimized_model = ONNXModel(prepared)
         return capability(
             prepared,
@@ -104,7 +105,8 @@ class ONNXRTAdaptor:
             return {}
         if loader is None:
             raise DataError("Static quantization needs a data_loader to calibrate on.")
-        batches, size = tune_cfg.get("calib_iteration"), tune_cfg.get("calib_sampling_size")
+        batches = tune_cfg.get("calib_iteration")
+        size = tune_cfg.get("calib_sampling_size")
         samples = load_samples(loader, model, limit=batches or size, add_batch_axis=False)
         if size is not None and batches is None:
             check_positive("calib_sampling_size", size)

@@ -62,7 +62,8 @@ def _parameters(
     """The scale, zero point and channel axis with which the model reads these integers."""
     for node, index in value.uses():
         if index == integer_op(node).bias:
-            first, second = array_of(node.inputs[1]), array_of(node.inputs[4])
+            first = array_of(node.inputs[1])
+            second = array_of(node.inputs[4])
             if first is not None and second is not None:
                 return first * second, None, 0
         scale = array_of(input_at(node, index + 1))

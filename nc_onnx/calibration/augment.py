@@ -18,6 +18,7 @@ from nc_onnx.calibration.ranges import effective_range
 from nc_onnx.calibration.statistics import Need, Statistics, Summary, summaries_for
 from nc_onnx.calibration.taps import Feed, NodeTensors, Taps
 from nc_onnx.config import QuantType
+from nc_onnx.data import Samples, load_samples
 from nc_onnx.errors import ConfigError, DataError, ModelError, suggest
 from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.graph.model import ONNXModel
@@ -28,7 +29,6 @@ from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.summaries import Range
 from nc_onnx.progress import track
 from nc_onnx.registry import observers
-from nc_onnx.runtime.data import Samples, load_samples
 from nc_onnx.runtime.session import RuntimeOptions
 
 _ALIASES = {"naive": "minmax", "kl": "entropy"}
@@ -54,10 +54,14 @@ class ONNXRTAugment:
     ) -> None:
         if not isinstance(model_wrapper, ONNXModel):
             raise ConfigError("model_wrapper must be an ONNXModel: pass ONNXModel(model).")
-        self.model_wrapper, self.dataloader = model_wrapper, dataloader
-        self.dump_op_types, self.iterations = list(dump_op_types), list(iterations)
-        self.black_nodes, self.white_nodes = list(black_nodes), list(white_nodes)
-        self.backend, self.reduce_range = backend, reduce_range
+        self.model_wrapper = model_wrapper
+        self.dataloader = dataloader
+        self.dump_op_types = list(dump_op_types)
+        self.iterations = list(iterations)
+        self.black_nodes = list(black_nodes)
+        self.white_nodes = list(white_nodes)
+        self.backend = backend
+        self.reduce_range = reduce_range
         self._options = backend if isinstance(backend, RuntimeOptions) else RuntimeOptions(backend)
         self._statistics = Statistics()
         self._taps: Taps | None = None
@@ -133,7 +137,8 @@ class ONNXRTAugment:
         `feeds` replace the dataloader's batches, and may give inner tensors too. `transform` may
         edit each piece of the graph before it runs.
         """
-        model, feeds = self._graph(), self._samples if feeds is None else feeds
+        model = self._graph()
+        feeds = self._samples if feeds is None else feeds
         names = [name for name in tensors if isinstance(name, str)]
         known = ir.convenience.create_value_mapping(model.graph) if names else {}
         for name in (name for name in names if name not in known):
@@ -176,7 +181,8 @@ class ONNXRTAugment:
         return list(collected), collected
 
     def _thresholds(self, specs: Mapping[str, ActivationSpec]) -> dict[str, tuple[float, float]]:
-        exposed, summaries = self._current_taps().exposed, self._statistics._summaries
+        exposed = self._current_taps().exposed
+        summaries = self._statistics._summaries
         cache = SummaryCache(
             None if self.dataloader is None and summaries else self.summarize, summaries
         )

@@ -49,7 +49,8 @@ def by_memory(
         cost = 4 * (layer.size + hessian * (is_new_input and second_order))
         if block and is_new_input and size + cost > block_bytes:
             yield block
-            block, size = [], 0
+            block = []
+            size = 0
         block.append(layer)
         size += cost
     if block:

@@ -36,7 +36,8 @@ class SummaryCache:
     def __init__(
         self, summarize: Summarize | None, summaries: dict[Key, Summary], sample_choice: str = ""
     ) -> None:
-        self._summarize, self.summaries = summarize, summaries
+        self._summarize = summarize
+        self.summaries = summaries
         if summarize is None:
             sample_choice = min((key.samples for key in summaries), default="")
         self._sample_choice = sample_choice
@@ -63,7 +64,8 @@ class SummaryCache:
         needs = {name: need_for(name, spec) for name, spec in specs.items() if not spec.fixed}
         summaries = self.get(needs.values())
         for tensor, need in needs.items():
-            summary, spec = summaries[need], specs[tensor]
+            summary = summaries[need]
+            spec = specs[tensor]
             if summary.usable:
                 ranges[tensor] = spec.choose(summary)
             elif not summary.low > summary.high:

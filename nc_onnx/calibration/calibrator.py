@@ -32,7 +32,9 @@ class Calibrator(SummaryCache):
         summaries: dict[Key, Summary] | None = None,
         sample_choice: str = "",
     ) -> None:
-        self.model, self.samples, self.options = model, samples, options
+        self.model = model
+        self.samples = samples
+        self.options = options
         known = {} if summaries is None else summaries
         super().__init__(None if samples is None else self._run, known, sample_choice)
 
@@ -45,7 +47,9 @@ class Calibrator(SummaryCache):
     def on_fewer(self, samples: Sequence[Mapping[str, Any]]) -> Calibrator:
         """A calibrator of the same graph for a subset of the samples, evenly spaced."""
         fewer = copy.copy(self)
-        fewer.samples, fewer._declared, fewer._summarize = samples, {}, fewer._run
+        fewer.samples = samples
+        fewer._declared = {}
+        fewer._summarize = fewer._run
         fewer._sample_choice += f" thinned to {len(samples)}"
         return fewer
 

@@ -36,7 +36,8 @@ def original_tensor_name(name: str) -> str:
 def real_output(editor: GraphEditor, value: ir.Value) -> tuple[str, str]:
     """The original name of a node's output, and a float tensor with its content."""
     value = _complete(value)
-    name, readers = original_tensor_name(name_of(value)), value.consumers()
+    name = original_tensor_name(name_of(value))
+    readers = value.consumers()
     if readers and all(is_op(reader, "QuantizeLinear") for reader in readers):
         value = readers[0].outputs[0]
     return name, _real(editor, value)
@@ -128,7 +129,8 @@ def _real_constant(editor: GraphEditor, node: ir.Node, index: int) -> str:
     if index == 1 and is_op(node, "MatMulInteger", "ConvInteger"):
         return _rescaled_weight(editor, node)
     if index == 1 and node.op_type == "MatMulNBits":
-        depth, attributes = node.attributes["K"].as_int(), attributes_of(node, "accuracy_level")
+        depth = node.attributes["K"].as_int()
+        attributes = attributes_of(node, "accuracy_level")
         identity = editor.constant("identity", np.eye(depth, dtype=np.float32))
         inputs = [identity, *map(name_of, node.inputs[1:5])]
         return editor.add("MatMulNBits", inputs, "weight", domain=node.domain, **attributes)
@@ -147,7 +149,8 @@ def _weight_scale(kernel: ir.Node) -> ir.Value | None:
 
 
 def _rescaled_weight(editor: GraphEditor, kernel: ir.Node) -> str:
-    scale, zero_point = name_of(_weight_scale(kernel)), name_of(input_at(kernel, 3))
+    scale = name_of(_weight_scale(kernel))
+    zero_point = name_of(input_at(kernel, 3))
     if not scale:
         return ""
     real = editor.add("Cast", [name_of(kernel.inputs[1])], "weight", to=int(ir.DataType.FLOAT))

@@ -41,7 +41,8 @@ def run_each(
     count: int,
 ) -> Iterator[Readings]:
     """The readings of each of about `count` feeds, which are read in the caller's thread."""
-    remaining, cores = iter(feeds), options.threads or _cores()
+    remaining = iter(feeds)
+    cores = options.threads or _cores()
     if cores > 1 and count >= _FEWEST_SAMPLES:
         # Other providers and custom operators may not allow two runs at once.
         is_plain = options.providers == RuntimeOptions().providers

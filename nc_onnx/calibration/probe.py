@@ -45,7 +45,9 @@ class Probe:
         transform: Transform | None = None,
         graph: ir.Graph | None = None,
     ) -> None:
-        self._model, self._options, self._transform = model, options, transform
+        self._model = model
+        self._options = options
+        self._transform = transform
         self._session: Session | None = None
         self._is_random = False
         optional = (v for v in model.graph.inputs if isinstance(v.type, ir.OptionalType))
@@ -122,7 +124,8 @@ class Probe:
             state = results[: len(state)]
 
     def _scan(self, node: ir.Node, tensors: dict[str, Any], readings: Readings) -> None:
-        body, attributes = node.attributes["body"].as_graph(), node.attributes
+        body = node.attributes["body"].as_graph()
+        attributes = node.attributes
         count = attributes["num_scan_inputs"].as_int()
         arguments = [_read(value, tensors) for value in node.inputs]
         axes = attributes.get_ints("scan_input_axes", [0] * count)

@@ -12,7 +12,8 @@ def effective_range(
     producer: ir.Node | None, consumer: ir.Node | None, low: float, high: float
 ) -> tuple[float, float]:
     """The range with zero in it, narrowed by a clamp after it, or set by a fused activation."""
-    low, high = min(float(low), 0.0), max(float(high), 0.0)
+    low = min(float(low), 0.0)
+    high = max(float(high), 0.0)
     if consumer is not None and (bounds := clamp_bounds(consumer)):
         low, high = (float(np.clip(end, *bounds)) for end in (low, high))
     if producer is not None and producer.op_type in ("Conv", "FusedConv"):
@@ -21,5 +22,6 @@ def effective_range(
             low = 0.0
         elif activation == "Clip":
             first, last = producer.attributes.get_floats("activation_params", (low, high))
-            low, high = min(low, first), max(high, last)
+            low = min(low, first)
+            high = max(high, last)
     return low, high

@@ -37,7 +37,8 @@ def _padding(layer: Layer, sizes: Array, reach: Array, strides: Array) -> Array:
 
 
 def _patches(layer: Layer, array: Array, limit: int, seed: int) -> Array:
-    kernel, attributes = np.array(layer.shape[2:]), layer.node.attributes
+    kernel = np.array(layer.shape[2:])
+    attributes = layer.node.attributes
     strides, dilations = (
         np.array(attributes.get_ints(name, [1] * len(kernel))) for name in ("strides", "dilations")
     )

@@ -39,8 +39,10 @@ class Sweep:
         transform: Transform | None = None,
         calibrator: Calibrator | None = None,
     ) -> None:
-        self._model, self._samples = model, samples
-        self._options, self._calibrator = options, calibrator
+        self._model = model
+        self._samples = samples
+        self._options = options
+        self._calibrator = calibrator
         self._transform = transform or (leave_weights_in_place if is_huge(model) else None)
         self._augment = ONNXRTAugment(ONNXModel(model), samples, (), backend=options)
         self._constant = constant_nodes(model.graph)
@@ -67,7 +69,9 @@ class Sweep:
 
     def _stops(self, goals: Sequence[ir.Value]) -> Iterator[list[ir.Value]]:
         """The tensors at which to halt on the way to `goals`."""
-        pending, size, last = set(self._pending(goals)), 0, None
+        pending = set(self._pending(goals))
+        size = 0
+        last = None
         for node in (node for node in self._model.graph if node in pending):
             constants = [v for v in reads(node) if v.producer() in self._constant]
             tensors = (v.const_value for v in {*reads(node), *upstream(constants, ())[1]})
@@ -75,13 +79,15 @@ class Sweep:
             if last is not None and size and own and size + own > STEP_BYTES:
                 yield [value for value in last.outputs if value.uses() or value in goals]
                 size = 0
-            size, last = size + own, node
+            size = size + own
+            last = node
 
     def _step(
         self, values: Sequence[ir.Value], goals: Sequence[ir.Value], later: Collection[ir.Value]
     ) -> Iterator[Readings]:
         """Run as far as `goals`. `later` are kept even if no node will read them."""
-        graph, nodes = self._model.graph, self._pending(goals)
+        graph = self._model.graph
+        nodes = self._pending(goals)
         for node in nodes:
             for value in reads(node):
                 self._waiting_readers[value].discard(node)
@@ -107,7 +113,8 @@ class Sweep:
         if self._calibrator:
             self._calibrator.keep(summaries)
         self.close()
-        self._kept, self._spool = kept, spool
+        self._kept = kept
+        self._spool = spool
 
     def finish(self) -> None:
         """Run on as far as the calibrator still has needs, and free the temporary file."""

@@ -66,7 +66,8 @@ class Taps:
                 outputs = dict(dequantized.real_output(editor, editor.values[k]) for k in outputs)
                 weights = dequantized.real_weights(editor, node)
                 inputs = dequantized.real_inputs(editor, node) | weights
-            self.activations[name], self.weights[name] = outputs, weights
+            self.activations[name] = outputs
+            self.weights[name] = weights
             names.update({"all": inputs | outputs, "outputs": outputs, "weights": weights}[which])
         editor.commit()
         self.model = model

@@ -26,7 +26,10 @@ def register(commands: options.Commands) -> None:
 def run(args: argparse.Namespace) -> int:
     from nc_onnx.ops.targets import get_target
 
-    config, data, target = recipe_from(args), options.data_source(args), get_target(args.target)
+    config = recipe_from(args)
+    data = options.data_source(args)
+    target = get_target(args.target)
     models = [model for pattern in args.models for model in find_models(pattern)]
-    pairs, verify = name_outputs(models, expanded(args.output), config).items(), not args.no_verify
+    pairs = name_outputs(models, expanded(args.output), config).items()
+    verify = not args.no_verify
     return run_tasks([Task(*pair, config, target.name, data, verify) for pair in pairs], args)

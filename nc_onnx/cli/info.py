@@ -55,13 +55,15 @@ def _describe(path: str) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from nc_onnx.pipeline.application.folder import is_folder, read_folder
+    from nc_onnx.run.folder import is_folder, read_folder
 
     if not is_folder(args.model):
         facts = _describe(args.model)
         show(args, facts, *_lines(facts))
         return 0
-    folder, parts, lines = read_folder(args.model), {}, []
+    folder = read_folder(args.model)
+    parts = {}
+    lines = []
     for name in folder.models:
         with naming(name, ModelError):
             parts[name] = _describe(str(folder.path / name))

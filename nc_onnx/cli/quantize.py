@@ -37,7 +37,7 @@ def register(commands: options.Commands) -> None:
 
 def _folder_recipe(args: argparse.Namespace) -> Any:
     """--config may give each file a recipe of its own, as `tune` saves them."""
-    from nc_onnx.pipeline.application.quantizing import configs_by_file
+    from nc_onnx.run.quantizing import configs_by_file
 
     if (named := configs_by_file(args.config, args.model)) is None:
         return recipe_from(args)
@@ -56,7 +56,7 @@ def _axis(text: str) -> tuple[str, int]:
 def run(args: argparse.Namespace) -> int:
     if args.strict and args.no_verify:
         raise ConfigError("--strict needs a verdict, which --no-verify skips. Give one of them.")
-    from nc_onnx.pipeline.application.folder import is_folder
+    from nc_onnx.run.folder import is_folder
 
     if is_folder(args.model) and args.save_statistics:
         raise ConfigError("Statistics belong to one model. Leave out --save-statistics.")

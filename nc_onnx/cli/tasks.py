@@ -111,8 +111,8 @@ def run_tasks(tasks: Sequence[Task], args: argparse.Namespace) -> int:
 
 def _guard_files(tasks: Sequence[Task], args: argparse.Namespace) -> None:
     """Refuse, before any task starts, an output that another one would read or write."""
+    from nc_onnx.data import sample_files
     from nc_onnx.graph.loading import read_model
-    from nc_onnx.runtime.data import sample_files
 
     guard = current_guard()
     outputs = [task.output for task in tasks if not _is_skipped(task, args)]

@@ -10,7 +10,8 @@ from nc_onnx.cli import judging, options
 from nc_onnx.cli.output import complain, show
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
 
-GOAL_MISSED, INTERRUPTED = 3, 130
+GOAL_MISSED = 3
+INTERRUPTED = 130
 # Flags that `tune` takes under the same name.
 _GOAL = ("tolerable_loss", "loss", "objective", "max_bytes", "min_speedup", "score")
 _SEARCH = ("strategy", "max_trials", "time_budget", "work_dir", "target", "external_data")

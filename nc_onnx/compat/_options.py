@@ -24,7 +24,8 @@ class Options:
     def __init__(self, given: Any, schema: Mapping[str, Any], name: str = "extra_options") -> None:
         """`schema` has each key's type, or the keys of the dict that it holds."""
         self._values: dict[str, Any] = {}
-        self._name, self._read = name, set[str]()
+        self._name = name
+        self._read = set[str]()
         for key, value in (checked(given, dict | None, name) or {}).items():
             if key not in schema:
                 raise ConfigError(f"{name}[{key!r}] is not supported. {suggest(str(key), schema)}")

@@ -20,15 +20,15 @@ from nc_onnx.config import (
     WeightFormat,
     coerce,
 )
+from nc_onnx.data import RandomData
 from nc_onnx.errors import ConfigError, NcOnnxError, NcOnnxWarning, suggest
 from nc_onnx.files import guarded
+from nc_onnx.fitting.settings import Arguments
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import load_model, read_model
 from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.values import is_op, name_of
-from nc_onnx.pipeline.run import run
-from nc_onnx.pipeline.settings import Arguments
-from nc_onnx.pipeline.stages import jobs_for
-from nc_onnx.runtime.data import RandomData
+from nc_onnx.run.entry import run
 
 __all__ = ["ModelInfo", "model_info", "quantize", "quantize_with_calibration"]
 

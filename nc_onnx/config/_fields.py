@@ -39,7 +39,8 @@ def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
 @functools.cache
 def field_types(cls: Any) -> dict[str, Any]:
     """Only dataclass fields are checked. A hand-written `__init__` may accept anything."""
-    hints, declared = typing.get_type_hints(cls), {f.name for f in dataclasses.fields(cls)}
+    hints = typing.get_type_hints(cls)
+    declared = {f.name for f in dataclasses.fields(cls)}
     types_by_name = {}
     for name, parameter in parameters_of(cls).items():
         annotation = str(parameter.annotation).lower()
@@ -86,7 +87,8 @@ def coerce(value: Any, hint: Any) -> Any:
 
 
 def _coerce_to(value: Any, hint: Any) -> Any:
-    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    origin = typing.get_origin(hint) or hint
+    arguments = typing.get_args(hint)
     wants_integer = hint is int or (origin is Literal and isinstance(arguments[0], int))
     if wants_integer and isinstance(value, float) and value.is_integer():
         value = int(value)  # JSON has one kind of number, and some writers spell 8 as 8.0

@@ -62,7 +62,8 @@ class BaseConfig(CheckedFields):
         result = type(self)(
             **{**{name: getattr(self, name) for name in fields_of(self)}, **changes}
         )
-        result._local, result._given = list(self._local), self._given | changes.keys()
+        result._local = list(self._local)
+        result._given = self._given | changes.keys()
         return result
 
     # Per-node overrides
@@ -175,7 +176,8 @@ class BaseConfig(CheckedFields):
 
         An override with the same list as this config takes the same value from it.
         """
-        space, expanded = self._search_space(), list[BaseConfig]()
+        space = self._search_space()
+        expanded = list[BaseConfig]()
 
         def choices(local: BaseConfig | str, variant: BaseConfig) -> Iterable[BaseConfig | str]:
             if isinstance(local, str):
@@ -209,7 +211,8 @@ class BaseConfig(CheckedFields):
         if cls in (BaseConfig, ComposableConfig):
             return from_recipe(fields)
         flat = {str(key): value for key, value in fields.items()}
-        own, local = flat.pop("global", None) or {}, flat.pop("local", None) or {}
+        own = flat.pop("global", None) or {}
+        local = flat.pop("local", None) or {}
         if not isinstance(own, Mapping) or not isinstance(local, Mapping):
             raise ConfigError(f"'global' and 'local' of {cls.name} must be mappings.")
         config = cls(**{**own, **flat})

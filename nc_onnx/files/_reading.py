@@ -57,13 +57,17 @@ def parse_json(text: str) -> Any:
 
 def read_document(path: PathLike) -> Any:
     """The content of a TOML or YAML file, and under any other suffix of a JSON file."""
-    text, suffix = read_text(path), Path(path).suffix.lower()
+    text = read_text(path)
+    suffix = Path(path).suffix.lower()
     parse: Callable[[str], Any]
-    name, parse = "JSON", parse_json
+    name = "JSON"
+    parse = parse_json
     if suffix in (".yaml", ".yml"):
-        name, parse = "YAML", _parse_yaml
+        name = "YAML"
+        parse = _parse_yaml
     elif suffix == ".toml" and not text.startswith("{"):  # We write JSON, whatever the name.
-        name, parse = "TOML", tomllib.loads
+        name = "TOML"
+        parse = tomllib.loads
     try:
         return parse(text)
     except (ValueError, RecursionError) as error:

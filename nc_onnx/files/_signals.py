@@ -17,7 +17,8 @@ def cleaning_up() -> Iterator[None]:
 
     A handler of the program's own is left alone.
     """
-    owner, received = os.getpid(), []
+    owner = os.getpid()
+    received = []
 
     def end(number: int) -> None:
         signal.signal(number, signal.SIG_DFL)

@@ -62,7 +62,8 @@ class GraphEditor:
 
     def constant(self, name: str, data: ArrayLike, dtype: ir.DataType | None = None) -> str:
         """Add an initializer, at once, where every scope sees it. Returns its name."""
-        name, array = self.unique(name), np.asarray(data)
+        name = self.unique(name)
+        array = np.asarray(data)
         if dtype is not None:
             array = array.astype(dtype.numpy(), copy=False)
         tensor = ir.Tensor(stash(self.model, array))
@@ -162,13 +163,16 @@ class GraphEditor:
     def _create_outputs(self) -> list[ir.Node]:
         replaced: dict[ir.Node, None] = {}
         for name in (name for proto in self.queue for name in proto.output if name):
-            new, old = ir.Value(name=name), self.values.get(name)
+            new = ir.Value(name=name)
+            old = self.values.get(name)
             self.values[name] = new
             if old is None:
                 continue
             take_over(old, new)
             if name in self._diverted:
-                old.name, old.type, old.shape = self._diverted[name], None, None
+                old.name = self._diverted[name]
+                old.type = None
+                old.shape = None
                 self.values[self._diverted[name]] = old
             elif (producer := old.producer()) is not None:
                 replaced[producer] = None

@@ -61,7 +61,8 @@ def is_private(value: ir.Value) -> bool:
 
 def set_input_constant(model: ir.Model, node: ir.Node, index: int, array: Array) -> None:
     """Give a float constant of the graph new values, for this one input only."""
-    old, tensor = node.inputs[index], new_tensor(model, np.asarray(array, np.float32))
+    old = node.inputs[index]
+    tensor = new_tensor(model, np.asarray(array, np.float32))
     assert old is not None
     if is_private(old):
         set_constant(old, tensor)
@@ -86,7 +87,9 @@ def remove_node(node: ir.Node) -> None:
 
 def take_over(old: ir.Value, new: ir.Value) -> None:
     """Put ``new`` wherever ``old`` is read, under its name and with its declared type."""
-    new.name, new.type, new.shape = old.name, old.type, old.shape
+    new.name = old.name
+    new.type = old.type
+    new.shape = old.shape
     new.doc_string = old.doc_string
     new.metadata_props.update(old.metadata_props)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -94,7 +97,8 @@ def take_over(old: ir.Value, new: ir.Value) -> None:
 
 def bypass(node: ir.Node) -> None:
     """Remove a node that hands its first input on, unless a graph output needs it."""
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     assert source is not None
     producer = source.producer()
     if not result.is_graph_output():

@@ -43,7 +43,8 @@ class ExternalData:
         path = self._located[key]
         if path not in self._mapped:
             self._mapped[path] = _map(path)
-        data, offset = self._mapped[path], tensor.offset or 0
+        data = self._mapped[path]
+        offset = tensor.offset or 0
         if offset < 0 or (tensor.length or tensor.nbytes) != tensor.nbytes:
             raise ModelError(
                 f"The tensor {tensor.name!r} needs {tensor.nbytes:,} bytes, but its external data "

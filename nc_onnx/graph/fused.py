@@ -11,7 +11,8 @@ from nc_onnx.graph.values import MICROSOFT, input_at, name_of
 
 def split_fused_conv(editor: GraphEditor, node: ir.Node) -> None:
     """Make `node` a plain Conv of the same name, and queue its sum and activation after it."""
-    output, addend = name_of(node.outputs[0]), name_of(input_at(node, 3))
+    output = name_of(node.outputs[0])
+    addend = name_of(input_at(node, 3))
     attributes = attributes_of(node)
     activation = attributes.get("activation", "Identity")
     parameters = list(attributes.get("activation_params", ()))
@@ -25,7 +26,8 @@ def split_fused_conv(editor: GraphEditor, node: ir.Node) -> None:
     else:
         names = ("min", "max") if activation == "Clip" else ("alpha", "beta")
         editor.write(activation, [result], [output], **dict(zip(names, parameters, strict=False)))
-    node.domain, node.op_type = "", "Conv"
+    node.domain = ""
+    node.op_type = "Conv"
     node.resize_inputs(min(len(node.inputs), 3))
     for name in ("activation", "activation_params"):
         node.attributes.pop(name, None)

@@ -23,7 +23,8 @@ from nc_onnx.graph.values import (
 )
 
 # Factors this close to 1 differ from it by float32's rounding, or by a sixth typed as 0.16667.
-_ROUNDING, _TYPED = 2e-7, 1e-3
+_ROUNDING = 2e-7
+_TYPED = 1e-3
 # Below this, a Sigmoid is under a tenth of an 8-bit step.
 _SILU_FLOOR = -8.0
 
@@ -84,7 +85,8 @@ def _step(node: ir.Node | None) -> _Step | None:
     if node is None or not is_op(node, "Add", "Sub", "Mul", "Div"):
         return None
     for index in (1, 0) if is_op(node, "Add", "Mul") else (1,):
-        tensor, source = constant_of(node.inputs[index]), node.inputs[1 - index]
+        tensor = constant_of(node.inputs[index])
+        source = node.inputs[1 - index]
         if tensor is None or tensor.size != 1 or tensor.dtype != ir.DataType.FLOAT or not source:
             continue
         number = float(tensor.numpy().item())
@@ -116,7 +118,8 @@ def _factors_after(clip: ir.Node) -> Iterator[tuple[_Step, list[ir.Value]]]:
     results = [clip.outputs[0]]
     multiplied = False
     while (reader := _reader(results[-1])) is not None:
-        value, results = results[-1], [*results, reader.outputs[0]]
+        value = results[-1]
+        results = [*results, reader.outputs[0]]
         if step := _scaling(reader):
             yield step, results
         elif is_op(reader, "Mul") and not multiplied:
@@ -136,12 +139,16 @@ def _respell_clip(rewriter: Rewriter, clip: ir.Node) -> None:
         return
     before = list(_steps_before(clip.inputs[0]))
     after: list[_Step] = []
-    factor, results = top, [clip.outputs[0]]
+    factor = top
+    results = [clip.outputs[0]]
     for step, products in _factors_after(clip):
         if math.isclose(factor, 1, rel_tol=_TYPED):
             break
-        factor, after, results = factor * step.scale, [*after, step], products
-    alpha, beta = 1 / top, 0.0
+        factor = factor * step.scale
+        after = [*after, step]
+        results = products
+    alpha = 1 / top
+    beta = 0.0
     for step in before:
         alpha, beta = alpha * step.scale, alpha * step.shift + beta
     if not math.isclose(factor, 1, rel_tol=_TYPED) or not (before or after) or alpha < 0:
@@ -155,7 +162,8 @@ def _respell_clip(rewriter: Rewriter, clip: ir.Node) -> None:
     # Statistics are kept by tensor name, so a name must go on meaning the same values.
     for value in results[:-1]:
         value.name = rewriter.value_name(f"{value.name}_gated")
-    name, skipped = results[-1].name, {step.node for step in after}
+    name = results[-1].name
+    skipped = {step.node for step in after}
     result = next(value for value in reversed(results) if value.producer() not in skipped)
     for step in (*before, *reversed(after)):
         _skip(step)
@@ -166,7 +174,8 @@ def _respell_clip(rewriter: Rewriter, clip: ir.Node) -> None:
 
 
 def _skip(step: _Step) -> None:
-    node, operands = step.node, set(step.node.inputs)
+    node = step.node
+    operands = set(step.node.inputs)
     node.op_type = "Identity"  # It may have to stay, between a graph's input and its output.
     node.resize_inputs(1)
     node.replace_input_with(0, step.source)
@@ -177,7 +186,8 @@ def _skip(step: _Step) -> None:
 
 def _respell_mean(node: ir.Node) -> None:
     """A mean over an image is GlobalAveragePool, which has an integer kernel."""
-    source, listed = node.inputs[0], input_at(node, 1)
+    source = node.inputs[0]
+    listed = input_at(node, 1)
     axes = attribute(node, "axes") if listed is None else array_of(listed)
     if source is None or source.shape is None or source.dtype != ir.DataType.FLOAT or axes is None:
         return

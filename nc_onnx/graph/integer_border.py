@@ -37,7 +37,8 @@ def border_parameters(value: ir.Value) -> Parameters | None:
     """Those of the pairs at an input or output, if nothing else is there and they all agree."""
     found = {}
     for node in _converters(value):
-        scale, zero_point = array_of(input_at(node, 1)), array_of(input_at(node, 2))
+        scale = array_of(input_at(node, 1))
+        zero_point = array_of(input_at(node, 2))
         is_pair = is_op(node, "DequantizeLinear" if value.producer() else "QuantizeLinear")
         if not is_pair or scale is None or zero_point is None or scale.size > 1:
             return None
@@ -47,11 +48,14 @@ def border_parameters(value: ir.Value) -> Parameters | None:
 
 def add_border_pairs(model: ir.Model, wanted: Mapping[str, Parameters]) -> None:
     """Round these inputs and outputs, which stay floats."""
-    rewriter, graph = Rewriter(model), model.graph
+    rewriter = Rewriter(model)
+    graph = model.graph
     for value in [value for value in float_border(model) if value.name in wanted]:
-        name, (scale, zero_point) = name_of(value), wanted[name_of(value)]
+        name = name_of(value)
+        (scale, zero_point) = wanted[name_of(value)]
         assert value.dtype is not None
-        scale, zero_point = np.asarray(scale), np.asarray(zero_point)
+        scale = np.asarray(scale)
+        zero_point = np.asarray(zero_point)
         parameters = [
             rewriter.constant(graph, f"{name}_scale", scale.astype(value.dtype.numpy())),
             rewriter.constant(graph, f"{name}_zero_point", zero_point),
@@ -69,11 +73,13 @@ def add_border_pairs(model: ir.Model, wanted: Mapping[str, Parameters]) -> None:
 
 def expose_integers(model: ir.Model, names: Container[str]) -> dict[str, dict[str, Any]]:
     """Cut the outer half of the pairs at these tensors. Returns how to read their integers."""
-    exposed, graph = {}, model.graph
+    exposed = {}
+    graph = model.graph
     for value in float_border(model):
         if value.name not in names or (parameters := border_parameters(value)) is None:
             continue
-        name, (scale, zero_point) = name_of(value), parameters
+        name = name_of(value)
+        (scale, zero_point) = parameters
         exposed[name] = {
             "type": zero_point.dtype.name,
             "scale": float(scale.item()),
@@ -87,8 +93,11 @@ def expose_integers(model: ir.Model, names: Container[str]) -> dict[str, dict[st
                 graph.remove(node, safe=True)
         else:
             graph.append(copy := ir.node("Identity", last.inputs[:1]))
-            levels, value.name = copy.outputs[0], Rewriter(model).value_name(name)
-            levels.name, levels.type, levels.shape = name, integers, value.shape
+            levels = copy.outputs[0]
+            value.name = Rewriter(model).value_name(name)
+            levels.name = name
+            levels.type = integers
+            levels.shape = value.shape
             for index in [i for i, output in enumerate(graph.outputs) if output is value]:
                 graph.outputs[index] = levels
             bypass(copy)

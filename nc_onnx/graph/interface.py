@@ -11,7 +11,8 @@ from nc_onnx.graph.edits import Rewriter, redirect
 from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.values import name_of
 
-TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+TO_NHWC = (0, 2, 3, 1)
+TO_NCHW = (0, 3, 1, 2)
 
 
 def _border(model: ir.Model) -> tuple[list[ir.Value], list[ir.Value]]:
@@ -21,17 +22,21 @@ def _border(model: ir.Model) -> tuple[list[ir.Value], list[ir.Value]]:
 
 def _adapt(rewriter: Rewriter, value: ir.Value, op_type: str, **options: Any) -> ir.Value:
     """Put a node between a model input or output and the rest. Returns the new border value."""
-    graph, name, readers = rewriter.model.graph, name_of(value), value.uses()
+    graph = rewriter.model.graph
+    name = name_of(value)
+    readers = value.uses()
     node = ir.node(op_type, [value], options, name=rewriter.node_name(f"{name}_{op_type}"))
     result = node.outputs[0]
     result.name = rewriter.value_name(f"{name}_inner")
-    result.type, result.shape = value.type, value.shape
+    result.type = value.type
+    result.shape = value.shape
     if value.is_graph_input():
         graph.insert_before(graph[0], node)
         redirect(readers, result)
         return value
     graph.append(node)
-    value.name, result.name = result.name, name
+    value.name = result.name
+    result.name = name
     for index in [index for index, output in enumerate(graph.outputs) if output is value]:
         graph.outputs[index] = result
     return result
@@ -40,7 +45,8 @@ def _adapt(rewriter: Rewriter, value: ir.Value, op_type: str, **options: Any) ->
 def use_float32(model: ir.Model) -> None:
     """Have float16 inputs and outputs take and give float32."""
     name_everything(model)
-    rewriter, (inputs, outputs) = Rewriter(model), _border(model)
+    rewriter = Rewriter(model)
+    (inputs, outputs) = _border(model)
     for values, to in ((inputs, ir.DataType.FLOAT16), (outputs, ir.DataType.FLOAT)):
         for value in values:
             if value.type == ir.TensorType(ir.DataType.FLOAT16):

@@ -34,7 +34,8 @@ def hide_maps(bodies: Bodies) -> None:
     for kind in _leaf_types(bodies):
         if kind.HasField("map_type"):
             name = text_format.MessageToString(kind.map_type, as_one_line=True)
-            kind.opaque_type.domain, kind.opaque_type.name = _DOMAIN, name
+            kind.opaque_type.domain = _DOMAIN
+            kind.opaque_type.name = name
 
 
 def restore_maps(bodies: Bodies) -> None:

@@ -36,7 +36,8 @@ class ONNXModel:
         # The files that `save` must not overwrite.
         self._source = NO_SOURCE
         if isinstance(model, ONNXModel):
-            self._proto, self._source = model.model, model._source
+            self._proto = model.model
+            self._source = model._source
             self.model_path = model.model_path
         elif isinstance(model, onnx.ModelProto):
             self._proto = model
@@ -60,7 +61,8 @@ class ONNXModel:
 
     @model.setter
     def model(self, model: onnx.ModelProto) -> None:
-        self._proto, self._graph = model, None
+        self._proto = model
+        self._graph = None
 
     @property
     def ir_model(self) -> ir.Model:

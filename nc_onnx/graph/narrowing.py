@@ -13,7 +13,8 @@ from nc_onnx.graph.normalize import convert_opset, infer_shapes
 from nc_onnx.graph.traversal import all_nodes, all_values
 from nc_onnx.graph.values import attribute, constant_of, is_op, name_of, subgraphs_of
 
-_SINGLE, _HALF = ir.TensorType(ir.DataType.FLOAT), ir.TensorType(ir.DataType.FLOAT16)
+_SINGLE = ir.TensorType(ir.DataType.FLOAT)
+_HALF = ir.TensorType(ir.DataType.FLOAT16)
 #: From this opset, Q and DQ take float16 scales.
 HALF_SCALES_OPSET = 19
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
@@ -56,7 +57,9 @@ def narrow(model: ir.Model, kept: Container[str]) -> None:
     """Compute in float16 wherever an operator can, but for the nodes `kept`."""
     convert_opset(model, HALF_SCALES_OPSET)
     infer_shapes(model)
-    rewriter, nodes, opset = Rewriter(model), all_nodes(model), model.opset_imports[""]
+    rewriter = Rewriter(model)
+    nodes = all_nodes(model)
+    opset = model.opset_imports[""]
     chosen = {node: [] if node.name in kept else _half_inputs(node, opset) for node in nodes}
     halves: dict[tuple[ir.Value, bool], ir.Value] = {}
 
@@ -71,7 +74,8 @@ def narrow(model: ir.Model, kept: Container[str]) -> None:
             return rewriter.before(reader, "Cast", [value], to=int(_HALF.dtype))
         if (value, is_scale) not in halves:
             assert value.graph is not None
-            limits, array = np.finfo(np.float16), tensor.numpy()
+            limits = np.finfo(np.float16)
+            array = tensor.numpy()
             least = limits.smallest_subnormal if is_scale else limits.min
             array = np.where(np.isinf(array), array, array.clip(least, limits.max))
             stem = f"{value.name}_float16"
@@ -91,4 +95,5 @@ def narrow(model: ir.Model, kept: Container[str]) -> None:
         for value in [v for v in node.outputs if indices and v.type == _SINGLE]:
             cast = rewriter.after(value, "Cast", to=int(_SINGLE.dtype))
             assert cast.inputs[0] is not None
-            cast.inputs[0].type, cast.outputs[0].type = _HALF, _SINGLE
+            cast.inputs[0].type = _HALF
+            cast.outputs[0].type = _SINGLE

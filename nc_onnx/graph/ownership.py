@@ -54,7 +54,8 @@ def own_tensor(
     tensor: ir.TensorProtocol, external: ExternalData, read: npt.NDArray[np.uint8] | None = None
 ) -> ir.TensorProtocol:
     """A checked, read-only tensor. `read` holds its bytes, if the proto came without them."""
-    dtype, dims = tensor.dtype, tensor.shape.numpy()
+    dtype = tensor.dtype
+    dims = tensor.shape.numpy()
     size = check_tensor_size(tensor.name or "", dims, dtype)
     details: dict[str, Any] = {
         "shape": ir.Shape(dims),

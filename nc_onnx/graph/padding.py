@@ -36,7 +36,8 @@ def _fold(pad: ir.Node, conv: ir.Node) -> None:
     weight = conv.inputs[1]
     if weight is None or weight.shape is None:
         return
-    added, own = _zeros_added(pad, len(weight.shape)), _own_pads(conv, weight.shape)
+    added = _zeros_added(pad, len(weight.shape))
+    own = _own_pads(conv, weight.shape)
     if added is None or own is None or added[:, :2].any() or (added < 0).any():
         return
     conv.attributes.pop("auto_pad", None)
@@ -60,7 +61,8 @@ def _zeros_added(pad: ir.Node, rank: int) -> Array | None:
 
 def _own_pads(conv: ir.Node, weight: ir.Shape) -> Array | None:
     """The Conv's padding, in the same two rows. None if it depends on a size that is free."""
-    count, rule = len(weight) - 2, attribute(conv, "auto_pad", "NOTSET")
+    count = len(weight) - 2
+    rule = attribute(conv, "auto_pad", "NOTSET")
     if not rule.startswith("SAME"):
         pads = attribute(conv, "pads") if rule != "VALID" else None
         return np.reshape(pads or [0] * 2 * count, (2, count))

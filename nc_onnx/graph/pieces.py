@@ -67,11 +67,13 @@ def leave_weights_in_place(model: ir.Model) -> None:
 
     It then computes from the mapped file, and the system can drop those pages when it needs to.
     """
-    graph, model.ir_version = model.graph, max(model.ir_version, 4)
+    graph = model.graph
+    model.ir_version = max(model.ir_version, 4)
     for value in graph.initializers.values():
         tensor = value.const_value
         if tensor is not None and tensor.nbytes >= _LARGE_BYTES and not value.is_graph_input():
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+            value.type = ir.TensorType(tensor.dtype)
+            value.shape = ir.Shape(tensor.shape.numpy())
             graph.inputs.append(value)
 
 

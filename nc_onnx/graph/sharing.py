@@ -16,7 +16,8 @@ from nc_onnx.graph.values import attribute, constant_of, dims_of, is_op
 from nc_onnx.numerics.grid import Array
 
 # Algorithms rescale only constants that one node owns, so tying small ones does not pay.
-_SMALLEST_MATRIX, _SMALLEST_VECTOR = 1 << 10, 1 << 14
+_SMALLEST_MATRIX = 1 << 10
+_SMALLEST_VECTOR = 1 << 14
 _CHUNK_ROWS = 256
 
 
@@ -83,14 +84,16 @@ def _read_transposed(rewriter: Rewriter, value: ir.Value, twin: ir.Value) -> Non
             remove_node(node)
         else:
             turned = rewriter.before(node, "Transpose", [twin], perm=[1, 0])
-            turned.type, turned.shape = value.type, value.shape
+            turned.type = value.type
+            turned.shape = value.shape
             node.replace_input_with(index, turned)
 
 
 def _turn_tables(rewriter: Rewriter) -> None:
     """A table that is looked up behind a Transpose is stored the way that the lookup reads it."""
     for node in nodes_of(rewriter.model, "Transpose"):
-        value, result = node.inputs[0], node.outputs[0]
+        value = node.inputs[0]
+        result = node.outputs[0]
         if value is None or (tensor := constant_of(value)) is None or len(tensor.shape) != 2:
             continue
         if _swaps_axes(node) and _is_table(result) and not _is_table(value):

@@ -87,16 +87,20 @@ class _Expansion:
         """The count of `nodes` when expanded, and the subgraph and call levels beneath them."""
         self._check_depth(depth, calls)
         self._written += len(nodes)
-        count, levels, call_levels = len(nodes), 0, 0
+        count = len(nodes)
+        levels = 0
+        call_levels = 0
         for node in nodes:
             for graph in subgraph_protos(node.attribute):
                 inner = self.measure(graph.node, depth + 1, calls)
                 count += inner[0]
-                levels, call_levels = max(levels, inner[1] + 1), max(call_levels, inner[2])
+                levels = max(levels, inner[1] + 1)
+                call_levels = max(call_levels, inner[2])
             if (key := (node.domain, node.op_type, node.overload)) in self._functions:
                 inner = self._call(key, depth, calls + 1)
                 count += inner[0]
-                levels, call_levels = max(levels, inner[1]), max(call_levels, inner[2] + 1)
+                levels = max(levels, inner[1])
+                call_levels = max(call_levels, inner[2] + 1)
         self._check_depth(depth + levels, calls + call_levels)
         if count - self._written > MAX_EXPANDED_NODES:
             raise ModelError(
@@ -136,7 +140,8 @@ def _check_body(body: _Body, outer: ChainMap[str, None], opset: int) -> None:
         given += [sparse.values.name for sparse in body.sparse_initializer]
         outputs = [value.name for value in body.output]
     else:
-        given, outputs = list(body.input), list(body.output)
+        given = list(body.input)
+        outputs = list(body.output)
     if "" in given:
         raise invalid(f"an input or initializer of {body.name!r} has no name")
     local = dict.fromkeys(given)

@@ -17,7 +17,8 @@ MICROSOFT = "com.microsoft"
 #: The domain of the operators for classical machine learning.
 ML_DOMAIN = "ai.onnx.ml"
 
-_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+_GRAPH = ir.AttributeType.GRAPH
+_GRAPHS = ir.AttributeType.GRAPHS
 
 
 def name_of(item: ir.Node | ir.Value | None) -> str:
@@ -126,3 +127,10 @@ def integer_pool_differs(node: ir.Node) -> bool:
     """QLinearAveragePool has no dilations, and counts what ceil_mode adds as padding."""
     overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
     return bool(overhangs) or "dilations" in node.attributes
+
+
+def direct_source(value: ir.Value) -> ir.Value:
+    """`value`, before it was copied or cast."""
+    while (node := value.producer()) is not None and is_op(node, "Identity", "Cast"):
+        value = reads(node)[0]
+    return value

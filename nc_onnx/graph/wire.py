@@ -72,7 +72,9 @@ def read_apart(path: Path) -> tuple[bytes, Weights]:
     weights: Weights = {}
 
     def without_weights(start: int, end: int, depth: int) -> bytes:
-        number, kept, weight = _PATH_TO_WEIGHTS[depth], [], None
+        number = _PATH_TO_WEIGHTS[depth]
+        kept = []
+        weight = None
         for field, content, after in _large_fields(data, start, end, number):
             kept.append(data[start:field])
             start = after

@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.figures import FloatConstant
-from nc_onnx.measure.runtime import Runtime, weighted_branches
+from nc_onnx.runtime.emulation import Runtime, weighted_branches
 
-_LARGE_SHARE, _LARGE_SIZE = 0.02, 1024
+_LARGE_SHARE = 0.02
+_LARGE_SIZE = 1024
 #: The operators whose float inputs, after the first, are scales and not weights.
 _TAKE_SCALES = ("DequantizeLinear", "MatMulNBits", "GatherBlockQuantized", "MatMulBnb4")
 

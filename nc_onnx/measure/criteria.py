@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,12 @@ class Criteria:
             raise ConfigError("agreement_fn judges all outputs, so leave output_kinds out.")
         for kind in self.kinds.values():
             output_rules.find(kind)
+
+    def of(self, model: ir.Model) -> Criteria:
+        """These criteria for one model of a folder, without the kinds of the others' outputs."""
+        names = set(map(name_of, model.graph.outputs))
+        kinds = {name: kind for name, kind in self.kinds.items() if name in names}
+        return replace(self, kinds=kinds)
 
     def check_names(self, model: ir.Model) -> None:
         outputs = [name_of(value) for value in model.graph.outputs]

@@ -13,17 +13,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.data import Samples, evenly
+from nc_onnx.data.generation import decoding_step
 from nc_onnx.errors import ModelError
+from nc_onnx.interface.signature import Role, Signature
+from nc_onnx.interface.state import state_inputs
 from nc_onnx.measure.blind_spots import untaken_branches, weight_count
+from nc_onnx.measure.criteria import Criteria
 from nc_onnx.measure.figures import Check, OutputReport, Word
 from nc_onnx.measure.judge import Judge, runs_by_block
 from nc_onnx.measure.parts import samples_in
 from nc_onnx.measure.rules.sequences import Tokens
-from nc_onnx.measure.runtime import Runtime
-from nc_onnx.measure.state import state_inputs
-from nc_onnx.measure.timing import decoding_step, latencies
+from nc_onnx.measure.timing import latencies
 from nc_onnx.measure.verdict import ACCURATE_LOSS, FEWEST_SAMPLES, Verdict
-from nc_onnx.runtime.data import Role, Samples, Signature
+from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.session import Session
 
 #: Verification takes as many batches as this many multiply-adds allow, by a rough count.
@@ -63,6 +66,7 @@ def gather(
     quantized: ir.Model,
     samples: Samples,
     runtime: Runtime,
+    criteria: Criteria,
     held_out: Collection[int] | None,
     *,
     use_all: bool,
@@ -76,11 +80,13 @@ def gather(
         is_stream = len(samples) > 1 and any(np.any(samples[1].get(name)) for name in states)
         chosen = chosen[:room] if is_stream else _choose(len(samples), held_out or (), room)
     floats = None if runs_by_block(reference) else runtime.open_float(reference)
-    judge = Judge(reference, samples.subset(chosen), runtime, session=floats, caches=True)
+    judge = Judge(reference, samples.subset(chosen), runtime, criteria, session=floats, caches=True)
     session = runtime.open(quantized)
-    sessions, whole = None if floats is None else (floats, session), judge.verdict(session)
+    sessions = None if floats is None else (floats, session)
+    whole = judge.verdict(session)
 
-    groups, unseen = {"all": whole}, [i for i, n in enumerate(chosen) if n in (held_out or ())]
+    groups = {"all": whole}
+    unseen = [i for i, n in enumerate(chosen) if n in (held_out or ())]
     if held_out is not None:
         seen = sorted(set(range(len(chosen))) - set(unseen))
         apart = {"held out": unseen, "seen in fitting": seen}
@@ -133,11 +139,6 @@ def _weight_uses(feed: Mapping[str, Any], signature: Signature) -> float:
     return given.size / _PIXELS_PER_USE if spec.fixed(1) is None else len(given)
 
 
-def evenly(items: Sequence[int], count: int) -> list[int]:
-    places = np.linspace(0, len(items) - 1, min(count, len(items)))
-    return [items[round(place)] for place in places]
-
-
 def _choose(count: int, held_out: Collection[int], room: int) -> list[int]:
     """Held-out batches first, but always some that were seen, to show the difference."""
     unseen = evenly(sorted(held_out), room - room // 4)
@@ -149,7 +150,8 @@ def _in_one_batch(
     judge: Judge, sessions: Sequence[Session], model: ir.Model, room: int
 ) -> Verdict | None:
     """Run-time scales span a whole batch, so one loud sample coarsens the others."""
-    signature, first = judge.signature, judge.samples[0]
+    signature = judge.signature
+    first = judge.samples[0]
     rows = samples_in(first, signature)
     is_free = signature.lead and not signature.batch_size and not signature.lead.batch_axis
     if not is_free or rows >= _REALISTIC_BATCH[0] or any(judge.links):
@@ -197,14 +199,16 @@ def _weakness(samples: Samples, signature: Signature) -> str | None:
 
 def _conclusion(checks: list[Check], weakness: str | None) -> tuple[Word, str]:
     """All samples decide, unless those held out are enough. Any other check can object."""
-    lead, by_group = checks[0], {check.group: check for check in checks}
+    lead = checks[0]
+    by_group = {check.group: check for check in checks}
     unseen = by_group.get("held out")
     if unseen and unseen.samples >= _ENOUGH_HELD_OUT and unseen.verdict != "unverified":
         lead = unseen
     word = lead.verdict
     for other in filter(None, (unseen, by_group.get("in one batch"))):
         if other.verdict == "inaccurate" and word != "inaccurate":
-            lead, word = other, "inaccurate" if other.samples >= FEWEST_SAMPLES else "unverified"
+            lead = other
+            word = "inaccurate" if other.samples >= FEWEST_SAMPLES else "unverified"
     group = "" if lead.group == "all" else f" {lead.group}"
     reason = f"{lead.reason}; {lead.samples} sample{'s' * (lead.samples != 1)}{group}"
     # Noise lies outside the ranges that real data calibrated, so a good model can fail on it.
@@ -230,12 +234,14 @@ def _note_state(found: Examination, judge: Judge, states: list[str]) -> None:
 def _time(
     found: Examination, judge: Judge, model: ir.Model, sessions: Sequence[Session], is_cold: bool
 ) -> None:
-    batches, tokens = range(len(judge.samples)), judge.signature.tokens
+    batches = range(len(judge.samples))
+    tokens = judge.signature.tokens
     has_cache = bool(judge.signature.with_role(Role.CACHE))
     is_decoder = tokens and (has_cache or any(isinstance(p.rule, Tokens) for p in judge.parts))
     lengths = [feed[tokens.name].size for feed in judge.samples] if tokens and is_decoder else []
     timed = [n for n in batches if not lengths or lengths[n] == max(lengths)]
-    feed, rounds = judge.samples[timed[-1]], len(batches) // _BATCHES_PER_TIMED_ROUND
+    feed = judge.samples[timed[-1]]
+    rounds = len(batches) // _BATCHES_PER_TIMED_ROUND
     # Few slow batches leave no room for more runs, and have been timed while they were judged.
     times = [statistics.median(record[n] for n in timed) for record in judge.times]
     if rounds or len(timed) < 3 or times[0] < _QUICK_MS or is_cold:

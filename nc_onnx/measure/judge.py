@@ -9,26 +9,27 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.calibration.sweep import Sweep
+from nc_onnx.data import Samples
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.spill import is_huge
 from nc_onnx.graph.values import name_of
-from nc_onnx.measure.criteria import OwnRule
-from nc_onnx.measure.origins import is_cache, selected_tensors
+from nc_onnx.interface.padding import Padding, token_axis
+from nc_onnx.interface.signature import Signature
+from nc_onnx.interface.state import fed_back, is_cache
+from nc_onnx.measure.criteria import Criteria, OwnRule
+from nc_onnx.measure.origins import selected_tensors
 from nc_onnx.measure.outputs import pool
-from nc_onnx.measure.padding import Padding, token_axis
 from nc_onnx.measure.parts import Part, Tensors, find_parts, samples_in
 from nc_onnx.measure.rules.base import Pair, Tally
 from nc_onnx.measure.rules.classes import Logits
 from nc_onnx.measure.rules.sets import Items
-from nc_onnx.measure.runtime import Runtime, seeded, weighted_branches
-from nc_onnx.measure.state import fed_back
 from nc_onnx.measure.tally import LENGTH_ERROR, NOT_FINITE, Measured
 from nc_onnx.measure.timing import timed
 from nc_onnx.measure.verdict import Verdict
 from nc_onnx.progress import track
-from nc_onnx.runtime.data import Samples, Signature
+from nc_onnx.runtime.emulation import Runtime, seeded, weighted_branches
 from nc_onnx.runtime.session import Session
 from nc_onnx.runtime.spool import Spool
 
@@ -38,7 +39,8 @@ Outputs = list[list[Any]]
 LossFunction = Callable[[Outputs, Outputs], float]
 
 # Kinds are read from this many of the float model's values, in at most this many batches.
-_EXAMPLE_VALUES, _EXAMPLE_BATCHES = 1 << 20, 256
+_EXAMPLE_VALUES = 1 << 20
+_EXAMPLE_BATCHES = 256
 
 
 def runs_by_block(model: ir.Model) -> bool:
@@ -59,12 +61,16 @@ class Judge:
         model: ir.Model,
         samples: Samples,
         runtime: Runtime,
+        criteria: Criteria,
         *,
         session: Session | None = None,
         caches: bool = False,
     ) -> None:
-        self.samples, self.runtime, criteria = samples, runtime, runtime.criteria
-        self.signature, self._padding = Signature(model), Padding(model)
+        self.samples = samples
+        self.runtime = runtime
+        self.criteria = criteria
+        self.signature = Signature(model)
+        self._padding = Padding(model)
         values = {name_of(value): value for value in model.graph.outputs}
         criteria.check_names(model)
         state = {name for name, v in values.items() if is_cache(v) and name not in criteria.kinds}
@@ -80,7 +86,8 @@ class Judge:
         self.times: list[list[float]] = [[], []]
         self._wanted = Spool(in_memory=runtime.plain.in_memory)
         if session is None and runs_by_block(model):
-            outputs, extra = self._by_block(model), list[str]()
+            outputs = self._by_block(model)
+            extra = list[str]()
         else:
             outputs, extra = self._whole(session or runtime.open_float(model))
         examples = self._run_float(outputs, extra)
@@ -100,7 +107,8 @@ class Judge:
     def _whole(self, session: Session) -> tuple[Iterator[list[Any]], list[str]]:
         """Each batch's outputs, and the names of the watched ones at their end."""
         extra = [name for name in session.output_names if name.startswith(Runtime.WATCHED)]
-        names, feeds = [*self._values, *extra], track(self.samples, "Running the float model")
+        names = [*self._values, *extra]
+        feeds = track(self.samples, "Running the float model")
         return (timed(session, feed, self.times[0], names) for feed in feeds), extra
 
     def _by_block(self, model: ir.Model) -> Iterator[list[Any]]:
@@ -186,14 +194,18 @@ class Judge:
         labelled = [(part.label, part.rule) for part in self.parts]
         labelled += [(", ".join(self._values), self._own)] if self._own else []
         tallies: list[dict[int, dict[str, Tally]]] = [{} for _ in labelled]
-        sizes, pooled = {}, {}
+        sizes = {}
+        pooled = {}
         for number, raw in zip(batches, runs, strict=True):
-            feed, want, got = self.samples[number], self._wanted[number], self._named(raw)
+            feed = self.samples[number]
+            want = self._wanted[number]
+            got = self._named(raw)
             sizes[number] = samples_in(feed, self.signature)
             if self._own:
                 score = self._own.score(want["raw"], raw)
                 own = self._own.tallies(score, self._perfect[number], sizes[number])
-                tallies[-1][number], want = _finite(own), self._named(want["raw"])
+                tallies[-1][number] = _finite(own)
+                want = self._named(want["raw"])
             with np.errstate(all="ignore"):
                 for part, found in zip(self.parts, tallies, strict=False):
                     if measured := self._measure(part, feed, want, got, sizes[number]):
@@ -208,7 +220,9 @@ class Judge:
     def _measure(
         self, part: Part, feed: Tensors, wanted: Tensors, given: Tensors, samples: int
     ) -> dict[str, Tally]:
-        want, got, is_set = part.take(wanted), part.take(given), isinstance(part.rule, Items)
+        want = part.take(wanted)
+        got = part.take(given)
+        is_set = isinstance(part.rule, Items)
         if want is None or (not want.size and not is_set and (got is None or not got.size)):
             return {}
         compared = slice(None, None, 2 if is_set else 1)
@@ -219,12 +233,14 @@ class Judge:
             return {}
         owners = np.arange(len(want)) * samples // len(want)
         if len(want) % samples:  # axis 0 is not the batch
-            owners, samples = np.zeros(len(want), int), 1
+            owners = np.zeros(len(want), int)
+            samples = 1
         # Where tokens are the classes, as in extractive question answering, rows stay whole.
         is_whole = is_set or (isinstance(part.rule, Logits) and want.ndim == 2)
         real = None if is_whole else self._padding.real(want, feed, part.rule.output.value.shape)
         if real is not None:
-            axis, owners = token_axis(want), owners[np.nonzero(real)[0]]
+            axis = token_axis(want)
+            owners = owners[np.nonzero(real)[0]]
             want, got = (np.expand_dims(np.moveaxis(t, axis, 1)[real], axis) for t in (want, got))
         if want.dtype.kind == "f" and not is_set and not want.max() < np.inf:
             want, got = (np.where(want < np.inf, tensor, 0) for tensor in (want, got))

@@ -14,16 +14,16 @@ from nc_onnx.calibration.sweep import Sweep
 from nc_onnx.errors import NcOnnxError
 from nc_onnx.graph.pieces import extract
 from nc_onnx.graph.values import name_of
+from nc_onnx.interface.padding import Padding
 from nc_onnx.measure.figures import InputDistribution, LayerErrorReport, worst_layers
 from nc_onnx.measure.matching import first_layers, match_layers
 from nc_onnx.measure.moments import Moments
-from nc_onnx.measure.padding import Padding
-from nc_onnx.measure.runtime import Runtime, seeded
 from nc_onnx.measure.spans import Span, find_span
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.summaries import Histogram
 from nc_onnx.ops.layers import LayerKind
 from nc_onnx.progress import track
+from nc_onnx.runtime.emulation import Runtime, seeded
 from nc_onnx.runtime.session import Session
 from nc_onnx.runtime.spool import Spool
 
@@ -53,7 +53,8 @@ def measure_layers(
     `origins` is known if `reference` is the very graph that was quantized. Without it, a float
     rewrite may lie between the two models.
     """
-    reference, quantized = seeded(reference), seeded(quantized)
+    reference = seeded(reference)
+    quantized = seeded(quantized)
     layers = first_layers(reference)
     kernels = match_layers(layers, quantized, origins)
     spans = [
@@ -103,9 +104,13 @@ class _Study:
         runtime: Runtime,
         same_tensors: bool,
     ) -> None:
-        self._quantized, self._samples, self._options = quantized, samples, runtime.plain
-        self._reference, self._may_differ = reference, not same_tensors
-        self._padding, self._runtime = Padding(reference), runtime
+        self._quantized = quantized
+        self._samples = samples
+        self._options = runtime.plain
+        self._reference = reference
+        self._may_differ = not same_tensors
+        self._padding = Padding(reference)
+        self._runtime = runtime
         self._sweeps = (
             Sweep(reference, samples, runtime.plain),
             Sweep(quantized, samples, runtime.options),
@@ -158,13 +163,15 @@ class _Study:
         if span.input.scale is not None and want.shape == got.shape:
             # Clipping shrinks a channel too, and must not pass for a rewrite.
             inside = (got > span.input.dtype.min) & (got < span.input.dtype.max)
-            want, real = want * inside, real * inside
+            want = want * inside
+            real = real * inside
         self._add(total, span, want, real, sample)
 
     def _add_output(self, total: Moments, span: Span, want: Any, got: Any, sample: Feed) -> None:
         got = span.output.real(got)
         if span.clamp is not None:
-            want, got = np.clip(want, *span.clamp), np.clip(got, *span.clamp)
+            want = np.clip(want, *span.clamp)
+            got = np.clip(got, *span.clamp)
         self._add(total, span, want, got, sample)
 
     def _add(self, total: Moments, span: Span, want: Any, got: Any, sample: Feed) -> None:
@@ -211,7 +218,8 @@ class _Study:
 
     def _float_runs(self, span: Span, stored: Feed, sample: Feed) -> list[tuple[Any, Any]]:
         """The float layer's inputs, each with its output."""
-        inputs, outputs = stored["inputs"], stored["outputs"]
+        inputs = stored["inputs"]
+        outputs = stored["outputs"]
         if not outputs or len(inputs) == len(outputs):
             return list(zip(inputs, outputs, strict=False))
         # The input comes from outside the layer's branch or loop, so the readings do not pair up.
@@ -221,7 +229,9 @@ class _Study:
 
     def _alone(self, span: Span, spool: Spool, scaling: Array | None) -> tuple[Moments, Histogram]:
         """Run the quantized layer on the float model's inputs, each channel times `scaling`."""
-        total, seen, session = Moments(), Histogram(), None
+        total = Moments()
+        seen = Histogram()
+        session = None
         for sample, stored in zip(self._samples, spool, strict=True):
             for given, want in self._float_runs(span, stored, sample):
                 if not given.size:
@@ -265,12 +275,14 @@ def _as_entry(span: Span, tensor: Array) -> Array:
 def _distribution(seen: Histogram, span: Span) -> InputDistribution | None:
     if not seen.usable:
         return None
-    low, high = seen.low, seen.high
+    low = seen.low
+    high = seen.high
     counts = np.diff(seen.count_below(np.linspace(low, high, _BINS + 1))).round()
     result = InputDistribution(low, high, counts.astype(int).tolist())
     if span.input.limits is None or span.input.scale is None:
         return result
-    (first, last), margin = span.input.limits, span.input.scale / 2
+    (first, last) = span.input.limits
+    margin = span.input.scale / 2
     below, within, everything = seen.count_below(np.array([first - margin, last + margin, np.inf]))
     clipped = float((below + everything - within) / seen.counts.sum())
     return replace(result, clip_low=first, clip_high=last, step=span.input.scale, clipped=clipped)

@@ -6,7 +6,7 @@ import re
 
 import onnx_ir as ir
 
-from nc_onnx.graph.values import is_op, name_of, reads, subgraphs_of
+from nc_onnx.graph.values import is_op, reads, subgraphs_of
 from nc_onnx.ops.table import Role, operator_of
 
 #: Stands for every spelling of LayerNormalization and its kin.
@@ -20,7 +20,6 @@ _KEEPS_MEANING = (
 )
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _SELECTIONS = ("NonMaxSuppression", "NonZero", "Unique", "Compress", "TopK")
-_CACHE_NAME = re.compile(r"present(s?[._]?\d.*|[._].*(key|value|\d).*)?", re.IGNORECASE)
 
 
 def _is_constant(value: ir.Value | None) -> bool:
@@ -46,7 +45,9 @@ def _is_normalization(node: ir.Node) -> bool:
 
 def origins_of(output: ir.Value) -> frozenset[str]:
     """The types of the last operators that gave the output its meaning."""
-    found, seen, pending = set(), {output}, [output]
+    found = set()
+    seen = {output}
+    pending = [output]
     while pending:
         if (node := (value := pending.pop()).producer()) is None:
             continue
@@ -56,13 +57,6 @@ def origins_of(output: ir.Value) -> frozenset[str]:
         pending.extend(source for source in sources if source not in seen)
         seen.update(sources)
     return frozenset(found)
-
-
-def direct_source(value: ir.Value) -> ir.Value:
-    """`value`, before it was copied or cast."""
-    while (node := value.producer()) is not None and is_op(node, "Identity", "Cast"):
-        value = reads(node)[0]
-    return value
 
 
 def selected_tensors(graph: ir.Graph) -> set[ir.Value]:
@@ -83,17 +77,3 @@ def selected_tensors(graph: ir.Graph) -> set[ir.Value]:
         if any(is_op(n, *_SELECTIONS) for n in inner) or (sources & selected and not ends):
             selected.update(node.outputs)
     return selected
-
-
-def is_cache(output: ir.Value) -> bool:
-    """Whether an output is named as a key/value cache, or is an input grown for the next step."""
-    if output.shape is not None and len(output.shape) < 3:
-        return False
-    if _CACHE_NAME.fullmatch(name_of(output)):
-        return True
-    node = direct_source(output).producer()
-    if node is None or not is_op(node, "Concat") or (past := node.inputs[0]) is None:
-        return False
-    axis = node.attributes.get_int("axis", 0)
-    grows = past.is_graph_input() and bool(past.shape and axis and past.shape.is_dynamic(axis))
-    return grows and any(not is_op(n, "Identity") for n in node.outputs[0].consumers())

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.interface.padding import Padding
 from nc_onnx.measure.closeness import Closeness
 from nc_onnx.measure.figures import OutputReport
-from nc_onnx.measure.padding import Padding
 
 
 @dataclass
@@ -34,7 +34,8 @@ def may_differ(declared: ir.Shape | None, want: tuple[int, ...], got: tuple[int,
 def pool(value: ir.Value, want: Any, got: Any, feed: Mapping[str, Any], padding: Padding) -> Pooled:
     sums = Pooled()
     if isinstance(want, np.ndarray) and isinstance(got, np.ndarray):
-        sums.float_length, sums.quantized_length = want.size, got.size
+        sums.float_length = want.size
+        sums.quantized_length = got.size
         if want.shape == got.shape:
             want, got = (padding.strip(tensor, feed, value.shape) for tensor in (want, got))
         elif may_differ(value.shape, want.shape, got.shape):

@@ -13,15 +13,15 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import ConfigError
-from nc_onnx.graph.values import attribute, is_op, name_of
+from nc_onnx.graph.values import attribute, direct_source, is_op, name_of
+from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.closeness import without_fills
-from nc_onnx.measure.origins import direct_source, origins_of
+from nc_onnx.measure.origins import origins_of
 from nc_onnx.measure.rules import Output, OutputRule, output_rules, rule_for
 from nc_onnx.measure.rules.numbers import Numbers
 from nc_onnx.measure.rules.rare import Detections, channel_axis, is_quiet, is_unit
 from nc_onnx.measure.rules.sets import WIDEST_RECORD, Items
 from nc_onnx.numerics.grid import Array
-from nc_onnx.runtime.data import Signature
 
 #: One batch's inputs, or its outputs, by name.
 Tensors = Mapping[str, Any]
@@ -68,7 +68,8 @@ def find_parts(
     kinds: Mapping[str, str],
 ) -> list[Part]:
     """`examples` pairs some feeds with the float model's outputs. `kinds` are the stated ones."""
-    parts, lists = [], []
+    parts = []
+    lists = []
     for value in values:
         name = name_of(value)
         stated = output_rules[output_rules.find(kinds[name])] if name in kinds else None
@@ -117,7 +118,8 @@ def _cut(tensor: Array, axis: int, start: int, end: int) -> Array:
 
 
 def _divided(output: Output) -> Iterator[Part]:
-    name, rule = name_of(output.value), rule_for(output)
+    name = name_of(output.value)
+    rule = rule_for(output)
     cuts = _cuts(output) if rule.is_divisible and output.is_float and output.ndim > 1 else []
     if not cuts:
         yield Part(name, rule(output), partial(_take, name, None))
@@ -152,7 +154,8 @@ def _units(rows: Array, output: Output) -> Iterator[Array]:
         return
     # A channel that is always zero goes with the one before it.
     live = np.maximum.accumulate(np.where(counts > 0, np.arange(len(counts)), counts.argmax()))
-    rows, counts = rows[:, live], counts[live]
+    rows = rows[:, live]
+    counts = counts[live]
     is_table = output.ndim == 2 and rows.shape[1] <= 4 * _MOST_PARTS
     sized = _levelled(rows) if is_table else rows
     levels = np.log10(np.einsum("rc,rc->c", sized, sized) / counts + 1e-300) / 2
@@ -183,7 +186,8 @@ def _levelled(rows: Array) -> Array:
 
 
 def _item_axis(output: Output) -> int:
-    node, shapes = direct_source(output.value).producer(), [t.shape for t in output.examples]
+    node = direct_source(output.value).producer()
+    shapes = [t.shape for t in output.examples]
     if node is not None and is_op(node, "TopK", "NonZero"):
         return int(attribute(node, "axis", -1)) % output.ndim
     counts = [samples_in(feed, output.signature) for feed in output.feeds]
@@ -204,7 +208,8 @@ def _items(axes: Mapping[str, int], run: Tensors) -> Array | None:
     for name, axis in axes.items():
         if (tensor := tensor_of(run[name])) is None or tensor.ndim <= axis:
             return None
-        before, after = math.prod(tensor.shape[:axis]), math.prod(tensor.shape[axis + 1 :])
+        before = math.prod(tensor.shape[:axis])
+        after = math.prod(tensor.shape[axis + 1 :])
         columns.append(tensor.reshape(before, tensor.shape[axis], after).astype(np.float64))
     is_aligned = len({column.shape[:2] for column in columns}) == 1
     return np.concatenate(columns, 2) if is_aligned else None

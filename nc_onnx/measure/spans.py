@@ -58,7 +58,8 @@ class Tap:
         """The real interval that the integers cover."""
         if self.scale is None:
             return None
-        low, high = self.dtype.min - self.zero_point, self.dtype.max - self.zero_point
+        low = self.dtype.min - self.zero_point
+        high = self.dtype.max - self.zero_point
         return low * self.scale, high * self.scale
 
 
@@ -86,7 +87,8 @@ def find_span(layer: Layer, kernel: ir.Node) -> Span | None:
         return Span(layer, *start, Tap(kernel.outputs[index]), layer.node.outputs[index], None)
     follower = sole_consumer(layer.output)
     clamp = clamp_bounds(follower) if follower is not None else None
-    start, end = _start(layer, kernel), _end(layer, kernel, clamp is not None)
+    start = _start(layer, kernel)
+    end = _end(layer, kernel, clamp is not None)
     if start is None or end is None:
         return None
     return Span(layer, *start, end, layer.output, clamp or gated_bounds(layer.output))
@@ -146,7 +148,8 @@ def _tail(value: ir.Value) -> Iterator[ir.Node]:
 
 def _changes_scale(value: ir.Value, reader: ir.Node) -> bool:
     """Whether integers are read with another scale than their own, as a HardSigmoid's are."""
-    writer, index = value.producer(), reader.inputs.index(value)
+    writer = value.producer()
+    index = reader.inputs.index(value)
     if writer is None or index not in integer_op(reader).scaled:
         return False
     own = _integers(value, writer, integer_op(writer).output_scale)
@@ -177,11 +180,13 @@ def _affine_steps(nodes: list[ir.Node], is_unscaled: bool = False) -> list[int]:
 def _end(layer: Layer, kernel: ir.Node, has_clamp: bool) -> Tap | None:
     chain = [kernel, *_tail(kernel.outputs[0])]
     named = next((i for i, n in enumerate(chain) if n.outputs[0].name == layer.output.name), 0)
-    last, rest = chain[named], chain[named + 1 :]
+    last = chain[named]
+    rest = chain[named + 1 :]
     # Steps that the float model lacks were folded into its layer, so they belong to this one.
     steps = _affine_steps(rest, last.op_type in _UNSCALED)
     if (extra := len(steps) - len(_affine_steps(list(_tail(layer.output))))) > 0:
-        last, rest = rest[steps[extra - 1]], rest[steps[extra - 1] + 1 :]
+        last = rest[steps[extra - 1]]
+        rest = rest[steps[extra - 1] + 1 :]
     if last.op_type in _UNSCALED:
         return None
     tap = _tap_after(last)

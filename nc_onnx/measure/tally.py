@@ -79,7 +79,8 @@ class Measured:
 
     def _resampled(self) -> dict[str, Array]:
         """The Bayesian bootstrap: samples get random weights. Many samples are taken in groups."""
-        random, count = np.random.default_rng(0), sum(self._sizes)
+        random = np.random.default_rng(0)
+        count = sum(self._sizes)
         starts = np.linspace(0, count, min(count, _MOST_GROUPS), endpoint=False).astype(int)
         weights = random.exponential(size=(len(starts), _RESAMPLES))
         sums = {
@@ -99,14 +100,13 @@ class Measured:
     def finding(self) -> Finding:
         if not self._table:
             return Finding(self.label, self.rule.kind, "unverified", "no sample gives a result", {})
-        each, draws = self._derived(self._table), self._resampled()
+        each = self._derived(self._table)
+        draws = self._resampled()
         worst = int(np.argmax(np.nan_to_num(each["loss"], nan=-1)))
         figures = {}
         for name in sorted(self._means, key=lambda name: (name != "agreement", name == "loss")):
-            value, (low, high) = (
-                self._means[name],
-                np.quantile(draws[name], [0.025, 0.975]).tolist(),
-            )
+            value = self._means[name]
+            (low, high) = np.quantile(draws[name], [0.025, 0.975]).tolist()
             if np.isfinite([value, low, high]).all():
                 values = np.resize(each[name], sum(self._sizes))
                 own = float(_WORST[name].reduce(values) if name in _WORST else values[worst])

@@ -90,11 +90,14 @@ class Verdict:
         if not self.findings:
             return Check(group, count, "unverified", "the outputs hold nothing to compare", [])
         first = self.findings[0]
-        word, reason = first.verdict, f"{first.summary} in output {first.output!r}"
+        word = first.verdict
+        reason = f"{first.summary} in output {first.output!r}"
         if word == "accurate" and count < FEWEST_SAMPLES:
-            word, reason = "unverified", f"{reason}, but it takes {FEWEST_SAMPLES} samples to tell"
+            word = "unverified"
+            reason = f"{reason}, but it takes {FEWEST_SAMPLES} samples to tell"
         elif word == "accurate" and (doubt := self._doubt()):
-            word, reason = "unverified", f"{reason}, but {doubt}"
+            word = "unverified"
+            reason = f"{reason}, but {doubt}"
         elif word == "unverified" and "loss" in first.figures and "(" in first.summary:
             reason += ", which does not settle it"
         placed = [

@@ -44,7 +44,8 @@ def _squared_error(histogram: Histogram, grid: Grid) -> Callable[[Array, Array],
     def error(low: Array, high: Array) -> Array:
         scale, zero_point = (part.astype(np.float64) for part in grid.fit(low, high))
         first, last = ((limit - zero_point) * scale for limit in grid.limits)
-        start, end = np.searchsorted(centres, first), np.searchsorted(centres, last)
+        start = np.searchsorted(centres, first)
+        end = np.searchsorted(centres, last)
         n, total, squares = (moment[start] for moment in moments)
         below = squares - 2 * first * total + first**2 * n
         n, total, squares = (moment[-1] - moment[end] for moment in moments)
@@ -68,13 +69,15 @@ def mse(histogram: Histogram, grid: Grid) -> tuple[float, float]:
 @register_observer("entropy")
 def entropy(histogram: Histogram, grid: Grid) -> tuple[float, float]:
     """The range whose quantized distribution has the least KL divergence from the original."""
-    low, high = min(histogram.low, 0.0), max(histogram.high, 0.0)
+    low = min(histogram.low, 0.0)
+    high = max(histogram.high, 0.0)
     peak = max(high, -low)
     tightest = max(map(abs, percentile(histogram, grid, _ENTROPY_KEEPS_PERCENT)))
     if not 0 < tightest < peak:
         return low, high
     thresholds = np.geomspace(peak, tightest, _ENTROPY_CANDIDATES)
-    lows, highs = np.maximum(low, -thresholds), np.minimum(high, thresholds)
+    lows = np.maximum(low, -thresholds)
+    highs = np.minimum(high, thresholds)
     # The reference must be as fine for every candidate, or wide ranges would hide their loss.
     level_count = min(grid.span, 255)
     core = np.linspace(lows[-1], highs[-1], level_count * _ENTROPY_BINS_PER_LEVEL + 1)
@@ -99,7 +102,8 @@ def _divergence(edges: Array, below: Array, low: float, high: float, level_count
     occupied = reference > 0
     if not occupied.any() or smoothed.sum() <= 0:
         return np.inf
-    p, q = reference[occupied] / reference.sum(), smoothed[occupied] / smoothed.sum()
+    p = reference[occupied] / reference.sum()
+    q = smoothed[occupied] / smoothed.sum()
     return float(np.sum(p * np.log(p / np.maximum(q, 1e-12))))
 
 

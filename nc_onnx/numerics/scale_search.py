@@ -18,7 +18,8 @@ def search_scales(matrix: Array, spec: WeightSpec) -> tuple[Array, Array]:
     Errors count by the square of their weight: plain squared error clips the few large weights
     that a trained layer depends on, and gains nothing at the model's output.
     """
-    step, width = max(1, _CHUNK // matrix.shape[1]), spec.group_width(matrix.shape[1])
+    step = max(1, _CHUNK // matrix.shape[1])
+    width = spec.group_width(matrix.shape[1])
     found = [
         _search(
             np.ascontiguousarray(split_groups(matrix[start : start + step], width).T), spec.grid
@@ -31,7 +32,8 @@ def search_scales(matrix: Array, spec: WeightSpec) -> tuple[Array, Array]:
 
 def _search(groups: Array, grid: Grid) -> tuple[Array, Array]:
     """`groups` is [width, groups, rows]."""
-    low, high = groups.min(axis=0), groups.max(axis=0)
+    low = groups.min(axis=0)
+    high = groups.max(axis=0)
     first, zero_point = grid.fit(low, high)
     if grid.symmetric:
         # There is one level more below zero than above, and the largest weight gets it.
@@ -39,12 +41,15 @@ def _search(groups: Array, grid: Grid) -> tuple[Array, Array]:
         first = np.where(peak, peak / (grid.limits[0] - zero_point.astype(np.float32)), first)
     exact = groups / first
     counts = exact * exact
-    weighted, zero = counts * exact, zero_point.astype(np.float32)
-    best, most = first, np.zeros_like(first)
+    weighted = counts * exact
+    zero = zero_point.astype(np.float32)
+    best = first
+    most = np.zeros_like(first)
     for stretch in _STRETCHES:
         steps = grid.round(exact, stretch, zero) - zero
         along = np.einsum("wgr,wgr->gr", weighted, steps)
         factor = along / (np.einsum("wgr,wgr,wgr->gr", counts, steps, steps) + np.float32(1e-30))
         gain = along * factor  # how much of the weighted energy those steps explain
-        best, most = np.where(gain > most, first * factor, best), np.maximum(gain, most)
+        best = np.where(gain > most, first * factor, best)
+        most = np.maximum(gain, most)
     return best, zero_point

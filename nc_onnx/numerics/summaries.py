@@ -95,8 +95,10 @@ class ChannelSummary:
         channels = values.shape[axis]
         view = values.reshape(int(np.prod(values.shape[:axis])), channels, -1)
         if not self.count:
-            self.low, self.high = np.full(channels, np.inf), np.full(channels, -np.inf)
-            self.total, self.squares = np.zeros(channels), np.zeros(channels)
+            self.low = np.full(channels, np.inf)
+            self.high = np.full(channels, -np.inf)
+            self.total = np.zeros(channels)
+            self.squares = np.zeros(channels)
         self.count += view.size // channels
         self.low = np.minimum(self.low, view.min(axis=(0, 2)))
         self.high = np.maximum(self.high, view.max(axis=(0, 2)))

@@ -120,9 +120,11 @@ def _fit_groups(
 ) -> tuple[Array, Array]:
     if not pooled and groups.shape[2] <= 64 and groups.strides[2] < groups.strides[0]:
         groups = np.asfortranarray(groups)  # numpy reduces a short contiguous axis slowly
-    low, high = groups.min(axis=2), groups.max(axis=2)
+    low = groups.min(axis=2)
+    high = groups.max(axis=2)
     if pooled:
-        low, high = low.min(keepdims=True), high.max(keepdims=True)
+        low = low.min(keepdims=True)
+        high = high.max(keepdims=True)
     best_scale, best_zero = grid.fit(low, high)
     if importance is None:
         return best_scale, best_zero
@@ -168,7 +170,8 @@ def within_pair_limit(weight: QuantizedWeight) -> QuantizedWeight:
     if not weight.spec.safe_pairs:
         return weight
     levels = _in_summing_order(weight.levels, weight.spec).copy(order="K")
-    even, odd = levels[:, : levels.shape[1] - 1 : 2], levels[:, 1::2]
+    even = levels[:, : levels.shape[1] - 1 : 2]
+    odd = levels[:, 1::2]
     sums = even.astype(np.int16) + odd
     excess = sums - sums.clip(-128, 128)
     even -= (excess // 2).astype(np.int8)
@@ -189,7 +192,8 @@ def pack_bits(levels: Array, bits: int) -> Array:
     if packed.ndim < 3 or packed.strides[0] > packed.strides[1]:
         return np.ascontiguousarray(packed)
     # A few groups at a time, a transposing copy stays in the cache and takes half as long.
-    ordered, step = np.empty(packed.shape, packed.dtype), max(64 // packed.shape[2], 1)
+    ordered = np.empty(packed.shape, packed.dtype)
+    step = max(64 // packed.shape[2], 1)
     for start in range(0, packed.shape[1], step):
         ordered[:, start : start + step] = packed[:, start : start + step]
     return ordered

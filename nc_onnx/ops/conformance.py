@@ -108,11 +108,14 @@ def _integer_type(node: ir.Node) -> ir.DataType:
 
 
 def _grid_problem(node: ir.Node, target: Target) -> str:
-    scale, zero_point = array_of(input_at(node, 1)), array_of(input_at(node, 2))
+    scale = array_of(input_at(node, 1))
+    zero_point = array_of(input_at(node, 2))
     if scale is None or (zero_point is None and input_at(node, 2) is not None):
         return "" if target.dynamic else "computes its scale or zero point at run time"
-    dtype, is_weight = _integer_type(node), _is_weight(node.inputs[0])
-    kind, name = "weight" if is_weight else "activation", dtype.name.lower()
+    dtype = _integer_type(node)
+    is_weight = _is_weight(node.inputs[0])
+    kind = "weight" if is_weight else "activation"
+    name = dtype.name.lower()
     if is_weight and dtype == ir.DataType.INT32:
         if not target.takes("quantize_bias", True):
             return "reads an int32 bias, where a float one is needed"

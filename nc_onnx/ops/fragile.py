@@ -26,19 +26,20 @@ _PLAIN = (*_MOVERS, *_ELEMENTWISE, *_SUMS, *_NORMS, "Abs", "Reciprocal")
 # Each pattern is a few nodes long. The bound keeps a search from following a residual stream.
 _REACH = 24
 # A windowed sinusoid has nearly all its energy in this many neighbouring frequencies.
-_BAND, _BAND_ENERGY, _SHORTEST_BASIS = 5, 0.95, 32
+_BAND = 5
+_BAND_ENERGY = 0.95
+_SHORTEST_BASIS = 32
 
 
 def fragile_nodes(model: ir.Model) -> dict[ir.Node, str]:
     """The nodes that must compute in float32, each with the reason."""
-    nodes, found = all_nodes(model), dict[ir.Node, str]()
+    nodes = all_nodes(model)
+    found = dict[ir.Node, str]()
     if not any(is_op(n, "Sin", "Cos", "Log", "Abs", *_NORMS) or _is_square(n) for n in nodes):
         return found
     # Nodes with a layer upstream, and nodes with one downstream.
-    late, early = (
-        _following(nodes, ir.Node.predecessors),
-        _following(nodes[::-1], ir.Node.successors),
-    )
+    late = _following(nodes, ir.Node.predecessors)
+    early = _following(nodes[::-1], ir.Node.successors)
     for node in nodes:
         if is_op(node, "Sin", "Cos"):
             found.update(dict.fromkeys(_angles(node, late, early), ANGLE))

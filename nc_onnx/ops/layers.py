@@ -235,7 +235,8 @@ def needs_exact_values(node: ir.Node) -> bool:
 
 def _holds_mask(layer: Layer) -> bool:
     # Layers are looked up often, and a table is too big to read each time.
-    meta, tensor = layer.source.meta, layer.source.const_value
+    meta = layer.source.meta
+    tensor = layer.source.const_value
     assert tensor is not None
     if _HOLDS_MASK not in meta:
         meta[_HOLDS_MASK] = bool(tensor.numpy().min() <= MASK_LEVEL)

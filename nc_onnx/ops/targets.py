@@ -90,7 +90,8 @@ class Target:
 
     def setting(self, config: object, name: str) -> Any:
         """A config field's value on this target: the user's if allowed, else the default."""
-        value, allowed = getattr(config, name, None), self.allows.get(name)
+        value = getattr(config, name, None)
+        allowed = self.allows.get(name)
         if value is None:
             return allowed[0] if allowed else self.prefers.get(name, _DEFAULTS.get(name))
         self.allow(name, value)
@@ -149,7 +150,7 @@ TARGETS.update(
             contrib_ops=False,
             dynamic=False,
             onnxruntime_cpu=False,
-            runtime="nc_onnx.measure.runtimes.openvino:OpenVINO",
+            runtime="nc_onnx.runtime.devices.openvino:OpenVINO",
             carries_scales=True,
             limits_pairs=True,
             shares_scale=frozenset({"Concat"}),
@@ -169,7 +170,7 @@ TARGETS.update(
             contrib_ops=False,
             dynamic=False,
             onnxruntime_cpu=False,
-            runtime="nc_onnx.measure.runtimes.qnn:HTP",
+            runtime="nc_onnx.runtime.devices.qnn:HTP",
             shares_scale=POOLING,
             integer_ops=frozenset({"HardSwish", "Gelu", "Tanh", "PRelu", "Pad", "Resize", "Sub"}),
             quantizes_outputs=True,
@@ -180,7 +181,7 @@ TARGETS.update(
             "web",
             "onnxruntime-web on WebAssembly",
             prefers={"reduce_range": True},
-            runtime="nc_onnx.measure.runtimes.web:Browser",
+            runtime="nc_onnx.runtime.devices.web:Browser",
             # There MatMulNBits unpacks its weight to floats on every run.
             nbits_kernels=(),
         ),

@@ -55,7 +55,9 @@ class Work:
         sample: Mapping[str, Any] | None = None,
         options: RuntimeOptions | None = None,
     ) -> None:
-        self.model, self._target, self._costs = model, target, costs_of(target)
+        self.model = model
+        self._target = target
+        self._costs = costs_of(target)
         self._sizes = Sizes(model, sample, options)
         self._nodes = all_nodes(model)
         self._places = {name_of(node): index for index, node in enumerate(self._nodes)}
@@ -102,7 +104,8 @@ class Work:
 
     def _around(self, start: ir.Node, plan: Plan) -> tuple[list[ir.Node], dict[str, NodePlan]]:
         """The nodes whose placement can depend on `start`, in order, with their forms."""
-        found, seen = [start], {start}
+        found = [start]
+        seen = {start}
         forms: dict[str, NodePlan] = {}
         for node in found:
             form = plan.nodes.get(name_of(node))

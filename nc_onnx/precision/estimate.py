@@ -112,7 +112,8 @@ def estimate(plan: Plan, blocks: Walk, menu: Collection[str] = SAFER) -> dict[La
 
 def estimate_from_weight(plan: Plan, layer: Layer, menu: Collection[str] = SAFER) -> Estimate:
     """For a table, or without samples: as if every input channel were equally loud."""
-    now, exact = plan.nodes[layer.name], layer.matrix()
+    now = plan.nodes[layer.name]
+    exact = layer.matrix()
     exact = exact[:: -(-len(exact) // (4 * _OUTPUT_CHANNELS))]
     signal = np.square(exact, dtype=float).sum() + 1e-30
 

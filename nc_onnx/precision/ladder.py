@@ -53,7 +53,9 @@ class Budget:
 def steps_of(layer: LayerSensitivity, worthwhile: float = _WORTHWHILE) -> list[Move]:
     """A layer's ways up, each the best value from where the one before left it."""
     options = layer.safer or {"fp32": (0.0, float(layer.weights))}
-    steps, left, spent = [], 1.0, 0.0
+    steps = []
+    left = 1.0
+    spent = 0.0
     while better := [
         Move(layer.name, form, (left - rest) * layer.error, max(cost - spent, 1e-9))
         for form, (rest, cost) in options.items()
@@ -72,7 +74,8 @@ def moves_of(ranking: Iterable[LayerSensitivity], worthwhile: float = _WORTHWHIL
 
 def affordable(moves: Iterable[Move], room: float, price: Callable[[Move], float]) -> list[Move]:
     """The moves that fit in `room`, in order. A layer whose move does not fit goes no further."""
-    kept, stuck = [], set()
+    kept = []
+    stuck = set()
     for move in moves:
         if move.layer in stuck or price(move) > room:
             stuck.add(move.layer)
@@ -103,7 +106,8 @@ class Ladder:
         start: Point,
         top: int | None = None,
     ) -> None:
-        self._moves, self._score = moves, score
+        self._moves = moves
+        self._score = score
         self.top = len(moves) if top is None else top
         #: Every rung that was tried.
         self.points = {0: start}
@@ -118,7 +122,8 @@ class Ladder:
     def climb(self, budget: Budget) -> Point:
         """The lowest rung within the loss, or without a limit on that, the highest that fits."""
         if budget.max_loss is None:
-            low, high = 0, self.top + 1
+            low = 0
+            high = self.top + 1
             while high - low > 1:
                 middle = (low + high) // 2
                 low, high = (middle, high) if budget.fits(self.at(middle).bytes) else (low, middle)
@@ -126,16 +131,19 @@ class Ladder:
 
         def is_enough(rung: int) -> bool:
             """Above a rung that is too large there is nothing to find either."""
-            loss, size = self.at(rung).loss, self.at(rung).bytes
+            loss = self.at(rung).loss
+            size = self.at(rung).bytes
             return budget.is_met(loss, size) or (size is not None and not budget.fits(size))
 
         if self.top < 1 or is_enough(0):
             return self.at(0)
-        low, high = 0, self._first_guess(budget.max_loss)
+        low = 0
+        high = self._first_guess(budget.max_loss)
         while not is_enough(high):
             if high == self.top:
                 return self.at(high)
-            low, high = high, min(2 * high, self.top)
+            low = high
+            high = min(2 * high, self.top)
         # A good guess is often exact, and then one trial proves it.
         is_cliff = high - low > 1 and self._error[high - 1] > 4 * self._error[high]
         middle = high - 1 if is_cliff else (low + high) // 2

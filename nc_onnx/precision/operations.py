@@ -39,7 +39,9 @@ class Operations:
     """Counts for the nodes of one placement. Each conversion is charged to one integer node."""
 
     def __init__(self, sizes: Sizes, plan: Plan, placement: Placement) -> None:
-        self._sizes, self._plan, self._placement = sizes, plan, placement
+        self._sizes = sizes
+        self._plan = plan
+        self._placement = placement
         self._static = placement.nodes
         self._writers = {v: node for node in self._static for v in placement.outputs[node]}
         self._first_readers = {
@@ -74,7 +76,8 @@ class Operations:
         )
 
     def _convolution(self, layer: Layer, form: NodePlan | None) -> Amounts:
-        how, results = self._arithmetic(layer.node), self._sizes.count(layer.node.outputs[0])
+        how = self._arithmetic(layer.node)
+        results = self._sizes.count(layer.node.outputs[0])
         yield from self._weights(layer, form, how)
         yield f"{how}_call", 1
         if how == "float" and _dequantizes(form):
@@ -93,8 +96,10 @@ class Operations:
             yield "dynamic_input", self._sizes.count(layer.input)
 
     def _product(self, node: ir.Node, layers: list[Layer], form: NodePlan | None) -> Amounts:
-        how, sizes = self._arithmetic(node), self._sizes
-        dims, results = sizes.dims(node.inputs[0]) or (1,), sizes.count(node.outputs[0])
+        how = self._arithmetic(node)
+        sizes = self._sizes
+        dims = sizes.dims(node.inputs[0]) or (1,)
+        results = sizes.count(node.outputs[0])
         if is_op(node, "Conv"):
             multiply_adds = results * math.prod(sizes.dims(node.inputs[1])[1:])
         elif layers and is_op(node, "ConvTranspose"):

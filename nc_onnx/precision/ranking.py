@@ -48,7 +48,8 @@ def estimated(
     """
     ranking = []
     for layer, found in estimates.items():
-        now, safer = plan.nodes[layer.name], {}
+        now = plan.nodes[layer.name]
+        safer = {}
         assert now.weight is not None
         for name, noise in found.safer.items():
             left = fitting * noise / found.noise if found.noise else 0.0
@@ -81,7 +82,8 @@ def measured(
         return len(group) == 1, -measure(group), group
 
     prior = {layer.name: layer.error + 1e-12 for layer in ranking}
-    quarter, places = limit // 4, {kind: n for n, kind in enumerate((kinds or {}).values())}
+    quarter = limit // 4
+    places = {kind: n for n, kind in enumerate((kinds or {}).values())}
     rest = sorted(list(prior)[quarter:], key=lambda name: places[kinds[name]] if kinds else 0)
     names = (*list(prior)[:quarter], *rest)
     size = 1 if len(names) <= limit else math.ceil((len(names) - quarter) / quarter)

@@ -24,7 +24,8 @@ def regions_that_pay(work: Work, plan: Plan) -> set[str]:
             if name_of(value) in placement.range_of:
                 regions.merge(node, holders.setdefault(value, node))
 
-    planned, floats = work.by_node(plan), work.in_float
+    planned = work.by_node(plan)
+    floats = work.in_float
     gains: dict[ir.Node, float] = defaultdict(float)
     # A float node that no longer fuses into its Conv counts against that Conv's region.
     owners = {node: regions[node] for node in placement.nodes}

@@ -21,7 +21,8 @@ from nc_onnx.runtime.session import RuntimeOptions, Session
 
 Dims = tuple[int, ...]
 # Without a sample: a batch of one, of images or of sequences.
-_IMAGE_SIDE, _SEQUENCE = 224, 128
+_IMAGE_SIDE = 224
+_SEQUENCE = 128
 
 
 class Sizes:

@@ -61,7 +61,8 @@ def int32_bias(
     weight: QuantizedValue,
     beta: float,
 ) -> QuantizedValue:
-    editor, bias = tensors.editor, tensors.array(bias_name)
+    editor = tensors.editor
+    bias = tensors.array(bias_name)
     weight_scale = tensors.array(weight.scale_name) * np.float32(beta)
     if weight_scale.ndim and bias.shape != weight_scale.shape:
         raise ModelError(

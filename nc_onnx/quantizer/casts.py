@@ -72,7 +72,8 @@ class Caster:
     def _half_input(self, node: ir.Node, index: int, dtype: ir.DataType, keep_io: bool) -> str:
         value = node.inputs[index]
         assert value is not None
-        name, array = name_of(value), array_of(value)
+        name = name_of(value)
+        array = array_of(value)
         if array is not None:
             if (name, dtype) not in self._constants:
                 limit = np.finfo(np.float16).max if dtype == ir.DataType.FLOAT16 else 3.38e38

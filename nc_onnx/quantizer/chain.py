@@ -23,7 +23,8 @@ class Chain:
         inputs: Sequence[str],
         **options: Any,
     ) -> None:
-        self._editor, self._node = editor, node
+        self._editor = editor
+        self._node = node
         self._output = name_of(node.outputs[0])
         self.result = editor.unique(f"{self._output}_output_integer")
         editor.write(op_type, inputs, [self.result], stands_for=node, **options)
@@ -34,7 +35,8 @@ class Chain:
 
     def apply_gemm_terms(self, bias: str | None = None) -> None:
         """Multiply by a Gemm's alpha and add its beta times C. Does nothing for a MatMul."""
-        editor, attributes = self._editor, self._node.attributes
+        editor = self._editor
+        attributes = self._node.attributes
         bias = name_of(input_at(self._node, 2)) if bias is None else bias
         if bias and (beta := attributes.get_float("beta", 1.0)) != 1:
             factor = editor.constant(f"{self._output}_beta", np.float32(beta))

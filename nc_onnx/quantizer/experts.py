@@ -24,7 +24,9 @@ def has_expert_kernel(layer: Layer, spec: WeightSpec) -> bool:
     # The CPU's QMoE always normalises the chosen experts' weights, whatever the attribute says.
     if not attribute(layer.node, "normalize_routing_weights"):
         return False
-    layers, grid, block = layers_of(layer.node), spec.grid, spec.group_size or _BLOCK
+    layers = layers_of(layer.node)
+    grid = spec.grid
+    block = spec.group_size or _BLOCK
     is_whole = [x.index for x in layers] == [2, 4] and input_at(layer.node, 6) is None
     is_centred = grid.symmetric and grid.dtype.signed and grid.dtype.bits in (4, 8)
     fits = block in (32, 64, 128) and all(x.columns % block == 0 for x in layers)
@@ -33,7 +35,9 @@ def has_expert_kernel(layer: Layer, spec: WeightSpec) -> bool:
 
 def write_experts(storage: Storage, layers: list[Layer], plan: NodePlan) -> None:
     assert plan.weight is not None
-    editor, node, block = storage.editor, layers[0].node, plan.weight.group_size or _BLOCK
+    editor = storage.editor
+    node = layers[0].node
+    block = plan.weight.group_size or _BLOCK
     inputs = [name_of(value) for value in node.inputs[:2]]
     for layer in layers:
         blocks = storage.blocks(layer, plan.weight, block)

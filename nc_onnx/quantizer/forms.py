@@ -164,7 +164,8 @@ def weight_only_plan(layer: Layer, config: WeightOnlyConfig, target: Target) -> 
     if target.block_sizes:
         size = _block_size(layer, config, dtype, target)
         if size < 0 and dtype.bits < 8:
-            dtype, bits = QuantType.QInt8, 8
+            dtype = QuantType.QInt8
+            bits = 8
     grid = Grid(
         dtype,
         config.weight_sym,
@@ -190,7 +191,8 @@ def weight_only_plan(layer: Layer, config: WeightOnlyConfig, target: Target) -> 
 
 def _block_size(layer: Layer, config: WeightOnlyConfig, dtype: QuantType, target: Target) -> int:
     """For a target that has blocks for 4-bit matrices only. -1 if this weight can have none."""
-    taken, size = target.block_sizes if dtype.bits < 8 else (-1,), config.weight_group_size
+    taken = target.block_sizes if dtype.bits < 8 else (-1,)
+    size = config.weight_group_size
     if size == WeightOnlyConfig.weight_group_size and size not in taken:  # left unset
         size = taken[0]
     if size not in taken or not (config.per_channel or dtype.bits >= 8):

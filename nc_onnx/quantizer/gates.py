@@ -27,14 +27,18 @@ def has_integer_gate(node: ir.Node, plan: NodePlan, target: Target) -> bool:
 
 def insert_gate(tensors: Tensors, node: ir.Node, plan: NodePlan) -> bool:
     """Queue the integer form of a static node in its place, if it has one."""
-    source, line = node.inputs[0], hard_gate(node)
+    source = node.inputs[0]
+    line = hard_gate(node)
     if not plan.quantize_output or not has_integer_gate(node, plan, tensors.plan.target):
         return False
     assert source is not None and line is not None
     if plan.float_inputs or array_of(source) is not None:
         return False
-    editor, output, (alpha, beta) = tensors.editor, name_of(node.outputs[0]), line
-    before, after = tensors.scale_of(source), tensors.scale_of(node.outputs[0])
+    editor = tensors.editor
+    output = name_of(node.outputs[0])
+    (alpha, beta) = line
+    before = tensors.scale_of(source)
+    after = tensors.scale_of(node.outputs[0])
     is_swish = is_op(node, "HardSwish")
     gate = TensorScale.covering(plan.activation.grid, 0, 1) if is_swish else after
     if not gate.saturates_within(0, 1) or before.grid.dtype is not gate.grid.dtype:
@@ -68,5 +72,6 @@ def insert_gate(tensors: Tensors, node: ir.Node, plan: NodePlan) -> bool:
         result = compute("Mul", *map(tensors.storage.dequantize, (x, factor)))
     y = pair(output, result, after)
     editor.write("DequantizeLinear", y.inputs, [output])
-    tensors.quantized[output], tensors.produced[output] = y, after
+    tensors.quantized[output] = y
+    tensors.produced[output] = after
     return True

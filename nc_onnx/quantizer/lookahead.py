@@ -21,7 +21,9 @@ _WINDOW = 1 << 26
 
 class _Queue:
     def __init__(self, layers: dict[WeightKey, Layer], threads: Executor) -> None:
-        self._layers, self._waiting, self._threads = layers, iter(layers), threads
+        self._layers = layers
+        self._waiting = iter(layers)
+        self._threads = threads
         self._started: dict[WeightKey, Future[QuantizedWeight]] = {}
         self._room = _WINDOW
         self._refill()

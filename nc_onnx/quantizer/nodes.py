@@ -24,7 +24,8 @@ _INTEGER_SINCE = {"MaxPool": 12, "Pad": 11, "Resize": 11}
 
 def insert_pairs(tensors: Tensors, node: ir.Node, plan: NodePlan) -> bool:
     """Queue one node's pairs. Returns whether the node is now a quantized one."""
-    operator, layers = operator_of(node), layers_of(node)
+    operator = operator_of(node)
+    layers = layers_of(node)
     if plan.mode is Mode.WEIGHT_ONLY:
         return _store_weights(tensors, layers, plan)
     if node.op_type == "Gather" and plan.weight and (table := layer_at(node, 0)):
@@ -84,8 +85,10 @@ def _insert_weighted(tensors: Tensors, node: ir.Node, plan: NodePlan, layers: li
 
 def _insert_weight(tensors: Tensors, layer: Layer, plan: NodePlan) -> None:
     assert plan.weight is not None
-    node, grid = layer.node, plan.weight.grid
-    slot, input_type = layer.bias_slot, plan.activation.grid.dtype
+    node = layer.node
+    grid = plan.weight.grid
+    slot = layer.bias_slot
+    input_type = plan.activation.grid.dtype
     if plan.mode is Mode.STATIC:
         input_type = tensors.scale_for(node, layer.input).grid.dtype
     integer_bias = (
@@ -119,8 +122,10 @@ def _owns_bias(tensors: Tensors, layer: Layer) -> bool:
 
 
 def _insert_clamp(tensors: Tensors, node: ir.Node, plan: NodePlan) -> bool:
-    source, output = name_of(node.inputs[0]), name_of(node.outputs[0])
-    scale, bounds = tensors.produced.get(source), clamp_bounds(node)
+    source = name_of(node.inputs[0])
+    output = name_of(node.outputs[0])
+    scale = tensors.produced.get(source)
+    bounds = clamp_bounds(node)
     if plan.foldable and scale is not None and bounds and scale.saturates_within(*bounds):
         value = tensors.quantized[source]
         tensors.editor.write("DequantizeLinear", value.inputs, [output])
@@ -132,7 +137,8 @@ def _insert_clamp(tensors: Tensors, node: ir.Node, plan: NodePlan) -> bool:
 
 
 def _can_move_integers(tensors: Tensors, node: ir.Node) -> bool:
-    source, opset = node.inputs[0], tensors.editor.model.opset_imports[""]
+    source = node.inputs[0]
+    opset = tensors.editor.model.opset_imports[""]
     if opset < _INTEGER_SINCE.get(node.op_type, 0) or source is None:
         return False
     if tensors.operand(node, 0) is not None:
@@ -142,7 +148,8 @@ def _can_move_integers(tensors: Tensors, node: ir.Node) -> bool:
     if source.name not in tensors.produced and source.name not in tensors.plan.activations:
         return False
     if node.op_type == "Pad" and (fill := input_at(node, 2)) is not None:
-        scale, constant = tensors.scale_of(source), array_of(fill)
+        scale = tensors.scale_of(source)
+        constant = array_of(fill)
         if constant is None:
             return False
         stored = (scale.level(constant.item()) - scale.zero_point) * scale.scale
@@ -151,7 +158,8 @@ def _can_move_integers(tensors: Tensors, node: ir.Node) -> bool:
 
 
 def _has_recurrent_kernel(node: ir.Node, plan: NodePlan) -> bool:
-    operator, weight = operator_of(node), plan.weight
+    operator = operator_of(node)
+    weight = plan.weight
     if plan.mode is not Mode.DYNAMIC or weight is None or len(layers_of(node)) < 2:
         return False
     # DynamicQuantizeLSTM takes one zero point per weight, which for int8 must be 0.

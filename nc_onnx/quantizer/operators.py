@@ -45,7 +45,8 @@ class OperatorWriter:
     """Queues integer operators. A node that none can express keeps its Q/DQ pairs."""
 
     def __init__(self, storage: Storage) -> None:
-        self.storage, self.editor = storage, storage.editor
+        self.storage = storage
+        self.editor = storage.editor
         self._contrib = storage.plan.target.contrib_ops
 
     def convert(self, node: ir.Node, weight: WeightSpec | None) -> None:
@@ -83,7 +84,8 @@ class OperatorWriter:
         self.editor.write(op_type, inputs, outputs, stands_for=node, domain=domain, **attributes)
 
     def _mover(self, node: ir.Node) -> None:
-        before, outputs = _dequantizer(node, 0), data_outputs(node)
+        before = _dequantizer(node, 0)
+        outputs = data_outputs(node)
         after = {value: _quantizer(value) for value in outputs if is_used(value)}
         if before is None or any(
             q is None or parameters_of(q) != parameters_of(before) for q in after.values()
@@ -91,7 +93,8 @@ class OperatorWriter:
             return
         inputs = [name_of(before.inputs[0]), *map(name_of, node.inputs[1:])]
         if node.op_type == "Pad":
-            real, (_, scale, zero_point) = name_of(input_at(node, 2)), _operand(node, 0)
+            real = name_of(input_at(node, 2))
+            (_, scale, zero_point) = _operand(node, 0)
             if real:
                 zero_point = self.editor.add(
                     "QuantizeLinear", [real, scale, zero_point], f"{real}_quantized"
@@ -109,7 +112,8 @@ class OperatorWriter:
         self.editor.write(node.op_type, inputs, names, stands_for=node, **attributes_of(node))
 
     def _arithmetic(self, node: ir.Node, form: str) -> None:
-        operands, result = [_operand(node, i) for i in activation_indices(node)], _result(node)
+        operands = [_operand(node, i) for i in activation_indices(node)]
+        result = _result(node)
         if (
             not result
             or not operands
@@ -137,7 +141,9 @@ class OperatorWriter:
         return array_of(self.editor.values[operand[1]]) is None
 
     def _product(self, node: ir.Node) -> None:
-        x, w, result = _operand(node, 0), _operand(node, 1), _result(node)
+        x = _operand(node, 0)
+        w = _operand(node, 1)
+        result = _result(node)
         # No kernel multiplies int8 activations by uint8 weights.
         if not x or not w or not (self._type(x) == ir.DataType.UINT8 or self._same_type(x, w)):
             return
@@ -194,7 +200,8 @@ class OperatorWriter:
         return name
 
     def _integer_conv(self, node: ir.Node, x: list[str], w: list[str]) -> None:
-        levels, zero = array_of(self.editor.values[w[0]]), array_of(self.editor.values[w[2]])
+        levels = array_of(self.editor.values[w[0]])
+        zero = array_of(self.editor.values[w[2]])
         if levels is None or zero is None or zero.min() != zero.max():
             return  # ConvInteger takes one zero point for all channels
         scale, zero_point = w[1:]
@@ -211,7 +218,8 @@ class OperatorWriter:
         chain.finish()
 
     def _attention(self, node: ir.Node) -> None:
-        x, w = _operand(node, 0), _operand(node, 1)
+        x = _operand(node, 0)
+        w = _operand(node, 1)
         if x and w and self._type(x) == ir.DataType.UINT8:
             bias, mask, past = (name_of(input_at(node, index)) for index in (2, 3, 4))
             self._write(
@@ -232,7 +240,8 @@ class OperatorWriter:
             return
         inputs = [name_of(input_at(node, index)) for index in range(8)]
         for layer in layers:
-            weight, stem = self.storage.plan.weight(layer, spec), name_of(layer.source)
+            weight = self.storage.plan.weight(layer, spec)
+            stem = name_of(layer.source)
             levels = np.ascontiguousarray(layer.from_matrix(weight.levels).transpose(0, 2, 1))
             inputs[layer.index] = self.editor.constant(f"{stem}_quantized", levels)
             directions = layer.shape[0]

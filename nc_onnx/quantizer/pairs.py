@@ -83,7 +83,8 @@ def pair_moved_int8(editor: GraphEditor) -> None:
     """
     parameters: dict[ir.Value, list[str]] = {}
     for node in nodes_of(editor.model, "DequantizeLinear", *_PROPAGATING, *_MAY_VANISH, *_NEUTRAL):
-        source, result = _moved_input(node), node.outputs[0]
+        source = _moved_input(node)
+        result = node.outputs[0]
         if node.op_type == "DequantizeLinear":
             zero_point = array_of(input_at(node, 2))
             is_int8 = zero_point is not None and zero_point.size == 1 and zero_point.dtype == "int8"
@@ -92,7 +93,8 @@ def pair_moved_int8(editor: GraphEditor) -> None:
         elif source in parameters:
             is_paired = all(is_op(reader, "QuantizeLinear") for reader in result.consumers())
             if result.is_graph_output() or not is_paired:
-                name, shared = name_of(result), parameters.setdefault(result, parameters[source])
+                name = name_of(result)
+                shared = parameters.setdefault(result, parameters[source])
                 editor.beside(node)
                 moved = editor.divert(name, "_QuantizeInput")
                 levels = editor.add("QuantizeLinear", [moved, *shared], f"{name}_quantized")
@@ -107,7 +109,8 @@ def keep_float_pools(editor: GraphEditor) -> None:
     Conv, and over ten times slower than float elsewhere. It removes an Identity, but not a Sum.
     """
     for pool in nodes_of(editor.model, "MaxPool"):
-        source, result = pool.inputs[0], pool.outputs[0]
+        source = pool.inputs[0]
+        result = pool.outputs[0]
         before = source.producer() if source is not None else None
         is_rounded = any(is_op(reader, "QuantizeLinear") for reader in result.consumers())
         if is_rounded and not (before is not None and is_op(before, *PAIR)):
@@ -125,9 +128,11 @@ def dedicate_pairs(editor: GraphEditor) -> None:
         feeds_output = any(reader.outputs[0].is_graph_output() for reader in readers)
         for reader, use in uses[0 if feeds_output else 1 :]:
             editor.beside(use.node)
-            inputs, name = list(map(name_of, quantize.inputs)), name_of(quantize.outputs[0])
+            inputs = list(map(name_of, quantize.inputs))
+            name = name_of(quantize.outputs[0])
             levels = editor.add("QuantizeLinear", inputs, name, **attributes_of(quantize))
-            inputs, name = [levels, *map(name_of, reader.inputs[1:])], name_of(reader.outputs[0])
+            inputs = [levels, *map(name_of, reader.inputs[1:])]
+            name = name_of(reader.outputs[0])
             real = editor.add("DequantizeLinear", inputs, name, **attributes_of(reader))
             editor.rewire(use.node, use.idx, real)
     editor.commit()

@@ -123,7 +123,8 @@ class Placement:
         # A matrix product can emit floats for free, so no arithmetic follows it into integers.
         on_request: set[ir.Value] = set()
         for node, entry in list(self.nodes.items()):
-            arguments, role = self.inputs[node], operator_of(node).role
+            arguments = self.inputs[node]
+            role = operator_of(node).role
             requested = node.op_type in ("MatMul", "Gemm")
             if entry.optional:
                 requested = role is not Role.ARITHMETIC and not on_request.isdisjoint(arguments)
@@ -174,7 +175,8 @@ class Placement:
         return after if self.nodes[after].foldable and clamp_bounds(after) else None
 
     def _assign_ranges(self, node: ir.Node, entry: NodePlan) -> None:
-        role, arguments = operator_of(node).role, self.inputs[node]
+        role = operator_of(node).role
+        arguments = self.inputs[node]
         if role is not Role.CLAMP:
             unpaired = [node.inputs[index] for index in entry.float_inputs]
             for value in (value for value in arguments if value not in unpaired):
@@ -223,7 +225,8 @@ class Placement:
             if any(0 < peak * spread < max(peaks) for peak in peaks):
                 return "its inputs have very different ranges"
         if node.op_type == "Pad" and spans and input_at(node, 2) is not None:
-            fill, (low, high) = array_of(node.inputs[2]), spans[0]
+            fill = array_of(node.inputs[2])
+            (low, high) = spans[0]
             if fill is None or not min(low, 0) <= fill.item() <= max(high, 0):
                 return "it pads with a value outside its input's range"
         return ""

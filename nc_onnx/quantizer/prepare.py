@@ -53,7 +53,8 @@ def prepare(editor: GraphEditor, plan: Plan) -> None:
 
 def _plan_split_conv(conv: ir.Node, plan: Plan) -> None:
     """The fused node's scale describes the activation's output, which suits a clamp's input."""
-    after, name = sole_consumer(conv.outputs[0]), name_of(conv)
+    after = sole_consumer(conv.outputs[0])
+    name = name_of(conv)
     assert after is not None
     scale = plan.activations.get(name_of(after.outputs[0]))
     if scale is not None and (clamp_bounds(after) or after.op_type == "Identity"):
@@ -66,7 +67,9 @@ def _plan_split_conv(conv: ir.Node, plan: Plan) -> None:
 
 def add_to_bias(editor: GraphEditor, layer: Layer, shift: Array) -> None:
     """Queue the addition of `shift` to a Conv, Gemm or MatMul's output channels."""
-    node, slot, bias = layer.node, layer.bias_slot, layer.bias
+    node = layer.node
+    slot = layer.bias_slot
+    bias = layer.bias
     if slot is not None and slot[0].attributes.get_float("beta", 1.0) == 1 and bias is not None:
         name = name_of(input_at(*slot))
         editor.rewire(*slot, editor.constant(f"{name}_shifted", (bias + shift).astype(np.float32)))
@@ -76,7 +79,8 @@ def add_to_bias(editor: GraphEditor, layer: Layer, shift: Array) -> None:
         node.attributes.pop("beta", None)
         editor.rewire(node, 2, editor.constant(constant, shift.astype(np.float32)))
         return
-    output, spatial = name_of(node.outputs[0]), [1] * (len(layer.shape) - 2)
+    output = name_of(node.outputs[0])
+    spatial = [1] * (len(layer.shape) - 2)
     constant = editor.constant(constant, shift.astype(np.float32).reshape(-1, *spatial))
     editor.beside(node)
     editor.write("Add", [editor.divert(output, "_unbiased"), constant], [output])

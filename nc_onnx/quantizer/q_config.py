@@ -57,7 +57,8 @@ def plan_from_q_config(
     for node in all_nodes(model):
         entry = q_config.get(name_of(node))
         if isinstance(entry, Mapping):
-            activation, weight = entry.get("activation") or {}, entry.get("weight") or {}
+            activation = entry.get("activation") or {}
+            weight = entry.get("weight") or {}
             dynamic = (
                 choice(activation, "quant_mode", "static" if static else "dynamic") != "static"
             )
@@ -92,7 +93,8 @@ def plan_from_q_config(
 def _scale(name: str, pair: Sequence[Any]) -> TensorScale:
     if not isinstance(pair, Sequence | np.ndarray) or len(pair) != 2:
         raise ConfigError(f"quantization_params[{name!r}] must be [zero_point, scale]: {pair!r}.")
-    zero_point, scale = np.asarray(pair[0]), np.asarray(pair[1])
+    zero_point = np.asarray(pair[0])
+    scale = np.asarray(pair[1])
     are_numbers = zero_point.size == scale.size == 1 and scale.dtype.kind in "fiu"
     if not (are_numbers and zero_point.dtype.name in set(QuantType) and 0 < scale.item() < np.inf):
         raise ConfigError(

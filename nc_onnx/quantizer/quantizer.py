@@ -69,9 +69,13 @@ class Quantizer:
         dedicated_qdq_pair: bool = False,
     ) -> None:
         operators = wants_operators(mode)
-        self.config, self.mode, self.static = q_config, mode, static
-        self.quantization_params, self.fallback_list = quantization_params, list(fallback_list)
-        self.op_types_to_quantize, self.reduce_range = list(op_types_to_quantize), reduce_range
+        self.config = q_config
+        self.mode = mode
+        self.static = static
+        self.quantization_params = quantization_params
+        self.fallback_list = list(fallback_list)
+        self.op_types_to_quantize = list(op_types_to_quantize)
+        self.reduce_range = reduce_range
         self.model = model if isinstance(model, ONNXModel) else ONNXModel(model)
         if isinstance(q_config, Plan):
             variants = add_qdq_pair_to_weight, optypes_to_exclude_output_quant, dedicated_qdq_pair
@@ -335,13 +339,15 @@ class Quantizer:
     ) -> str:
         """Queue a Reshape of a Conv's bias to [1, -1, 1, ...] and its Add. Returns the sum."""
         stem = name_of(node.outputs[0]) if isinstance(node, ir.Node) else node.output[0]
-        storage, rank = self._tensors.storage, self._tensors.array(weight_name).ndim
+        storage = self._tensors.storage
+        rank = self._tensors.array(weight_name).ndim
         return biases.add_conv_bias(storage, stem, rank, last_output, quantized_bias_name)
 
     @staticmethod
     def tensor_proto_to_array(initializer: onnx.TensorProto) -> Array:
         if initializer.data_type != onnx.TensorProto.FLOAT:
-            name, found = initializer.name, onnx.TensorProto.DataType.Name(initializer.data_type)
+            name = initializer.name
+            found = onnx.TensorProto.DataType.Name(initializer.data_type)
             raise ModelError(f"Only float32 weights are supported; {name!r} is {found}.")
         return onnx.numpy_helper.to_array(initializer)
 

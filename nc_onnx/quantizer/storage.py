@@ -70,7 +70,8 @@ class Storage:
     """The initializers written so far. A weight is stored once per channel axis and spec."""
 
     def __init__(self, editor: GraphEditor, plan: Plan) -> None:
-        self.editor, self.plan = editor, plan
+        self.editor = editor
+        self.plan = plan
         self._constants: dict[Hashable, str] = {}
         self._weights: dict[Hashable, QuantizedValue] = {}
         self._blocks: dict[Hashable, Blocks] = {}
@@ -99,7 +100,8 @@ class Storage:
 
     def activation(self, tensor: str, scale: TensorScale) -> tuple[str, str]:
         """The names of an activation's scale and zero point."""
-        step, zero = f"{tensor}_scale", f"{tensor}_zero_point"
+        step = f"{tensor}_scale"
+        zero = f"{tensor}_zero_point"
         return (
             self._once(step, (step, scale), scale.scale, ir.DataType.FLOAT),
             self._once(zero, (zero, scale), scale.zero_point, onnx_type(scale.grid)),
@@ -116,16 +118,21 @@ class Storage:
         self, layer: Layer, weight: QuantizedWeight, pair: bool = False, shareable: bool = True
     ) -> QuantizedValue:
         """Like `weight`, for integers that may be this layer's alone."""
-        editor, spec, stem = self.editor, weight.spec, name_of(layer.source)
+        editor = self.editor
+        spec = weight.spec
+        stem = name_of(layer.source)
         as_matrix = needs_matrix_layout(layer, spec)
         channel = 0 if as_matrix or not layer.axes else layer.axes[0]
-        axis, block_size = None, None
+        axis = None
+        block_size = None
         parameters = [weight.scale, weight.zero_point]
         if is_blocked(layer, spec):
-            axis, block_size = 1 - channel, spec.group_size
+            axis = 1 - channel
+            block_size = spec.group_size
             parameters = [np.ascontiguousarray(p.T) if channel else p for p in parameters]
         elif len(weight.scale) > 1:
-            axis, parameters = channel, [p.reshape(-1) for p in parameters]
+            axis = channel
+            parameters = [p.reshape(-1) for p in parameters]
         else:
             parameters = [p.reshape(()) for p in parameters]
         scale = editor.constant(f"{stem}_scale", parameters[0])
@@ -160,14 +167,16 @@ class Storage:
 
     def table(self, layer: Layer, weight: QuantizedWeight) -> str:
         """The levels as [rows, columns], the form that an embedding and its tied layer share."""
-        name, spec = f"{name_of(layer.source)}_quantized", weight.spec
+        name = f"{name_of(layer.source)}_quantized"
+        spec = weight.spec
         return self._once(name, (layer.key, spec), weight.levels, onnx_type(spec.grid))
 
     def blocks(self, layer: Layer, spec: WeightSpec, width: int) -> Blocks:
         """The levels, made unsigned, padded to whole blocks of `width` and packed into bytes."""
         key = (layer.key, spec, width)
         if key not in self._blocks:
-            weight, bits = self.plan.weight(layer, spec), spec.grid.dtype.bits
+            weight = self.plan.weight(layer, spec)
+            bits = spec.grid.dtype.bits
             offset = np.uint8(-spec.grid.type_limits[0])
             levels = weight.levels.view(np.uint8) + offset if offset else weight.levels
             packed = pack_bits(split_groups(levels, width), bits)
@@ -190,7 +199,8 @@ class Storage:
 
     def to_node_layout(self, layer: Layer, matrix: str) -> str:
         """Queue the nodes that turn a [rows, columns] tensor into the shape that the node reads."""
-        editor, stem = self.editor, name_of(layer.source)
+        editor = self.editor
+        stem = name_of(layer.source)
         permuted = [layer.shape[axis] for axis in layer.order]
         if permuted != [layer.rows, layer.columns]:
             matrix = editor.add("Reshape", [matrix, self.integers(*permuted)], f"{stem}_reshaped")

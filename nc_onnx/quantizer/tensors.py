@@ -28,7 +28,8 @@ class Tensors:
     """Queues nodes in `editor`. Each of Quantizer's steps puts them in the graph."""
 
     def __init__(self, model: ONNXModel, plan: Plan) -> None:
-        self.plan, self._model = plan, model
+        self.plan = plan
+        self._model = model
         self._graph_editor = GraphEditor(model.ir_model)
         self.storage = Storage(self._graph_editor, plan)
         self._original_nodes = set(self._graph_editor.nodes)
@@ -68,7 +69,8 @@ class Tensors:
 
     def enter(self, node: NodeLike) -> ir.Node:
         """The graph's own node for `node`, with the editor placed beside it."""
-        editor, name = self.editor, self._name(node)
+        editor = self.editor
+        name = self._name(node)
         found = editor.nodes.get(name) or editor.nodes.get(f"{name}_quant")
         if found is None:
             raise ModelError(f"The model has no node {name!r}. {suggest(name, editor.nodes)}")
@@ -143,7 +145,8 @@ class Tensors:
     def _lacks_kernel_in_body(self, node: ir.Node, value: QuantizedValue) -> bool:
         if node.graph is self.editor.model.graph or node.op_type not in ("MatMul", "Gemm"):
             return False
-        plan, is_stored = self.node_plan(node), value.q_name in self.editor.model.graph.initializers
+        plan = self.node_plan(node)
+        is_stored = value.q_name in self.editor.model.graph.initializers
         return is_stored and plan is not None and plan.activation.grid.dtype.bits > 8
 
     def operand(self, node: ir.Node, index: int) -> QuantizedValue | None:
@@ -192,14 +195,16 @@ class Tensors:
             scale = self._input_scale(node, as_weights) if shared else self.scale_of(value)
             quantized = self._pair(name, self.editor.divert(name, "_QuantizeInput"), scale)
             self.editor.write("DequantizeLinear", quantized.inputs, [name])
-            self.quantized[name], self.produced[name] = quantized, scale
+            self.quantized[name] = quantized
+            self.produced[name] = scale
         self._paired.add(origin)
 
     def _input_scale(self, node: ir.Node, as_weights: bool) -> TensorScale:
         source = node.inputs[0]
         assert source is not None
         if (known := self.operand(node, 0)) is not None:
-            scale, zero_point = self.array(known.scale_name), self.array(known.zp_name)
+            scale = self.array(known.scale_name)
+            zero_point = self.array(known.zp_name)
             grid = Grid(QuantType(zero_point.dtype.name.replace("_", "")))
             return TensorScale(grid, scale.item(), int(zero_point.item()))
         if (constant := array_of(source)) is None:
@@ -220,7 +225,8 @@ class Tensors:
         return spec if has_channels else replace(spec, per_channel=False)
 
     def quantize_channels(self, node: ir.Node, index: int, spec: WeightSpec, axis: int) -> None:
-        spec, pair = self.expressible(node, spec), self.configured(node).pair_on_weight
+        spec = self.expressible(node, spec)
+        pair = self.configured(node).pair_on_weight
         if self.operand(node, index) is not None:
             return
         if (layer := layer_at(node, index)) is None:

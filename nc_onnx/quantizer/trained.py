@@ -41,7 +41,8 @@ def trained_scales(node: ir.Node, grid: Grid) -> dict[str, TensorScale]:
     found = {}
     for value, pair in pairs.items():
         assert pair is not None
-        scale, zero_point = array_of(input_at(pair, 1)), array_of(input_at(pair, 2))
+        scale = array_of(input_at(pair, 1))
+        zero_point = array_of(input_at(pair, 2))
         if scale is None or zero_point is None or scale.size > 1:
             continue
         if zero_point.dtype.name == grid.dtype.value:

@@ -48,9 +48,11 @@ def _nbits_width(layer: Layer, spec: WeightSpec) -> int:
 
 
 def _write_matmul_nbits(storage: Storage, layer: Layer, spec: WeightSpec, level: int) -> None:
-    editor, node = storage.editor, layer.node
+    editor = storage.editor
+    node = layer.node
     blocks = storage.blocks(layer, spec, _nbits_width(layer, spec))
-    scale, shape = blocks.scale_name, (layer.rows, blocks.count)
+    scale = blocks.scale_name
+    shape = (layer.rows, blocks.count)
     if blocks.scale_shape != shape:
         scale = editor.add("Expand", [scale, storage.integers(*shape)], f"{scale}_expanded")
     zero_point = ""
@@ -76,11 +78,13 @@ def _write_matmul_nbits(storage: Storage, layer: Layer, spec: WeightSpec, level:
 
 def _write_lookup(storage: Storage, layer: Layer, spec: WeightSpec, form: WeightFormat) -> None:
     """Gather integers and dequantize those rows alone, not the whole table on every run."""
-    editor, output = storage.editor, name_of(layer.node.outputs[0])
+    editor = storage.editor
+    output = name_of(layer.node.outputs[0])
     if form is WeightFormat.DequantizeLinear and not spec.per_channel and spec.grid.dtype.bits == 8:
         table = storage.weight(layer, spec)
         rows = editor.unique(f"{output}_quantized")
-        inputs, node = [table.q_name, name_of(layer.input)], layer.node
+        inputs = [table.q_name, name_of(layer.input)]
+        node = layer.node
         editor.write("Gather", inputs, [rows], stands_for=node, **attributes_of(node))
         editor.write("DequantizeLinear", [rows, *table.inputs[1:]], [output])
     else:
@@ -92,7 +96,8 @@ def _decode(
     storage: Storage, layer: Layer, spec: WeightSpec, form: WeightFormat, indices: str = ""
 ) -> str:
     """Queue standard operators that compute the float matrix, or only its rows at `indices`."""
-    editor, stem = storage.editor, name_of(layer.source)
+    editor = storage.editor
+    stem = name_of(layer.source)
 
     def rows_of(tensor: str) -> str:
         return editor.add("Gather", [tensor, indices], f"{tensor}_rows") if indices else tensor
@@ -100,7 +105,8 @@ def _decode(
     def reshape(tensor: str, *shape: int) -> str:
         return editor.add("Reshape", [tensor, storage.integers(*shape)], f"{stem}_grouped")
 
-    width, bits = spec.group_width(layer.columns), spec.grid.dtype.bits
+    width = spec.group_width(layer.columns)
+    bits = spec.grid.dtype.bits
     blocks = None
     if form is WeightFormat.MatMulNBits:
         blocks = storage.blocks(layer, spec, _nbits_width(layer, spec))
@@ -108,18 +114,22 @@ def _decode(
         blocks = storage.blocks(layer, spec, width)
 
     if blocks is not None:
-        data, scale, zero_point = blocks.data, blocks.scale_name, blocks.zero_point
+        data = blocks.data
+        scale = blocks.scale_name
+        zero_point = blocks.zero_point
         shape = (*blocks.scale_shape, 1, *[1] * (bits < 8))
     else:
         weight = storage.plan.weight(layer, spec)
-        data, zero_point = storage.table(layer, weight), weight.zero_point
+        data = storage.table(layer, weight)
+        zero_point = weight.zero_point
         if bits < 8:
             data = editor.add("Cast", [data], f"{stem}_bytes", to=int(ir.DataType.INT8))
         if padding := -layer.columns % width:
             data = editor.add("Pad", [data, storage.integers(0, 0, 0, padding)], f"{stem}_padded")
         shape = weight.scale.shape
         if width < layer.columns:
-            data, shape = reshape(data, layer.rows, -1, width), (*shape, 1)
+            data = reshape(data, layer.rows, -1, width)
+            shape = (*shape, 1)
         scale = storage.scales(f"{stem}_scale", weight, shape)
 
     if indices:
@@ -150,7 +160,8 @@ def _to_float(storage: Storage, data: str, bits: int) -> str:
 def _zero(
     storage: Storage, stem: str, zero_point: Array, shape: tuple[int, ...], indices: str
 ) -> str:
-    editor, name = storage.editor, f"{stem}_zero_point"
+    editor = storage.editor
+    name = f"{stem}_zero_point"
     if zero_point.min() == zero_point.max():
         return editor.constant(name, np.float32(zero_point.min()))
     stored = editor.constant(name, np.ascontiguousarray(zero_point).reshape(shape))

@@ -80,9 +80,11 @@ def replay(calls: Sequence[Call], session_for: Callable[[Call], Runs | None]) ->
 
     for call in calls:
         feed = {name: value_of(given) for name, given in call.inputs.items()}
-        outputs, seconds = {}, 0.0
+        outputs = {}
+        seconds = 0.0
         if (session := session_for(call)) is not None:
-            names, start = call.outputs or session.output_names, time.perf_counter()
+            names = call.outputs or session.output_names
+            start = time.perf_counter()
             outputs = dict(zip(names, session.run(feed, names), strict=True))
             seconds = time.perf_counter() - start
         for name, value in outputs.items():

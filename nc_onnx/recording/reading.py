@@ -72,7 +72,8 @@ class Recording:
 
 
 def read_recording(path: str | os.PathLike[str]) -> Recording:
-    folder, recording = existing(path, "recording"), Recording(os.fspath(path))
+    folder = existing(path, "recording")
+    recording = Recording(os.fspath(path))
     try:
         upgraded(json.loads(read_text(folder / MANIFEST)), "a recording", DataError)
         for index, process in enumerate(process_folders(folder)):
@@ -96,7 +97,9 @@ def _read_process(folder: Path, first: int, recording: Recording) -> None:
         for line in _whole_lines(file) if file.suffix == ".jsonl" else ():
             inputs = {name: _given(entry, folder, first) for name, entry in line["inputs"].items()}
             outputs = tuple(line["outputs"]) if "outputs" in line else None
-            number, run, model = first + line["call"], first + int(file.stem), _name(line["model"])
+            number = first + line["call"]
+            run = first + int(file.stem)
+            model = _name(line["model"])
             recording.calls.append(Call(number, run, model, inputs, int(line["branch"]), outputs))
             if model not in recording.models:
                 about = json.loads(read_text(folder / f"{model}.json"))
@@ -128,7 +131,8 @@ def _given(entry: Mapping[str, Any], folder: Path, first: int) -> Given:
         return Given(shape, texts.nbytes, read=texts.copy)
     if (dtype := np.dtype(entry["dtype"])).kind not in "biufc":
         raise ValueError(f"{dtype} is not a type of numbers")
-    link, size = None, math.prod(shape) * dtype.itemsize
+    link = None
+    size = math.prod(shape) * dtype.itemsize
     if "from" in entry:
         link = Link(first + entry["from"][0], *entry["from"][1:])
     if "base64" in entry:

@@ -18,7 +18,8 @@ from nc_onnx.recording.manifest import FORMAT_VERSION, MANIFEST, NO_CALLS, proce
 from nc_onnx.recording.tap.patches import Tap
 from nc_onnx.recording.tap.recorder import NOTES, Recorder
 
-MAX_CALLS, MAX_BYTES = 2048, 250_000_000
+MAX_CALLS = 2048
+MAX_BYTES = 250_000_000
 _one_at_a_time = threading.Lock()
 
 
@@ -68,7 +69,8 @@ def recording_into(
     """
     check_positive("max_calls", max_calls)
     check_positive("max_bytes", max_bytes)
-    path, problems = Path(folder).expanduser().absolute(), list[str]()
+    path = Path(folder).expanduser().absolute()
+    problems = list[str]()
     with output_errors(folder):
         if path.exists() and not (path / MANIFEST).is_file() and any(path.iterdir()):
             raise OutputError(f"{folder} has other files, and is no recording. Name a new folder.")

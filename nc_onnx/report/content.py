@@ -40,11 +40,13 @@ class Analysis:
         measure: Callable[[], list[LayerErrorReport]] | None = None,
         known: list[LayerErrorReport] | None = None,
     ) -> None:
-        self._measure, self.known = measure, known
+        self._measure = measure
+        self.known = known
 
     def result(self) -> list[LayerErrorReport]:
         if self._measure is not None:
-            self.known, self._measure = self._measure(), None
+            self.known = self._measure()
+            self._measure = None
         return self.known or []
 
     def __reduce__(self) -> tuple[Any, ...]:

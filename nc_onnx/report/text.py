@@ -159,7 +159,8 @@ def summarize(report: Evidence) -> str:
         if layer.reason:
             by_reason.setdefault(layer.reason, []).append(layer.name)
     rows.extend(("Float", f"{_some(names)}: {reason}") for reason, names in by_reason.items())
-    constants, others = (report.float_constants[:_MOST_ROWS], report.float_constants[_MOST_ROWS:])
+    constants = report.float_constants[:_MOST_ROWS]
+    others = report.float_constants[_MOST_ROWS:]
     rows.extend(("Float", describe_constant(each, report)) for each in constants)
     if others:
         share = sum(each.bytes for each in others) / report.quantized_bytes

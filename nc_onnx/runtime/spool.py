@@ -53,7 +53,10 @@ class Spool(Sequence[dict[str, Any]]):
         with self._lock:
             if self._file is not None:
                 _discard(self._file)
-            self._entries, self._file, self._held, self._written = [], None, 0, 0
+            self._entries = []
+            self._file = None
+            self._held = 0
+            self._written = 0
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -14,7 +14,7 @@ import onnx
 from nc_onnx.config import BaseConfig, ComposableConfig, ConfigLike, as_config
 from nc_onnx.errors import ConfigError, NcOnnxWarning, NothingToQuantizeError, PluginError
 from nc_onnx.ops.targets import TARGETS, Target, get_target
-from nc_onnx.pipeline.run import quantize
+from nc_onnx.run.entry import quantize
 from nc_onnx.testing._models import Case, convnet, mlp, transformer
 from nc_onnx.tuning.experiment import Experiment
 
@@ -29,7 +29,8 @@ _QUANTIZERS: dict[str, dict[str, Any]] = {
     },
 }
 _REFUSALS = (ConfigError, NothingToQuantizeError)
-_FITTED_SAMPLES, _JUDGED_SAMPLES = 8, 4
+_FITTED_SAMPLES = 8
+_JUDGED_SAMPLES = 4
 # With nothing to compare to, only a result that is mostly noise counts as a fault.
 _MOST_LOSS_ALONE = 0.5
 _NEGLIGIBLE_LOSS = 1e-7
@@ -53,7 +54,9 @@ def check_algorithm(
     Raises:
         PluginError: With every combination that failed, and why.
     """
-    own, gains, has_run = as_config(config), {}, False
+    own = as_config(config)
+    gains = {}
+    has_run = False
     faults: list[tuple[str, Exception | None]] = []
     for make, target, quantizer in _combinations([get_target(t) for t in targets or TARGETS]):
         label = f"{make.__name__}, {target.name}, {quantizer or 'alone'}"
@@ -107,7 +110,8 @@ class _Bench:
 
     def __init__(self, make: Callable[..., Case], target: Target) -> None:
         self._model, samples = make(_FITTED_SAMPLES + _JUDGED_SAMPLES)
-        self._target, self._samples = target, samples[:_FITTED_SAMPLES]
+        self._target = target
+        self._samples = samples[:_FITTED_SAMPLES]
         unseen = samples[_FITTED_SAMPLES:]
         self._judge = Experiment(self._model, eval_data=unseen, target=target, threads=1).judge
         self.loss = functools.cache(self._loss)

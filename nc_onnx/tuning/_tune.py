@@ -15,22 +15,22 @@ import onnx_ir as ir
 from nc_onnx.config import BaseConfig, ConfigLike
 from nc_onnx.errors import ConfigError, NcOnnxWarning
 from nc_onnx.files import expanded, guarded
+from nc_onnx.fitting.inputs import Inputs
+from nc_onnx.fitting.settings import Arguments
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.measure.criteria import AgreementFunction
 from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.ops.targets import Target
-from nc_onnx.pipeline.application.folder import is_folder
-from nc_onnx.pipeline.inputs import Inputs
-from nc_onnx.pipeline.result import PathLike, QuantizationResult
-from nc_onnx.pipeline.settings import Arguments
-from nc_onnx.pipeline.stages import jobs_for
-from nc_onnx.pipeline.verify import examine
 from nc_onnx.precision.recipes import raised_layers
 from nc_onnx.progress import Progress, reporting
 from nc_onnx.quantizer.plan import Mode
 from nc_onnx.report.advice import add_warnings
 from nc_onnx.report.model import Report, TrialReport
+from nc_onnx.run.folder import is_folder
+from nc_onnx.run.result import PathLike, QuantizationResult
+from nc_onnx.run.verify import examine
 from nc_onnx.runtime.session import Provider
 from nc_onnx.tuning.ending import Ending
 from nc_onnx.tuning.folders import tune_folder
@@ -186,9 +186,16 @@ def _reported(trial: Trial, pareto: bool) -> TrialReport:
 def _complete(report: Report, workload: Workload, best: ir.Model, ending: Ending) -> None:
     """Verify the winner, and add that and the trials to its report as it was built."""
     jobs = jobs_for(ending.config)
-    built, report.warnings, fitted = report.warnings, [], workload.earlier_fit(jobs)
+    built = report.warnings
+    report.warnings = []
+    fitted = workload.earlier_fit(jobs)
     fit = (lambda: fitted or workload.fit(jobs)) if is_staged(ending.config) else None
-    inputs = Inputs(workload.source, workload.model, workload.real_samples)
+    inputs = Inputs(
+        workload.source,
+        workload.model,
+        workload.real_samples,
+        workload.settings(ending.config).criteria,
+    )
     examine(
         report, best, ending.entry.origins, inputs, workload.settings(ending.config).runtime, fit
     )

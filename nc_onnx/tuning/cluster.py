@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from nc_onnx.config import BaseConfig
+from nc_onnx.data import Samples
 from nc_onnx.errors import ConfigError, MissingExtraError
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.saving import save_model
 from nc_onnx.graph.source import Source
-from nc_onnx.runtime.data import Samples
 from nc_onnx.runtime.session import private_folder
 from nc_onnx.tuning.goal import TuningError
 from nc_onnx.tuning.metrics import Scored
@@ -97,7 +97,8 @@ class Cluster(Runner):
 
     def __init__(self, client: Any, runner: Runner) -> None:
         super().__init__(runner.workload, runner.evaluate, runner.scratch)
-        self._client, self._runner = client, runner
+        self._client = client
+        self._runner = runner
         self._shipment = self._ship()
 
     def _ship(self) -> Any:
@@ -149,7 +150,8 @@ class Cluster(Runner):
 
     def _alone(self, order: Order, deadline: float) -> tuple[Attempt, Files]:
         """Dask blames every task on a dead worker: those that only waited, and the shipment."""
-        start, self._shipment = time.monotonic(), self._ship()
+        start = time.monotonic()
+        self._shipment = self._ship()
         outcome = self._outcome(self._submit(partial(_attempt, order), self._shipment), deadline)
         if outcome is not None:
             return outcome

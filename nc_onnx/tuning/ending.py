@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nc_onnx.calibration.statistics import Statistics
-from nc_onnx.pipeline.stages import jobs_for
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.precision.recipes import raised_layers
 from nc_onnx.tuning.goal import Goal, Trial, TuningError
 from nc_onnx.tuning.recipes import key_of
@@ -27,7 +27,8 @@ class Ending(Search):
 
     def drive(self, strategy: Strategy, *, confirm: bool) -> None:
         """With `confirm`, the best model is the one that its recipe alone gives."""
-        why, self.interrupted = "there was nothing more to try", False
+        why = "there was nothing more to try"
+        self.interrupted = False
         try:
             try:
                 strategy(self)
@@ -72,7 +73,8 @@ class Ending(Search):
         Which tensors a calibration run exposes changes onnxruntime's fusions, and so the last
         bits of a range. A model made from other trials' statistics may differ by that much.
         """
-        config, journal = self.config_of(trial), self._journal
+        config = self.config_of(trial)
+        journal = self._journal
         evaluate = is_lost or len(self.trials) < self._max_trials
         order = Order(jobs_for(config), None, self._scores(), evaluate=evaluate, alone=True)
         attempt = next(self._executor.run([order], math.inf))
@@ -83,7 +85,8 @@ class Ending(Search):
             return False
         if attempt.folder is not None and again.score is not None:
             journal.keep_model(entry.digest, attempt.folder)
-        replaced, journal.entries[key] = journal.entries[key], entry
+        replaced = journal.entries[key]
+        journal.entries[key] = entry
         self.trials[trial.number - 1] = again
         journal.save()
         journal.drop_models({replaced.digest} - {entry.digest})

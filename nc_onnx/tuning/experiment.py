@@ -9,22 +9,22 @@ from typing import Any
 
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, WeightOnlyConfig, as_config
+from nc_onnx.data import load_samples
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.files import guarded
+from nc_onnx.fitting.fitted import Fitted
+from nc_onnx.fitting.settings import Arguments
+from nc_onnx.fitting.stages import Job, Stage, jobs_for, run_stage, steps_of
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.measure.criteria import AgreementFunction
 from nc_onnx.measure.judge import Judge
 from nc_onnx.ops.targets import Target
-from nc_onnx.pipeline.fitted import Fitted
-from nc_onnx.pipeline.result import PathLike, QuantizationResult
-from nc_onnx.pipeline.run import conclude
-from nc_onnx.pipeline.settings import Arguments
-from nc_onnx.pipeline.stages import Job, Stage, jobs_for, run_stage, steps_of
 from nc_onnx.precision.recipes import MIXED, raised_layers
 from nc_onnx.progress import Progress, reporting
 from nc_onnx.quantizer.forms import Choice
-from nc_onnx.runtime.data import load_samples
+from nc_onnx.run.entry import conclude
+from nc_onnx.run.result import PathLike, QuantizationResult
 from nc_onnx.runtime.session import Provider
 from nc_onnx.tuning.workload import Workload
 
@@ -65,8 +65,9 @@ class Experiment:
                 None if x is None else load_samples(x, loaded) for x in (data, eval_data)
             )
         self._work = Workload(loaded, source, arguments, fit, judged)
-        self._runtime, self._progress = self._work.settings().runtime, progress
-        self._runtime.criteria.check_names(loaded)
+        self._runtime = self._work.settings().runtime
+        self._progress = progress
+        self._work.settings().criteria.check_names(loaded)
         self._statistics: Statistics | None = None
 
     def build(
@@ -100,7 +101,7 @@ class Experiment:
     def _judge(self) -> Judge:
         if (samples := self._work.eval_samples or self._work.samples) is None:
             raise DataError("Judging needs samples: give the Experiment data or eval_data.")
-        return Judge(self._work.model, samples, self._runtime)
+        return Judge(self._work.model, samples, self._runtime, self._work.settings().criteria)
 
     def _fit_on_other_grids(self, config: BaseConfig) -> Fitted | None:
         wanted = _apart_from_grids(config)
@@ -147,6 +148,7 @@ def _forms(fitted: Fitted, jobs: list[Job]) -> Choice:
     context.configs = [config for _, config in jobs]
     for stage in (Stage.PLAN, Stage.ADJUST):
         run_stage(context, jobs, stage)
-    new, old = context.plan.nodes, fitted.context.plan.nodes
+    new = context.plan.nodes
+    old = fitted.context.plan.nodes
     names = (layer.name for layer in context.layers())
     return {name: new[name] for name in names if name in new and new[name] != old.get(name)}

@@ -16,22 +16,22 @@ import onnx_ir as ir
 from nc_onnx.config import as_config
 from nc_onnx.errors import ConfigError, NcOnnxWarning, NothingToQuantizeError
 from nc_onnx.files import atomic_write, expanded, guarded
+from nc_onnx.fitting.settings import Arguments, Settings
 from nc_onnx.graph.loading import copy_model, load_model
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.graph.saving import save_model
 from nc_onnx.ops.layers import find_layers
 from nc_onnx.ops.roles import integer_weight_count
-from nc_onnx.pipeline.application.chain import Chain
-from nc_onnx.pipeline.application.feeding import share_out
-from nc_onnx.pipeline.application.folder import copy_files
-from nc_onnx.pipeline.application.quantizing import quantize_part
-from nc_onnx.pipeline.application.reporting import all_warnings
-from nc_onnx.pipeline.application.result import FolderResult
-from nc_onnx.pipeline.application.whole import Application
-from nc_onnx.pipeline.result import PathLike, QuantizationResult
-from nc_onnx.pipeline.run import run
-from nc_onnx.pipeline.settings import Arguments, Settings
 from nc_onnx.report.advice import add_warnings
+from nc_onnx.run.chain import Chain
+from nc_onnx.run.entry import run
+from nc_onnx.run.feeding import share_out
+from nc_onnx.run.folder import copy_files
+from nc_onnx.run.folder_result import FolderResult
+from nc_onnx.run.quantizing import quantize_part
+from nc_onnx.run.reporting import all_warnings
+from nc_onnx.run.result import PathLike, QuantizationResult
+from nc_onnx.run.whole import Application
 from nc_onnx.runtime.session import private_folder
 from nc_onnx.tuning.goal import Trial
 from nc_onnx.tuning.recipes import given_configs
@@ -46,11 +46,14 @@ class TunedFolder(FolderResult):
     def __init__(self, result: FolderResult, tuned: Mapping[str, Any], is_joint: bool) -> None:
         """Scored together, the last file's best trial is the folder's. Otherwise the worst is."""
         vars(self).update(vars(result))
-        report, searches = self.report, list(tuned.values())
+        report = self.report
+        searches = list(tuned.values())
         worst = max(searches, key=lambda each: (not each.goal_met, each.best.loss))
         lead = searches[-1] if is_joint else worst
         self.goal_met = report.goal_met = lead.goal_met
-        self.baseline, self.interrupted, self.pareto = lead.baseline, False, list[Trial]()
+        self.baseline = lead.baseline
+        self.interrupted = False
+        self.pareto = list[Trial]()
         self.best = replace(lead.best, recipe=report.recipe, bytes=report.quantized_bytes)
         self.trials = _in_one_list({name: search.trials for name, search in tuned.items()})
         self.config = {name: as_config(recipe) for name, recipe in report.recipe.items()}
@@ -82,7 +85,9 @@ def tune_folder(
     if output is not None and not recipe_path:
         recipe_path = f"{os.path.abspath(expanded(output))}.recipe.json"
     with guarded(recipe=recipe_path) as guard, private_folder() as scratch:
-        app = Application(model, output, data, Settings([], arguments).runtime)
+        app = Application(
+            model, output, data, Settings([], arguments).runtime, Settings([], arguments).criteria
+        )
         tuner = _Tuner(tune, app, arguments, given, scratch)
         if not tuner.waiting:
             raise NothingToQuantizeError("No model that the data reach has float weights to tune.")
@@ -113,7 +118,10 @@ class _Tuner:
         given: dict[str, Any],
         scratch: Path,
     ) -> None:
-        self._tune, self._app, self._arguments, self._given = tune, app, arguments, given
+        self._tune = tune
+        self._app = app
+        self._arguments = arguments
+        self._given = given
         if given["config"] is not None:  # it may be an iterator
             given["config"] = given_configs(given["config"])
         self._scored = app.feeding
@@ -123,8 +131,12 @@ class _Tuner:
         self.waiting = app.largest_first(n for n in fed if _has_float_layers(app.models[n]))
         self.others = [name for name in app.models if name not in self.waiting]
         self.tuned: dict[str, Any] = {}
-        self._count, self._spent_bytes, self._current = len(self.waiting), 0, dict(app.models)
-        self._stage, self._baseline, self._chain = scratch / app.folder.path.name, None, None
+        self._count = len(self.waiting)
+        self._spent_bytes = 0
+        self._current = dict(app.models)
+        self._stage = scratch / app.folder.path.name
+        self._baseline = None
+        self._chain = None
         self.is_joint = given["eval_fn"] is not None or self._scored.is_chained
         if self.is_joint and given["cluster"] is not None:
             raise ConfigError("A folder that is scored as a whole cannot be tuned on a cluster.")
@@ -133,7 +145,7 @@ class _Tuner:
         elif self.is_joint:
             if given["metric"] not in (None, "auto", "closeness") or not given["higher_is_better"]:
                 raise ConfigError("A chain is scored by closeness to float, or by an eval_fn.")
-            self._chain = Chain(self._scored, app.models, app.runtime)
+            self._chain = Chain(self._scored, app.models, app.runtime, app.criteria)
 
     def make(self, name: str, output: Path | None) -> QuantizationResult:
         size = self._app.sources[name].size
@@ -143,7 +155,8 @@ class _Tuner:
                 result = quantize_part(run, self._app, name, output, auto, self._arguments, True)
             else:
                 result = self.tuned[name] = self._search(name, output)
-            size, self._current[name] = result.report.quantized_bytes, result._model
+            size = result.report.quantized_bytes
+            self._current[name] = result._model
         finally:
             self._spent_bytes += size
             self.waiting = [other for other in self.waiting if other != name]
@@ -152,7 +165,9 @@ class _Tuner:
         return result
 
     def _search(self, name: str, output: Path | None) -> Any:
-        app, given, path = self._app, dict(self._given), self._app.folder.path / name
+        app = self._app
+        given = dict(self._given)
+        path = self._app.folder.path / name
         given["data"] = app.feeding.samples.get(name)
         if self.is_joint:
             given["eval_fn"] = lambda candidate: self._score(name, Path(candidate))

@@ -43,7 +43,8 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _entry(stored: dict[str, Any]) -> Entry:
-    timing, figures = stored.get("timing"), dict(stored.get("figures", {}))
+    timing = stored.get("timing")
+    figures = dict(stored.get("figures", {}))
     return Entry(**{**stored, "timing": timing and Timing(**timing), "figures": figures})
 
 
@@ -128,7 +129,8 @@ class Journal:
         with output_errors(self._folder):
             for stale in self._folder.glob(f"statistics-{'[0-9a-f]' * 16}.json"):
                 stale.unlink()
-        self.baseline, self.baseline_figures = baseline, figures
+        self.baseline = baseline
+        self.baseline_figures = figures
         self.save()
 
     def model_path(self, digest: str) -> Path:

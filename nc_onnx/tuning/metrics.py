@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.data import Samples
 from nc_onnx.errors import DataError, PluginError
 from nc_onnx.graph.loading import load_model
+from nc_onnx.measure.criteria import Criteria
 from nc_onnx.measure.judge import Judge
-from nc_onnx.measure.runtime import Runtime
-from nc_onnx.runtime.data import Samples
+from nc_onnx.runtime.emulation import Runtime
 
 Metric = Callable[[str], float]
 Evaluate = Callable[[str], Any]
@@ -30,7 +31,9 @@ class Evaluation:
     score: str | None = None
 
     def __call__(self, path: str) -> Scored:
-        result, name, figures = self.function(path), self.score, {}
+        result = self.function(path)
+        name = self.score
+        figures = {}
         if isinstance(result, Mapping):
             figures = {str(key): _finite(value) for key, value in result.items()}
             name = next(iter(figures)) if name is None and len(figures) == 1 else name
@@ -56,13 +59,15 @@ def _finite(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def closeness(reference: ir.Model, samples: Samples, runtime: Runtime) -> Metric:
+def closeness(
+    reference: ir.Model, samples: Samples, runtime: Runtime, criteria: Criteria
+) -> Metric:
     """One minus the judge's loss, so that the float model scores 1."""
-    judge = Judge(reference, samples, runtime)
+    judge = Judge(reference, samples, runtime, criteria)
     return lambda path: 1 - judge.verdict(load_model(path, check_weights=False)).loss
 
 
-def accuracy(reference: ir.Model, samples: Samples, runtime: Runtime) -> Metric:
+def accuracy(reference: ir.Model, samples: Samples, runtime: Runtime, criteria: Criteria) -> Metric:
     """The share of labels that the first output predicts."""
 
     def score(path: str) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 
 from nc_onnx.config import BaseConfig, as_config, compose, fields_of, to_plain
 from nc_onnx.errors import ConfigError
-from nc_onnx.pipeline.stages import jobs_for, steps_of
+from nc_onnx.fitting.stages import jobs_for, steps_of
 from nc_onnx.precision.recipes import MIXED, raised_layers, raising
 
 
@@ -60,7 +60,8 @@ def with_raised(config: BaseConfig, layers: Mapping[str, str]) -> BaseConfig:
     """A copy in which `layers` take the given safer forms."""
     if not is_staged(config):
         return with_float(config, layers)
-    recipe, parts = config.to_recipe(), [part for part in config.parts if part.name != MIXED]
+    recipe = config.to_recipe()
+    parts = [part for part in config.parts if part.name != MIXED]
     return compose([*parts, raising(recipe, {**raised_layers(recipe), **layers})])
 
 

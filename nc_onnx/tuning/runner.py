@@ -15,10 +15,10 @@ from typing import Any
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ComposableConfig
 from nc_onnx.errors import NcOnnxError, OutputError
+from nc_onnx.fitting.stages import Job
 from nc_onnx.graph.saving import save_model
-from nc_onnx.pipeline.run import conclude
-from nc_onnx.pipeline.stages import Job
 from nc_onnx.precision.recipes import raised_layers
+from nc_onnx.run.entry import conclude
 from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx.tuning.metrics import METRICS, Evaluation, Figures, Scored
 from nc_onnx.tuning.speed import Timing
@@ -62,7 +62,8 @@ class Entry:
         if not re.fullmatch(r"([0-9a-f]{64})?", self.digest):
             raise ValueError(f"{self.digest!r} is not a digest")
         if self.score is not None:
-            size, recipe = self.report["quantized_bytes"], self.report["recipe"]
+            size = self.report["quantized_bytes"]
+            recipe = self.report["recipe"]
             if not isinstance(self.score + size, float) or not isinstance(recipe, dict):
                 raise TypeError("a trial's score, size or recipe is damaged")
 
@@ -90,8 +91,10 @@ class Runner:
         scratch: Path,
         model_path: str | None = None,
     ) -> None:
-        self.workload, self.evaluate = workload, evaluate
-        self.scratch, self._model_path = scratch, model_path
+        self.workload = workload
+        self.evaluate = evaluate
+        self.scratch = scratch
+        self._model_path = model_path
         self._metrics: dict[RuntimeOptions, Evaluation] = {}
 
     def width(self) -> int:
@@ -102,10 +105,13 @@ class Runner:
         """A built-in metric runs on the providers that the run or these configs name."""
         if not isinstance(self.evaluate, str):
             return self.evaluate(str(path))
-        work, runtime = self.workload, self.workload.settings(*configs).runtime
+        work = self.workload
+        runtime = self.workload.settings(*configs).runtime
         if runtime.plain not in self._metrics:
             assert work.eval_samples is not None
-            metric = METRICS[self.evaluate](work.model, work.eval_samples, runtime)
+            metric = METRICS[self.evaluate](
+                work.model, work.eval_samples, runtime, work.settings(*configs).criteria
+            )
             self._metrics[runtime.plain] = Evaluation(metric)
         return self._metrics[runtime.plain](str(path))
 
@@ -123,8 +129,11 @@ class Runner:
         return (self.attempt(order) for order in orders)
 
     def attempt(self, order: Order) -> Attempt:
-        start, folder, entry = time.monotonic(), Path(tempfile.mkdtemp(dir=self.scratch)), Entry()
-        attempt, configs = Attempt(entry, folder), [config for _, config in order.jobs]
+        start = time.monotonic()
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        entry = Entry()
+        attempt = Attempt(entry, folder)
+        configs = [config for _, config in order.jobs]
         try:
             earlier = None if order.alone else self.workload.earlier_fit(order.jobs)
             fitted = earlier or self.workload.fit(order.jobs, order.statistics)
@@ -132,7 +141,8 @@ class Runner:
             built = fitted.build(raised_layers(recipe.to_recipe()) if recipe else None)
             result = conclude(fitted, built, folder / MODEL_FILE, verify=False, recipe=recipe)
             attempt.statistics = result.statistics if self.workload.samples else None
-            entry.report, entry.origins = result.report.to_dict(), built.origins
+            entry.report = result.report.to_dict()
+            entry.origins = built.origins
             entry.reused = bool(earlier or (order.statistics and fitted.jobs))
             # External data is named after its content, so this digest covers it too.
             with open(folder / MODEL_FILE, "rb") as file:

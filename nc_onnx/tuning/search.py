@@ -13,7 +13,7 @@ from itertools import islice
 
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.errors import NcOnnxError
-from nc_onnx.pipeline.stages import jobs_for
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.precision.ranking import LayerSensitivity
 from nc_onnx.tuning.goal import Goal, Trial, TuningError
 from nc_onnx.tuning.journal import Journal
@@ -54,8 +54,12 @@ class Search:
         self.trials: list[Trial] = []
         #: Sentences for the report's warnings.
         self.warnings: list[str] = []
-        self._workload, self._executor, self._journal = executor.workload, executor, journal
-        self._max_trials, self._deadline, self._timer = max_trials, deadline, timer
+        self._workload = executor.workload
+        self._executor = executor
+        self._journal = journal
+        self._max_trials = max_trials
+        self._deadline = deadline
+        self._timer = timer
         self._float_ms: float | None = None
         self._keys: dict[str, int] = {}
         self._configs: list[BaseConfig] = []
@@ -183,20 +187,24 @@ class Search:
 
     def _trial(self, number: int, config: BaseConfig, entry: Entry, text: str | None) -> Trial:
         loss = None if entry.score is None else self.goal.loss_of(entry.score, self.baseline)
-        size, recipe = entry.report.get("quantized_bytes"), config.to_recipe()
+        size = entry.report.get("quantized_bytes")
+        recipe = config.to_recipe()
         ran = entry.report.get("recipe", recipe)
         text = text or describe(config) + ("" if ran == recipe else f": {' + '.join(ran)}")
         trial = Trial(number, text, ran, entry.score, loss, size, False, entry.error, entry.seconds)
         if entry.timing is not None and self._timer and self._timer.is_local(entry.timing):
-            speedup, self._float_ms = entry.timing.speedup, self._float_ms or entry.timing.float_ms
-            spread, latency = entry.timing.interval, self._float_ms / speedup
+            speedup = entry.timing.speedup
+            self._float_ms = self._float_ms or entry.timing.float_ms
+            spread = entry.timing.interval
+            latency = self._float_ms / speedup
             trial = replace(trial, speedup=speedup, speedup_range=spread, latency_ms=latency)
         met = self.goal.is_met(loss, size, trial.speedup)
         return replace(trial, met=met, figures=dict(entry.figures))
 
     def _completed(self, config: BaseConfig, attempt: Attempt) -> Entry:
         """The attempt's entry with its timing. Equal models share their figures and timing."""
-        entry, start = attempt.entry, time.monotonic()
+        entry = attempt.entry
+        start = time.monotonic()
         if entry.score is None or attempt.folder is None:
             return entry
         twins = [twin for twin in self._journal.entries.values() if twin.digest == entry.digest]
@@ -208,7 +216,8 @@ class Search:
             entry.timing = known or timer.time(attempt.folder / MODEL_FILE, config)
         except NcOnnxError as error:  # eval_fn may know how to run a model that we cannot
             if self.goal.is_about_speed:
-                entry.score, entry.error = None, f"It could not be timed: {error}"
+                entry.score = None
+                entry.error = f"It could not be timed: {error}"
         entry.seconds += time.monotonic() - start
         return entry
 

@@ -9,21 +9,20 @@ from typing import Any
 
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
+from nc_onnx.data import load_samples
 from nc_onnx.errors import NcOnnxWarning
+from nc_onnx.fitting.settings import Arguments
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import ModelSource, copy_model
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.measure.judge import Judge
 from nc_onnx.ops.layers import find_layers
 from nc_onnx.ops.targets import Target
-from nc_onnx.pipeline.inputs import spread
-from nc_onnx.pipeline.result import PathLike
-from nc_onnx.pipeline.settings import Arguments
-from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.precision.ranking import Group, LayerSensitivity, measured
 from nc_onnx.precision.recipes import raised_layers
-from nc_onnx.runtime.data import load_samples
+from nc_onnx.run.result import PathLike
 from nc_onnx.runtime.session import Provider
 from nc_onnx.tuning.recipes import is_staged, with_float, without_readers
 from nc_onnx.tuning.workload import Workload
@@ -60,18 +59,19 @@ def measure_layers(
     deadline: float = math.inf,
 ) -> list[LayerSensitivity]:
     """Raises TimeoutError once `time.monotonic()` passes `deadline`."""
-    samples = spread(workload.real_samples or load_samples("random", workload.model), FEW_SAMPLES)
-    jobs, runtime = jobs_for(config), workload.settings(config).runtime
+    samples = (workload.real_samples or load_samples("random", workload.model)).spread(FEW_SAMPLES)
+    jobs = jobs_for(config)
+    runtime = workload.settings(config).runtime
     if is_staged(config):
         fitted = workload.earlier_fit(jobs) or workload.fit(jobs, statistics)
-        judge = Judge(fitted.model, samples, runtime)
+        judge = Judge(fitted.model, samples, runtime, workload.settings(config).criteria)
         return fitted.rank(judge, raised_layers(config.to_recipe()), only, deadline=deadline)
 
     # A plain function has no plan, so it runs for each measurement, with the others excluded.
     model = copy_model(workload.model)
     mapping = config.to_config_mapping(normalize(model).items())
     sizes = {x.name: x.size for x in find_layers(model) if (x.name, x.node.op_type) in mapping}
-    judge = Judge(model, samples, runtime)
+    judge = Judge(model, samples, runtime, workload.settings(config).criteria)
 
     def error_of(group: Group) -> float:
         alone = with_float(config, [name for name in sizes if name not in group])

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nc_onnx.config import BaseConfig
+from nc_onnx.data import Samples, load_samples
 from nc_onnx.errors import ConfigError, DataError, check_choice, check_positive
 from nc_onnx.files import cleaning_up, expanded
+from nc_onnx.fitting.inputs import data_source
+from nc_onnx.fitting.settings import Arguments
 from nc_onnx.graph.loading import ModelSource, model_fingerprint
 from nc_onnx.graph.model import ONNXModel, read_any
-from nc_onnx.pipeline.inputs import data_source
-from nc_onnx.pipeline.result import PathLike
-from nc_onnx.pipeline.settings import Arguments
-from nc_onnx.runtime.data import Samples, load_samples
+from nc_onnx.run.result import PathLike
 from nc_onnx.runtime.session import private_folder
 from nc_onnx.tuning.cluster import Cluster, connected
 from nc_onnx.tuning.ending import Ending
@@ -78,15 +78,16 @@ class Problem:
         )
         # A wrong target or provider is refused now, and not once for every trial.
         self.settings = self.workload.settings()
-        self.settings.runtime.criteria.check_names(loaded)
-        self.settings.runtime.criteria.check_samples(self.workload.real_samples)
+        self.settings.criteria.check_names(loaded)
+        self.settings.criteria.check_samples(self.workload.real_samples)
 
     def identity(self) -> dict[str, str]:
         """All that a stored score depends on, as far as it can be known."""
-        work, judged = self.workload, self.workload.eval_samples
+        work = self.workload
+        judged = self.workload.eval_samples
         labels = judged.labels if judged and self.evaluate == "accuracy" else None
         own = f"eval_fn[{self.score!r}]" if self.score else "eval_fn"
-        criteria = self.settings.runtime.criteria
+        criteria = self.settings.criteria
         stated = " by agreement_fn" if criteria.function else ""
         stated += "".join(f" {name}={kind}" for name, kind in sorted(criteria.kinds.items()))
         return {

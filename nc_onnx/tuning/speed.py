@@ -16,11 +16,11 @@ import onnxruntime as ort
 from scipy.special import bdtr
 
 from nc_onnx.config import BaseConfig
+from nc_onnx.data import load_samples
 from nc_onnx.errors import ConfigError
 from nc_onnx.graph.loading import load_model
-from nc_onnx.measure.runtime import Runtime
 from nc_onnx.measure.timing import latencies
-from nc_onnx.runtime.data import load_samples
+from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.tuning.goal import SAME_SPEED, Goal
 from nc_onnx.tuning.workload import Workload
 
@@ -51,14 +51,16 @@ class Timing:
     @property
     def interval(self) -> tuple[float, float]:
         """Where the true median lies, by the sign test, which assumes nothing about the noise."""
-        ordered, count = sorted(self.ratios), len(self.ratios)
+        ordered = sorted(self.ratios)
+        count = len(self.ratios)
         spare = max((n for n in range(count) if bdtr(n, count, 0.5) <= _ONE_TAIL), default=0)
         return ordered[spare], ordered[-1 - spare]
 
     def is_enough_for(self, goal: Goal) -> bool:
         if not goal.is_about_speed:
             return len(self.ratios) >= _ROUNDS_TO_REPORT
-        (low, high), (fewest, most) = self.interval, _ROUNDS_TO_DECIDE
+        (low, high) = self.interval
+        (fewest, most) = _ROUNDS_TO_DECIDE
         is_open = goal.min_speedup is not None and low < goal.min_speedup <= high
         is_wide = goal.objective == "fastest" and high > low * SAME_SPEED**2
         return len(self.ratios) >= (most if is_open or is_wide else fewest)
@@ -68,7 +70,8 @@ class Timer:
     """Always runs in the process that searches: a cluster's workers need not be alike."""
 
     def __init__(self, workload: Workload, goal: Goal) -> None:
-        self._workload, self._goal = workload, goal
+        self._workload = workload
+        self._goal = goal
         setup = *platform.uname(), os.cpu_count(), ort.__version__, workload.arguments.threads
         self._machine = hashlib.sha256(repr(setup).encode()).hexdigest()[:16]
 

@@ -27,7 +27,8 @@ def register_strategy(name: str) -> Callable[[_Function], _Function]:
 
 def _variations(search: Search, first: Trial) -> Iterator[dict[str, Any]]:
     """Recipes that may succeed where the automatic one did not."""
-    recipe, goal = first.recipe, search.goal
+    recipe = first.recipe
+    goal = search.goal
     if not first.met or goal.objective == "most_accurate":
         if "static_quant" in recipe:
             method = recipe["static_quant"].get("calibrate_method")
@@ -98,7 +99,8 @@ def _climb(search: Search, base: Trial, max_loss: float | None, rival: Trial | N
 def mixed_precision(search: Search) -> None:
     """Try the configs, and then raise the most harmful layers of the best one."""
     grid(search)
-    goal, best = search.goal, search.best
+    goal = search.goal
+    best = search.best
     scored = [trial for trial in search.trials if trial.score is not None]
     has_room = [t for t in scored if goal.fits(t.bytes) and goal.is_fast_enough(t.speedup)]
     if best is None or best not in has_room:

@@ -8,14 +8,14 @@ import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig, ComposableConfig
+from nc_onnx.data import Samples
+from nc_onnx.fitting.fit import fit
+from nc_onnx.fitting.fitted import Fitted
+from nc_onnx.fitting.settings import Arguments, Settings
+from nc_onnx.fitting.stages import Job
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.source import Source
-from nc_onnx.pipeline.fit import fit
-from nc_onnx.pipeline.fitted import Fitted
-from nc_onnx.pipeline.settings import Arguments, Settings
-from nc_onnx.pipeline.stages import Job
 from nc_onnx.precision.recipes import raised_layers
-from nc_onnx.runtime.data import Samples
 from nc_onnx.tuning.recipes import fit_key
 
 # Each holds a copy of the weights. Two serve a ladder that starts from the last trial but one.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nc_onnx
-from nc_onnx.pipeline import moments
+from nc_onnx.fitting import moments
 from tests.models.builder import sqnr
 from tests.models.written import written
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import nc_onnx
 from nc_onnx.calibration import overlap
 from nc_onnx.calibration.probe import Probe
+from nc_onnx.fitting import garbage
 from nc_onnx.graph.loading import load_model
 from nc_onnx.numerics.weights import pack_bits, split_groups
-from nc_onnx.pipeline import garbage
 from nc_onnx.quantizer import lookahead
 from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx_algorithms._solvers import factorize

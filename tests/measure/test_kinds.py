@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import nc_onnx
+from nc_onnx.data import load_samples
 from nc_onnx.graph.loading import load_model
+from nc_onnx.measure.criteria import Criteria
 from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.rules import OutputRule, output_rules, register_output_rule
-from nc_onnx.measure.runtime import Runtime
 from nc_onnx.measure.verdict import ACCURATE_LOSS
-from nc_onnx.runtime.data import load_samples
+from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.session import RuntimeOptions
 from tests.models import judged
 from tests.models.builder import run_all
@@ -109,7 +110,7 @@ CASES = {
 
 def loss_of(model, data):
     reference = load_model(model)
-    judge = Judge(reference, load_samples(data, reference), Runtime(RuntimeOptions()))
+    judge = Judge(reference, load_samples(data, reference), Runtime(RuntimeOptions()), Criteria())
     return lambda other: judge.verdict(load_model(other, check_weights=False)).loss
 
 

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from onnx.numpy_helper import from_array, to_array
 
 import nc_onnx
-from nc_onnx.pipeline import verify
 from nc_onnx.report import advice
+from nc_onnx.run import verify
 from tests.models import networks, traps
 from tests.models.builder import GraphBuilder
 from tests.models.random_graphs import graphs

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from nc_onnx.measure import timing
-from nc_onnx.measure.runtime import Runtime
+from nc_onnx.runtime.emulation import Runtime
 from tests.models.builder import GraphBuilder, run_all
 
 WIDTH = 64

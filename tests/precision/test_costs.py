@@ -7,13 +7,13 @@ import pytest
 
 import nc_onnx
 from nc_onnx.config import as_config
+from nc_onnx.fitting.fit import fit
+from nc_onnx.fitting.settings import Arguments, Settings
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.model import read_any
 from nc_onnx.ops.cost_tables import costs_of
 from nc_onnx.ops.layers import find_layers
 from nc_onnx.ops.targets import get_target
-from nc_onnx.pipeline.fit import fit
-from nc_onnx.pipeline.settings import Arguments, Settings
-from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.precision.costs import Work
 from nc_onnx.precision.regions import regions_that_pay
 from nc_onnx.quantizer.forms import named_form

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from onnxruntime.capi import onnxruntime_inference_collection as sessions
 
 import nc_onnx
+from nc_onnx.data import load_samples
 from nc_onnx.graph.loading import load_model
 from nc_onnx.recording.reading import identity_of, read_recording
 from nc_onnx.recording.tap.identity import identify_source
 from nc_onnx.recording.tap.seen import Seen
-from nc_onnx.runtime.data import load_samples
 from tests.models import applications as apps
 from tests.models.applications import build, linear, normal, session, weight
 from tests.paths import ROOT

@@ -84,7 +84,7 @@ def test_without_openvino_the_same_model_is_emulated(monkeypatch):
 def test_we_never_import_its_telemetry(tmp_path):
     pytest.importorskip("openvino")
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('imported')")
-    script = "from nc_onnx.measure.runtimes import openvino; openvino._import_openvino().Core()"
+    script = "from nc_onnx.runtime.devices import openvino; openvino._import_openvino().Core()"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 

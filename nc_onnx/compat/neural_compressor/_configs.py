@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     _AWQ = builtin.WeightOnlyConfig
     _Smooth = builtin.StaticQuantConfig
 else:  # the core does not import the algorithms, whose classes come from the registry
-    _GPTQ, _AWQ, _Smooth = nc_onnx.GPTQConfig, nc_onnx.AWQConfig, nc_onnx.SmoothQuantConfig
+    _GPTQ = nc_onnx.GPTQConfig
+    _AWQ = nc_onnx.AWQConfig
+    _Smooth = nc_onnx.SmoothQuantConfig
 
 _BOTH = [True, False]
 
@@ -74,7 +76,8 @@ class _Members(BaseConfig, metaclass=StandsForBase):
     ) -> dict[Any, Any]:
         """For a model, `{node name: {field: value}}`. For a list of nodes, as BaseConfig's."""
         if isinstance(model_info, str | os.PathLike | onnx.ModelProto | ONNXModel):
-            model, model_info = model_info, None
+            model = model_info
+            model_info = None
         if (model is None) == (model_info is None):
             raise ConfigError("to_config_mapping takes either model or model_info.")
         nodes = [] if model is None else _nodes(model)

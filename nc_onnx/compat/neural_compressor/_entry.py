@@ -33,7 +33,8 @@ def at_level(config: ConfigLike, level: Any) -> BaseConfig:
             "optimization_level must be onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, "
             f"ORT_ENABLE_BASIC, ORT_ENABLE_EXTENDED or ORT_ENABLE_ALL, not {level!r}."
         )
-    parts, fields = as_config(config).parts, _PREPARATION[level]
+    parts = as_config(config).parts
+    fields = _PREPARATION[level]
     first = next((i for i, part in enumerate(parts) if isinstance(part, LayerConfig)), None)
     if first is not None:
         parts[first] = parts[first].replace(**fields)

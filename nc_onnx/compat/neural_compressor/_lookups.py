@@ -150,7 +150,8 @@ class Lookups(core.ONNXModel):
         """The chain of parents with these types, the nearest first, or None."""
         if len(parent_op_types) != len(parent_input_index):
             raise ModelError("match_parent_path needs one input index, or None, for each type.")
-        producers, path = output_name_to_node_dict or self.output_name_to_node, [node]
+        producers = output_name_to_node_dict or self.output_name_to_node
+        path = [node]
         for op_type, index in zip(parent_op_types, parent_input_index, strict=True):
             parent = self.match_parent(path[-1], op_type, index, producers, (), return_indice)
             if parent is None:

@@ -81,7 +81,9 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
 
     def _needed_for(self, names: Iterable[str]) -> set[str]:
         """These tensors, and all that they are computed from."""
-        producers, needed, waiting = self.output_name_to_node, set[str](), list(names)
+        producers = self.output_name_to_node
+        needed = set[str]()
+        waiting = list(names)
         while waiting:
             if (name := waiting.pop()) not in needed:
                 needed.add(name)
@@ -132,7 +134,9 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
         matrices = {tensor.name for tensor in self.initializer() if len(tensor.dims) > 1}
         # As bits: the tensors that each tensor is computed from, and the layers' outputs.
         own = {name: 1 << n for n, name in enumerate([*self.input(), *self.output_name_to_node])}
-        above, layers, found = dict(own), 0, []
+        above = dict(own)
+        layers = 0
+        found = []
         for node in self.nodes():
             if node.op_type in ("Add", "SkipLayerNormalization") and own.keys() >= {
                 *node.input[:2]
@@ -189,7 +193,8 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
         inputs: list[onnx.ValueInfoProto],
         outputs: list[onnx.ValueInfoProto],
     ) -> ONNXModel:
-        whole, read = self.model, set[str]().union(*map(names_read, nodes))
+        whole = self.model
+        read = set[str]().union(*map(names_read, nodes))
         written = {name for node in nodes for name in node.output} - {v.name for v in outputs}
         graph = onnx.helper.make_graph(
             nodes,
@@ -207,7 +212,8 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
 
     def merge_split_models(self, to_merge_model: core.ONNXModel) -> None:
         """Append the later part of a split. `re_org_output` then restores the outputs' order."""
-        later, graph = to_merge_model.model, self.graph()
+        later = to_merge_model.model
+        graph = self.graph()
         known = {*self.input(), *self.output_name_to_node}
         self.remove_tensors_from_outputs(to_merge_model.input())
         graph.input.extend(value for value in later.graph.input if value.name not in known)

@@ -15,9 +15,9 @@ from nc_onnx.compat.onnxruntime._selection import Selection, listed
 from nc_onnx.compat.onnxruntime.quant_utils import QuantFormat, QuantType
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.files import expanded, guarded
+from nc_onnx.fitting.settings import Arguments
 from nc_onnx.graph.loading import ModelSource
-from nc_onnx.pipeline.result import PathLike, QuantizationResult
-from nc_onnx.pipeline.settings import Arguments
+from nc_onnx.run.result import PathLike, QuantizationResult
 from nc_onnx.runtime.session import Provider
 
 Fields = dict[str, Any]
@@ -59,7 +59,8 @@ def quantize_dynamic(
     extra_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a model with integer weights, whose activations get their scales at run time."""
-    options, selection = _options(extra_options), Selection(model_input)
+    options = _options(extra_options)
+    selection = Selection(model_input)
     refuse_symmetric(options.get("ActivationSymmetric"))
     options.get("ForceQuantizeNoInputCheck")  # it concerns pairs, and there are none
     types = listed(op_types_to_quantize, "op_types_to_quantize")
@@ -95,7 +96,8 @@ def quantize_static(
 
     Unless `calibrate_method` is given, each range is the one of least squared error.
     """
-    options, selection = _options(extra_options), Selection(model_input)
+    options = _options(extra_options)
+    selection = Selection(model_input)
     cache = calibration_cache_path
     is_cached = cache is not None and expanded(cache).exists()
     if calibration_data_reader is None and not is_cached:
@@ -190,7 +192,8 @@ def _calibration(method: Enum | str | None, options: Options) -> Fields:
 
 
 def _overrides(options: Options) -> Fields:
-    types, scales = {}, {}
+    types = {}
+    scales = {}
     for tensor, entries in options.get("TensorQuantOverrides", {}).items():
         given = dict(entries[0]) if len(entries) == 1 else None
         if given is None or given.keys() - {"quant_type", "scale", "zero_point"}:

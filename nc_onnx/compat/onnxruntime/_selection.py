@@ -14,16 +14,16 @@ from nc_onnx.compat._options import checked
 from nc_onnx.config import as_config
 from nc_onnx.config.selectors import OP_TYPE_PREFIX
 from nc_onnx.errors import NcOnnxWarning, NothingToQuantizeError, suggest
+from nc_onnx.fitting.settings import Arguments
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.normalize import inline_functions, name_everything
 from nc_onnx.graph.saving import save_model
 from nc_onnx.graph.values import name_of
-from nc_onnx.pipeline.result import PathLike, QuantizationResult
-from nc_onnx.pipeline.run import run
-from nc_onnx.pipeline.settings import Arguments
-from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.progress import reporting
+from nc_onnx.run.entry import run
+from nc_onnx.run.result import PathLike, QuantizationResult
 
 
 def listed(given: Any, argument: str) -> list[str]:
@@ -71,7 +71,8 @@ class Selection:
         if (op_types and not types) or (wanted and not chosen):
             argument = "op_types_to_quantize" if op_types and not types else "nodes_to_quantize"
             raise NothingToQuantizeError(f"{argument} selects no node of the model. Widen it.")
-        left_out, main = self.named(excluded, "nodes_to_exclude"), self.model.ir_model.graph
+        left_out = self.named(excluded, "nodes_to_exclude")
+        main = self.model.ir_model.graph
         if not subgraphs:
             left_out += [name for name, node in self.nodes.items() if node.graph is not main]
         return {

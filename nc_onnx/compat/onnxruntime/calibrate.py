@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from nc_onnx.runtime.data import CalibrationDataReader
+from nc_onnx.data import CalibrationDataReader
 
 __all__ = ["CalibrationDataReader", "CalibrationMethod"]
 

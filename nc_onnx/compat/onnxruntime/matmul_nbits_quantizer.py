@@ -13,12 +13,12 @@ from nc_onnx.compat._options import weight_format
 from nc_onnx.compat.onnxruntime._selection import Selection, listed, literal
 from nc_onnx.compat.onnxruntime.quant_utils import QuantFormat
 from nc_onnx.errors import ConfigError, check_choice
+from nc_onnx.fitting.settings import Arguments
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.saving import save_model
 from nc_onnx.graph.values import input_at, is_op
-from nc_onnx.pipeline.result import PathLike
-from nc_onnx.pipeline.settings import Arguments
+from nc_onnx.run.result import PathLike
 
 __all__ = [
     "DefaultWeightOnlyQuantConfig",
@@ -123,7 +123,8 @@ class MatMulNBitsQuantizer:
         algo_config: Any = None,
     ) -> None:
         self.model = _Model(model)
-        self.nodes_to_exclude, self.nodes_to_include = nodes_to_exclude, nodes_to_include
+        self.nodes_to_exclude = nodes_to_exclude
+        self.nodes_to_include = nodes_to_include
         self._arguments = DefaultWeightOnlyQuantConfig(
             *(block_size, is_symmetric, accuracy_level, quant_format, op_types_to_quantize),
             *(quant_axes, bits, channel_wised_quantize),
@@ -133,13 +134,12 @@ class MatMulNBitsQuantizer:
     def process(self) -> None:
         """Quantize. The model that was given is not changed."""
         selection = Selection(self.model._snapshot())
-        recipe, data = (
-            self._recipe(selection),
-            getattr(self.algo_config, "calibration_data_reader", None),
-        )
+        recipe = self._recipe(selection)
+        data = getattr(self.algo_config, "calibration_data_reader", None)
         if recipe and (result := selection.quantize(recipe, Arguments(), None, data=data)):
             quantized = _Model(result._model)
-            quantized._source, self.model = self.model._source, quantized
+            quantized._source = self.model._source
+            self.model = quantized
         selection.warn()
 
     def _recipe(self, selection: Selection) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from nc_onnx.compat.quark._config import (
 )
 from nc_onnx.compat.quark._quantizer import ModelQuantizer
 from nc_onnx.config import CalibrationMethod, QuantFormat, QuantType
-from nc_onnx.runtime.data import CalibrationDataReader
+from nc_onnx.data import CalibrationDataReader
 
 __all__ = [
     "CalibrationDataReader",

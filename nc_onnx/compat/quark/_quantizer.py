@@ -19,13 +19,13 @@ from nc_onnx.compat.quark._translate import Translation, translate
 from nc_onnx.compat.quark._two_precisions import quantize_mixed
 from nc_onnx.errors import ConfigError, DataError, NcOnnxWarning
 from nc_onnx.files import guarded
+from nc_onnx.fitting.settings import Arguments
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import ModelSource
-from nc_onnx.pipeline.result import QuantizationResult
-from nc_onnx.pipeline.run import run
-from nc_onnx.pipeline.settings import Arguments
-from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.report.model import Report
 from nc_onnx.report.text import printable
+from nc_onnx.run.entry import run
+from nc_onnx.run.result import QuantizationResult
 
 _Path = str | os.PathLike[str]
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
@@ -48,8 +48,10 @@ class ModelQuantizer:
         calibration_data_path: _Path | None = None,
     ) -> onnx.ModelProto | None:
         """Write the quantized model; or return it, without a path or in crypto mode."""
-        quark, options = self.config, Options(self.config.extra_options, SCHEMA)
-        translation, log = translate(quark, options), _logger(quark)
+        quark = self.config
+        options = Options(self.config.extra_options, SCHEMA)
+        translation = translate(quark, options)
+        log = _logger(quark)
         output = None if quark.crypto_mode else model_output
         if quark.use_external_data_format and output is None:
             raise ConfigError("use_external_data_format needs model_output, and no crypto_mode.")
@@ -78,8 +80,10 @@ class ModelQuantizer:
     def _run(
         self, translation: Translation, model: ModelSource, output: _Path | None, data: Any
     ) -> QuantizationResult:
-        quark, config = self.config, translation.config
-        external, providers = quark.use_external_data_format or None, quark.execution_providers
+        quark = self.config
+        config = translation.config
+        external = quark.use_external_data_format or None
+        providers = quark.execution_providers
         arguments = Arguments(
             translation.target, providers or None, (), external, quark.crypto_mode
         )
@@ -108,7 +112,8 @@ def _logger(quark: QuantizationConfig) -> logging.Logger:
         raise ConfigError(f"log_severity_level must be 0 to 4, not {quark.log_severity_level!r}.")
     level = _LEVELS[0 if quark.debug_mode else int(quark.log_severity_level)]
     log = logging.Logger("nc_onnx.compat.quark", level)
-    log.parent, log.disabled = logging.getLogger("nc_onnx"), quark.crypto_mode
+    log.parent = logging.getLogger("nc_onnx")
+    log.disabled = quark.crypto_mode
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler())
     return log

@@ -237,7 +237,8 @@ def _mix_precisions(
     if "static_quant" not in recipe:
         raise ConfigError("AutoMixprecision cannot be combined with UseMatMulNBits.")
     low, high = sorted([wanted, given], key=_bits)
-    distance, accuracy = section.get("L2Target"), section.get("Top1AccTarget")
+    distance = section.get("L2Target")
+    accuracy = section.get("Top1AccTarget")
     if accuracy is None:
         if distance is None and not is_open:
             return TwoPrecisions(wanted, given, mean_distance, math.inf)

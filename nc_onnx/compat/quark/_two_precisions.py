@@ -11,16 +11,16 @@ import numpy as np
 
 from nc_onnx.config import BaseConfig, ComposableConfig, StaticQuantConfig
 from nc_onnx.errors import DataError
+from nc_onnx.fitting.fit import fit
+from nc_onnx.fitting.fitted import Fitted
+from nc_onnx.fitting.settings import Arguments, Settings
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import ModelSource, copy_model, read_model
 from nc_onnx.measure.judge import Judge, LossFunction, Outputs
-from nc_onnx.pipeline.fit import fit
-from nc_onnx.pipeline.fitted import Fitted
-from nc_onnx.pipeline.result import QuantizationResult
-from nc_onnx.pipeline.run import conclude
-from nc_onnx.pipeline.settings import Arguments, Settings
-from nc_onnx.pipeline.stages import jobs_for
 from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.precision.ladder import Budget, Ladder, Move, Point
+from nc_onnx.run.entry import conclude
+from nc_onnx.run.result import QuantizationResult
 
 #: Fields of StaticQuantConfig, or "fp16" or "bf16".
 Precision = Mapping[str, Any] | str
@@ -65,16 +65,25 @@ def quantize_mixed(
         return fit(jobs, copy_model(loaded), source, settings, *known)
 
     low = fit_as(search.low)
-    reference, samples, runtime = low.inputs.reference, low.inputs.samples, low.settings.runtime
+    reference = low.inputs.reference
+    samples = low.inputs.samples
+    runtime = low.settings.runtime
     if reference is None or samples is None:
         raise DataError("Choosing between two precisions needs calibration samples.")
-    judge, lowest = Judge(reference, samples, runtime), low.build()
+    judge = Judge(reference, samples, runtime, low.settings.criteria)
+    lowest = low.build()
     most = judge.loss_by(search.loss, lowest.model)
     budget = Budget(most / 2 if search.limit is None else search.limit)
     if budget.is_met(most, 0):
         return conclude(low, lowest, None, verify=True)
-    ranking = low.rank(Judge(low.model, low.context.few_samples("Quark", FEW_SAMPLES), runtime), {})
-    high, forms = fit_as(search.high, like=low), low.context.plan.nodes
+    ranking = low.rank(
+        Judge(
+            low.model, low.context.few_samples("Quark", FEW_SAMPLES), runtime, low.settings.criteria
+        ),
+        {},
+    )
+    high = fit_as(search.high, like=low)
+    forms = low.context.plan.nodes
 
     def score(raised: dict[str, str]) -> Point:
         built = high.build({x.name: forms[x.name] for x in ranking if x.name not in raised})

@@ -38,7 +38,8 @@ class _Affine(NamedTuple):
 def fold_gemm_factors(rewriter: Rewriter) -> None:
     """Integer kernels need alpha and beta to be 1, and the bias to be a vector."""
     for node in nodes_of(rewriter.model, "Gemm"):
-        weight, bias = _float32(node.inputs[1]), _float32(input_at(node, 2))
+        weight = _float32(node.inputs[1])
+        bias = _float32(input_at(node, 2))
         if weight is not None and (alpha := pop_attribute(node, "alpha", 1.0)) != 1:
             _write(rewriter, node, 1, weight.numpy() * np.float32(alpha))
         if input_at(node, 2) is None:
@@ -68,7 +69,8 @@ def fold_affine_followers(rewriter: Rewriter, *, fold_batch_norm: bool) -> None:
 
 
 def _fold_followers(rewriter: Rewriter, node: ir.Node, fold_batch_norm: bool) -> None:
-    weight, bias = _float32(node.inputs[1]), _float32(input_at(node, 2))
+    weight = _float32(node.inputs[1])
+    bias = _float32(input_at(node, 2))
     if weight is None or (bias is None and input_at(node, 2) is not None):
         return
     channels = _channels(node, weight)
@@ -108,7 +110,8 @@ def _batch_norm_after_matmul(node: ir.Node) -> ir.Node | None:
 
 def _fold_into_matmul(rewriter: Rewriter, node: ir.Node, norm: ir.Node) -> None:
     """MatMul, an optional Add, and BatchNormalization become MatMul and Add."""
-    weight, shape = _float32(node.inputs[1]), node.outputs[0].shape
+    weight = _float32(node.inputs[1])
+    shape = node.outputs[0].shape
     # At any other rank, the normalised axis is not the weight's column axis.
     if weight is None or len(weight.shape) != 2 or shape is None or len(shape) != 2:
         return

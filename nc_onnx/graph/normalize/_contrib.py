@@ -40,7 +40,8 @@ def _split_gemm(rewriter: Rewriter, node: ir.Node) -> None:
         return
     pop_attribute(node, "activation")
     given = {name: pop_attribute(node, f"activation_{name}") for name in _ACTIVATION_OPTIONS}
-    node.domain, node.op_type = "", "Gemm"
+    node.domain = ""
+    node.op_type = "Gemm"
     options = {name: value for name, value in given.items() if value is not None}
     rewriter.after(node.outputs[0], activation, **options)
 
@@ -54,7 +55,8 @@ def _split_matmul(rewriter: Rewriter, node: ir.Node) -> None:
             turned = rewriter.before(node, "Transpose", [node.inputs[index]], perm=order)
             node.replace_input_with(index, turned)
     alpha = attribute(node, "alpha", 1.0)
-    node.domain, node.op_type = "", "MatMul"
+    node.domain = ""
+    node.op_type = "MatMul"
     node.attributes.clear()
     if alpha != 1:
         factor = rewriter.constant(
@@ -65,8 +67,10 @@ def _split_matmul(rewriter: Rewriter, node: ir.Node) -> None:
 
 def _order(node: ir.Node, index: int) -> list[int] | None:
     """The permutation that the node applies to an operand, or None if it takes an unknown rank."""
-    side, value = "AB"[index], node.inputs[index]
-    swaps, rotates = attribute(node, f"trans{side}"), attribute(node, f"transBatch{side}")
+    side = "AB"[index]
+    value = node.inputs[index]
+    swaps = attribute(node, f"trans{side}")
+    rotates = attribute(node, f"transBatch{side}")
     if not swaps and not rotates:
         return []
     if value is None or value.shape is None:

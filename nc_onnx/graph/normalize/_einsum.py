@@ -32,10 +32,12 @@ def _weight_index(node: ir.Node) -> int | None:
 def _labels(node: ir.Node, index: int) -> tuple[str, str, str] | None:
     """The axes of the activation, the weight and the result, with "..." spelt out as digits."""
     operands, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
-    terms, source = operands.split(","), node.inputs[1 - index]
+    terms = operands.split(",")
+    source = node.inputs[1 - index]
     if len(terms) != 2 or source is None or "." in terms[index]:
         return None
-    data, weight = terms[1 - index], terms[index]
+    data = terms[1 - index]
+    weight = terms[index]
     if not arrow:
         once = sorted(label for label in data + weight if (data + weight).count(label) == 1)
         result = "..." * ("." in data) + "".join(once)
@@ -54,7 +56,9 @@ def _lower(rewriter: Rewriter, node: ir.Node) -> bool:
     index = _weight_index(node)
     if index is None or (labels := _labels(node, index)) is None:
         return False
-    (data, weight, result), x, w = labels, node.inputs[1 - index], node.inputs[index]
+    (data, weight, result) = labels
+    x = node.inputs[1 - index]
+    w = node.inputs[index]
     assert x is not None and w is not None and w.const_value is not None
     summed = [label for label in data if label in weight]
     rows = [label for label in data if label not in weight]

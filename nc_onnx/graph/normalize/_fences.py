@@ -58,8 +58,10 @@ def _masked(value: ir.Value | None) -> Array | None:
 
 def _move_mask_out(rewriter: Rewriter, node: ir.Node) -> None:
     """In a bias, a mask would set the range of the output, and overflow 32 bits."""
-    old, kernel = node.inputs[2], constant_of(node.inputs[1])
-    tensor, masked = constant_of(old), _masked(old)
+    old = node.inputs[2]
+    kernel = constant_of(node.inputs[1])
+    tensor = constant_of(old)
+    masked = _masked(old)
     assert tensor is not None and masked is not None
     mask = np.where(masked, tensor.numpy(), 0) * np.float32(attribute(node, "beta", 1.0))
     if node.op_type == "Conv":
@@ -74,7 +76,8 @@ def _move_mask_out(rewriter: Rewriter, node: ir.Node) -> None:
 def _linear_bias(add: ir.Node) -> tuple[int, ir.TensorProtocol, ir.Node] | None:
     """The input index, contents and MatMul of a constant row that is not a plain bias."""
     for index, (bias, product) in enumerate([add.inputs, add.inputs[::-1]]):
-        tensor, node = constant_of(bias), product.producer() if product is not None else None
+        tensor = constant_of(bias)
+        node = product.producer() if product is not None else None
         if tensor is None or node is None or not is_op(node, "MatMul", "Gemm"):
             continue
         shape = tensor.shape.numpy()
@@ -96,7 +99,8 @@ def _tidy_bias(
     rewriter: Rewriter, add: ir.Node, index: int, bias: ir.TensorProtocol, product: ir.Node
 ) -> None:
     """Kernels take any row as their bias, even one that should broadcast the product."""
-    old, shape = add.inputs[index], product.outputs[0].shape
+    old = add.inputs[index]
+    shape = product.outputs[0].shape
     keeps_shape = shape is not None and len(shape) >= len(bias.shape)
     if keeps_shape and bias.size == _width(product) and _masked(old) is None:
         rewriter.give(add, index, f"{add.name}_bias", bias.numpy().reshape(-1))
@@ -127,7 +131,8 @@ def _has_one_class(softmax: ir.Node) -> bool:
 
 def _pad_every_axis(rewriter: Rewriter, node: ir.Node) -> None:
     """Integer Convs run channels last, and onnxruntime reorders their neighbours' axes wrongly."""
-    old, rank = node.inputs[3], _rank(node)
+    old = node.inputs[3]
+    rank = _rank(node)
     if rank and (listed := constant_of(old)) is not None:
         axes = listed.numpy() % rank
         _spread(rewriter, node, 1, np.zeros(2 * rank, np.int64), np.append(axes, axes + rank))
@@ -169,7 +174,8 @@ def _spread(
     rewriter: Rewriter, node: ir.Node, index: int, defaults: Array | ir.Value, positions: Array
 ) -> None:
     """Lengthen an input: its entries go to `positions`, and `defaults` fill the rest."""
-    graph, stem = graph_of(node), f"{node.name}_axes"
+    graph = graph_of(node)
+    stem = f"{node.name}_axes"
     if not isinstance(defaults, ir.Value):
         defaults = rewriter.constant(graph, stem, defaults)
     operands = [defaults, rewriter.constant(graph, stem, positions), node.inputs[index]]

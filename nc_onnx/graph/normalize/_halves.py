@@ -14,7 +14,8 @@ from nc_onnx.numerics.grid import Array
 # Below this many elements, a Cast node takes more room than float16 saves.
 _NARROWED_SIZE = 256
 # The exponents of float16's largest and smallest numbers of full precision.
-_HIGHEST, _LOWEST = 15, -14
+_HIGHEST = 15
+_LOWEST = -14
 
 
 def _unit(values: Array, top: int) -> np.float32:

@@ -18,13 +18,15 @@ def expose_coefficients(rewriter: Rewriter) -> None:
         scores = attribute(node, "targets", len(attribute(node, "intercepts", ())) or 1)
         if node.op_type == "LinearClassifier" and "intercepts" not in node.attributes:
             continue  # nothing else tells how many rows the coefficients have
-        flat, source = np.array(attribute(node, "coefficients", ()), np.float32), node.inputs[0]
+        flat = np.array(attribute(node, "coefficients", ()), np.float32)
+        source = node.inputs[0]
         # With fewer features, the identity matrix would take more than the integers save.
         if source is None or flat.size % scores or flat.size <= 2 * scores**2:
             continue
         if source.dtype != ir.DataType.FLOAT:
             source = rewriter.before(node, "Cast", [source], to=int(ir.DataType.FLOAT))
-        stem, matrix = f"{node.name}_coefficients", flat.reshape(scores, -1).T
+        stem = f"{node.name}_coefficients"
+        matrix = flat.reshape(scores, -1).T
         weight = rewriter.constant(graph_of(node), stem, matrix)
         node.replace_input_with(0, rewriter.before(node, "MatMul", [source, weight]))
         set_attributes(node, coefficients=np.eye(scores).ravel().tolist())

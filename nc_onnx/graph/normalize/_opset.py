@@ -51,7 +51,8 @@ def raise_ir_version(model: ir.Model) -> None:
 
 
 def _convert(rewriter: Rewriter, version: int) -> None:
-    model, current = rewriter.model, rewriter.model.opset_imports[""]
+    model = rewriter.model
+    current = rewriter.model.opset_imports[""]
     if current < _OLDEST_OPSET:
         raise ModelError(
             f"The model uses opset {current}; the oldest supported is {_OLDEST_OPSET}. "

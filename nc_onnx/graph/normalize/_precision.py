@@ -25,7 +25,8 @@ from nc_onnx.graph.values import (
     is_used,
 )
 
-FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+FLOAT = ir.DataType.FLOAT
+FLOAT16 = ir.DataType.FLOAT16
 # Key in Value.meta of a constant that was stored as float16, or has been rounded to be.
 FROM_FLOAT16 = "nc_onnx.from_float16"
 

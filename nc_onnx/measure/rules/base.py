@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.figures import Figure, Word
 from nc_onnx.numerics.grid import Array
-from nc_onnx.runtime.data import Signature
 
 #: Each sample's sum, and what that sum is divided by.
 Tally = tuple[Array, Array]
@@ -26,7 +26,8 @@ ACCURATE_LOSS = 0.01
 #: The share of changed answers that divides accurate from inaccurate.
 LINE = 0.055
 # An accurate model is surely under the first share, and an inaccurate one surely over the second.
-_SURELY_UNDER, _SURELY_OVER = 0.10, 0.02
+_SURELY_UNDER = 0.10
+_SURELY_OVER = 0.02
 # How far the share that a loss predicts may be off, as a factor.
 _PREDICTION_SLACK = 1.5
 # A count whose interval is wider than this cannot overrule the loss.
@@ -35,7 +36,8 @@ _WIDEST_PRECISE = 0.3
 RARE_AGREEMENT = "rare_agreement"
 # Rare answers lie near the border, so more of them change. Under the first share they are in
 # doubt, and surely under the second they are lost.
-_RARE_DOUBTED, _RARE_LOST = 0.5, 0.8
+_RARE_DOUBTED = 0.5
+_RARE_LOST = 0.8
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,8 @@ class OutputRule:
         return word_for(change, self.line, _SURELY_OVER, _SURELY_UNDER)
 
     def _rare_word(self, figures: Mapping[str, Figure]) -> Word:
-        rare, is_slight = figures.get(RARE_AGREEMENT), figures["loss"].high <= ACCURATE_LOSS
+        rare = figures.get(RARE_AGREEMENT)
+        is_slight = figures["loss"].high <= ACCURATE_LOSS
         if rare is None:
             return "accurate"
         if rare.high < _RARE_LOST:
@@ -165,7 +168,8 @@ class OutputRule:
         change = _complement(figures["agreement"])
         if self.predicts:
             change = _narrowed(change, self.predicted(loss))
-        word, rare = self._word(change), self._rare_word(figures)
+        word = self._word(change)
+        rare = self._rare_word(figures)
         if word == "accurate" or rare == "inaccurate":
             word = rare
         # The answers held, but the values behind them are not the float model's.
@@ -186,9 +190,11 @@ def _narrowed(counted: Figure, predicted: Figure) -> Figure:
     """What both witnesses allow. Where they conflict, a precise count wins."""
     if (counted.value <= _SURELY_OVER and counted.high <= _SURELY_UNDER) or counted.low > 0.5:
         return counted  # it leaves nothing open
-    low, high = max(counted.low, predicted.low), min(counted.high, predicted.high)
+    low = max(counted.low, predicted.low)
+    high = min(counted.high, predicted.high)
     if low > high:
         if counted.high - counted.low < _WIDEST_PRECISE:
             return counted
-        low, high = min(counted.low, predicted.low), max(counted.high, predicted.high)
+        low = min(counted.low, predicted.low)
+        high = max(counted.high, predicted.high)
     return Figure(min(max((counted.value + predicted.value) / 2, low), high), low, high)

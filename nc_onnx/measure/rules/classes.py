@@ -21,7 +21,8 @@ _CHUNK = 1 << 17
 # A class this far behind the best has no chance, whatever fill value put it there.
 _HOPELESS = -60.0
 _TIE = 1e-6
-_MANY_CLASSES, _NO_CHANCE = 2048, 1e-6
+_MANY_CLASSES = 2048
+_NO_CHANCE = 1e-6
 _CONTENDERS = 6
 # With margins spread exponentially, noise of deviation s changes 0.4 s / (mean margin) of the
 # answers.
@@ -49,7 +50,8 @@ def _axis_of_logits(output: Output) -> int:
 
 def _is_peaked(rows: Array) -> bool:
     """Whether one class stands out of each row, further than chance would put it."""
-    width, centred = rows.shape[1], rows - rows.mean(1, keepdims=True)
+    width = rows.shape[1]
+    centred = rows - rows.mean(1, keepdims=True)
     if width < 5 or (len(rows) >= 4 and len(set(rows.argmax(1))) == 1):
         return False
     by_chance = NormalDist().inv_cdf((width - 0.375) / (width + 0.25)) * centred.std(1).mean()
@@ -67,7 +69,8 @@ class Ranking:
 
     def __init__(self, want: Array, got: Array, classes: Array | None) -> None:
         self._classes = np.arange(want.shape[1]) if classes is None else classes
-        self.best, self.chosen = want.argmax(1), got.argmax(1)
+        self.best = want.argmax(1)
+        self.chosen = got.argmax(1)
         self._rows = np.arange(len(want))
         self.want = want - self.at(want, self.best)[:, None]
         self.got = got - self.at(got, self.chosen)[:, None]

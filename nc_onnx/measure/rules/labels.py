@@ -16,7 +16,8 @@ from nc_onnx.measure.rules.base import (
 from nc_onnx.numerics.grid import Array
 
 _SMALLEST_MAP = 8
-_FEW_LABELS, _MANY_LABELS = 8, 64
+_FEW_LABELS = 8
+_MANY_LABELS = 64
 _USUAL_CLASS_SHARE = 0.85
 _BACKGROUND_SHARE = (0.75, 0.999)
 _DECISIONS = frozenset(
@@ -68,7 +69,8 @@ class Labels(OutputRule):
 
     @classmethod
     def recognizes(cls, output: Output) -> bool:
-        dtype, is_decided = output.examples[0].dtype, bool(output.origins & _DECISIONS)
+        dtype = output.examples[0].dtype
+        is_decided = bool(output.origins & _DECISIONS)
         if dtype.kind == "f":
             return is_decided and output.origins <= _DECISIONS
         if dtype.kind not in "iu" or is_decided:

@@ -30,7 +30,8 @@ _LOUDEST = 10
 # What all samples share tells nothing, so the signal is at most this many times what varies.
 _SIGNAL_PER_VARIATION = 10
 # With more noise than these shares of what varies, numbers and embeddings are not accurate.
-_DOUBTED_NUMBERS, _DOUBTED_EMBEDDINGS = 0.1, 0.25
+_DOUBTED_NUMBERS = 0.1
+_DOUBTED_EMBEDDINGS = 0.25
 # Scores are read to about this much, however little they vary.
 _SCORE_STEP = 0.03
 # Up to this many channels are quantities of their own, each with its mean.
@@ -43,7 +44,8 @@ def _varying_share(rows: Array, least: float = 0) -> float:
     """How much of the power is not the columns' means. It is 1 where that cannot be told."""
     if len(rows) < _FEWEST_VALUES:
         return 1.0
-    power, variation = float(np.mean(rows**2)), float(rows.var(0).mean())
+    power = float(np.mean(rows**2))
+    variation = float(rows.var(0).mean())
     return min(1.0, max(variation, least) / power) if variation > _SILENT * power else 1.0
 
 
@@ -100,7 +102,8 @@ class Numbers(OutputRule):
         if self._is_void and not want.any():
             return {}
         want = want.astype(np.float64)
-        noise, signal = pair.total(np.square(want - got)), pair.total(np.square(want))
+        noise = pair.total(np.square(want - got))
+        signal = pair.total(np.square(want))
         usual = self._typical * pair.total(np.ones(want.shape, bool))
         is_steady = (pair.total(want != 0) >= _FEWEST_VALUES) & (signal > _SILENT * usual)
         is_unusual = (signal * _USUAL_SPREAD < usual) | (signal > usual * _USUAL_SPREAD)
@@ -130,7 +133,8 @@ class Numbers(OutputRule):
         return bool(same and same.value < _DOUBTED_TOP_1 and figures["loss"].value > ACCURATE_LOSS)
 
     def decide(self, figures: Mapping[str, Figure]) -> Word:
-        word, noise = super().decide(figures), figures["loss"].value * self._signal_share
+        word = super().decide(figures)
+        noise = figures["loss"].value * self._signal_share
         is_doubted = noise > _DOUBTED_NUMBERS * self._varying or self._fails_as_logits(figures)
         return "unverified" if word == "accurate" and is_doubted else word
 

@@ -12,11 +12,14 @@ from nc_onnx.measure.rules.labels import marked
 from nc_onnx.numerics.grid import Array
 
 #: A score from CONFIDENT up is a finding, and holds if it moves by no more than SLACK.
-CONFIDENT, SLACK = 0.3, 0.1
-_QUIET, _QUIET_SHARE = 0.05, 0.9
+CONFIDENT = 0.3
+SLACK = 0.1
+_QUIET = 0.05
+_QUIET_SHARE = 0.9
 # Each sample's signal is at least this, so that an empty background is not magnified.
 _LEAST_SIGNAL = 0.01
-_SAME_OBJECT, _SUPPRESSED = 0.5, 0.45
+_SAME_OBJECT = 0.5
+_SUPPRESSED = 0.45
 _MOST_CANDIDATES = 1000
 
 
@@ -52,7 +55,8 @@ class Scores(OutputRule):
         return output.is_float and _is_rare(output, output.values())
 
     def measure(self, pair: Pair) -> dict[str, Tally]:
-        want, got = pair.want.astype(np.float32), pair.got.astype(np.float32)
+        want = pair.want.astype(np.float32)
+        got = pair.got.astype(np.float32)
         weights = marked(want >= CONFIDENT, got >= CONFIDENT, np.array(False))
         held = pair.mean(np.abs(want - got) <= SLACK, weights)
         return {"loss": _score_noise(pair, want, got), "agreement": held}
@@ -65,7 +69,8 @@ class Scores(OutputRule):
     def decide(self, figures: Mapping[str, Figure]) -> Word:
         if "agreement" not in figures:
             return "unverified"
-        word, loss = super().decide(figures), figures["loss"]
+        word = super().decide(figures)
+        loss = figures["loss"]
         # Findings are rare, so counts are often too few. Scores that hardly move settle it.
         if loss.high <= ACCURATE_LOSS and word != "accurate":
             return "accurate" if figures["agreement"].value >= 1 - self.line else "unverified"
@@ -83,7 +88,8 @@ class Mask(Scores):
         return output.ndim >= 4 and super().recognizes(output)
 
     def measure(self, pair: Pair) -> dict[str, Tally]:
-        want, got = pair.want.astype(np.float32), pair.got.astype(np.float32)
+        want = pair.want.astype(np.float32)
+        got = pair.got.astype(np.float32)
         noise = pair.total(np.square(want - got)), pair.total(np.square(want)) + _LEAST_SIGNAL
         marks = want >= CONFIDENT, got >= CONFIDENT
         held = pair.mean(marks[0] == marks[1], marked(*marks, np.array(False)))
@@ -131,26 +137,30 @@ class Detections(Scores):
         """Corners as [images, 4, anchors], and scores as [images, classes, anchors]."""
         tensor = np.moveaxis(tensor, self._axis, 1).astype(np.float32, copy=False)
         tensor = tensor.reshape(*tensor.shape[:2], -1)
-        boxes, scores = tensor[:, :4], tensor[:, 4:]
+        boxes = tensor[:, :4]
+        scores = tensor[:, 4:]
         if not self._has_corners:
             half = boxes[:, 2:] / 2
             boxes = np.concatenate([boxes[:, :2] - half, boxes[:, :2] + half], 1)
         return boxes, scores[:, :1] * scores[:, 1:] if self._has_objectness else scores
 
     def measure(self, pair: Pair) -> dict[str, Tally]:
-        (boxes, scores), (moved, changed) = self._unpacked(pair.want), self._unpacked(pair.got)
+        (boxes, scores) = self._unpacked(pair.want)
+        (moved, changed) = self._unpacked(pair.got)
         noise, signal = _score_noise(pair, scores, changed)
         # A box matters as much as its score, and its error is measured against its own size.
         size = np.square(boxes[:, 2:] - boxes[:, :2]).sum(1) + 1e-12
         shift = np.minimum(np.square(boxes - moved).sum(1) / size, 1)
         noise += pair.total(shift * np.square(scores.max(1))) / 4
         counts = np.array(list(map(_matched, boxes, scores, moved, changed)))
-        held, found = pair.total(counts[:, 0]), pair.total(counts[:, 1])
+        held = pair.total(counts[:, 0])
+        found = pair.total(counts[:, 1])
         return {"loss": (noise, signal), "agreement": (held / 2, found / 2)}
 
 
 def _overlaps(box: Array, others: Array) -> Array:
-    low, high = np.maximum(box[:2], others[:, :2]), np.minimum(box[2:4], others[:, 2:4])
+    low = np.maximum(box[:2], others[:, :2])
+    high = np.minimum(box[2:4], others[:, 2:4])
     shared = np.maximum(high - low, 0).prod(1)
     areas = (box[2:4] - box[:2]).prod() + (others[:, 2:4] - others[:, :2]).prod(1)
     ratios: Array = shared / np.maximum(areas - shared, 1e-12)
@@ -162,7 +172,8 @@ def _objects(boxes: Array, scores: Array) -> Array:
     best = scores.max(0)
     anchors = np.flatnonzero(best >= CONFIDENT - SLACK)
     anchors = anchors[np.argsort(-best[anchors], kind="stable")[:_MOST_CANDIDATES]]
-    rows, kept = np.column_stack([boxes.T[anchors], best[anchors], scores.T[anchors]]), []
+    rows = np.column_stack([boxes.T[anchors], best[anchors], scores.T[anchors]])
+    kept = []
     while len(rows):
         kept.append(rows[0])
         rows = rows[1:][_overlaps(rows[0], rows[1:]) < _SUPPRESSED]
@@ -178,7 +189,8 @@ def _is_among(row: Array, others: Array) -> bool:
 
 def _matched(boxes: Array, scores: Array, moved: Array, changed: Array) -> tuple[int, int]:
     """How many of both models' confident objects the other has too, and how many there are."""
-    want, got = _objects(boxes, scores), _objects(moved, changed)
+    want = _objects(boxes, scores)
+    got = _objects(moved, changed)
     held = [
         _is_among(row, others)
         for rows, others in ((want, got), (got, want))

@@ -7,20 +7,23 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from nc_onnx.interface.signature import Role
 from nc_onnx.measure.figures import Figure, Word
 from nc_onnx.measure.origins import NORMALIZATION
 from nc_onnx.measure.rules.base import Output, Pair, Tally
 from nc_onnx.measure.rules.classes import Logits, Probabilities, joined
 from nc_onnx.numerics.grid import Array
-from nc_onnx.runtime.data import Role
 
 # A hundredth more perplexity is as much harm as a hundredth of changed answers.
 _LOSS_PER_KL = 0.25
 # Trained models' logits vary by about this much. KL is scaled up for those that vary less.
 _TRAINED_VARIANCE = 8.0
 _SURELY_A_VOCABULARY = 4096
-_ACCURATE_KL, _ACCURATE_TOP_1 = 0.06, 0.9
-_INACCURATE_KL, _INACCURATE_TOP_1, _INACCURATE_PERPLEXITY = 0.15, 0.7, 1 / 0.9
+_ACCURATE_KL = 0.06
+_ACCURATE_TOP_1 = 0.9
+_INACCURATE_KL = 0.15
+_INACCURATE_TOP_1 = 0.7
+_INACCURATE_PERPLEXITY = 1 / 0.9
 _LINE_LENGTH = 25
 
 
@@ -46,7 +49,8 @@ class Tokens(Logits):
     def recognizes(cls, output: Output) -> bool:
         if not output.is_float or output.ndim != 3 or NORMALIZATION in output.origins:
             return False
-        tokens, width = output.signature.tokens, output.examples[0].shape[-1]
+        tokens = output.signature.tokens
+        width = output.examples[0].shape[-1]
         if output.signature.with_role(Role.CACHE) and _is_class_sequence(output):
             return True
         if tokens is None:
@@ -55,14 +59,16 @@ class Tokens(Logits):
         if not is_vocabulary and not (width >= _SURELY_A_VOCABULARY and _is_class_sequence(output)):
             return False
         # A masked language model gives each token back, where a causal one gives the next.
-        ids, best = np.asarray(output.feeds[0].get(tokens.name)), output.examples[0].argmax(-1)
+        ids = np.asarray(output.feeds[0].get(tokens.name))
+        best = output.examples[0].argmax(-1)
         if ids.ndim != 2 or ids.shape[0] < len(best) or ids.shape[1] < best.shape[1]:
             return True
         return bool(np.mean(ids[: len(best), : best.shape[1]] == best) < 0.5)
 
     def _next_tokens(self, pair: Pair) -> Array:
         """For each row, the token that followed in the sample, or -1."""
-        spec, unknown = self.output.signature.tokens, np.full(pair.want.shape[:-1], -1).reshape(-1)
+        spec = self.output.signature.tokens
+        unknown = np.full(pair.want.shape[:-1], -1).reshape(-1)
         ids = np.asarray(pair.feed.get(spec.name if spec else ""))
         if ids.shape != (pair.want.shape[:2] if pair.real is None else pair.real.shape):
             return unknown
@@ -72,9 +78,12 @@ class Tokens(Logits):
         return following[real] if real.sum() == len(unknown) else unknown
 
     def measure(self, pair: Pair) -> dict[str, Tally]:
-        targets, pieces, start = self._next_tokens(pair), [], 0
+        targets = self._next_tokens(pair)
+        pieces = []
+        start = 0
         for ranking in self.rankings(pair):
-            piece, wanted = ranking.figures(), targets[start : start + len(ranking.best)]
+            piece = ranking.figures()
+            wanted = targets[start : start + len(ranking.best)]
             piece["want_surprise"] = piece["want_total"] - ranking.at(ranking.want, wanted)
             piece["got_surprise"] = piece["got_total"] - ranking.at(ranking.got, wanted)
             pieces.append({**piece, "loss": self._scale * piece["kl"]})
@@ -86,8 +95,10 @@ class Tokens(Logits):
     def derive(self, means: dict[str, Array]) -> dict[str, Array]:
         figures = dict(means)
         if "want_surprise" in figures:
-            want, got = figures.pop("want_surprise"), figures.pop("got_surprise")
-            figures["float_perplexity"], figures["perplexity"] = np.exp(want), np.exp(got)
+            want = figures.pop("want_surprise")
+            got = figures.pop("got_surprise")
+            figures["float_perplexity"] = np.exp(want)
+            figures["perplexity"] = np.exp(got)
             figures["perplexity_ratio"] = np.exp(got - want)
         return figures
 
@@ -103,7 +114,8 @@ class Tokens(Logits):
         return f"{top_1} and the KL divergence is {figures['kl']:.2g}"
 
     def decide(self, figures: Mapping[str, Figure]) -> Word:
-        kl, top_1 = figures["kl"], figures["agreement"]
+        kl = figures["kl"]
+        top_1 = figures["agreement"]
         ratio = figures["perplexity_ratio"] if self._reads_text(figures) else Figure(1, 1, 1)
         is_perplexed = ratio.value > _INACCURATE_PERPLEXITY and kl.low > _ACCURATE_KL
         if is_perplexed or kl.low > _INACCURATE_KL or top_1.high < _INACCURATE_TOP_1:
@@ -130,7 +142,8 @@ class Transcript(Logits):
     def recognizes(cls, output: Output) -> bool:
         if output.signature.tokens is not None or not _is_class_sequence(output):
             return False
-        path, width = output.rows().argmax(1), output.examples[0].shape[-1]
+        path = output.rows().argmax(1)
+        width = output.examples[0].shape[-1]
         is_blank = path == (blank := np.bincount(path).argmax())
         if width < 10 or blank not in (0, width - 1) or not 0.25 < is_blank.mean() < 0.97:
             return False

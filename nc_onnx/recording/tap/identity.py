@@ -21,12 +21,19 @@ _CHILDREN = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 11: "graph"},
 }
-_NODE_OUTPUT, _NODE_TYPE = 2, 4
-_DATA_TYPE, _FLOAT_DATA, _INT32_DATA, _RAW_DATA, _DOUBLE_DATA, _EXTERNAL_DATA = 2, 4, 5, 9, 10, 13
+_NODE_OUTPUT = 2
+_NODE_TYPE = 4
+_DATA_TYPE = 2
+_FLOAT_DATA = 4
+_INT32_DATA = 5
+_RAW_DATA = 9
+_DOUBLE_DATA = 10
+_EXTERNAL_DATA = 13
 _DIMS = 1
 # The bytes of a float, a float16, a double and a bfloat16.
 _WIDTHS = {1: 4, 10: 2, 11: 8, 16: 2}
-_PIECES, _PIECE_BYTES = 16, 1 << 16
+_PIECES = 16
+_PIECE_BYTES = 1 << 16
 
 
 def identify(model: Any, external: External) -> str:
@@ -72,7 +79,8 @@ def _float_bytes(tensor: memoryview, external: External) -> Any:
     entries = (dict(_fields(value)) for number, value in fields if number == _EXTERNAL_DATA)
     place = {str(entry[1], "utf-8"): str(entry.get(2, b""), "utf-8") for entry in entries}
     if "location" in place:
-        size, start = _WIDTHS[single[_DATA_TYPE]], int(place.get("offset", 0))
+        size = _WIDTHS[single[_DATA_TYPE]]
+        start = int(place.get("offset", 0))
         for number, value in fields:
             if number == _DIMS:
                 size *= value if isinstance(value, int) else int(np.prod([*_varints(value)]))
@@ -106,5 +114,6 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     value = shift = 0
     while data[at] & 0x80:
         value |= (data[at] & 0x7F) << shift
-        at, shift = at + 1, shift + 7
+        at = at + 1
+        shift = shift + 7
     return value | data[at] << shift, at + 1

@@ -20,7 +20,8 @@ from .store import Run, Store
 NOTES = "notes.txt"
 _INLINE_BYTES = 256
 # A switch has few values. An input with more is a counter, or data.
-_SWITCH_VALUES, _BRANCHES = 8, 32
+_SWITCH_VALUES = 8
+_BRANCHES = 32
 _MOST_NOTES = 8
 
 
@@ -46,15 +47,19 @@ class Recorder:
         self._reset()
 
     def _reset(self) -> None:
-        self._process, self._lock = os.getpid(), threading.RLock()
-        self._store, self._seen, self._count = Store(*self._settings), Seen(), 0
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._store = Store(*self._settings)
+        self._seen = Seen()
+        self._count = 0
         self._switches: dict[tuple[str, str], list[bytes]] = {}
         self._branches: dict[str, list[list[Any]]] = {}
         self._notes: set[str] = set()
 
     def stop(self) -> None:
         with self._guarded():
-            self.is_on, self._seen = False, Seen()
+            self.is_on = False
+            self._seen = Seen()
 
     @contextlib.contextmanager
     def _guarded(self, consequence: str = "A call was left out") -> Iterator[None]:
@@ -101,7 +106,8 @@ class Recorder:
         with self._guarded():
             if inputs is None or not self.is_on:
                 return
-            model, every = self._models[session], [v.name for v in session.get_outputs()]
+            model = self._models[session]
+            every = [v.name for v in session.get_outputs()]
             tensors = [value for value in inputs.values() if isinstance(value, _Tensor)]
             branch, is_new = self._branch(model["model"], inputs)
             call = self._place(model["model"], tensors, f"{model['model']} {branch}", is_new)
@@ -135,7 +141,8 @@ class Recorder:
         traits: list[Any] = []
         for name, value in sorted(inputs.items()):
             if isinstance(value, _Tensor) and value.shape in ((), (1,)):
-                known, data = self._switches.setdefault((model, name), []), value.content.data
+                known = self._switches.setdefault((model, name), [])
+                data = value.content.data
                 if data not in known and len(known) < _SWITCH_VALUES:
                     known.append(bytes(data))
                 traits.append(data in known and data)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-_LEAST_BYTES, _MOST_ARRAYS = 1 << 28, 1 << 14
+_LEAST_BYTES = 1 << 28
+_MOST_ARRAYS = 1 << 14
 _GLANCED_VALUES = 61
 
 
@@ -31,7 +32,8 @@ class Seen:
 
     def __init__(self) -> None:
         self._contents: OrderedDict[tuple[str, int, bytes], Content] = OrderedDict()
-        self._bytes, self._limit = 0, _LEAST_BYTES
+        self._bytes = 0
+        self._limit = _LEAST_BYTES
 
     def content(self, array: np.ndarray) -> Content:
         """The same object for equal values, in any shape."""

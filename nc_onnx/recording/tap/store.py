@@ -26,7 +26,10 @@ class Run:
     """Calls that read one another's outputs, which are kept or dropped together."""
 
     def __init__(self, number: int, kind: str, level: float, room: int) -> None:
-        self.number, self.kind, self.level, self.room = number, kind, level, room
+        self.number = number
+        self.kind = kind
+        self.level = level
+        self.room = room
         self.calls = self.line_bytes = 0
         self.arrays: set[str] = set()
         self.is_kept = self.is_pinned = False
@@ -37,7 +40,8 @@ class Store:
 
     def __init__(self, recording: str, max_calls: int, max_bytes: int) -> None:
         self.folder = os.path.join(recording, f"process-{time.time_ns()}-{os.getpid()}")
-        self._max_calls, self._max_bytes = max_calls, max_bytes
+        self._max_calls = max_calls
+        self._max_bytes = max_bytes
         self._calls = self._bytes = 0
         self._begun: Counter[str] = Counter()
         self._ceilings: dict[str, float] = {}
@@ -66,8 +70,10 @@ class Store:
                 self._readers[content.name] += 1
         line = json.dumps(call, separators=(",", ":")).encode() + b"\n"
         self.write(f"{run.number}.jsonl", line, "ab")
-        run.calls, run.line_bytes = run.calls + 1, run.line_bytes + len(line)
-        self._calls, self._bytes = self._calls + 1, self._bytes + len(line)
+        run.calls = run.calls + 1
+        run.line_bytes = run.line_bytes + len(line)
+        self._calls = self._calls + 1
+        self._bytes = self._bytes + len(line)
         while self._calls > self._max_calls or self._bytes > self._max_bytes:
             if (spare := self._spare(_FEW_RUNS) or self._spare(0)) is None:
                 run.room = 0  # so that the calls which follow can be dropped
@@ -85,9 +91,11 @@ class Store:
         return max((r for r in runs if not r.is_pinned), key=lambda r: r.level, default=None)
 
     def _drop(self, run: Run) -> None:
-        run.is_kept, self._ceilings[run.kind] = False, run.level
+        run.is_kept = False
+        self._ceilings[run.kind] = run.level
         self._kept[run.kind].remove(run)
-        self._calls, self._bytes = self._calls - run.calls, self._bytes - run.line_bytes
+        self._calls = self._calls - run.calls
+        self._bytes = self._bytes - run.line_bytes
         os.unlink(os.path.join(self.folder, f"{run.number}.jsonl"))
         self._readers.subtract(run.arrays)
         for name in run.arrays:

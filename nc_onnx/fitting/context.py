@@ -1,0 +1,268 @@
+"""What a staged algorithm is given: the graph, the plan, the samples and their statistics."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import partial
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from nc_onnx.calibration.blocks import Walk, by_memory, walk
+from nc_onnx.calibration.calibrator import Calibrator
+from nc_onnx.calibration.statistics import Need
+from nc_onnx.calibration.sweep import Sweep
+from nc_onnx.config import BaseConfig
+from nc_onnx.data import Samples
+from nc_onnx.errors import ConfigError, DataError, suggest
+from nc_onnx.fitting.settings import Settings
+from nc_onnx.graph.edits import set_input_constant
+from nc_onnx.graph.spill import stash
+from nc_onnx.graph.values import name_of
+from nc_onnx.numerics.grid import Array
+from nc_onnx.numerics.weights import QuantizedWeight
+from nc_onnx.ops.layers import Layer, find_layers
+from nc_onnx.precision.costs import Work
+from nc_onnx.quantizer.forms import Choice, named_form
+from nc_onnx.quantizer.placement import place_activations
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.quantizer import apply_plan
+from nc_onnx.quantizer.ties import keep_tied
+
+_Config = TypeVar("_Config", bound=BaseConfig)
+
+
+class Claim(IntEnum):
+    """How strongly a config asks for a node. The stronger claim wins; of equal ones, the first."""
+
+    IMPLIED = 0  # what an algorithm does with the nodes that no other config plans
+    EXCLUDED = 1
+    ORDINARY = 2
+    NAMED = 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the search for forms keeps to, and the layers that it may change."""
+
+    scope: frozenset[str] = frozenset()
+    max_input_noise: float | None = None
+    max_share: float = 1.0
+    max_loss: float | None = None
+    max_bytes: int | None = None
+    weigh: bool = False
+
+
+class Context:
+    """One quantization run. `model` is a normalised private copy, and is float until the end."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        settings: Settings,
+        samples: Samples | None,
+        calibrator: Calibrator,
+        original_nodes: Mapping[str, str],
+    ) -> None:
+        self.model = model
+        self.target = settings.target
+        self.runtime = settings.options
+        #: The samples to fit to. Those held out for verification are not among them.
+        self.samples = samples
+        self.calibrator = calibrator
+        self.plan = Plan(self.target)
+        #: The configs of all the algorithms in this run.
+        self.configs: list[BaseConfig] = []
+        #: Sentences for the report: what was chosen and why, and what the user must know.
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        #: Whether some algorithm will fit the weights' rounding to the samples.
+        self.fits_rounding = False
+        #: Whether other models of a folder are quantized with this one, and may share its weights.
+        self.has_siblings = bool(settings.siblings.nodes)
+        self._settings = settings
+        self._nodes = original_nodes
+        self._unsettled: Plan | None = None
+        self._claims: dict[str, tuple[Claim, str]] = {}
+        #: During the rewrites: how to plan a scratch context, and the one that was so planned.
+        self._plan_all: Callable[[Context], None] | None = None
+        self._preview: Context | None = None
+        #: While a new choice of forms is rounded, the layers that it changed.
+        self._only: Collection[str] | None = None
+        self._limits = Limits()
+
+    def scratch(self) -> Context:
+        """The same graph and samples with an empty plan, to try decisions out on."""
+        return Context(self.model, self._settings, self.samples, self.calibrator, self._nodes)
+
+    def _fork(self, model: ir.Model) -> Context:
+        """This context before it was settled, on a copy of its graph."""
+        fork = copy.copy(self)
+        plan = self._unsettled or self.plan
+        fork.model = model
+        fork._unsettled = None
+        fork._claims = dict(self._claims)
+        fork.notes = list(self.notes)
+        fork.warnings = list(self.warnings)
+        fork.plan = replace(
+            plan,
+            nodes=dict(plan.nodes),
+            activations=dict(plan.activations),
+            activation_overrides=dict(plan.activation_overrides),
+            bias_shifts=dict(plan.bias_shifts),
+            _weights=dict(plan._weights),
+        )
+        return fork
+
+    def layers(self) -> list[Layer]:
+        """Every node with a constant weight, as the graph stands now."""
+        return find_layers(self.model)
+
+    def resolve(self, config: _Config) -> dict[str, _Config | str]:
+        """Each node that `config` covers: its own config, or "fp32", "fp16" or "bf16"."""
+        present = {name_of(node): node.op_type for node in self.model.graph.all_nodes()}
+        chosen = config.resolve({**self._nodes, **present})
+        return {name: chosen[name] for name in present if name in chosen}
+
+    def select(self, config: _Config) -> list[tuple[Layer, _Config]]:
+        """The layers that `config` covers and does not exclude, each with its own config."""
+        chosen = self.resolve(config)
+        layers = (x for x in self.layers() if self._only is None or x.name in self._only)
+        pairs = ((layer, chosen.get(layer.name, "fp32")) for layer in layers)
+        return [(layer, local) for layer, local in pairs if not isinstance(local, str)]
+
+    def excluded(self) -> set[str]:
+        """The nodes that some config of the run keeps in a float type."""
+        chosen = (self.resolve(config) for config in self.configs)
+        return {name for each in chosen for name, local in each.items() if isinstance(local, str)}
+
+    def form(self, layer: Layer) -> NodePlan:
+        """The form that a layer has or, before the PLAN stage, is going to get."""
+        if self._plan_all and self._preview is None:
+            self._preview = self.scratch()
+            self._preview.configs = self.configs
+            self._plan_all(self._preview)
+        return (self._preview or self).plan.nodes.get(layer.name, NodePlan(Mode.FLOAT))
+
+    def choose(self, choice: Choice) -> None:
+        """Give layers other forms: "blockwise", "float_compute", "fp32", or plans of your own."""
+        layers = {layer.name: layer for layer in self.layers()}
+        for name, form in choice.items():
+            if name not in layers and (isinstance(form, str) or name not in self.plan.nodes):
+                hint = suggest(name, layers)
+                raise ConfigError(f"The model has no weighted node {name!r}. {hint}")
+            if isinstance(form, str):
+                form = named_form(layers[name], form, self.target)
+            self.plan.nodes[name] = form
+
+    def limit(
+        self,
+        layers: Iterable[Layer],
+        *,
+        max_input_noise: float | None = None,
+        max_share: float = 1.0,
+        max_loss: float | None = None,
+        max_bytes: int | None = None,
+        weigh: bool = False,
+    ) -> None:
+        """Have the forms of `layers` searched, as the fields of mixed_precision describe."""
+        if max_input_noise is not None or max_loss is not None or weigh:
+            self.require_samples("mixed_precision")
+        scope = frozenset(layer.name for layer in layers)
+        self._limits = Limits(scope, max_input_noise, max_share, max_loss, max_bytes, weigh)
+
+    def _work(self) -> Work:
+        """The target's model of how long the graph takes under a plan. It reads no clock."""
+        return Work(
+            self.model, self.target, self.samples[0] if self.samples else None, self.runtime
+        )
+
+    def assign(
+        self, name: str, plan: NodePlan, config: BaseConfig, claim: Claim = Claim.ORDINARY
+    ) -> None:
+        """Plan the node `name` on behalf of `config`, unless another has an equal claim or more."""
+        if name not in self._claims or claim > self._claims[name][0]:
+            self._claims[name] = claim, config.name
+            self.plan.nodes[name] = plan
+
+    def owner(self, name: str) -> str | None:
+        """The algorithm whose plan for this node won."""
+        return self._claims[name][1] if name in self._claims else None
+
+    def set_constant(self, node: ir.Node, index: int, array: Array) -> None:
+        """Give a float constant of the graph new values, for this one input only."""
+        set_input_constant(self.model, node, index, array)
+
+    def set_weight(self, layer: Layer, weight: QuantizedWeight) -> None:
+        """Fix a layer's integers. A huge model's wait on disk."""
+        self.plan.set_weight(layer, weight, partial(stash, self.model))
+
+    def statistics(self, needs: Iterable[Need], at_most: int | None = None) -> dict[Need, Any]:
+        """Summaries of float tensors. The model runs only for those not yet collected.
+
+        `at_most` limits the samples, for summaries that need not be exact.
+        """
+        if at_most is not None and self.samples is not None and len(self.samples) > at_most:
+            return self.calibrator.on_fewer(self.few_samples("statistics", at_most)).get(needs)
+        return self.calibrator.get(needs)
+
+    def require_samples(self, algorithm: str) -> Samples:
+        if self.samples is None:
+            raise DataError(f"{algorithm} needs calibration samples: pass data= (--data).")
+        return self.samples
+
+    def few_samples(self, algorithm: str, count: int) -> Samples:
+        """At most `count` of the samples, evenly spaced."""
+        samples = self.require_samples(algorithm)
+        count = min(count, len(samples))
+        return samples.subset([index * len(samples) // count for index in range(count)])
+
+    def settle(self, changes: Mapping[str, NodePlan] | None = None) -> None:
+        """Fix which activations are integers, and their scales. The ROUND stage ends with this.
+
+        A later step may settle again with `changes`, which replace those of earlier calls.
+        """
+        if self._unsettled is None:
+            self._unsettled = copy.copy(self.plan)
+        first = self._unsettled
+        plan = self.plan
+        plan.nodes = {**first.nodes, **(changes or {})}
+        plan.activations = dict(first.activations)
+        stale = "Bias corrections were dropped: layers were raised after they had been fitted."
+        if changes and first.bias_shifts and stale not in self.warnings:
+            self.warnings.append(stale)
+        plan.bias_shifts = {} if changes else first.bias_shifts
+        place_activations(self.model, plan, self.calibrator)
+        keep_tied(self.model, plan)
+
+    def blocks(
+        self, algorithm: str, layers: Iterable[Layer], *, at_most: int | None = None
+    ) -> Walk:
+        """The layers in blocks, each with its float inputs for one sample after another."""
+        samples = None if at_most is None else self.few_samples(algorithm, at_most)
+        sweep = self.sweep(algorithm, samples=samples)
+        return walk(by_memory(list(layers), second_order=False), [sweep], algorithm)
+
+    def sweep(
+        self, algorithm: str, *, quantized: bool = False, samples: Samples | None = None
+    ) -> Sweep:
+        """A block-by-block pass over the samples.
+
+        With `quantized`, each block runs as the plan says at the time that block is reached.
+        """
+
+        def quantize_piece(piece: ir.Model) -> None:
+            keep_tied(self.model, plan := replace(self.plan, nodes=dict(self.plan.nodes)))
+            apply_plan(piece, plan)
+
+        chosen = samples or self.require_samples(algorithm)
+        if quantized:
+            # Settling also drops the optional nodes that no static layer is left to feed.
+            has_static = any(form.mode is Mode.STATIC for form in self.plan.nodes.values())
+            if self._unsettled is None and has_static:
+                self.settle()
+            return Sweep(self.model, chosen, self._settings.runtime.options, quantize_piece)
+        return Sweep(self.model, chosen, self.runtime, None, None if samples else self.calibrator)

@@ -1,1 +1,0 @@
-"""A folder of models that work together, quantized and judged as one."""

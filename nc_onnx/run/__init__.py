@@ -1,0 +1,1 @@
+"""Open models and their data, verify the quantized ones, and save them."""
