@@ -92,33 +92,44 @@ class GraphBuilder:
         return self.model([value("x", shape)], values, opset, ir_version), self.samples(shape)
 
 
-def _session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+def _session(model: onnx.ModelProto, fused: bool = True) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1
+    if not fused:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
 
 
-def run(model: onnx.ModelProto, feed: Sample) -> list[np.ndarray]:
-    """The outputs of one run, with onnxruntime's default graph optimisations."""
-    return _session(model).run(None, feed)
+def run(model: onnx.ModelProto, feed: Sample, fused: bool = True) -> list[np.ndarray]:
+    """The outputs of one run, with onnxruntime's default graph optimisations.
+
+    Run a model for an accelerator with `fused=False`: without VNNI, the CPU's integer kernels
+    saturate on its full-range weights.
+    """
+    return _session(model, fused).run(None, feed)
 
 
-def run_all(model: onnx.ModelProto, samples: Sequence[Sample]) -> list[list[np.ndarray]]:
+def run_all(
+    model: onnx.ModelProto, samples: Sequence[Sample], fused: bool = True
+) -> list[list[np.ndarray]]:
     """The outputs for each sample, from one session."""
-    session = _session(model)
+    session = _session(model, fused)
     return [session.run(None, sample) for sample in samples]
 
 
 def sqnr(
-    float_model: onnx.ModelProto, quantized_model: onnx.ModelProto, samples: Sequence[Sample]
+    float_model: onnx.ModelProto,
+    quantized_model: onnx.ModelProto,
+    samples: Sequence[Sample],
+    fused: bool = True,
 ) -> list[float]:
     """Signal-to-noise ratio in dB of each output, pooled over the samples."""
     signal = np.zeros(len(float_model.graph.output))
     noise = np.zeros_like(signal)
-    runs = zip(run_all(float_model, samples), run_all(quantized_model, samples), strict=True)
+    runs = zip(run_all(float_model, samples), run_all(quantized_model, samples, fused), strict=True)
     for expected_outputs, actual_outputs in runs:
         pairs = zip(expected_outputs, actual_outputs, strict=True)
         for index, (expected, actual) in enumerate(pairs):

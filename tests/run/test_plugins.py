@@ -102,7 +102,7 @@ def test_a_registered_operator_is_a_layer_with_its_own_channels(target, pairs):
     assert "int8" in result.report.layers[1].form
     assert constants(result.model)["w_scale"].size == 8
     assert op_types(result.model)["QuantizeLinear"] == pairs
-    assert sqnr(model, result.model, samples)[0] > 30
+    assert sqnr(model, result.model, samples, fused=target == "cpu")[0] > 30
 
 
 def test_a_custom_operators_weight_is_stored_as_integers():

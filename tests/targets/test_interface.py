@@ -16,7 +16,7 @@ def through_integers(result, sample):
     if how := grids.get("x"):
         limits, levels = np.iinfo(how["type"]), np.rint(levels / how["scale"]) + how["zero_point"]
         levels = levels.clip(limits.min, limits.max).astype(how["type"])
-    output = run(result.model, {"x": levels})[0]
+    output = run(result.model, {"x": levels}, fused=result.report.target == "cpu")[0]
     if how := grids.get("y"):
         assert output.dtype == how["type"]
         return (np.float32(output) - how["zero_point"]) * how["scale"]
