@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from nc_onnx.measure.doubts import GRAVITY, Doubt, conclude
 from nc_onnx.measure.figures import Check, Finding, OutputReport, lowest_sqnr_db
 from nc_onnx.measure.outputs import Pooled, output_report, total_closeness
 from nc_onnx.measure.rules.base import ACCURATE_LOSS
@@ -16,8 +17,6 @@ __all__ = ["ACCURATE_LOSS", "FEWEST_SAMPLES", "Verdict"]
 
 #: Resampling fewer samples than this understates how much others would differ.
 FEWEST_SAMPLES = 8
-
-GRAVITY = {"inaccurate": 2, "unverified": 1, "accurate": 0}
 
 
 @dataclass(frozen=True)
@@ -71,35 +70,35 @@ class Verdict:
         ranked = sorted(self.parts, key=lambda part: -part.loss)
         return sorted((part.finding() for part in ranked), key=lambda f: -GRAVITY[f.verdict])
 
-    def _doubt(self) -> str | None:
+    def doubts(self) -> Iterator[Doubt]:
         """Why agreement on these outputs would also be seen with a ruined model."""
         totals = [total_closeness(sums) for sums in self._sums().values()]
         if all(each.floats and not each.signal for each in totals):
-            return "the float model gives only zeros"
+            yield Doubt("the float model gives only zeros")
         for output in self.outputs if self.loss == 0 else ():
             if output.is_cache and output.sqnr_db is not None and output.sqnr_db < INACCURATE_DB:
-                return (
+                yield Doubt(
                     f"the state {output.name!r} is at {output.sqnr_db:.1f} dB and no other output "
                     "shows it: state its kind to have it judged"
                 )
-        return None
 
     def check(self, group: str = "all", numbers: Sequence[int] | None = None) -> Check:
-        """The word for these samples. `numbers` place the judge's batches in the data."""
+        """The verdict on these samples alone.
+
+        Args:
+            group: What the samples have in common, such as "held out".
+            numbers: The place of each of the judge's batches in the user's data.
+        """
         count = sum(self.sizes.values())
         if not self.findings:
             return Check(group, count, "unverified", "the outputs hold nothing to compare", [])
         first = self.findings[0]
-        word = first.verdict
         reason = f"{first.summary} in output {first.output!r}"
-        if word == "accurate" and count < FEWEST_SAMPLES:
-            word = "unverified"
-            reason = f"{reason}, but it takes {FEWEST_SAMPLES} samples to tell"
-        elif word == "accurate" and (doubt := self._doubt()):
-            word = "unverified"
-            reason = f"{reason}, but {doubt}"
-        elif word == "unverified" and "loss" in first.figures and "(" in first.summary:
+        loss = first.figures.get("loss")
+        if first.verdict == "unverified" and loss is not None and loss.low < loss.high:
             reason += ", which does not settle it"
+        too_few = [Doubt(f"it takes {FEWEST_SAMPLES} samples to tell")] * (count < FEWEST_SAMPLES)
+        word, reason = conclude([(first.verdict, reason)], [*too_few, *self.doubts()])
         placed = [
             replace(each, worst_batch=numbers[each.worst_batch]) if numbers else each
             for each in self.findings

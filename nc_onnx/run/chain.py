@@ -16,11 +16,11 @@ from nc_onnx.graph.values import name_of
 from nc_onnx.interface.signature import Signature
 from nc_onnx.interface.state import is_cache
 from nc_onnx.measure.criteria import Criteria
-from nc_onnx.measure.examination import affordable_samples
 from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.verdict import FEWEST_SAMPLES, Verdict
 from nc_onnx.progress import track
 from nc_onnx.recording.calls import Call, Step, replay
+from nc_onnx.run.examination import affordable_samples
 from nc_onnx.run.feeding import Feeding
 from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.session import Session

@@ -12,8 +12,9 @@ from nc_onnx.errors import ModelError
 from nc_onnx.interface.signature import Signature
 from nc_onnx.interface.state import state_inputs
 from nc_onnx.measure.criteria import Criteria
+from nc_onnx.measure.doubts import GRAVITY
 from nc_onnx.measure.figures import Check, Word
-from nc_onnx.measure.verdict import FEWEST_SAMPLES, GRAVITY
+from nc_onnx.measure.verdict import FEWEST_SAMPLES
 from nc_onnx.report.model import Report
 from nc_onnx.report.text import counted
 from nc_onnx.run.chain import Chain

@@ -17,13 +17,13 @@ from nc_onnx.graph.normalize import name_everything, normalize
 from nc_onnx.graph.spill import spilling
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.blind_spots import float_constants
-from nc_onnx.measure.examination import gather
 from nc_onnx.measure.figures import LayerErrorReport, worst_layers
 from nc_onnx.measure.layer_errors import measure_layers
 from nc_onnx.measure.matching import first_layers, match_layers
 from nc_onnx.ops.releases import checked_release, is_newer, oldest_runtime
 from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.report.model import Analysis, Report
+from nc_onnx.run.examination import gather
 from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.kernels import Kernel
 

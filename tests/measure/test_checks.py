@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import nc_onnx
-from nc_onnx.measure import examination
 from nc_onnx.report.advice import is_slower
+from nc_onnx.run import examination
 from nc_onnx.runtime.session import Session
 from tests.models import judged, networks
 from tests.models.builder import run, run_all, sqnr
