@@ -4,6 +4,7 @@ from nc_onnx.files._guard import Guard, current_guard, guard_of, guarded
 from nc_onnx.files._reading import (
     DOCUMENT_SUFFIXES,
     existing,
+    is_system_litter,
     parse_json,
     read_document,
     read_text,
@@ -34,6 +35,7 @@ __all__ = [
     "expanded",
     "guard_of",
     "guarded",
+    "is_system_litter",
     "locked",
     "output_errors",
     "parse_json",

@@ -116,3 +116,8 @@ def upgraded(
     for migrate in migrations[known.index(spelling) :]:
         content = migrate(content)
     return content
+
+
+def is_system_litter(name: str) -> bool:
+    """Whether a file of this name is one that macOS or Windows leaves in the folders it shows."""
+    return name.lower() in (".ds_store", "thumbs.db", "desktop.ini") or name.startswith("._")
