@@ -15,14 +15,24 @@ from tests.released import commands, names, stored
 TARGETS = ("cpu", "cpu-vnni", "onnx", "tensorrt", "npu")
 
 
-def examples_in(repository):
+def examples_in(manual):
     """Each page's ```python blocks, in order. Those marked ```py are fragments."""
     programs = {}
-    for page in (repository / "README.md", *sorted((repository / "docs").glob("*.md"))):
-        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    for page, text in manual.pages.items():
+        blocks = re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
         if blocks:
-            programs[page.name] = blocks
+            programs[page] = blocks
     return programs
+
+
+def write_record(path, document):
+    """Write one entry a line, so that a change to the record is easy to review."""
+    sections = []
+    for key, value in document.items():
+        items = value.items() if isinstance(value, dict) else ()
+        lines = ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in items)
+        sections.append(f'"{key}": ' + (f"{{\n{lines}\n}}" if lines else json.dumps(value)))
+    path.write_text("{\n" + ",\n".join(sections) + "\n}\n", encoding="utf-8")
 
 
 def freeze(repository):
@@ -32,25 +42,21 @@ def freeze(repository):
         files = stored.write_stored_files()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         shutil.copytree(folder / "files", scratch, dirs_exist_ok=True)
-        attributes, printed = names.live_attributes(), commands.printed_keys()
+        attributes = names.live_attributes()
+        printed = commands.printed_keys()
+    manual = names.Manual(repository)
     configs = {n: cls for n, cls in nc_onnx.registered_configs().items() if names.is_ours(cls)}
     document = {
-        "names": names.describe_names(),
-        "attributes": attributes,
+        "names": names.documented_names(names.describe_names(), manual),
+        "attributes": names.documented_attributes(attributes, manual),
         "algorithms": {name: cls().to_dict() for name, cls in configs.items()},
         "targets": TARGETS,
         "commands": commands.describe_commands(),
         "printed": printed,
         "files": files,
-        "examples": examples_in(repository),
+        "examples": examples_in(manual),
     }
-    # One entry a line, so that a change to the record is easy to review.
-    sections = []
-    for key, value in document.items():
-        items = value.items() if isinstance(value, dict) else ()
-        lines = ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in items)
-        sections.append(f'"{key}": ' + (f"{{\n{lines}\n}}" if lines else json.dumps(value)))
-    (folder / "record.json").write_text("{\n" + ",\n".join(sections) + "\n}\n", encoding="utf-8")
+    write_record(folder / "record.json", document)
     places = [os.fsencode(p) for p in (folder, repository, sys.prefix, tempfile.gettempdir())]
     for file in filter(Path.is_file, folder.rglob("*")):
         assert not any(p in file.read_bytes() for p in places), f"{file} holds a local path"

@@ -1,11 +1,14 @@
-"""Public names, signatures and attributes. Additions and new defaults are no break."""
+"""The names, signatures and attributes that the manual shows, and the checks that they still work.
+
+Only what the manual shows is promised. Additions and new defaults are no break.
+"""
 
 import contextlib
 import dataclasses
 import enum
 import importlib
-import importlib.metadata
 import inspect
+import re
 
 import nc_onnx
 
@@ -13,7 +16,9 @@ MODULES = (
     "nc_onnx",
     "nc_onnx.tuning",
     "nc_onnx.plugin",
+    "nc_onnx.testing",
     "nc_onnx.utility",
+    "nc_onnx.compat.onnxruntime",
     "nc_onnx.compat.neural_compressor",
     "nc_onnx.compat.quark",
     "nc_onnx.compat.quantize_rs",
@@ -23,6 +28,43 @@ MODULES = (
 HANDED_OUT = ("QuantizationResult", "TuningResult", "Search", "Context")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 BY_KEYWORD = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
+#: Stands for a parameter whose position is promised, but not its name.
+UNNAMED = "_"
+
+#: How the manual refers to the instances of `live_attributes` whose label is no class's name.
+SHOWN_AS = {
+    "report.outputs[0]": "outputs",
+    "report.layers[0]": "layers",
+    "report.layer_errors[0]": "layer_errors",
+    "report.trials[0]": "trials",
+    "QuantizationResult": "result",
+    "Context": "context",
+    "Search": "search",
+}
+
+
+class Manual:
+    """The code that a release's manual shows: each page's code blocks and code spans."""
+
+    def __init__(self, repository):
+        self.pages = {}
+        for page in (repository / "README.md", *sorted((repository / "docs").glob("*.md"))):
+            if page.name not in ("architecture.md", "development.md"):  # These describe internals.
+                self.pages[page.name] = page.read_text(encoding="utf-8")
+
+    def code_beside(self, owner):
+        """The code of the pages whose code names `owner`. It is empty if no page does."""
+        found = []
+        for text in self.pages.values():
+            code = " ".join(re.findall(r"^```.*?^```|`[^`]+`", text, re.M | re.S))
+            code = re.sub(r"(\w+)\(s\)", r"\1 \1s", code)  # `add_node(s)` stands for two names.
+            if shows(code, owner):
+                found.append(code)
+        return " ".join(found)
+
+
+def shows(code, name):
+    return re.search(rf"\b{re.escape(name)}\b", code) is not None
 
 
 def plain(value):
@@ -84,7 +126,9 @@ def public_names():
 
 
 def describe_names():
-    names, first, described = public_names(), {}, {}
+    names = public_names()
+    first = {}
+    described = {}
     classes = [item for item in names.values() if inspect.isclass(item)]
     for name, item in names.items():
         is_code = inspect.isclass(item) or is_function(item)
@@ -97,12 +141,86 @@ def describe_names():
     return described
 
 
+def documented_parameters(listed, name, code):
+    """The part of a signature that `code` shows, or None if it shows no call of `name`.
+
+    A parameter that the manual passes but never names keeps its position, and may be renamed.
+    """
+    if not re.search(rf"\b{name}\(", code):
+        return None
+    kept = []
+    for parameter, kind, *default in listed:
+        if kind.startswith("VAR_") or shows(code, parameter):
+            kept.append([parameter, kind, *default])
+        elif kind in POSITIONAL:
+            kept.append([UNNAMED, "POSITIONAL_ONLY", *default])
+    positional = [entry for entry in kept if entry[1] in POSITIONAL]
+    others = kept[len(positional) :]
+    while positional and positional[-1] == [UNNAMED, "POSITIONAL_ONLY", "optional"]:
+        positional.pop()
+    return positional + others
+
+
+def documented_entry(entry, name, code):
+    """The description of one function or class, without what `code` does not show."""
+    kept = {}
+    if "parameters" in entry:
+        signature = documented_parameters(entry["parameters"], name, code)
+        if signature is not None:
+            kept["parameters"] = signature
+    if "bases" not in entry:
+        return kept
+    kept["bases"] = [base for base in entry["bases"] if shows(code, base)]
+    if "values" in entry:
+        values = entry["values"].items()
+        kept["values"] = {k: v for k, v in values if shows(code, k) or shows(code, str(v))}
+    for section in ("fields", "attributes"):
+        kept[section] = [member for member in entry[section] if shows(code, member)]
+    kept["methods"] = {}
+    for method, listed in entry["methods"].items():
+        signature = documented_parameters(listed, method, code)
+        if signature is not None:
+            kept["methods"][method] = signature
+        elif shows(code, method):
+            kept["attributes"].append(method)
+    return kept
+
+
+def documented_names(described, manual):
+    """The part of `describe_names()` that the manual shows."""
+    kept = {}
+    for label, entry in described.items():
+        name = label.rpartition(".")[2]
+        code = manual.code_beside(name)
+        if not code:
+            continue
+        if entry.get("as") in kept:
+            kept[label] = entry
+        else:
+            kept[label] = documented_entry(described.get(entry.get("as"), entry), name, code)
+    return kept
+
+
+def documented_attributes(attributes, manual):
+    """The part of `live_attributes()` that the manual shows."""
+    kept = {}
+    for label, members in attributes.items():
+        code = manual.code_beside(SHOWN_AS.get(label, label))
+        kept[label] = [member for member in members if shows(code, member)]
+    return kept
+
+
 def signature_breaks(label, old, function):
     """Each way in which a call that was accepted is accepted no longer."""
     new = parameters(function)
-    by_name, kinds = {p[0]: p for p in new}, {p[1] for p in new}
+    by_name = {p[0]: p for p in new}
+    kinds = {p[1] for p in new}
     order = [p[0] for p in new if p[1] in POSITIONAL]
+    known = set()
     for index, (name, kind, *default) in enumerate(old):
+        if name == UNNAMED and index < len(order):
+            name = order[index]
+        known.add(name)
         now = by_name.get(name)
         if kind.startswith("VAR_"):
             if kind not in kinds:
@@ -117,7 +235,7 @@ def signature_breaks(label, old, function):
         elif default and not now[2:]:
             yield f"{label}: {name} lost its default"
     for name, kind, *default in new:
-        if not default and not kind.startswith("VAR_") and name not in {p[0] for p in old}:
+        if not default and not kind.startswith("VAR_") and name not in known:
             yield f"{label} has a new required parameter {name}"
 
 
@@ -168,7 +286,8 @@ def live_attributes():
     tuned = nc_onnx.tune(
         "model.onnx", data="samples.npy", strategy=lambda s: (seen.append(s), s.run("rtn"))
     )
-    report, model = result.report, nc_onnx.ONNXModel("model.onnx")
+    report = result.report
+    model = nc_onnx.ONNXModel("model.onnx")
     objects = {
         "QuantizationResult": result,
         "TuningResult": tuned,

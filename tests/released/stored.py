@@ -128,7 +128,8 @@ def job_output(name):
 
 def write_stored_files():
     """Write a file of each format. Returns what is to be expected of each."""
-    rng, model = np.random.default_rng(7), onnx.parser.parse_model(MODEL)
+    rng = np.random.default_rng(7)
+    model = onnx.parser.parse_model(MODEL)
     for node, name in zip(model.graph.node, NODES, strict=True):
         node.name = name
     for name, shape in WEIGHTS.items():
@@ -137,7 +138,8 @@ def write_stored_files():
     onnx.save(model, "model.onnx")
     images = rng.standard_normal((6, 3, 16, 16)) + rng.standard_normal((6, 3, 1, 1))
     np.save("samples.npy", images.astype(np.float32))
-    data, expected = {"data": "samples.npy"}, {}
+    data = {"data": "samples.npy"}
+    expected = {}
 
     static = nc_onnx.StaticQuantConfig(calibrate_method="mse").set_local("conv1$", "fp32")
     static.set_local(op_type="Gemm", config={"per_channel": False})
@@ -148,7 +150,7 @@ def write_stored_files():
     tuned = tune(score, recipe_path="tuned.recipe.json")
     assert read("tuning/tuning.json")["rankings"], "the frozen search must have ranked layers"
     tuned.report.save("report.json")
-    expected["report.json"] = {"worst_sqnr_db": tuned.report.worst_sqnr_db}
+    expected["report.json"] = {"sqnr_db": tuned.report.outputs[0].sqnr_db}
     for name in ("recipe.json", "default.recipe.json", "tuned.recipe.json"):
         expected[name] = summary(quantized(name, **data))
 
@@ -192,7 +194,7 @@ def check_statistics(name, expected):
 def check_report(name, expected):
     report = nc_onnx.Report.load(name)
     require_whole(unversioned(read(name)), report.to_dict(layer_errors=True))
-    assert report.worst_sqnr_db == expected["worst_sqnr_db"], "worst_sqnr_db changed"
+    assert report.outputs[0].sqnr_db == expected["sqnr_db"], "the output's SQNR changed"
     assert "conv2" in report.to_html() and str(report), "it no longer renders"
     quantized(report.recipe, data="samples.npy")
 
@@ -209,7 +211,8 @@ def check_job(name, expected):
 
 
 def check_tuning_state():
-    state, calls = read("tuning/tuning.json"), []
+    state = read("tuning/tuning.json")
+    calls = []
 
     def replay(search):
         for key in state["trials"]:
