@@ -21,7 +21,7 @@ _SPREADS_NAN = {"MatMul", "Gemm", "Einsum", "Conv", "Softmax", "Shape", "Size"}
 _TOKEN_NAME = re.compile(r"(input_|token_|input_word_)ids|(input_)?tokens", re.IGNORECASE)
 
 
-class Role(Enum):
+class InputRole(Enum):
     """Inputs that follow from the others. The values are the names that exporters give them."""
 
     MASK = r"(encoder_|decoder_)?(attention|attn|input)_?mask"
@@ -32,6 +32,14 @@ class Role(Enum):
     LOGITS_KEPT = r"(num_)?logits_to_keep"
 
 
+Role = InputRole
+
+
+def role_by_name(name: str) -> InputRole | None:
+    """Return the role that exporters give an input of this name, if any."""
+    return next((role for role in InputRole if re.fullmatch(role.value, name, re.I)), None)
+
+
 @dataclass(frozen=True)
 class Input:
     """One model input. In `shape`, a string (possibly empty) is a free axis."""
@@ -39,7 +47,7 @@ class Input:
     name: str
     dtype: np.dtype[Any] | None
     shape: tuple[int | str, ...] | None
-    role: Role | None
+    role: InputRole | None
     is_sequence: bool  # Whether it is no single tensor: a sequence, or a map.
     is_map: bool
     is_optional: bool
@@ -111,7 +119,7 @@ class Signature:
         candidates = named or integers
         self.tokens = candidates[0] if len(candidates) == 1 else None
 
-    def with_role(self, role: Role) -> list[Input]:
+    def with_role(self, role: InputRole) -> list[Input]:
         return [spec for spec in self.inputs.values() if spec.role is role]
 
     def has_rows(self, spec: Input) -> bool:
@@ -167,11 +175,13 @@ def _describe(value: ir.Value, graph: ir.Graph, is_imputed: bool) -> Input:
     known = value.dtype not in (None, ir.DataType.UNDEFINED)
     dtype = value.dtype.numpy() if value.dtype is not None and known else None
     shape = None if value.shape is None else tuple(_axis(size) for size in value.shape)
-    role = next((r for r in Role if re.fullmatch(r.value, name, re.IGNORECASE)), None)
-    if role is Role.CACHE and (len(shape or ()) < 3 or (dtype is not None and dtype.kind in "iu")):
+    role = role_by_name(name)
+    if role is InputRole.CACHE and (
+        len(shape or ()) < 3 or (dtype is not None and dtype.kind in "iu")
+    ):
         role = None
     uses = list(_final_uses(value))
-    if role is Role.CACHE and shape is not None:
+    if role is InputRole.CACHE and shape is not None:
         shape = cache_shape(shape, (node for node, _ in uses))
     tables = [_table_rows(node) for node, index in uses if index == 1 and node.graph is graph]
     return Input(
