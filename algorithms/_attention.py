@@ -1,4 +1,4 @@
-"""Follow attention's values to its result, which has the same channels in the same order.
+"""Find the path from an attention's values to its result.
 
 Attention mixes tokens and never channels, so a factor on a channel of the values passes through.
 """
@@ -15,9 +15,9 @@ _SWAP_TOKENS_AND_HEADS = (0, 2, 1, 3)
 
 
 def _keeps_channels(split: ir.Shape | None, merged: ir.Shape | None, channels: int) -> bool:
-    """Whether several heads make up exactly the channels, and are merged into them again.
+    """Whether splitting into heads and merging again leaves each channel in its place.
 
-    A merged width that is not known is no risk, as the layer that reads it has that many inputs.
+    An unknown merged width is no risk: the layer that reads the result has `channels` inputs.
     """
     if split is None or merged is None or len(split) != 4 or not len(merged):
         return False
@@ -30,7 +30,10 @@ def _keeps_channels(split: ir.Shape | None, merged: ir.Shape | None, channels: i
 
 
 def path_from_values(split: ir.Node, channels: int) -> list[ir.Value]:
-    """The tensors from `split`, a Reshape into heads, to the merged result; or none."""
+    """The tensors from `split`, a Reshape into heads, to the attention's merged result.
+
+    The list is empty if `split` starts no such path, or if another node reads a tensor on it.
+    """
     path: list[ir.Value] = []
     node = split
     for op_type, index in _STEPS:
@@ -47,7 +50,7 @@ def path_from_values(split: ir.Node, channels: int) -> list[ir.Value]:
 
 
 def values_behind(merge: ir.Node, channels: int) -> ir.Value | None:
-    """The values of the attention that ends in the Reshape `merge`, if there is one."""
+    """The value tensor of the attention that ends in the Reshape `merge`, if there is one."""
     node: ir.Node | None = merge
     for op_type, index in _STEPS[:0:-1]:
         source = node.inputs[index] if node is not None and is_op(node, op_type) else None

@@ -12,10 +12,12 @@ import numpy as np
 
 from nc_onnx.plugin import Array, ChannelSummary
 
+# The p of the p-norm that stands in for a maximum. WeightNoise computes this power by squaring.
 _NORM = 12
 _LOG_LIMIT = 3.0  # keeps s ** _NORM within float32
 _ITERATIONS = 60
 _ACTIVATION_STEPS = 255
+# A channel whose peak is this many times its root mean square gets twice its range as headroom.
 _CREST_THAT_DOUBLES = 8
 
 #: A value, and its gradient with respect to log s.
@@ -23,7 +25,7 @@ Term = tuple[float, Array]
 
 
 def _soft_peak(values: Array) -> Term:
-    """The p-norm of values that are inversely proportional to s."""
+    """A smooth maximum (the p-norm) of values that are inversely proportional to s."""
     peak = values.max()
     if peak <= 0:
         return 0.0, np.zeros_like(values)
@@ -33,10 +35,15 @@ def _soft_peak(values: Array) -> Term:
 
 
 class ActivationNoise:
-    """From rounding one tensor, whose channels reach the output with squared gains `gains`.
+    """The output noise that rounding one activation tensor causes, as a function of the factors.
 
-    A fixed range clips whatever later exceeds it, so with `caution` channels are given headroom:
-    the more, the further their peak stands out from their usual size, which is mostly chance.
+    A fixed range clips whatever later exceeds it, so channels get headroom. A peak that stands far
+    out from the channel's usual size is mostly chance, and such a channel gets more.
+
+    Args:
+        summary: The calibration statistics of each channel.
+        gains: The squared gain from each channel to the layer's output.
+        caution: Multiplies the headroom. 0 suits scales that are measured at run time.
     """
 
     def __init__(self, summary: ChannelSummary, gains: Array, caution: float) -> None:
@@ -60,9 +67,12 @@ class ActivationNoise:
 
 
 class WeightNoise:
-    """From rounding a weight with magnitudes `peaks`, as [groups, rows, channels], per row.
+    """The output noise that rounding a weight causes, as a function of the factors.
 
-    `energy` is each channel's mean square, times all that the caller wants the noise scaled by.
+    Args:
+        peaks: The weight's magnitudes, as [groups, rows, channels]. Each row has its own scale.
+        energy: Each input channel's mean square, times any factor that the noise is to carry.
+        steps: How many integer steps lie between a row's largest magnitude and its negation.
     """
 
     def __init__(self, peaks: Array, energy: Array, steps: int) -> None:
@@ -93,11 +103,12 @@ Noise = ActivationNoise | WeightNoise
 
 
 def total_noise(sources: Sequence[Noise], factors: Array) -> float:
+    """The sum of the sources' noise under these channel factors."""
     return sum(source(factors)[0] for source in sources)
 
 
 def balance(sources: Sequence[Noise], channels: int) -> Array:
-    """The factors with the least total noise."""
+    """Find the factor for each of `channels` that gives the sources the least total noise."""
     # Resilient propagation: each coordinate's step grows while its slope keeps its sign.
     logs = np.zeros(channels)
     steps = np.full(channels, 0.1)

@@ -10,13 +10,16 @@ from nc_onnx.plugin import Array, QuantizedWeight
 
 from ._solvers import output_error
 
+# A Hessian of over twice this many columns is approximated at this rank.
 _RANK = 256
+# The paper stretches the sigmoid to -0.1..1.1 and clips it, so that it can reach 0 and 1.
 _STRETCH = 1.2
+# The most roundings of one row that the final greedy pass flips.
 _FLIPS = 32
 
 
 def _low_rank(hessian: Array) -> tuple[Array, Array]:
-    """F and d with hessian ~ F F^T + diag(d), which makes a gradient step cheap."""
+    """Approximate the Hessian as F F^T + diag(d), which makes a gradient step cheap."""
     sketch = np.random.default_rng(0).standard_normal((hessian.shape[1], _RANK), "f")
     basis = np.linalg.qr(hessian @ np.linalg.qr(hessian @ sketch)[0])[0]
     product = hessian @ basis
@@ -42,7 +45,7 @@ def adaround(
     # In units where a row's loss does not depend on the size of its weights or inputs.
     step = (scale / scale.mean(1, keepdims=True)).reshape(shape)
     unit = hessian / (np.einsum("gkk->g", hessian)[:, None, None] / shape[2] + np.float32(1e-30))
-    factor, rest = _low_rank(unit) if shape[2] > 2 * _RANK else (None, 0)
+    low_rank = _low_rank(unit) if shape[2] > 2 * _RANK else None
 
     # The pull towards 0 or 1 ends stronger than each weight's own curvature, so that all decide.
     stiffness = np.einsum("gkk->gk", unit)[:, None] * step**2
@@ -53,9 +56,10 @@ def adaround(
         gate = 1 / (1 + np.exp(-logits))
         soft = np.clip(gate * _STRETCH - 0.1, 0, 1)
         error = (soft - fraction) * step
-        if factor is None:
+        if low_rank is None:
             gradient = error @ unit
         else:
+            factor, rest = low_rank
             gradient = error @ factor @ factor.transpose(0, 2, 1) + error * rest
         gradient *= step
         gradient -= np.float32(0.01 * 150 ** (iteration / iterations)) * stiffness * (soft - 0.5)
@@ -75,7 +79,10 @@ def adaround(
 
 
 def _flip_greedily(up: Array, fraction: Array, step: Array, hessian: Array) -> Array:
-    """Mend what the last undecided weights left: in each row, take the best flip, repeatedly."""
+    """Repeatedly flip the rounding that lowers each row's error most.
+
+    Descent leaves some weights undecided, and their nearest choice is not always the best.
+    """
     slope = ((up - fraction) * step).astype(np.float32) @ hessian
     cost = np.where(fraction > 0, np.einsum("gkk->gk", hessian)[:, None] * step**2, np.inf)
     for _ in range(_FLIPS):

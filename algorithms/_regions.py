@@ -1,4 +1,12 @@
-"""Find the tensors whose channels can be rescaled together, in the constants around them."""
+"""Find the regions of a graph in which channel factors can be folded into constants.
+
+Smoothing and equalization divide a layer's input channels by factors. That costs nothing at run
+time if the nodes that write the input can take the division in their constants, and if every
+other reader can undo it in its weight. A region is the set of tensors that change in this way.
+
+Throughout, `trailing` counts the axes after a tensor's channel axis: 0 for the input of a matrix
+product, and 2 for that of a 2-D Conv.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +27,7 @@ _CHANNEL_NORMS = ("BatchNormalization", "InstanceNormalization")
 
 
 def owns_weight(layer: Layer) -> bool:
-    """Whether the weight can be changed in place."""
+    """Whether only this layer reads its weight, so that the weight can be changed in place."""
     source = layer.source
     return not layer.transposed and len(source.uses()) == 1 and not source.is_graph_output()
 
@@ -31,10 +39,12 @@ def is_private(layer: Layer) -> bool:
 
 
 def private_layer(node: ir.Node) -> Layer | None:
+    """The node as a layer, if it is a Conv or matrix product with a weight of its own."""
     return next((layer for layer in layers_of(node) if is_private(layer)), None)
 
 
 def trailing_axes(layer: Layer) -> int:
+    """How many axes follow the channel axis in the layer's input and output."""
     return len(layer.shape) - 2
 
 
@@ -53,7 +63,10 @@ class Region:
 
 
 class RegionFinder:
-    """Remembers its searches, since all the layers on one long stream would repeat them."""
+    """Finds the region around a layer's input.
+
+    It remembers its searches, since all the layers on one residual stream would repeat them.
+    """
 
     def __init__(self) -> None:
         self._found: dict[ir.Node, Region] = {}
@@ -71,7 +84,10 @@ class RegionFinder:
         return self._found[layer.node]
 
     def _grow(self, region: Region, layer: Layer, doomed: set[tuple[ir.Value, int]]) -> bool:
-        """`doomed` gets the tensors from which a search would fail if this one does."""
+        """Add to `region` all that is connected to the layer's input. Returns whether that worked.
+
+        `doomed` collects the tensors from which another search would fail if this one does.
+        """
         channels = _input_channels(layer)
         stack = [(layer.input, trailing_axes(layer), False)]
         while stack:
@@ -105,7 +121,7 @@ class RegionFinder:
 
 
 def _is_exact(region: Region, layer: Layer) -> bool:
-    """Whether each product takes the factor once, and all readers have the same channels."""
+    """Whether each Mul takes the factor on one side only, and all readers have equal widths."""
     divided = {(node, index) for node, index, _ in region.constants}
     for node in (value.producer() for value in region.tensors):
         if node is not None and is_op(node, "Mul"):
@@ -120,7 +136,7 @@ def _input_channels(layer: Layer) -> int:
 
 
 def _passes_through(node: ir.Node, index: int, trailing: int) -> int | None:
-    """The output's trailing axes, if scaling this input scales the output alike."""
+    """The trailing axes of the node's output if scaling this input scales it alike, or None."""
     if is_op(node, "Add", "Sub", "Mul"):
         return trailing
     if index:
@@ -149,7 +165,10 @@ def _passes_through(node: ir.Node, index: int, trailing: int) -> int | None:
 def _absorb(
     region: Region, value: ir.Value, trailing: int, channels: int
 ) -> list[tuple[ir.Value, int]] | None:
-    """Record how `value`'s producer takes the factor. Returns the inputs that must take it."""
+    """Record in `region` how the producer of `value` takes the factor.
+
+    Returns the producer's inputs that must be scaled in turn, or None if it cannot take it.
+    """
     node = value.producer()
     if node is None or value is not node.outputs[0]:
         return None
@@ -163,7 +182,8 @@ def _absorb(
         region.writers.append(writer)
         region.constants.extend([(node, 2, 0)] * has_bias)
         return []
-    if is_op(node, *_CHANNEL_NORMS) if trailing else is_norm(node):
+    has_channel_gains = is_op(node, *_CHANNEL_NORMS) if trailing else is_norm(node)
+    if has_channel_gains:
         affine = [index for index in gain_and_shift(node) if index is not None]
         if node.attributes.get_int("axis", -1) != -1 or not set(affine) <= set(constants):
             return None
@@ -178,9 +198,9 @@ def _absorb(
         return None
     if not trailing and (values := values_behind(node, channels)) is not None:
         return [(values, 0)]
-    for before in (
-        [region.tensors[source]] if source in region.tensors else (trailing, _rank(source) - 2)
-    ):
+    # Flattening or averaging a feature map drops axes, so the source may have more of them.
+    is_known = source in region.tensors
+    for before in [region.tensors[source]] if is_known else [trailing, _rank(source) - 2]:
         if before >= 0 and _passes_through(node, 0, before) == trailing:
             return [(source, before)]
     return None
@@ -193,6 +213,7 @@ def _rank(value: ir.Value) -> int:
 def _absorb_arithmetic(
     region: Region, node: ir.Node, constants: list[int], trailing: int, channels: int
 ) -> list[tuple[ir.Value, int]] | None:
+    """`_absorb` for Add and Sub, which scale both operands, and Mul, which scales one."""
     operands = [v for i, v in enumerate(node.inputs) if v is not None and i not in constants]
     if node.op_type != "Mul":
         region.constants.extend((node, index, trailing) for index in constants)

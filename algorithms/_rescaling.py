@@ -13,6 +13,7 @@ from ._regions import Region, RegionFinder, trailing_axes
 
 
 def channel_need(layer: Layer) -> Need:
+    """The request for per-channel statistics of the layer's input."""
     return Need(name_of(layer.input), "channels", layer.input_axis)
 
 
@@ -23,19 +24,21 @@ def by_input_channel(layer: Layer) -> Array:
 
 
 def input_channel_peaks(layer: Layer) -> Array:
+    """The largest weight magnitude that multiplies each input channel."""
     weight = by_input_channel(layer)
     peaks: Array = np.maximum(weight.max(axis=(1, 3)), -weight.min(axis=(1, 3))).ravel()
     return peaks
 
 
 class Rescaler:
-    """Applies factors to a model, and keeps the calibration statistics true."""
+    """Applies channel factors to a model, and updates the calibration statistics to match."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._editor = GraphEditor(context.model)
 
     def fold(self, region: Region, factors: Array) -> None:
+        """Divide the region's channels by `factors` in its constants, with no node added."""
         factors = factors.astype(np.float32)
         for layer in region.writers:
             self._context.set_constant(
@@ -76,10 +79,12 @@ class Rescaler:
             )
 
     def finish(self) -> None:
+        """Add the Muls that `insert` queued to the graph."""
         self._editor.commit()
 
 
-#: Given layers that take the same factors, and their region unless a Mul is added: the factors.
+#: Chooses the factors of layers that must share them, or None to leave the layers alone. The
+#: second argument is their region, or None if the factors would cost a Mul.
 ChooseFactors = Callable[[list[Layer], Region | None], Array | None]
 
 
@@ -97,7 +102,13 @@ def rescale_inputs(
 ) -> None:
     """Rescale the layers' inputs: in the operators before where that is exact, else with a Mul.
 
-    `instead` sees the proposed Muls, and returns those that it has not served in another way.
+    Args:
+        context: Holds the model to edit.
+        layers: The layers whose inputs may be rescaled.
+        choose: Gives the factors for each group of layers.
+        folding: Whether factors may be folded into constants. If not, each group gets a Mul.
+        per_layer: Give each layer its own Mul, even where several read one tensor.
+        instead: Sees the proposed Muls, and returns those that it has not made unnecessary.
     """
     rescaler = Rescaler(context)
     finder = RegionFinder()
@@ -127,7 +138,7 @@ def rescale_inputs(
 
 
 def tamed(factors: Array, live: Array) -> Array:
-    """Factors centred on 1 and within a safe spread. Channels that are not `live` keep 1."""
+    """Centre the factors on 1 and limit their spread. Channels that are not `live` get 1."""
     if not live.any():
         return np.ones(len(factors))
     centred = factors / np.exp(np.log(factors[live]).mean())

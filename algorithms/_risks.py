@@ -1,4 +1,4 @@
-"""What a graph's structure and weights say of its layers, before any sample is seen."""
+"""Recognise kinds of layers from the graph's structure and weights, without any samples."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def predicts_tokens(layers: list[Layer]) -> bool:
 
 
 def follows_gelu(layer: Layer) -> bool:
-    """Whether it reads a value times a curve of that value. A few of those are always huge."""
+    """Whether the layer reads a gated activation, such as GELU or SiLU.
+
+    Such a tensor has a few huge values, which a single scale for the tensor serves badly.
+    """
 
     def has_curve(value: ir.Value | None, depth: int) -> bool:
         node = value.producer() if value is not None else None
@@ -42,7 +45,10 @@ def follows_gelu(layer: Layer) -> bool:
 
 
 def reads_mixed_units(layer: Layer) -> bool:
-    """Whether it reads the model's inputs as they come, with weights that undo their units."""
+    """Whether the layer reads raw model inputs whose columns have very different units.
+
+    The weights of such a layer undo the units, so its columns differ as widely in size.
+    """
     pending = [layer.input]
     for value in pending:
         node = value.producer()

@@ -17,7 +17,9 @@ from nc_onnx.plugin import Array, QuantizedWeight
 
 # Columns this few are rounded one by one. Wider ranges pass their error on by matrix products.
 _LEAF = 8
+# The Cholesky factorisation works on this many columns at a time.
 _PANEL = 96
+# A weight with this much rounding error, in steps, loses little by rounding the other way.
 _NEAR_TIE = 0.45
 # Solving takes about 24 bytes for each weight.
 _SOLVED_AT_ONCE = 1 << 23
@@ -37,9 +39,13 @@ class Factor:
 
 
 def factorize(hessian: Array, damping: float, by_activation: bool) -> Factor:
-    """Factorise with the columns to be rounded first placed last.
+    """Damp and factorise the Hessians, with the columns to be rounded first placed last.
 
-    The damping grows until the factorisation succeeds, so singular Hessians are fine.
+    Args:
+        hessian: The second moments of the layer's input.
+        damping: The share of the typical diagonal to add. It grows until the factorisation
+            succeeds, so a Hessian may be singular.
+        by_activation: Round the columns with the largest inputs first, and not in their order.
     """
     diagonal = np.einsum("gkk->gk", hessian)
     columns = diagonal.shape[1]
@@ -89,7 +95,10 @@ def by_blocks(
     blocks: Sequence[tuple[slice, _Block]],
     solve: Callable[[Array, QuantizedWeight, _Block], QuantizedWeight],
 ) -> QuantizedWeight:
-    """Solve each range of columns alone. A scale that spans several must stay as it is."""
+    """Solve each range of columns alone, and join the results.
+
+    `solve` must not change a scale that spans several ranges.
+    """
     if len(blocks) == 1:
         return solve(matrix, start, blocks[0][1])
     levels = start.levels.copy()
@@ -136,16 +145,28 @@ def _by_column(matrix: Array, groups: int) -> Array:
 def gptq(
     matrix: Array, start: QuantizedWeight, factor: Factor, block: int = 128
 ) -> QuantizedWeight:
-    """Round column by column on `start`'s scales, each column making up for those before it."""
+    """Round column by column, each column making up for the error of those before it.
+
+    Args:
+        matrix: The float weights.
+        start: Gives the scales and zero points, which stay as they are.
+        factor: The factorised Hessians.
+        block: How many columns pass their error on at once. It changes only the speed.
+    """
     order = factor.order
     lower = factor.lower
     groups = len(lower)
-    (rows, columns) = matrix.shape
-    scale, zero_point = (
-        np.ascontiguousarray(_by_column(np.broadcast_to(p, (rows, p.shape[1])), groups), np.float32)
-        for p in (start.scale, start.zero_point)
-    )
-    floor, ceiling = (limit - zero_point for limit in start.spec.grid.limits)
+    rows, columns = matrix.shape
+
+    def laid_out(parameter: Array) -> Array:
+        for_each_row = np.broadcast_to(parameter, (rows, parameter.shape[1]))
+        return np.ascontiguousarray(_by_column(for_each_row, groups), np.float32)
+
+    scale = laid_out(start.scale)
+    zero_point = laid_out(start.zero_point)
+    lowest, highest = start.spec.grid.limits
+    floor = lowest - zero_point
+    ceiling = highest - zero_point
     scale_of = (order // start.spec.group_width(columns)).tolist()
     # `error` starts as the weights, and each column becomes its rounding error in turn.
     error = np.ascontiguousarray(_by_column(matrix, groups)[order], np.float32)
@@ -187,9 +208,9 @@ def gptq(
 
 
 def cancel_drift(matrix: Array, weight: QuantizedWeight) -> QuantizedWeight:
-    """Round the other way each row's few nearest ties, so that its errors sum to zero.
+    """Flip each row's few closest roundings, so that the row's errors sum to zero.
 
-    Inputs that come from a Relu are all positive, so that sum would shift every output.
+    Inputs that come from a Relu are all positive, so any other sum would shift every output.
     """
     error = matrix / weight.scale
     error += weight.zero_point.astype(np.float32)
@@ -199,7 +220,7 @@ def cancel_drift(matrix: Array, weight: QuantizedWeight) -> QuantizedWeight:
     error *= direction[:, None]
     row, column = np.divmod(np.flatnonzero(error > _NEAR_TIE), matrix.shape[1])
     moved = weight.levels[row, column] - direction[row]
-    (low, high) = weight.spec.grid.limits
+    low, high = weight.spec.grid.limits
     # By row, and within it the nearest to a tie first.
     movable = np.flatnonzero((moved >= low) & (moved <= high))
     movable = movable[
@@ -215,13 +236,16 @@ def cancel_drift(matrix: Array, weight: QuantizedWeight) -> QuantizedWeight:
 def refine(
     matrix: Array, weight: QuantizedWeight, hessian: Array, damping: float, sweeps: int
 ) -> QuantizedWeight:
-    """Coordinate descent on the output error: move each scale, and each level, to its best place.
+    """Improve a rounded weight by coordinate descent on its scales and levels.
 
     GPTQ fixes a column before it has seen the error of the later ones, which this makes up for.
+    `hessian` is that of a single group, and `sweeps` counts the passes over all columns.
     """
     zero_point = np.ascontiguousarray(weight.zero_point.T, np.float32)
     scale = np.array(weight.scale.T, order="C")
-    floor, ceiling = (limit - zero_point for limit in weight.spec.grid.limits)
+    lowest, highest = weight.spec.grid.limits
+    floor = lowest - zero_point
+    ceiling = highest - zero_point
     steps = np.subtract(
         weight.levels.T, weight.per_element(weight.zero_point).T, dtype="f", order="C"
     )
@@ -243,7 +267,8 @@ def refine(
 
 def _move_scale(scale: Array, steps: Array, pull: Array, coupling: Array) -> Array:
     """Change one group's `scale` in place. Returns how that moves its weights."""
-    slope, curvature = (np.einsum("kr,kr->r", part, steps) for part in (pull, coupling @ steps))
+    slope = np.einsum("kr,kr->r", pull, steps)
+    curvature = np.einsum("kr,kr->r", coupling @ steps, steps)
     change = np.clip(-slope / (curvature + np.float32(1e-30)), -abs(scale) / 4, abs(scale) / 4)
     scale += change
     moved: Array = steps * change

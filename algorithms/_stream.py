@@ -13,12 +13,13 @@ from ._norms import addends, gain_and_shift, is_norm, is_skip_norm, sum_of
 from ._regions import owns_weight, private_layer
 
 _ROW_FUNCTIONS = ("Sqrt", "Reciprocal", "Add", "Mul", "Div", "Pow", "Max", "Clip", "Cast")
+#: A node and the position of one of its inputs.
 Slot = tuple[ir.Node, int]
 
 
 @dataclass
 class Exit:
-    """A norm's gain and shift, and the layers that alone read the result."""
+    """A place where a norm reads the stream: its gain and shift, and the layers after it."""
 
     gain: Slot
     shift: Slot | None
@@ -27,7 +28,11 @@ class Exit:
 
 @dataclass
 class Stream:
-    """Tensors that a rotation of the last axis passes through unchanged in form."""
+    """The tensors of a residual stream, and the nodes that must change when it is rotated.
+
+    `writers` and `readers` are the layers that take the rotation into their weights, and
+    `constants` are the biases and other constants that are added to the stream.
+    """
 
     tensors: dict[ir.Value, None] = field(default_factory=dict)
     writers: list[Layer] = field(default_factory=list)
@@ -40,6 +45,7 @@ class Stream:
 
 
 def _reduces_last_axis(node: ir.Node | None) -> bool:
+    """Whether the node reduces each row to one number, as a written-out norm does."""
     if node is None or not is_op(node, "ReduceMean", "ReduceSum", "ReduceL2"):
         return False
     listed = array_of(node.inputs[1]) if len(node.inputs) > 1 else None
@@ -70,6 +76,7 @@ def _is_per_row(value: ir.Value | None, depth: int = 5) -> bool:
 
 
 def _squares_into_mean(node: ir.Node) -> bool:
+    """Whether the node squares a tensor for the mean square of a written-out norm."""
     power = array_of(node.inputs[1]) if is_op(node, "Pow") else None
     is_square = (power is not None and power.size == 1 and power.item() == 2) or (
         is_op(node, "Mul") and node.inputs[0] is node.inputs[1]
@@ -88,7 +95,7 @@ def _is_norm(node: ir.Node) -> bool:
 
 
 def _carried(node: ir.Node) -> list[int]:
-    """The inputs to rotate so that the output is rotated; none if the operator forbids that."""
+    """The inputs to rotate so that the node's output is rotated. Empty if none would do."""
     if not is_op(node, "Add", "Sub", "Mul", "Div"):
         return []
     full = [index for index, value in enumerate(node.inputs) if not _is_per_row(value)]
@@ -102,6 +109,7 @@ def _linear(node: ir.Node) -> Layer | None:
 
 
 def _exit(node: ir.Node, index: int) -> Exit | None:
+    """The exit that starts at this input of a norm or of its gain's Mul, if there is one."""
     shift: Slot | None = None
     result = node.outputs[0]
     if _is_norm(node) and index == 0:
@@ -126,6 +134,7 @@ def _exit(node: ir.Node, index: int) -> Exit | None:
 
 
 def _writer(value: ir.Value) -> Layer | None:
+    """The layer that writes `value`, if its weight can take a rotation of that tensor."""
     node = value.producer()
     if node is None or value.is_graph_output():
         return None
@@ -137,12 +146,16 @@ def _writer(value: ir.Value) -> Layer | None:
 
 
 def _fused_exit(node: ir.Node) -> Exit | None:
-    """A skip norm is a sum and an exit in one, so it takes the rotation as both or not at all."""
+    """The exit of a skip norm, if it has one.
+
+    Such a node is a sum and a norm in one, so it takes the rotation as both or not at all.
+    """
     has_moments = any(value.uses() or value.is_graph_output() for value in node.outputs[1:3])
     return _exit(node, 0) if is_skip_norm(node) and not has_moments else None
 
 
 def _can_join(value: ir.Value) -> bool:
+    """Whether the producer of `value` can write it rotated, with no node added."""
     node = value.producer()
     if node is not None and is_skip_norm(node):
         return value is sum_of(node) and _fused_exit(node) is not None
@@ -150,6 +163,7 @@ def _can_join(value: ir.Value) -> bool:
 
 
 def _grow(seed: ir.Value) -> Stream:
+    """Collect the stream that `seed` belongs to."""
     stream = Stream()
     stack = [seed]
     fused = set[ir.Node]()
@@ -201,6 +215,7 @@ def _grow(seed: ir.Value) -> Stream:
 
 
 def find_streams(model: ir.Model) -> list[Stream]:
+    """The residual streams that the model's norms read."""
     streams: list[Stream] = []
     covered: set[ir.Value] = set()
     for node in model.graph.all_nodes():

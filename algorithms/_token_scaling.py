@@ -1,4 +1,4 @@
-"""Even out a tensor's rows, where its outliers are whole tokens and not channels.
+"""Scale each token of a layer's input, where the outliers are whole tokens and not channels.
 
 Each row is divided by its own peak before a matrix product, and the result multiplied by it again.
 """
@@ -9,8 +9,10 @@ import numpy as np
 
 from nc_onnx.plugin import Array, Context, GraphEditor, Layer, name_of
 
+# The two ways of scaling are compared on this many batches.
 _SAMPLES = 4
-# It costs a pass more than a Mul by channel factors, so it must leave under this share of noise.
+# Token scaling costs one more pass than a Mul by channel factors, so it must leave less than this
+# share of the noise that those would.
 _WORTH_IT = 0.5
 
 
@@ -19,6 +21,7 @@ def _span(array: Array) -> float:
 
 
 def _is_better(layer: Layer, arrays: list[Array], factors: Array, floor: float) -> bool:
+    """Whether token scaling leaves clearly less noise on `arrays` than the channel factors."""
     matrix = layer.matrix()
     gains = np.einsum("rc,rc->c", matrix, matrix)
     by_channel = by_token = 0.0
@@ -30,10 +33,12 @@ def _is_better(layer: Layer, arrays: list[Array], factors: Array, floor: float) 
 
 
 def scale_tokens(context: Context, proposals: dict[Layer, tuple[Array, float]]) -> set[Layer]:
-    """Rewrite the layers that this serves better than their proposed channel factors.
+    """Scale by token wherever that beats the proposed channel factors. Returns those layers.
 
-    Each proposal also has the size of the input's most negative value. The rows' peaks are kept
-    above it, which spares computing their absolute values.
+    Args:
+        context: Holds the model to edit, and the samples.
+        proposals: For each layer, its channel factors and the magnitude of its most negative
+            input. Peaks are kept above that magnitude, which saves an Abs at run time.
     """
     if not proposals or context.samples is None:
         return set()
@@ -52,6 +57,7 @@ def scale_tokens(context: Context, proposals: dict[Layer, tuple[Array, float]]) 
 
 
 def _rewrite(editor: GraphEditor, layer: Layer, floor: float) -> None:
+    """Queue the nodes that divide each row before the layer and multiply it back afterwards."""
     source = name_of(layer.input)
     output = name_of(layer.node.outputs[0])
     editor.beside(layer.node)

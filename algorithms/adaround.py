@@ -34,6 +34,7 @@ register_stage("adaround", Stage.PLAN)(plan_static_if_alone)
 
 @register_stage("adaround", Stage.ROUND)
 def learn_rounding(context: Context, config: AdaRoundConfig) -> None:
+    """Learn each layer's rounding, starting from the integers that it has so far."""
     chosen = {layer: local for layer, local in context.select(config) if fittable(context, layer)}
     for layer, moments in layer_moments(context, "adaround", chosen):
         if blocks := moments.blocks:

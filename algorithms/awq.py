@@ -31,7 +31,9 @@ from nc_onnx.utility import PRIORITY_AWQ
 from ._regions import Region, is_private
 from ._rescaling import channel_need, rescale_inputs, tamed
 
+# The powers of the channels' size that are tried as factors. The first changes nothing.
 _EXPONENTS = np.linspace(0, 1, 11)
+# The error of a candidate is estimated on at most this many rows of a weight.
 _SAMPLED_ROWS = 256
 
 
@@ -59,13 +61,13 @@ def _needs(context: Context, config: AWQConfig) -> list[Need]:
 
 
 def _per_column(layer: Layer, per_channel: Array) -> Array:
-    """From one value per input channel to [Conv groups, matrix columns]."""
+    """Repeat one value for each input channel into the shape [Conv groups, matrix columns]."""
     grouped = per_channel.reshape(layer.groups, -1).astype(np.float32)
     return np.repeat(grouped, layer.columns // grouped.shape[1], axis=1)
 
 
 def _loss(layer: Layer, spec: WeightSpec | None, summary: ChannelSummary, factors: Array) -> float:
-    """The output error of rounding some of the rescaled rows, as if channels were independent."""
+    """Estimate the output error of the rescaled and rounded weight, with independent channels."""
     if spec is None:
         return 0.0
     rows = np.arange(0, layer.rows, -(-layer.rows // _SAMPLED_ROWS))
@@ -78,6 +80,7 @@ def _loss(layer: Layer, spec: WeightSpec | None, summary: ChannelSummary, factor
 
 @register_stage("awq", Stage.REWRITE, needs=_needs)
 def search_scales(context: Context, config: AWQConfig) -> None:
+    """Rescale each layer's input channels by the power of their size that errs least."""
     chosen = {layer: c for layer, c in _layers(context, config).items() if c.enable_auto_scale}
     summaries = context.statistics(map(channel_need, chosen))
 
@@ -95,7 +98,9 @@ def search_scales(context: Context, config: AWQConfig) -> None:
             for factors in candidates
         ]
         best = int(np.argmin(losses))
-        return candidates[best] if losses[best] < losses[0] * (1 if region else 0.95) else None
+        # Without a region the factors cost a Mul in every run, so they must gain at least 5%.
+        to_beat = losses[0] * (1 if region else 0.95)
+        return candidates[best] if losses[best] < to_beat else None
 
     rescale_inputs(context, list(chosen), choose, folding=True)
 
@@ -105,7 +110,10 @@ register_stage("awq", Stage.PLAN)(partial(plan_weight_only, implied=True))
 
 @register_stage("awq", Stage.ADJUST)
 def search_clipping(context: Context, config: AWQConfig) -> None:
-    """Runs before the ROUND stage, so that gptq and adaround keep these scales."""
+    """Clip each group's range where that lowers the error, weighted by the inputs' size.
+
+    This runs before the ROUND stage, so that gptq and adaround keep these scales.
+    """
     require_followed(context, config)
     chosen = _layers(context, config)
     layers = [x for x, local in chosen.items() if local.enable_mse_search and fittable(context, x)]

@@ -25,13 +25,14 @@ register_stage("bias_correction", Stage.PLAN)(plan_static_if_alone)
 
 
 def _takes_shift(layer: Layer) -> bool:
-    """A computed or broadcasting bias has no per-channel constant to shift."""
+    """Whether the layer has a constant bias for each channel, or none and can be given one."""
     has_bias_input = any(value is not None for value in layer.node.inputs[2:])
     is_product = layer.kind in (LayerKind.CONV, LayerKind.LINEAR)
     return is_product and (layer.bias is not None or not has_bias_input)
 
 
 def _outputs(matrix: Array, inputs: Array) -> Array:
+    """The layer's output, without bias, for one input vector in each Conv group."""
     grouped = matrix.reshape(len(inputs), -1, matrix.shape[1])
     result: Array = (grouped @ inputs[:, :, None].astype(np.float32)).ravel()
     return result
@@ -39,7 +40,10 @@ def _outputs(matrix: Array, inputs: Array) -> Array:
 
 @register_stage("bias_correction", Stage.CORRECT)
 def correct_biases(context: Context, config: BiasCorrectionConfig) -> None:
-    """Each layer sees the corrected layers before it, so no shift is cancelled twice."""
+    """Shift each bias by the difference between the float and the quantized mean output.
+
+    Each layer sees the corrected layers before it, so no shift is cancelled twice.
+    """
     layers = [
         layer
         for layer, _ in context.select(config)

@@ -22,6 +22,7 @@ from nc_onnx.plugin import (
 from ._regions import Region, RegionFinder, is_private, private_layer
 from ._rescaling import Rescaler, by_input_channel, input_channel_peaks
 
+# The passes stop once no factor changes a channel by more than this.
 _SETTLED = 1.02
 # Absorbed biases stay this many standard deviations below the mean, so the Relu never notices.
 _SAFE_DEVIATIONS = 6
@@ -44,6 +45,7 @@ class CLEConfig(BaseConfig):
 
 
 def _regions(context: Context, config: CLEConfig) -> list[Region]:
+    """The regions between layers, all of which the config selects."""
     layers = [layer for layer, _ in context.select(config) if is_private(layer)]
     allowed = {layer.node for layer in layers}
     regions = []
@@ -58,6 +60,7 @@ def _regions(context: Context, config: CLEConfig) -> list[Region]:
 
 
 def _factors(region: Region) -> Array:
+    """The factors that give each channel the same weight range in its writers and readers."""
     written = np.max([np.abs(layer.matrix()).max(axis=1) for layer in region.writers], axis=0)
     read = np.max([input_channel_peaks(layer) for layer in region.readers], axis=0)
     # A channel with next to no weight is all bias, which amplifying would make the largest.
@@ -71,6 +74,7 @@ def _factors(region: Region) -> Array:
 
 @register_stage("cle", Stage.REWRITE)
 def equalize(context: Context, config: CLEConfig) -> None:
+    """Equalize all regions repeatedly, since neighbouring regions share a layer."""
     regions = _regions(context, config)
     rescaler = Rescaler(context)
     for _ in range(config.steps):
@@ -86,6 +90,7 @@ def equalize(context: Context, config: CLEConfig) -> None:
 
 
 def _reader_past_relu(writer: Layer) -> Layer | None:
+    """The layer after the writer's Relu, if part of the writer's bias can move into it."""
     relu = sole_consumer(writer.output)
     after = sole_consumer(relu.outputs[0]) if relu is not None and is_op(relu, "Relu") else None
     reader = private_layer(after) if after is not None else None
@@ -93,9 +98,8 @@ def _reader_past_relu(writer: Layer) -> Layer | None:
         return None
     # Padding would add zeros where the shifted tensor needs the negated shift.
     attributes = reader.node.attributes
-    is_padded = any(attributes.get_ints("pads", [])) or "SAME" in attributes.get_string(
-        "auto_pad", ""
-    )
+    pads_itself = "SAME" in attributes.get_string("auto_pad", "")
+    is_padded = pads_itself or any(attributes.get_ints("pads", []))
     gains = (
         x.node.attributes.get_float(n, 1.0) for x in (writer, reader) for n in ("alpha", "beta")
     )
@@ -104,6 +108,7 @@ def _reader_past_relu(writer: Layer) -> Layer | None:
 
 
 def _absorb_biases(context: Context, writers: list[Layer]) -> None:
+    """Move into the next layer the part of each bias that the Relu never cuts off."""
     pairs = {writer: reader for writer in writers if (reader := _reader_past_relu(writer))}
     needs = {w: Need(name_of(r.input), "channels", r.input_axis) for w, r in pairs.items()}
     summaries = context.statistics(needs.values())

@@ -23,6 +23,7 @@ from nc_onnx.plugin import (
 
 @register_stage("dynamic_quant", Stage.PLAN)
 def plan_dynamic(context: Context, config: DynamicQuantConfig) -> None:
+    """Plan integer kernels where they exist and pay. Other weights are only stored as integers."""
     target = context.target
     if not target.dynamic:
         raise ConfigError(

@@ -31,11 +31,12 @@ from nc_onnx.utility import PRIORITY_GPTQ
 
 from ._solvers import Factor, by_blocks, by_rows, factorize, gptq, refine
 
-#: Each range of columns with its Hessian, and that one's factor.
+#: Ranges of columns, each with its Hessian and the factorisation of that Hessian.
 _Factored = list[tuple[slice, tuple[Array, Factor]]]
 
+# A wide 8-bit Conv is solved in slices of at least this many columns.
 _SLICE_COLUMNS = 1024
-# A third sweep gains half as much as the second.
+# The passes of refinement after rounding. A third gains half as much as the second.
 _SWEEPS = 2
 
 
@@ -78,6 +79,7 @@ class GPTQConfig(WeightOnlyConfig):
 
 @register_stage("gptq", Stage.PLAN)
 def plan_remaining_layers(context: Context, config: GPTQConfig) -> None:
+    """Plan weight-only quantization for the layers that no other config plans."""
     plan_weight_only(context, config, implied=True)
 
 
@@ -86,6 +88,7 @@ register_stage("gptq", Stage.ADJUST)(require_followed)
 
 @register_stage("gptq", Stage.ROUND)
 def round_with_gptq(context: Context, config: GPTQConfig) -> None:
+    """Round the selected layers. With `propagate`, those with shared weights go first."""
     chosen = {
         layer: local
         for layer, local in context.select(config)
@@ -95,15 +98,18 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
     # A weight that several layers share cannot make up for what lies before each of them.
     uses = Counter(layer.key for layer in chosen for _ in range(1 + layer.is_tied))
     late = {x: local for x, local in chosen.items() if config.propagate and uses[x.key] == 1}
-    if len(late) < len(chosen) or not chosen:
-        _round(context, config, {x: c for x, c in chosen.items() if x not in late}, False)
+    early = {x: local for x, local in chosen.items() if x not in late}
+    if early or not late:
+        _round(context, config, early, quantized=False)
     if late:
-        _round(context, config, late, True)
+        _round(context, config, late, quantized=True)
 
 
 def _round(
     context: Context, config: GPTQConfig, chosen: dict[Layer, GPTQConfig], quantized: bool
 ) -> None:
+    """Round `chosen` in one sweep, on the float model's inputs or the `quantized` model's."""
+    # Consecutive layers that read one tensor share its moments, and so their factorisation.
     factored: tuple[object, ...] = ()
     for layer, moments in layer_moments(
         context,
@@ -114,11 +120,13 @@ def _round(
         slices=partial(_slices, context),
     ):
         local = chosen[layer]
-        if layer.is_tied:  # as an embedding it needs every column alike, which is what damping says
+        if layer.is_tied:
+            # As an embedding, every column matters equally. Strong damping expresses that.
             local = local.replace(percdamp=local.percdamp + 1)
         if not (blocks := moments.blocks):
             continue
-        if factored != (wanted := (moments, local.percdamp, local.shrinkage, local.actorder)):
+        wanted = (moments, local.percdamp, local.shrinkage, local.actorder)
+        if factored != wanted:
             factored = wanted
             factors = _factored(blocks, moments.count, local)
         spec = context.plan.weight_spec(layer)
@@ -132,7 +140,10 @@ def _round(
 
 
 def _is_coarse_head(context: Context, layer: Layer) -> bool:
-    """Below 8 bits, a tied table gains far more as a head than it loses as an embedding."""
+    """Whether the layer is a matrix product with under 8 bits, which is fitted even if tied.
+
+    At that width, a tied table gains far more as a head than it loses as an embedding.
+    """
     spec = context.plan.weight_spec(layer)
     return layer.kind is LayerKind.LINEAR and spec is not None and spec.grid.dtype.bits < 8
 
@@ -145,18 +156,28 @@ def _solve_rows(
     matrix: Array,
     start: QuantizedWeight | None,
 ) -> QuantizedWeight:
-    """`drifted` are the moments of a quantized model's inputs, if those are to be made up for."""
+    """Round some rows of a weight.
+
+    `drifted` holds the moments of the quantized model's inputs, if the rows are to make up for
+    the error of earlier layers, and is otherwise None.
+    """
     if drifted is not None:
-        matrix = drifted.corrected(matrix, blocks[0][1][1].damping)
+        _, (_, factor) = blocks[0]
+        matrix = drifted.corrected(matrix, factor.damping)
     return _solve(matrix, spec, start, config, blocks)
 
 
 def gptq_solve(
     matrix: Array, moments: Any, spec: WeightSpec, config: GPTQConfig | None = None
 ) -> QuantizedWeight:
-    """Round a layer's matrix so as to keep its output on the inputs that `layer_moments` summed.
+    """Round a layer's matrix with GPTQ, so as to keep its output on the calibration inputs.
 
-    `config` has the solver's settings. Without any finite inputs, the nearest levels are taken.
+    Args:
+        matrix: The float weights, as `layer.matrix()` gives them.
+        moments: The layer's moments from `layer_moments`. If they hold no finite input, the
+            weights are rounded to the nearest levels.
+        spec: The integer format, usually `context.plan.weight_spec(layer)`.
+        config: The solver's settings. The default is `GPTQConfig()`.
     """
     if not (blocks := moments.blocks):
         return round_weight(matrix, spec)
@@ -165,6 +186,7 @@ def gptq_solve(
 
 
 def _factored(blocks: list[tuple[slice, Array]], count: int, config: GPTQConfig) -> _Factored:
+    """Factorise each block's Hessian, with more damping the fewer rows (`count`) were seen."""
     damping = config.percdamp + config.shrinkage * min(blocks[0][0].stop / count, 0.5)
     return [(at, (h, factorize(h, damping, config.actorder))) for at, h in blocks]
 
@@ -178,7 +200,7 @@ def _has_free_scales(weight: QuantizedWeight) -> bool:
 
 
 def _slices(context: Context, layer: Layer) -> int:
-    """Into how many independent ranges of input channels to cut a wide 8-bit Conv.
+    """The number of independent ranges of input channels that a wide 8-bit Conv is solved in.
 
     The cost falls by that factor, and so few rows say little about distant channels anyway.
     """
@@ -197,9 +219,10 @@ def _solve(
     config: GPTQConfig,
     blocks: _Factored,
 ) -> QuantizedWeight:
-    """On the scales of `start`, which an earlier algorithm chose, or else on new ones."""
+    """Run GPTQ on the scales of `start`, which an earlier algorithm chose, or on new ones."""
     searches = _searches_scales(config, spec)
-    is_grouped = len(blocks[0][1][0]) > 1
+    _, (hessians, _) = blocks[0]
+    is_grouped = len(hessians) > 1
     if start is None:
         importance = np.concatenate([factor.importance for _, (_, factor) in blocks])
         start = round_weight(

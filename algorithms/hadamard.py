@@ -28,6 +28,7 @@ from nc_onnx.plugin import (
 _SIZES = (16, 32, 64, 128, 256)
 # Beyond this many weights, mixed ones are not kept but computed each time that they are read.
 _KEPT_WEIGHTS = 250_000_000
+# From this opset, Reshape has `allowzero`, without which an empty input cannot keep its shape.
 _ALLOWS_EMPTY_OPSET = 14
 
 
@@ -44,7 +45,11 @@ class HadamardConfig(BaseConfig):
 
 @register_stage("hadamard", Stage.REWRITE)
 def mix_blocks(context: Context, config: HadamardConfig) -> None:
-    """With H H = n I, a layer x W becomes (x H) (H W / n). A tied lookup is followed by H."""
+    """Multiply each layer's input and its weight by a block-diagonal Hadamard matrix H.
+
+    Since H H = n I, the layer x W equals (x H) (H W / n). A lookup in a tied table reads mixed
+    rows, so it is followed by H, which restores them.
+    """
     groups = mixable(context, config)
     is_kept = sum(next(iter(layers)).size for layers in groups) <= _KEPT_WEIGHTS
     mixer = _Mixer(context, config)
@@ -77,7 +82,7 @@ def mixable(context: Context, config: HadamardConfig) -> list[dict[Layer, int]]:
 
 
 def _can_mix(source: ir.Value, layers: dict[Layer, int]) -> bool:
-    """Whether `layers` are all that read the weight, and read it alike."""
+    """Whether `layers` are the weight's only readers, and agree on its axes and block size."""
     turned = [node.outputs[0] for node in source.consumers() if is_op(node, "Transpose")]
     uses = sum(len(value.uses()) + value.is_graph_output() for value in (source, *turned))
     kinds = {layer.kind for layer in layers}
@@ -97,6 +102,7 @@ def _signs(size: int) -> Array:
 
 
 def _mixed_weight(tensor: ir.TensorProtocol, axis: int, size: int) -> ir.TensorProtocol:
+    """Compute H W / n, where `axis` is the weight's axis of input channels."""
     weight = tensor.numpy()
     mixing = _signs(size) / np.float32(size)
     if axis:
@@ -117,6 +123,7 @@ class _Mixer:
         self._mixed: dict[object, str] = {}
 
     def serve(self, layer: Layer, size: int) -> None:
+        """Mix the input of a product, or restore the output of a lookup, in blocks of `size`."""
         editor = self.editor
         if size not in self._constants:
             # Behind a Cast, which onnxruntime folds at load, it is no weight to be quantized.
@@ -138,7 +145,7 @@ class _Mixer:
 
     def _write(self, source: str, output: str, size: int) -> None:
         editor = self.editor
-        (matrix, by_block) = self._constants[size]
+        matrix, by_block = self._constants[size]
         blocks = editor.add("Reshape", [source, by_block], f"{output}_blocks")
         product = editor.add("MatMul", [blocks, matrix], f"{output}_product")
         plan = NodePlan(Mode.FLOAT, reason="it mixes blocks of channels")

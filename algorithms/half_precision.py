@@ -1,4 +1,4 @@
-"""float16 and bfloat16, written as standard Casts."""
+"""Half precision: compute in float16 or bfloat16, between standard Casts."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ class HalfPrecisionConfig(LayerConfig):
 
 
 def _beyond_float16(context: Context, values: Iterable[ir.Value | None]) -> set[ir.Value]:
-    """Those that would overflow, or sink below the normal numbers. Activations need samples."""
+    """The values that would overflow float16, or sink below its normal numbers.
+
+    Without samples, only constants are checked.
+    """
     peaks = {}
     needs = {}
     for value in dict.fromkeys(
@@ -65,6 +68,7 @@ def _beyond_float16(context: Context, values: Iterable[ir.Value | None]) -> set[
 
 @register_stage("half_precision", Stage.REWRITE)
 def round_activations(context: Context, config: HalfPrecisionConfig) -> None:
+    """With `weights` off, round each layer's input to 16 bits by a pair of Casts."""
     editor = GraphEditor(context.model)
     chosen = [
         (layer, local)
@@ -85,6 +89,7 @@ def round_activations(context: Context, config: HalfPrecisionConfig) -> None:
 
 @register_stage("half_precision", Stage.PLAN)
 def plan_half(context: Context, config: HalfPrecisionConfig) -> None:
+    """Plan 16-bit floats for each selected node whose values fit the type."""
     masks = mask_arithmetic(context.model)
     chosen = context.resolve(config)
     tensors = {
@@ -109,5 +114,6 @@ def plan_half(context: Context, config: HalfPrecisionConfig) -> None:
 
 @register_stage("half_precision", Stage.ADJUST)
 def check_effect(context: Context, config: HalfPrecisionConfig) -> None:
+    """Refuse a config whose nodes were all taken by other configs of the sum."""
     if config.weights:
         require_effect(context, config)

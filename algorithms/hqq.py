@@ -20,9 +20,12 @@ from nc_onnx.plugin import (
     track,
 )
 
+# The p of the error's p-norm. Below 1, a few large errors count for little.
 _NORM = 0.7
+# The weight of the quadratic term (beta in the paper), and its growth in each iteration (kappa).
 _PENALTY = 10.0
 _PENALTY_GROWTH = 1.01
+# Solving a few rows at a time bounds the memory.
 _ROWS_AT_ONCE = 256
 
 
@@ -44,11 +47,15 @@ class HQQConfig(WeightOnlyConfig):
 def _solve(
     matrix: Array, spec: WeightSpec, start: tuple[Array, Array], iterations: int
 ) -> tuple[Array, Array]:
-    """The paper moves a real-valued zero point. Ours are integers, so the scale moves too."""
+    """Fit each group's scale and zero point, beginning with those of `start`.
+
+    The paper moves a real-valued zero point. Ours are integers, so the scale moves too.
+    """
     grid = spec.grid
     width = spec.group_width(matrix.shape[1])
     groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width))).reshape(len(matrix), -1, width)
-    scale, zero = (part[..., None].astype(np.float32) for part in start)
+    scale = start[0][..., None].astype(np.float32)
+    zero = start[1][..., None].astype(np.float32)
     best_scale = scale
     best_zero = zero
     least = np.full(scale.shape, np.inf)
@@ -75,11 +82,13 @@ def _solve(
 
 @register_stage("hqq", Stage.ROUND)
 def fit_weights(context: Context, config: HQQConfig) -> None:
+    """Fit the grid of each selected weight whose scales are free to move."""
     for layer, local in track(context.select(config), "HQQ"):
         spec = context.plan.weight_spec(layer)
         if spec is None or not spec.per_channel or spec.grid.power_of_two is not PowerOfTwo.Off:
             continue
-        matrix, start = layer.matrix(), context.plan.weight(layer)  # whose range awq may have cut
+        matrix = layer.matrix()
+        start = context.plan.weight(layer)  # awq may already have clipped its range
         chunks = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(matrix), _ROWS_AT_ONCE))
         solved = [
             _solve(

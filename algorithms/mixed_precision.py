@@ -49,6 +49,7 @@ class MixedPrecisionConfig(BaseConfig):
 
     @property
     def layer_floor(self) -> float | None:
+        """The SQNR in dB that each layer must keep. A config that sets nothing has a default."""
         others = self.layers, self.min_output_sqnr_db, self.max_bytes, self.weigh or None
         is_bare = all(field is None for field in others)
         unset = self.min_layer_sqnr_db is None
@@ -73,4 +74,5 @@ def raise_layers(context: Context, config: MixedPrecisionConfig) -> None:
 
 
 def _as_power(decibels: float | None) -> float | None:
+    """Convert an SQNR in dB to the ratio of noise power to signal power."""
     return None if decibels is None else 10 ** (-decibels / 10)

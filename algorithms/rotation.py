@@ -39,6 +39,7 @@ class RotationConfig(BaseConfig):
 
 @register_stage("rotation", Stage.REWRITE)
 def rotate(context: Context, config: RotationConfig) -> None:
+    """Rotate each residual stream whose layers are all selected and whose borders are few."""
     allowed = {layer.node for layer, _ in context.select(config)}
     editor = GraphEditor(context.model)
     rotated = False
@@ -51,12 +52,9 @@ def rotate(context: Context, config: RotationConfig) -> None:
             for layer in stream.writers
         }
         layers = {layer.node for layer in (*readers, *stream.writers)}
-        if (
-            readers
-            and len(widths) == 1
-            and len(borders) <= max(2, len(layers) // 8)
-            and layers <= allowed
-        ):
+        # Each border costs a float MatMul at run time.
+        has_few_borders = len(borders) <= max(2, len(layers) // 8)
+        if readers and len(widths) == 1 and has_few_borders and layers <= allowed:
             rotation = hadamard_rotation(widths.pop(), config.seed)
             _fold(context, stream, rotation)
             _cross_borders(context, config, editor, stream, rotation)
@@ -95,6 +93,7 @@ def _constant(slot: Slot) -> Array:
 
 
 def _fold(context: Context, stream: Stream, rotation: Array) -> None:
+    """Multiply the rotation into the weights and constants around the stream."""
     for layer in stream.writers:
         matrix = layer.matrix()
         matrix = matrix @ rotation if layer.kind is LayerKind.TABLE else rotation.T @ matrix
@@ -121,7 +120,7 @@ def _has_width(value: ir.Value | None, width: int) -> bool:
 def _cross_borders(
     context: Context, config: RotationConfig, editor: GraphEditor, stream: Stream, rotation: Array
 ) -> None:
-    """Where no weight can take the rotation, such as at a tied embedding, multiply by it."""
+    """Add a MatMul wherever no weight can take the rotation, such as at a tied embedding."""
     stored: list[str] = []
     products: dict[object, str] = {}
 

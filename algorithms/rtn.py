@@ -17,6 +17,7 @@ register_stage("rtn", Stage.PLAN)(plan_weight_only)
 
 @register_stage("rtn", Stage.ADJUST)
 def adjust_scales(context: Context, config: RTNConfig) -> None:
+    """With `scale_search`, search each group's scale. From 7 bits on that gains nothing."""
     require_effect(context, config)
     layers = [
         layer

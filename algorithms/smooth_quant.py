@@ -110,6 +110,7 @@ class SmoothQuantConfig(StaticQuantConfig):
 
 
 def _layers(context: Context, config: SmoothQuantConfig) -> dict[Layer, SmoothQuantConfig]:
+    """The layers to smooth, each with its own config."""
     return {
         layer: local
         for layer, local in context.select(config)
@@ -118,7 +119,7 @@ def _layers(context: Context, config: SmoothQuantConfig) -> dict[Layer, SmoothQu
 
 
 def _unclamped_outputs(region: Region | None) -> list[Need]:
-    """The region's tensors that are rounded too: the Conv results that go into a sum."""
+    """Statistics of the region's Conv results that no Relu follows, as those are rounded too."""
     writers = region.writers if region else []
     return [
         Need(name_of(layer.output), "channels", 1)
@@ -128,6 +129,7 @@ def _unclamped_outputs(region: Region | None) -> list[Need]:
 
 
 def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
+    """The per-channel statistics that smoothing reads."""
     layers = _layers(context, config)
     needs = [channel_need(layer) for layer in layers]
     finder = RegionFinder()
@@ -152,7 +154,7 @@ def _caution(context: Context, layer: Layer) -> float:
 def _noise_sources(
     context: Context, layer: Layer, summary: ChannelSummary
 ) -> tuple[ActivationNoise, WeightNoise]:
-    """Both relative to the layer's output."""
+    """Models of the noise from rounding the layer's input and weight, relative to its output."""
     form = context.form(layer)
     weight = by_input_channel(layer)
     spec = form.weight or integer_weight(layer, StaticQuantConfig(), context.target)
@@ -185,11 +187,13 @@ def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[flo
 
 
 def _shared_needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
+    """The statistics to collect along with other algorithms'. "per_channel" uses fewer samples."""
     return [] if config.alpha == "per_channel" else _needs(context, config)
 
 
 @register_stage("smooth_quant", Stage.REWRITE, needs=_shared_needs)
 def smooth(context: Context, config: SmoothQuantConfig) -> None:
+    """Choose factors for each layer's input channels, and apply those that are worth their cost."""
     if "Gelu" in context.target.integer_ops:  # a Mul after its parts would hide it from the runtime
         join_gelus(context.model)
     chosen = _layers(context, config)
@@ -220,18 +224,21 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             best = law(_best_alpha(local, lambda a: [total_noise(s, law(a)) for s in by_layer]))
         else:
             best = balance(sources, len(gains))
-        before, after = (total_noise(sources, factors) for factors in (np.ones(len(best)), best))
-        return (
-            best if after < before * (1 - (_WORTH_A_MUL if adds_mul else _WORTH_FOLDING)) else None
-        )
+        before = total_noise(sources, np.ones(len(best)))
+        after = total_noise(sources, best)
+        least_gain = _WORTH_A_MUL if adds_mul else _WORTH_FOLDING
+        return best if after < before * (1 - least_gain) else None
 
     def try_tokens(proposed: list[Proposal]) -> list[Proposal]:
+        """Scale by token where that is better. Returns the proposals that still need a Mul."""
         candidates = {}
         for (layer, *others), factors in proposed:
             summary = summaries[channel_need(layer)]
             low = summary.low.min()
             high = summary.high.max()
-            suits = layer.node.op_type == "MatMul" and not others and -low < high / 8
+            # After a Relu or GELU, a row's maximum is also its largest magnitude.
+            is_one_sided = -low < high / 8
+            suits = layer.node.op_type == "MatMul" and not others and is_one_sided
             is_dynamic = context.form(layer).mode is Mode.DYNAMIC
             if suits and is_dynamic and chosen[layer].alpha == "per_channel":
                 candidates[layer] = factors, float(max(-low, high * 1e-3))
@@ -242,11 +249,13 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
 
 
 def _would_split_integer_run(layer: Layer) -> bool:
+    """Whether a Mul before this Conv would stand between two integer operators."""
     producer = layer.input.producer()
     return layer.kind is LayerKind.CONV and producer is not None and is_listed(producer)
 
 
 def _best_alpha(config: SmoothQuantConfig, noises: Callable[[float], list[float]]) -> float:
+    """Search the config's range of alpha. `noises(alpha)` gives the noise of each layer."""
     low, high, step, method = {**_SEARCH, **(config.auto_alpha_args or {})}.values()
     alphas = np.arange(low, high + step / 2, step).clip(max=high)
     table = np.array([noises(alpha) for alpha in alphas])
@@ -257,6 +266,7 @@ def _best_alpha(config: SmoothQuantConfig, noises: Callable[[float], list[float]
 
 @register_stage("smooth_quant", Stage.PLAN)
 def plan_if_alone(context: Context, config: SmoothQuantConfig) -> None:
+    """Plan static quantization, unless another config of the sum quantizes."""
     if is_alone(context, config):
         plan_static(context, config)
     else:

@@ -46,18 +46,20 @@ from nc_onnx.plugin import (
 
 from ._solvers import cancel_drift
 
-# Their float inputs are not data to round: they are exponents, variances, sizes or loop state.
+# These operators get no Q/DQ pairs: their float inputs are exponents, variances, sizes or state.
 _NEVER_PAIRED = {
     *("Pow", "BatchNormalization", "Cast", "CastLike", "Shape", "Size", "Range", "Dropout"),
     *("If", "Loop", "Scan", "ConstantOfShape", "Identity"),
 }
 
+# A Conv with fewer weights in a row has too few near ties for `cancel_drift` to choose from.
 _WIDE_CONV_COLUMNS = 256
 
 
 def _activation(
     config: StaticQuantConfig, target: Target, dtype: QuantType | None = None
 ) -> ActivationSpec:
+    """How the config quantizes activations on this target. `dtype` overrides its type."""
     dtype = dtype or target.setting(config, "activation_type")
     if dtype is QuantType.QFloat8 and dtype not in target.allows.get("activation_type", ()):
         raise ConfigError(f"float8 contradicts the target {target.name!r}. Use 'tensorrt'.")
@@ -73,6 +75,7 @@ def _activation(
 
 
 def _weight(layer: Layer | None, config: StaticQuantConfig, target: Target) -> WeightSpec:
+    """How the config quantizes a weight. Where the target allows, safe pairs replace 7 bits."""
     weight = integer_weight(layer, config, target)
     is_halved = weight == WeightSpec(Grid(QuantType.QInt8, symmetric=True, reduced=True))
     is_product = layer is not None and layer.kind is LayerKind.LINEAR
@@ -82,6 +85,7 @@ def _weight(layer: Layer | None, config: StaticQuantConfig, target: Target) -> W
 
 
 def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> NodePlan:
+    """The static plan that the config gives a layer, or a node without a weight."""
     operators = target.setting(config, "quant_format") is QuantFormat.QOperator
     weight = _weight(layer, config, target)
     activation = _activation(config, target)
@@ -107,6 +111,11 @@ def _static(layer: Layer | None, config: StaticQuantConfig, target: Target) -> N
 def _plan_weightless(
     node: ir.Node, config: StaticQuantConfig, target: Target, asked_for: bool, inner: bool
 ) -> NodePlan | None:
+    """The plan of a node without a constant weight, or None if it stays float.
+
+    `asked_for` says that the user selected the node by name or type, and `inner` that some layer
+    follows it. Any other node gets an optional plan, which holds only between integer neighbours.
+    """
     operator = operator_of(node)
     folds = config.fold_activations
     is_product = node.op_type in ("MatMul", "Gemm")
@@ -127,6 +136,8 @@ def _plan_weightless(
 
 
 def _has_float_data(node: ir.Node) -> bool:
+    """Whether the node computes a float tensor from float activations."""
+
     def is_float(value: ir.Value | None) -> bool:
         return value is not None and value.type == ir.TensorType(ir.DataType.FLOAT)
 
@@ -135,6 +146,7 @@ def _has_float_data(node: ir.Node) -> bool:
 
 
 def _plan_layer(layer: Layer, config: StaticQuantConfig, target: Target, named: bool) -> NodePlan:
+    """The plan of a weighted node: static if it has an integer kernel, or else stored only."""
     node = layer.node
     operator = operator_of(layer.node)
     plan = _static(layer, config, target)
@@ -154,6 +166,13 @@ def _plan_layer(layer: Layer, config: StaticQuantConfig, target: Target, named: 
 
 
 def plan_static(context: Context, config: StaticQuantConfig, implied: bool = False) -> None:
+    """Plan static quantization for the nodes that `config` covers.
+
+    Args:
+        context: Receives the plan.
+        config: Selects the nodes, and gives their types and calibration method.
+        implied: Plan only the nodes that no other config plans.
+    """
     target = context.target
     masks = mask_arithmetic(context.model)
     inner = before_last_layer(context.model)
@@ -190,12 +209,13 @@ def plan_static(context: Context, config: StaticQuantConfig, implied: bool = Fal
 
 
 def plan_static_if_alone(context: Context, config: BaseConfig) -> None:
-    """For an algorithm that improves on a quantizer, and was given none."""
+    """Plan default static quantization, if no other config of the sum quantizes."""
     if is_alone(context, config):
         plan_static(context, StaticQuantConfig(), implied=True)
 
 
 def _override_tensor_types(context: Context, config: StaticQuantConfig) -> None:
+    """Apply `tensor_types`, which gives single activations or weights another type."""
     plan = context.plan
     target = context.target
     for tensor, dtype in (config.tensor_types or {}).items():
@@ -216,13 +236,13 @@ def _override_tensor_types(context: Context, config: StaticQuantConfig) -> None:
 def _fixed(
     spec: ActivationSpec, target: Target, tensor: str, given: dict[str, Any]
 ) -> ActivationSpec:
-    """`spec`, with the range that gives exactly this scale and zero point."""
+    """A copy of `spec` whose fixed range has exactly the `given` scale and zero point."""
     dtype = given.get("type")
     scale = given["scale"]
     zero_point = given.get("zero_point", 0)
     grid = replace(spec.grid, dtype=dtype or spec.grid.dtype)
     target.allow("activation_type", grid.dtype, f"tensor_scales[{tensor!r}] type")
-    (first, last) = grid.limits
+    first, last = grid.limits
     reach = scale * grid.span / 2
     if not (grid.symmetric and zero_point == (first + last + 1) // 2):
         target.allow("activation_symmetric", False, f"tensor_scales[{tensor!r}] as symmetric")
@@ -239,7 +259,7 @@ def _fixed(
 
 
 def _hold_in_half(context: Context, tensor: str, dtype: str) -> None:
-    """The nodes that write and read the tensor compute in that type."""
+    """Have the nodes that write and read `tensor` compute in the 16-bit float type `dtype`."""
     value = GraphEditor(context.model).value(tensor)
     for node in filter(None, (value.producer(), *value.consumers())):
         reason = f"tensor_types asks for {dtype}"
@@ -261,7 +281,7 @@ register_stage("static_quant", Stage.ADJUST)(require_effect)
 
 @register_stage("static_quant", Stage.ROUND)
 def balance_rounding(context: Context, config: StaticQuantConfig) -> None:
-    """For wide convolutions that no other algorithm has rounded. Narrow ones have too few ties."""
+    """Cancel the rounding drift of the wide Convs that no other algorithm has rounded."""
     for layer in context.layers():
         spec = context.plan.weight_spec(layer)
         is_wide = layer.kind is LayerKind.CONV and layer.columns >= _WIDE_CONV_COLUMNS

@@ -1,4 +1,4 @@
-"""The edits that every way of changing a graph is built on. They take effect at once."""
+"""Basic graph edits by node and value. Unlike those of GraphEditor, they take effect at once."""
 
 from __future__ import annotations
 
@@ -16,26 +16,31 @@ from nc_onnx.numerics.grid import Array
 
 
 def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    """Have input `index` of `node` read `value`, adding optional inputs as needed."""
     if index >= len(node.inputs):
         node.resize_inputs(index + 1)
     node.replace_input_with(index, value)
 
 
 def redirect(uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
+    """Have each of `uses`, a node and an input position, read `value`."""
     for reader, index in uses:
         reader.replace_input_with(index, value)
 
 
 def pop_attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """Remove an attribute and return its value, or `default` if the node lacks it."""
     return node.attributes.pop(name).value if name in node.attributes else default
 
 
 def set_attributes(node: ir.Node, **values: Any) -> None:
+    """Add or replace a node's attributes, given as Python values."""
     for converted in ir.convenience.convert_attributes(values):
         node.attributes[converted.name] = converted
 
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    """Give an initializer new contents, and their type and shape. All its readers see them."""
     tensor.name = value.name
     value.const_value = tensor
     value.type = ir.TensorType(tensor.dtype)
@@ -48,6 +53,7 @@ def new_tensor(model: ir.Model, array: Array) -> ir.TensorProtocol:
 
 
 def add_constant(graph: ir.Graph, name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
+    """Add an initializer to `graph`, and return its value."""
     value = ir.Value(name=name)
     set_constant(value, tensor)
     graph.register_initializer(value)
@@ -79,6 +85,7 @@ def drop_if_unused(value: ir.Value | None) -> None:
 
 
 def remove_node(node: ir.Node) -> None:
+    """Remove a node whose outputs nothing reads, and the initializers that only it read."""
     inputs = node.inputs
     graph_of(node).remove(node, safe=True)
     for value in inputs:
@@ -86,7 +93,7 @@ def remove_node(node: ir.Node) -> None:
 
 
 def take_over(old: ir.Value, new: ir.Value) -> None:
-    """Put ``new`` wherever ``old`` is read, under its name and with its declared type."""
+    """Put `new` wherever `old` is read, under its name and with its declared type."""
     new.name = old.name
     new.type = old.type
     new.shape = old.shape
@@ -96,7 +103,7 @@ def take_over(old: ir.Value, new: ir.Value) -> None:
 
 
 def bypass(node: ir.Node) -> None:
-    """Remove a node that hands its first input on, unless a graph output needs it."""
+    """Remove a node that only passes its first input on, unless a graph output needs it."""
     source = node.inputs[0]
     result = node.outputs[0]
     assert source is not None
@@ -122,11 +129,12 @@ class Rewriter:
         self.value_name = Namer(value.name for value in all_values(model))
 
     def constant(self, graph: ir.Graph, stem: str, data: Array | ir.TensorProtocol) -> ir.Value:
+        """Add an initializer to `graph`, named after `stem`."""
         tensor = new_tensor(self.model, data) if isinstance(data, np.ndarray) else data
         return add_constant(graph, self.value_name(stem), tensor)
 
     def give(self, node: ir.Node, index: int, stem: str, array: Array) -> None:
-        """Have one input read a new constant."""
+        """Have input `index` of `node` read a new constant, named after `stem`."""
         old = input_at(node, index)
         set_input(node, index, self.constant(graph_of(node), stem, array))
         drop_if_unused(old)
@@ -134,7 +142,7 @@ class Rewriter:
     def node(
         self, op_type: str, inputs: Sequence[ir.Value | None], stem: str, **attributes: Any
     ) -> ir.Node:
-        """A node with one output, not yet in any graph."""
+        """Make a node with one output, named after `stem`. The caller puts it in a graph."""
         output = ir.Value(name=self.value_name(f"{stem}_{op_type}_output"))
         name = self.node_name(f"{stem}_{op_type}")
         return ir.node(op_type, inputs, attributes, outputs=[output], name=name)
@@ -142,7 +150,7 @@ class Rewriter:
     def before(
         self, anchor: ir.Node, op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any
     ) -> ir.Value:
-        """Compute a new value just ahead of ``anchor``."""
+        """Insert a node just ahead of `anchor`, and return its output."""
         node = self.node(op_type, inputs, anchor.name or anchor.op_type, **attributes)
         anchor.prepend(node)
         return node.outputs[0]
@@ -157,7 +165,8 @@ class Rewriter:
         producer.append(node)
         take_over(value, node.outputs[0])
         value.name = self.value_name(f"{value.name}_before_{op_type}")
-        value.type = value.shape = None
+        value.type = None
+        value.shape = None
         node.replace_input_with(0, value)
         return node
 
