@@ -1,9 +1,13 @@
-"""The default recipe: a first form for each region by its predicted cost, and then the search."""
+"""The default recipe: choose the algorithms that suit the model, its data and the target.
+
+Each kind of recipe is a case in `_CASES`: a condition, and a function that returns the configs.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -76,7 +80,7 @@ class AutoConfig(LayerConfig):
         self.require(is_single, "bits_per_weight", "unset when max_bytes is set")
 
     def derive(self, cls: type[_Config], **fields: Any) -> _Config:
-        """A config of another class that selects the same nodes."""
+        """Make a config of the class `cls`, with `fields`, that selects the same nodes."""
         own = self.to_dict()
         shared = {k: v for k, v in own.get("global", own).items() if k not in _BUDGET_FIELDS}
         derived = cls(**shared, **fields)
@@ -85,84 +89,56 @@ class AutoConfig(LayerConfig):
         return derived
 
 
-def _static(context: Context, config: AutoConfig) -> StaticQuantConfig | None:
-    """The best static config that the samples, or else the user's statistics, can calibrate."""
-    if context.samples is not None:
-        pairs = context.target.contrib_ops
-        return config.derive(StaticQuantConfig, calibrate_method="mse", safe_pairs=pairs)
-    for method in ("mse", "minmax") if context.calibrator.summaries else ():
-        static = config.derive(StaticQuantConfig, calibrate_method=method)
-        plan_static(scratch := context.scratch(), static)
-        with contextlib.suppress(DataError):
-            scratch.settle()
-            return static
-    return None
+@dataclass(frozen=True)
+class _Task:
+    """What a recipe is chosen for."""
+
+    context: Context
+    config: AutoConfig
+    #: The layers that the config selects.
+    layers: list[Layer]
 
 
-def _fixed(context: Context, config: AutoConfig, layers: list[Layer]) -> list[Layer]:
-    """The convolutions whose integer regions are predicted to save time, and the products in those.
+@dataclass(frozen=True)
+class _Case:
+    """A kind of task, and the recipe that it gets."""
 
-    Any other product gets its integers as cheaply at run time, which clips nothing.
+    applies: Callable[[_Task], bool]
+    recipe: Callable[[_Task], list[BaseConfig]]
+
+
+# Case 1: a budget of size
+
+
+def _has_budget(task: _Task) -> bool:
+    return bool(task.config.max_bytes or task.config.bits_per_weight)
+
+
+def _budget_recipe(task: _Task) -> list[BaseConfig]:
+    """Search each layer's width for the least loss within the size.
+
+    Only weights take bytes, so activations stay float wherever the target allows that.
     """
-    convs = [layer for layer in layers if layer.kind is LayerKind.CONV]
-    if not convs:
-        return []
-    plan_static(scratch := context.scratch(), config.derive(StaticQuantConfig))
-    paying = faster_on_integers(scratch, convs, _WORTH_FIXED_SCALES)
-    fed = {layer.node for layer in paying}
-    for node in context.model.graph.all_nodes():
-        is_passing = is_listed(node) and operator_of(node).fuses(node) and not is_op(node, "Conv")
-        inputs = {
-            v.producer()
-            for v in node.inputs
-            if v and v.dtype == ir.DataType.FLOAT and array_of(v) is None
-        }
-        if is_passing and inputs and inputs <= fed:
-            fed.add(node)
-    return [layer for layer in layers if layer.node in fed]
-
-
-def _by_region(context: Context, config: AutoConfig, layers: list[Layer]) -> list[LayerConfig]:
-    """The quantizers that give each layer its first form."""
-    fixed = _fixed(context, config, layers)
-    static = _static(context, config)
-    dynamic = config.derive(DynamicQuantConfig, safe_pairs=context.target.contrib_ops)
-    if context.samples is None and context.calibrator.summaries and not (fixed and static):
-        why = "lack ranges of the unchanged model" if fixed else "would not help it"
-        context.notes.append(f"The statistics were not used: they {why}.")
-    if static is None or not fixed:
-        has_convs = any(layer.kind is LayerKind.CONV for layer in layers)
-        context.notes.append("Scales are measured at run time.")
-        if has_convs:
-            why = "integer kernels need data" if fixed else "integer kernels would not be faster"
-            context.notes.append(f"Convolutions compute in float: {why}.")
-        return [dynamic]
-    context.notes.append(f"{len(fixed)} of {len(layers)} layers gain most from fixed scales.")
-    if len(fixed) == len(layers):
-        return [static]
-    names = [*(config.nodes_to_exclude or ()), *dict.fromkeys(layer.name for layer in fixed)]
-    return [dynamic.replace(nodes_to_exclude=names), static]
-
-
-def _in_mixed_units(layers: list[Layer]) -> dict[str, Any]:
-    """Such columns differ by more than smoothing balances. Some layer is left to quantize."""
-    found = [x for x in layers if x.kind is LayerKind.LINEAR and reads_mixed_units(x)]
-    return {layer.name: "fp32" for layer in found if len(found) < len(layers)}
-
-
-def _at_risk(context: Context, layers: list[Layer]) -> list[BaseConfig]:
-    """Without data nothing is measured, so the layers that often fail get a safer form."""
-    products = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
-    forms: dict[str, Any] = {x.name: "blockwise" for x in products if follows_gelu(x)}
-    forms |= _in_mixed_units(layers)
-    if not forms:
-        return []
-    context.notes.append(f"Without data, {len(forms)} layer(s) at risk get a safer form.")
-    return [MixedPrecisionConfig(layers=forms)]
+    context = task.context
+    config = task.config
+    weights = _weight_count(context)
+    size = config.max_bytes or max(1, int((config.bits_per_weight or 0) * weights / 8))
+    context.notes.append(f"Each layer's width is chosen for the least loss in {size:,} bytes.")
+    first: BaseConfig = config.derive(RTNConfig, weight_bits=8)
+    if _needs_fixed_scales(task):
+        first = _static(task) or config.derive(StaticQuantConfig)
+    search = MixedPrecisionConfig(max_bytes=size)
+    if context.samples is None:
+        return [first, search]
+    if _is_language_model(task):
+        # `propagate` takes a second sweep, and the recipe measured better without it.
+        return [*_mixing(task), first, config.derive(GPTQConfig), search]
+    is_under_8_bits = size < weights
+    return [first, config.derive(GPTQConfig, propagate=is_under_8_bits), search]
 
 
 def _weight_count(context: Context) -> int:
-    """Each constant counts once, and so do those that training has already made integers."""
+    """The model's weights, each counted once, with those that training has made integers."""
     sizes = {layer.source: layer.size for layer in context.layers()}
     for node in context.model.graph.all_nodes():
         source = node.inputs[0] if is_op(node, "DequantizeLinear") else None
@@ -171,71 +147,176 @@ def _weight_count(context: Context) -> int:
     return sum(sizes.values())
 
 
-def _within(context: Context, config: AutoConfig, layers: list[Layer]) -> list[BaseConfig]:
-    """Weights alone take bytes, so only they are quantized, as far as the target allows."""
-    weights = _weight_count(context)
-    size = config.max_bytes or max(1, int((config.bits_per_weight or 0) * weights / 8))
-    context.notes.append(f"Each layer's width is chosen for the least loss in {size:,} bytes.")
-    first: BaseConfig = config.derive(RTNConfig, weight_bits=8)
-    if not context.target.dynamic:
-        first = _static(context, config) or config.derive(StaticQuantConfig)
-    search = MixedPrecisionConfig(max_bytes=size)
-    if context.samples is None:
-        return [first, search]
-    if _is_language_model(context, layers):
-        # `propagate` takes a second sweep, and the recipe measured better without it.
-        return [*_mixing(context, config), first, config.derive(GPTQConfig), search]
-    return [first, config.derive(GPTQConfig, propagate=size < weights), search]
+# Case 2: a target that cannot measure scales at run time
 
 
-def _is_language_model(context: Context, layers: list[Layer]) -> bool:
-    return predicts_tokens(layers) and context.target.dynamic and context.target.contrib_ops
+def _needs_fixed_scales(task: _Task) -> bool:
+    return not task.context.target.dynamic
 
 
-def _mixing(context: Context, config: AutoConfig) -> list[BaseConfig]:
-    """Not beside other models, where a shared table is to get the same integers in each file."""
-    mixing = HadamardConfig(white_list=config.white_list)
-    return [mixing] if not context.has_siblings and mixable(context, mixing) else []
+def _static_recipe(task: _Task) -> list[BaseConfig]:
+    """Quantize every layer statically."""
+    task.context.notes.append("The target needs scales fixed in advance.")
+    return _refined(task, [_static(task) or task.config.derive(StaticQuantConfig)])
 
 
-def _parts(context: Context, config: AutoConfig) -> list[BaseConfig]:
-    layers = [layer for layer, _ in context.select(config)]
-    target = context.target
-    if config.max_bytes or config.bits_per_weight:
-        return _within(context, config, layers)
-    if not target.dynamic:
-        context.notes.append("The target needs scales fixed in advance.")
-        quantizers: list[LayerConfig] = [
-            _static(context, config) or config.derive(StaticQuantConfig)
-        ]
-    elif _is_language_model(context, layers):
-        context.notes.append(
-            "A language model has outlier tokens, so each block gets its own scale."
-        )
-        return [*_mixing(context, config), config.derive(RTNConfig, weight_bits=8)]
-    else:
-        quantizers = _by_region(context, config, layers)
+# Case 3: a language model, on a target with blockwise kernels
+
+
+def _is_language_model(task: _Task) -> bool:
+    target = task.context.target
+    return target.dynamic and target.contrib_ops and predicts_tokens(task.layers)
+
+
+def _language_model_recipe(task: _Task) -> list[BaseConfig]:
+    """Use 8-bit blocks. A few tokens have huge activations, which ruin a whole tensor's scale."""
+    note = "A language model has outlier tokens, so each block gets its own scale."
+    task.context.notes.append(note)
+    return [*_mixing(task), task.config.derive(RTNConfig, weight_bits=8)]
+
+
+def _mixing(task: _Task) -> list[BaseConfig]:
+    """Hadamard mixing, if it can act.
+
+    A folder's models go without, since a table that they share must get the same integers in each.
+    """
+    mixing = HadamardConfig(white_list=task.config.white_list)
+    return [mixing] if not task.context.has_siblings and mixable(task.context, mixing) else []
+
+
+# Case 4: any other model
+
+
+def _regional_recipe(task: _Task) -> list[BaseConfig]:
+    """Use fixed scales in the regions where they save time, and run-time scales elsewhere."""
+    context = task.context
+    config = task.config
+    layers = task.layers
+    fixed = _gaining_from_fixed_scales(task)
+    static = _static(task)
+    dynamic = config.derive(DynamicQuantConfig, safe_pairs=context.target.contrib_ops)
+    if context.samples is None and context.calibrator.summaries and not (fixed and static):
+        why = "lack ranges of the unchanged model" if fixed else "would not help it"
+        context.notes.append(f"The statistics were not used: they {why}.")
+    if static is None or not fixed:
+        context.notes.append("Scales are measured at run time.")
+        if any(layer.kind is LayerKind.CONV for layer in layers):
+            why = "integer kernels need data" if fixed else "integer kernels would not be faster"
+            context.notes.append(f"Convolutions compute in float: {why}.")
+        return _refined(task, [dynamic])
+    context.notes.append(f"{len(fixed)} of {len(layers)} layers gain most from fixed scales.")
+    if len(fixed) == len(layers):
+        return _refined(task, [static])
+    names = [*(config.nodes_to_exclude or ()), *dict.fromkeys(layer.name for layer in fixed)]
+    return _refined(task, [dynamic.replace(nodes_to_exclude=names), static])
+
+
+def _gaining_from_fixed_scales(task: _Task) -> list[Layer]:
+    """The convolutions whose integer regions are predicted to save time, and the products in those.
+
+    Any other product gets its integers as cheaply at run time, which clips nothing.
+    """
+    convs = [layer for layer in task.layers if layer.kind is LayerKind.CONV]
+    if not convs:
+        return []
+    scratch = task.context.scratch()
+    plan_static(scratch, task.config.derive(StaticQuantConfig))
+    paying = faster_on_integers(scratch, convs, _WORTH_FIXED_SCALES)
+    on_integers = {layer.node for layer in paying}
+    # A region goes on through each integer operator that reads nothing from outside it.
+    for node in task.context.model.graph.all_nodes():
+        is_passing = is_listed(node) and operator_of(node).fuses(node) and not is_op(node, "Conv")
+        producers = {
+            value.producer()
+            for value in node.inputs
+            if value and value.dtype == ir.DataType.FLOAT and array_of(value) is None
+        }
+        if is_passing and producers and producers <= on_integers:
+            on_integers.add(node)
+    return [layer for layer in task.layers if layer.node in on_integers]
+
+
+# The parts that several cases use
+
+
+def _static(task: _Task) -> StaticQuantConfig | None:
+    """The best static config that the samples, or else the user's statistics, can calibrate."""
+    context = task.context
+    if context.samples is not None:
+        pairs = context.target.contrib_ops
+        return task.config.derive(StaticQuantConfig, calibrate_method="mse", safe_pairs=pairs)
+    for method in ("mse", "minmax") if context.calibrator.summaries else ():
+        static = task.config.derive(StaticQuantConfig, calibrate_method=method)
+        scratch = context.scratch()
+        plan_static(scratch, static)
+        with contextlib.suppress(DataError):
+            scratch.settle()
+            return static
+    return None
+
+
+def _refined(task: _Task, quantizers: list[BaseConfig]) -> list[BaseConfig]:
+    """The quantizers, with smoothing and fitted rounding, and a search for layers to raise."""
+    context = task.context
+    config = task.config
     is_static = isinstance(quantizers[-1], StaticQuantConfig)
     if context.samples is None:
-        return [*quantizers, *([] if is_static else _at_risk(context, layers))]
+        return quantizers if is_static else [*quantizers, *_precautions(task)]
     op_types = ("Conv", "MatMul", "Gemm") if is_static else ("MatMul", "Gemm")
     smoothing = config.derive(SmoothQuantConfig, alpha="per_channel", op_types=op_types)
     search = MixedPrecisionConfig(
-        layers=(_in_mixed_units(layers) or None) if target.dynamic else None,
+        layers=(_in_mixed_units(task.layers) or None) if context.target.dynamic else None,
         min_layer_sqnr_db=_LAYER_FLOOR_DB,
         min_output_sqnr_db=_CHAINED_FLOOR_DB if context.has_siblings else _OUTPUT_FLOOR_DB,
         weigh=True,
     )
-    parts = [smoothing, *quantizers, config.derive(GPTQConfig), search]
-    # This wins back the time that smoothing's multiplications, or odd channel counts, cost.
-    streamline = config.derive(StreamlineConfig)
+    rounding = config.derive(GPTQConfig)
+    return [smoothing, *quantizers, rounding, search, *_streamlining(task, is_static)]
+
+
+def _streamlining(task: _Task, is_static: bool) -> list[BaseConfig]:
+    """The rewrites that win back the time that smoothing's Muls, or odd channel counts, cost."""
+    target = task.context.target
+    streamline = task.config.derive(StreamlineConfig)
     if is_static:
         streamline = streamline.replace(channels=True, gelu=False, masks=False)
     helps = target.onnxruntime_cpu and target.contrib_ops
-    return [*parts, streamline] if helps and has_effect(context, streamline) else parts
+    return [streamline] if helps and has_effect(task.context, streamline) else []
+
+
+def _precautions(task: _Task) -> list[BaseConfig]:
+    """Safer forms for the kinds of layer that often fail, since without data none is measured."""
+    products = [layer for layer in task.layers if layer.kind is LayerKind.LINEAR]
+    forms: dict[str, Any] = {x.name: "blockwise" for x in products if follows_gelu(x)}
+    forms |= _in_mixed_units(task.layers)
+    if not forms:
+        return []
+    task.context.notes.append(f"Without data, {len(forms)} layer(s) at risk get a safer form.")
+    return [MixedPrecisionConfig(layers=forms)]
+
+
+def _in_mixed_units(layers: list[Layer]) -> dict[str, Any]:
+    """Keep in float the products whose input columns differ by more than smoothing can balance.
+
+    If those are all the layers, none is kept, so that something is left to quantize.
+    """
+    found = [x for x in layers if x.kind is LayerKind.LINEAR and reads_mixed_units(x)]
+    return {layer.name: "fp32" for layer in found if len(found) < len(layers)}
+
+
+#: The first case that applies gives the recipe.
+_CASES = (
+    _Case(_has_budget, _budget_recipe),
+    _Case(_needs_fixed_scales, _static_recipe),
+    _Case(_is_language_model, _language_model_recipe),
+    _Case(lambda task: True, _regional_recipe),
+)
 
 
 @register_stage("auto", Stage.RECIPE)
 def choose_recipe(context: Context, config: AutoConfig) -> BaseConfig:
-    first, *others = _parts(context, config)
+    """Return the sum of configs that runs in place of `auto`."""
+    task = _Task(context, config, [layer for layer, _ in context.select(config)])
+    case = next(case for case in _CASES if case.applies(task))
+    first, *others = case.recipe(task)
     return sum(others, first)
