@@ -16,7 +16,6 @@ from nc_onnx.adaptor._capability import capability
 from nc_onnx.adaptor._requantize import set_constants
 from nc_onnx.adaptor._settings import AdaptorSettings
 from nc_onnx.calibration.augment import ONNXRTAugment
-from nc_onnx.calibration.dequantized import is_quantized
 from nc_onnx.config import FALLBACKS
 from nc_onnx.data import load_samples
 from nc_onnx.errors import ConfigError, DataError, check_choice, check_positive, suggest
@@ -25,6 +24,7 @@ from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.normalize import normalize
 from nc_onnx.graph.values import name_of
+from nc_onnx.ops.quantized import is_quantized
 from nc_onnx.quantizer.quantizer import Quantizer
 from nc_onnx.runtime.session import Session
 

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.calibration.dequantized import original_tensor_name
 from nc_onnx.errors import DataError, ModelError, suggest
-from nc_onnx.graph.values import array_of, input_at, is_op, name_of
+from nc_onnx.graph.values import array_of, name_of
 from nc_onnx.numerics.grid import Array
-from nc_onnx.ops.integer_ops import integer_op
+from nc_onnx.ops.quantized import Encoding, channel_axis, downstream_encoding, original_tensor_name
 
 
 def set_constants(model: ir.Model, replacements: Mapping[str, Any]) -> None:
@@ -40,48 +39,32 @@ def _stored_form(value: ir.Value, real: Array, constants: Mapping[str, ir.Value]
             f"{value.name!r} takes finite numbers of shape {list(stored.shape)}, and was given "
             f"{real.dtype} of shape {list(real.shape)}."
         )
-    parameters = _parameters(value, constants) if stored.dtype.kind in "iu" else None
-    if parameters is None:
+    encoding = _fixed_encoding(value, constants) if stored.dtype.kind in "iu" else None
+    parameters = encoding.constants() if encoding is not None else None
+    if encoding is None or parameters is None:
         if original_tensor_name(name_of(value)) != value.name and stored.dtype.kind != "f":
             raise ModelError(
                 f"The scale of {value.name!r} cannot be found. Change the float model's weight, "
                 "and use recover."
             )
         return real.astype(stored.dtype)
-    scale, zero_point, axis = parameters
-    shape = [-1 if index == axis % real.ndim else 1 for index in range(real.ndim)]
+    scale, zero_point = parameters
+    shape = [-1 if index == encoding.axis % real.ndim else 1 for index in range(real.ndim)]
     offset = 0 if zero_point is None else zero_point.reshape(shape)
     levels = np.rint(real.astype(np.float32) / scale.reshape(shape)).astype(np.float64) + offset
     limits = np.iinfo(stored.dtype)
     return np.asarray(np.clip(levels, limits.min, limits.max), stored.dtype)
 
 
-def _parameters(
-    value: ir.Value, constants: Mapping[str, ir.Value]
-) -> tuple[Array, Array | None, int] | None:
-    """The scale, zero point and channel axis with which the model reads these integers."""
-    for node, index in value.uses():
-        if index == integer_op(node).bias:
-            first = array_of(node.inputs[1])
-            second = array_of(node.inputs[4])
-            if first is not None and second is not None:
-                return first * second, None, 0
-        scale = array_of(input_at(node, index + 1))
-        if index in integer_op(node).scaled and scale is not None:
-            is_blocked = node.attributes.get_int("block_size")
-            zero_point = array_of(input_at(node, index + 2))
-            return None if is_blocked else (scale, zero_point, _axis(node))
-    # Elsewhere the scale is applied far from the weight, and only its name leads to it.
+def _fixed_encoding(value: ir.Value, constants: Mapping[str, ir.Value]) -> Encoding | None:
+    """The constant encoding, per tensor or per channel, that the model reads `value` with."""
+    encoding = downstream_encoding(value)
+    if encoding is not None and encoding.constants() is not None:
+        return None if encoding.is_blocked else encoding
+    # An embedding table's scale is applied far from the table, and only its name leads to it.
     stem, found, suffix = name_of(value).rpartition("_quantized")
-    scale = array_of(constants.get(f"{stem}_scale{suffix}"))
+    scale = constants.get(f"{stem}_scale{suffix}")
     if not found or scale is None or not value.consumers():
         return None
-    zero_point = array_of(constants.get(f"{stem}_zero_point{suffix}"))
-    return scale, zero_point, _axis(value.consumers()[0])
-
-
-def _axis(node: ir.Node) -> int:
-    if is_op(node, "DequantizeLinear"):
-        return node.attributes.get_int("axis", 1)
-    by_rows = is_op(node, "QLinearConv", "ConvInteger", "Gather")
-    return 0 if by_rows or node.attributes.get_int("transB") else -1
+    zero_point = constants.get(f"{stem}_zero_point{suffix}")
+    return Encoding(scale, zero_point, channel_axis(value.consumers()[0]))

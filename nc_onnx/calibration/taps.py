@@ -15,6 +15,7 @@ from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.normalize import convert_opset, infer_shapes, name_everything
 from nc_onnx.graph.saving import to_proto
 from nc_onnx.graph.values import array_of, name_of
+from nc_onnx.ops.quantized import is_quantized, original_node_name
 
 Feed = Mapping[str, Any]
 #: By node: each tensor's name in the float model, and the float tensor that holds it in this one.
@@ -28,7 +29,7 @@ def _selected(editor: GraphEditor, selection: Selection, quantized: bool) -> dic
     op_types, black, white = map(set, selection)
     named = black | white
     nodes = {
-        dequantized.original_node_name(name, named) if quantized else name: node
+        original_node_name(name, named) if quantized else name: node
         for name, node in editor.nodes.items()
     }
     # A quantizer removes folded activations, so there a missing name need not be a typo.
@@ -50,7 +51,7 @@ class Taps:
         self, model: ir.Model, selection: Selection, which: Literal["all", "outputs", "weights"]
     ) -> None:
         name_everything(model)
-        if quantized := dequantized.is_quantized(model):
+        if quantized := is_quantized(model):
             convert_opset(model, 13)  # for DequantizeLinear with a scale per channel
         elif any(node.op_type == "Scan" for node in model.graph.all_nodes()):
             convert_opset(model, 9)  # before that, Scan had a batch axis

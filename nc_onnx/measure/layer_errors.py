@@ -15,9 +15,9 @@ from nc_onnx.errors import NcOnnxError
 from nc_onnx.graph.pieces import extract
 from nc_onnx.graph.values import name_of
 from nc_onnx.interface.padding import Padding
+from nc_onnx.measure.channel_fit import ChannelFit
 from nc_onnx.measure.figures import InputDistribution, LayerErrorReport, worst_layers
 from nc_onnx.measure.matching import first_layers, match_layers
-from nc_onnx.measure.moments import Moments
 from nc_onnx.measure.spans import Span, find_span
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.summaries import Histogram
@@ -137,9 +137,11 @@ class _Study:
             for spool in spools:
                 spool.close()
 
-    def _accumulated(self, block: list[Span], spools: list[Spool]) -> list[tuple[Moments, Moments]]:
+    def _accumulated(
+        self, block: list[Span], spools: list[Spool]
+    ) -> list[tuple[ChannelFit, ChannelFit]]:
         """Each layer's input and output in the whole quantized model, against float."""
-        totals = [(Moments(), Moments()) for _ in block]
+        totals = [(ChannelFit(), ChannelFit()) for _ in block]
         taps = [span.output.value for span in block]
         taps += [span.input.value for span in block if self._may_rescale(span)]
         for index, readings in enumerate(self._sweeps[1].advance(taps)):
@@ -158,7 +160,7 @@ class _Study:
         has_channels = span.layer.kind is not LayerKind.TABLE and _channel_axis(span) is not None
         return self._may_differ and has_channels
 
-    def _add_input(self, total: Moments, span: Span, want: Any, got: Any, sample: Feed) -> None:
+    def _add_input(self, total: ChannelFit, span: Span, want: Any, got: Any, sample: Feed) -> None:
         real = span.input.real(got)
         if span.input.scale is not None and want.shape == got.shape:
             # Clipping shrinks a channel too, and must not pass for a rewrite.
@@ -167,14 +169,14 @@ class _Study:
             real = real * inside
         self._add(total, span, want, real, sample)
 
-    def _add_output(self, total: Moments, span: Span, want: Any, got: Any, sample: Feed) -> None:
+    def _add_output(self, total: ChannelFit, span: Span, want: Any, got: Any, sample: Feed) -> None:
         got = span.output.real(got)
         if span.clamp is not None:
             want = np.clip(want, *span.clamp)
             got = np.clip(got, *span.clamp)
         self._add(total, span, want, got, sample)
 
-    def _add(self, total: Moments, span: Span, want: Any, got: Any, sample: Feed) -> None:
+    def _add(self, total: ChannelFit, span: Span, want: Any, got: Any, sample: Feed) -> None:
         if want.shape == got.shape and want.size:
             total.update(self._rows(span, want, sample), self._rows(span, got, sample))
 
@@ -186,7 +188,9 @@ class _Study:
             return tensor.reshape(-1, 1)
         return np.moveaxis(tensor, axis, -1).reshape(-1, tensor.shape[axis])
 
-    def _entry(self, span: Span, spool: Spool, before: Moments, after: Moments) -> LayerErrorReport:
+    def _entry(
+        self, span: Span, spool: Spool, before: ChannelFit, after: ChannelFit
+    ) -> LayerErrorReport:
         name = span.layer.name
         if not any(tensor.size for stored in spool for tensor in stored["outputs"]):
             return LayerErrorReport(name, note=_NOT_RUN)
@@ -213,7 +217,7 @@ class _Study:
         )
 
     @staticmethod
-    def _fitted_db(total: Moments) -> float:
+    def _fitted_db(total: ChannelFit) -> float:
         return total.sqnr_db(total.factors(_RESCALED_DB))
 
     def _float_runs(self, span: Span, stored: Feed, sample: Feed) -> list[tuple[Any, Any]]:
@@ -227,9 +231,11 @@ class _Study:
         session = Session(extract(self._reference, [span.expected], feeds[0]), self._options)
         return [(tensor, session.run(feed)[0]) for tensor, feed in zip(inputs, feeds, strict=True)]
 
-    def _alone(self, span: Span, spool: Spool, scaling: Array | None) -> tuple[Moments, Histogram]:
+    def _alone(
+        self, span: Span, spool: Spool, scaling: Array | None
+    ) -> tuple[ChannelFit, Histogram]:
         """Run the quantized layer on the float model's inputs, each channel times `scaling`."""
-        total = Moments()
+        total = ChannelFit()
         seen = Histogram()
         session = None
         for sample, stored in zip(self._samples, spool, strict=True):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import onnx_ir as ir
 
-from nc_onnx.calibration.dequantized import original_node_name, original_tensor_name
 from nc_onnx.graph.values import input_at, name_of, stored_constant
 from nc_onnx.ops.integer_ops import DECODING, integer_op
 from nc_onnx.ops.layers import Layer, layers_of
+from nc_onnx.ops.quantized import original_node_name, original_tensor_name
 from nc_onnx.ops.table import operator_of
 
 _FLOAT_FAMILIES = {"FusedConv": "Conv", "Gemm": "MatMul"}
@@ -26,7 +26,7 @@ def _weight(node: ir.Node) -> ir.Value | None:
 
 
 def _weight_count(node: ir.Node) -> int:
-    if node.op_type in ("MatMulNBits", "MatMulBnb4"):
+    if integer_op(node).is_packed:
         return node.attributes.get_int("K", 0) * node.attributes.get_int("N", 0)
     weight = _weight(node)
     tensor = ir.convenience.get_const_tensor(weight) if weight is not None else None

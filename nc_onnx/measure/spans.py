@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from nc_onnx.graph.gates import gated_bounds
 from nc_onnx.graph.values import (
-    array_of,
     clamp_bounds,
     input_at,
     is_op,
@@ -18,21 +17,24 @@ from nc_onnx.graph.values import (
     stored_constant,
 )
 from nc_onnx.numerics.grid import Array
-from nc_onnx.ops.integer_ops import DECODING, integer_op
+from nc_onnx.ops.integer_ops import DECODING, PAIR, integer_op
 from nc_onnx.ops.layers import Layer, LayerKind
+from nc_onnx.ops.quantized import (
+    Encoding,
+    downstream_encoding,
+    input_encoding,
+    output_encoding,
+    per_tensor,
+    upstream_encoding,
+)
 
-# The operands of each operator that can scale or shift a layer's result.
-_AFFINE = {
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "BatchNormalization"), (0, 1)),
-    **dict.fromkeys(("QLinearAdd", "QLinearMul"), (0, 3)),
-}
-_UNSCALED = ("MatMulInteger", "ConvInteger")
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
+# The operators that can scale or shift a layer's result, with their first two inputs.
+_AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 _LONGEST_TAIL = 16
 
 
 @dataclass(frozen=True)
-class Tap:
+class Endpoint:
     """A tensor to read. With a scale, it holds integers that stand for real numbers.
 
     Reading the integers, and not a DequantizeLinear's result, leaves fusions as they are.
@@ -69,9 +71,9 @@ class Span:
 
     layer: Layer
     #: The input as the kernel sees it, and the tensor to replace in order to feed it.
-    input: Tap
+    input: Endpoint
     entry: ir.Value
-    output: Tap
+    output: Endpoint
     #: The float model's tensor for `output`.
     expected: ir.Value
     #: The bounds of a Relu, Clip or gate that follows. The range may end there, so both outputs
@@ -84,7 +86,7 @@ def find_span(layer: Layer, kernel: ir.Node) -> Span | None:
         index = next(i for i, value in enumerate(layer.node.outputs) if value.name)
         if (start := _start(layer, kernel)) is None or index >= len(kernel.outputs):
             return None
-        return Span(layer, *start, Tap(kernel.outputs[index]), layer.node.outputs[index], None)
+        return Span(layer, *start, Endpoint(kernel.outputs[index]), layer.node.outputs[index], None)
     follower = sole_consumer(layer.output)
     clamp = clamp_bounds(follower) if follower is not None else None
     start = _start(layer, kernel)
@@ -94,42 +96,44 @@ def find_span(layer: Layer, kernel: ir.Node) -> Span | None:
     return Span(layer, *start, end, layer.output, clamp or gated_bounds(layer.output))
 
 
-def _integers(value: ir.Value, node: ir.Node, index: int | None) -> Tap | None:
-    """`value` with the one fixed scale at `node`'s input `index`, if there is such a scale."""
-    if index is None or (scale := array_of(input_at(node, index))) is None or scale.size != 1:
+def _integers(value: ir.Value, encoding: Encoding | None) -> Endpoint | None:
+    """`value` as integers, if `encoding` gives it one constant scale and an integer zero point."""
+    if (parameters := per_tensor(encoding)) is None:
         return None
-    if input_at(node, index + 1) is None:
-        return Tap(value, float(scale.item()), 0, value.dtype or ir.DataType.UINT8)
-    zero = array_of(node.inputs[index + 1])
-    if zero is None or zero.dtype.kind not in "iu":
+    scale, zero = parameters
+    if zero is None:
+        return Endpoint(value, scale, 0, value.dtype or ir.DataType.UINT8)
+    if zero.dtype.kind not in "iu":
         return None
-    return Tap(value, float(scale.item()), int(zero.item()), ir.DataType.from_numpy(zero.dtype))
+    return Endpoint(value, scale, int(zero.item()), ir.DataType.from_numpy(zero.dtype))
 
 
-def _start(layer: Layer, kernel: ir.Node) -> tuple[Tap, ir.Value] | None:
+def _start(layer: Layer, kernel: ir.Node) -> tuple[Endpoint, ir.Value] | None:
     has_scales = bool(integer_op(kernel).scaled)
     index = 0 if layer.index else 3 if has_scales else 1
     if (value := input_at(kernel, index)) is None:
         return None
     if layer.kind is LayerKind.TABLE:
-        return Tap(value), value
-    tap = _integers(value, kernel, index + 1) if has_scales else None
+        return Endpoint(value), value
+    endpoint = _integers(value, input_encoding(kernel, index)) if has_scales else None
     transposes = layer.input_axis == 0 and not kernel.attributes.get_int("transA", 0)
     while (node := value.producer()) is not None and node.inputs and node.inputs[0] is not None:
         source = node.inputs[0]
         if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"):
-            tap = _integers(value, node, 1)
-            return tap or Tap(source), source
+            endpoint = _integers(value, output_encoding(node))
+            return endpoint or Endpoint(source), source
         if node.op_type == "DequantizeLinear":
-            tap = _integers(source, node, 1)
+            endpoint = _integers(source, input_encoding(node, 0))
         elif transposes and node.op_type == "Transpose":
             transposes = False
         elif node.op_type != "Cast" or layer.input.name == value.name:
             break
         value = source
-    if tap is None and kernel.op_type in _UNSCALED and (tap := _scale_upstream(value)) is None:
-        return None
-    return tap if tap is not None and tap.value is value else Tap(value), value
+    if endpoint is None and integer_op(kernel).writes_int32:
+        endpoint = _integers(value, upstream_encoding(value))
+        if endpoint is None:
+            return None
+    return endpoint if endpoint is not None and endpoint.value is value else Endpoint(value), value
 
 
 def _tail(value: ir.Value) -> Iterator[ir.Node]:
@@ -137,7 +141,7 @@ def _tail(value: ir.Value) -> Iterator[ir.Node]:
     for _ in range(_LONGEST_TAIL):
         readers = [node for node in value.consumers() if not is_op(node, "Shape", "Size")]
         kinds = {node.op_type for node in readers}
-        are_copies = len(kinds) == 1 and kinds <= set(_CONVERSIONS)
+        are_copies = len(kinds) == 1 and kinds <= set(PAIR)
         if value.is_graph_output() or not (len(readers) == 1 or are_copies):
             return
         if _changes_scale(value, readers[0]):
@@ -148,56 +152,56 @@ def _tail(value: ir.Value) -> Iterator[ir.Node]:
 
 def _changes_scale(value: ir.Value, reader: ir.Node) -> bool:
     """Whether integers are read with another scale than their own, as a HardSigmoid's are."""
-    writer = value.producer()
-    index = reader.inputs.index(value)
-    if writer is None or index not in integer_op(reader).scaled:
-        return False
-    own = _integers(value, writer, integer_op(writer).output_scale)
-    read = _integers(value, reader, index + 1)
+    own = _integers(value, output_encoding(value.producer()))
+    read = _integers(value, input_encoding(reader, reader.inputs.index(value)))
     return own is not None and read is not None and own.scale != read.scale
 
 
-def _tap_after(node: ir.Node) -> Tap:
+def _endpoint_after(node: ir.Node) -> Endpoint:
     value = node.outputs[0]
     if node.op_type == "DequantizeLinear" and (source := node.inputs[0]) is not None:
-        return _integers(source, node, 1) or Tap(value)
-    return _integers(value, node, integer_op(node).output_scale) or Tap(value)
+        return _integers(source, input_encoding(node, 0)) or Endpoint(value)
+    return _integers(value, output_encoding(node)) or Endpoint(value)
 
 
 def _affine_steps(nodes: list[ir.Node], is_unscaled: bool = False) -> list[int]:
     """Which of the leading `nodes` scale or shift: a bias, a BatchNorm or a kernel's rescaling."""
     steps = []
     for index, node in enumerate(nodes):
-        operands = [node.inputs[i] for i in _AFFINE.get(node.op_type, ())]
+        row = integer_op(node)
+        is_affine = (row.family or node.op_type) in _AFFINE
+        operands = [node.inputs[i] for i in row.scaled or (0, 1)] if is_affine else []
         if operands and (is_unscaled or any(stored_constant(v, DECODING) for v in operands)):
             steps.append(index)
             is_unscaled &= node.op_type != "Mul"
-        elif node.op_type not in (*_CONVERSIONS, "Cast"):
+        elif node.op_type not in (*PAIR, "Cast"):
             break
     return steps
 
 
-def _end(layer: Layer, kernel: ir.Node, has_clamp: bool) -> Tap | None:
+def _end(layer: Layer, kernel: ir.Node, has_clamp: bool) -> Endpoint | None:
     chain = [kernel, *_tail(kernel.outputs[0])]
     named = next((i for i, n in enumerate(chain) if n.outputs[0].name == layer.output.name), 0)
     last = chain[named]
     rest = chain[named + 1 :]
     # Steps that the float model lacks were folded into its layer, so they belong to this one.
-    steps = _affine_steps(rest, last.op_type in _UNSCALED)
+    steps = _affine_steps(rest, integer_op(last).writes_int32)
     if (extra := len(steps) - len(_affine_steps(list(_tail(layer.output))))) > 0:
         last = rest[steps[extra - 1]]
         rest = rest[steps[extra - 1] + 1 :]
-    if last.op_type in _UNSCALED:
+    if integer_op(last).writes_int32:
         return None
-    tap = _tap_after(last)
+    endpoint = _endpoint_after(last)
     if last.op_type == "Gather" and not _gathers_floats(last):
-        return _scale_downstream(tap.value)
+        return _scale_downstream(endpoint.value)
     for node in rest:
-        is_pair = node.op_type == "QuantizeLinear" and _tap_after(node).scale is not None
-        if tap.scale is not None or not (is_pair or (has_clamp and is_op(node, "Relu", "Clip"))):
+        is_pair = node.op_type == "QuantizeLinear" and _endpoint_after(node).scale is not None
+        if endpoint.scale is not None or not (
+            is_pair or (has_clamp and is_op(node, "Relu", "Clip"))
+        ):
             break
-        tap = _tap_after(node)
-    return tap
+        endpoint = _endpoint_after(node)
+    return endpoint
 
 
 def _gathers_floats(node: ir.Node) -> bool:
@@ -205,19 +209,9 @@ def _gathers_floats(node: ir.Node) -> bool:
     return table is None or table.dtype is None or table.dtype.is_floating_point()
 
 
-def _scale_downstream(value: ir.Value) -> Tap | None:
+def _scale_downstream(value: ir.Value) -> Endpoint | None:
     """Integers, with the scale that one of their readers gives them."""
-    for node, index in value.uses():
+    for node in value.consumers():
         if node.op_type == "DequantizeLinear":
-            return _tap_after(node)
-        if node.op_type.startswith("QLinear"):
-            return _integers(value, node, index + 1)
-    return None
-
-
-def _scale_upstream(value: ir.Value) -> Tap | None:
-    """Integers, with the scale of the operator that made them before they were moved about."""
-    node = value.producer()
-    while node is not None and node.inputs and integer_op(node).output_scale is None:
-        node = source.producer() if (source := node.inputs[0]) is not None else None
-    return None if node is None else _integers(value, node, integer_op(node).output_scale)
+            return _endpoint_after(node)
+    return _integers(value, downstream_encoding(value))

@@ -50,6 +50,11 @@ class Operator:
     #: Whether onnxruntime's CPU provider runs the node on integers when Q/DQ surround it.
     fuses: Callable[[ir.Node], bool] = _always
 
+    @property
+    def keeps_scale(self) -> bool:
+        """Whether the output holds values of the first input, so that both have one scale."""
+        return self.role is Role.MOVER and self.outputs != 0
+
 
 def _has_input(node: ir.Node, *indices: int) -> bool:
     return any(input_at(node, index) is not None for index in indices)

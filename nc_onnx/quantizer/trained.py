@@ -5,9 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from nc_onnx.graph.values import (
-    array_of,
     clamp_bounds,
-    input_at,
     is_op,
     name_of,
     sole_consumer,
@@ -16,6 +14,7 @@ from nc_onnx.graph.values import (
 from nc_onnx.numerics.grid import Grid, TensorScale
 from nc_onnx.ops.integer_ops import DECODING
 from nc_onnx.ops.layers import layers_of
+from nc_onnx.ops.quantized import input_encoding, output_encoding, per_tensor
 
 
 def has_integer_weight(node: ir.Node) -> bool:
@@ -41,10 +40,10 @@ def trained_scales(node: ir.Node, grid: Grid) -> dict[str, TensorScale]:
     found = {}
     for value, pair in pairs.items():
         assert pair is not None
-        scale = array_of(input_at(pair, 1))
-        zero_point = array_of(input_at(pair, 2))
-        if scale is None or zero_point is None or scale.size > 1:
+        parameters = per_tensor(input_encoding(pair, 0) or output_encoding(pair))
+        if parameters is None:
             continue
-        if zero_point.dtype.name == grid.dtype.value:
-            found[name_of(value)] = TensorScale(grid, scale.item(), int(zero_point.item()))
+        scale, zero_point = parameters
+        if zero_point is not None and zero_point.dtype.name == grid.dtype.value:
+            found[name_of(value)] = TensorScale(grid, scale, int(zero_point.item()))
     return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import onnx
@@ -47,7 +47,7 @@ def layer_kernels(model: ir.Model, options: RuntimeOptions | None = None) -> dic
     A node that never runs, being unused or constant, is left out. The result is empty when the
     optimised graph cannot be read: in memory-only mode, or when a provider compiles the graph.
     """
-    optimized = _optimized_graph(model, options)
+    optimized = optimized_graph(model, options)
     if optimized is None:
         return {}
     index = _KernelIndex(optimized)
@@ -66,13 +66,7 @@ def _multiplies_integers(node: ir.Node) -> bool:
     return integer_op(node).computes or (level == _INTEGER_ACCURACY_LEVEL and has_kernel)
 
 
-def optimized_op_types(model: ir.Model, options: RuntimeOptions | None = None) -> Counter[str]:
-    """How often each operator occurs after onnxruntime's fusions, subgraphs included."""
-    optimized = _optimized_graph(model, options)
-    return Counter() if optimized is None else Counter(n.op_type for n in optimized.all_nodes())
-
-
-def _optimized_graph(model: ir.Model, options: RuntimeOptions | None) -> ir.Graph | None:
+def optimized_graph(model: ir.Model, options: RuntimeOptions | None = None) -> ir.Graph | None:
     options = options or RuntimeOptions()
     if options.in_memory:
         return None

@@ -6,10 +6,10 @@ import pytest
 
 import nc_onnx
 from nc_onnx.graph.loading import load_model
-from nc_onnx.runtime.kernels import optimized_op_types
 from nc_onnx_algorithms import CLEConfig, HalfPrecisionConfig, StreamlineConfig
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, run, sqnr, value
+from tests.models.kernels import optimized_op_types
 from tests.models.written import written
 
 

@@ -18,8 +18,8 @@ from nc_onnx.precision.costs import Work
 from nc_onnx.precision.regions import regions_that_pay
 from nc_onnx.quantizer.forms import named_form
 from nc_onnx.quantizer.plan import Plan
-from nc_onnx.runtime.kernels import optimized_op_types
 from tests.models import awkward, networks, traps
+from tests.models.kernels import optimized_op_types
 from tests.models.written import written
 
 

@@ -8,9 +8,9 @@ import nc_onnx
 from nc_onnx import RTNConfig
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.normalize import storable_as_float16
-from nc_onnx.runtime.kernels import optimized_op_types
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, sqnr
+from tests.models.kernels import optimized_op_types
 from tests.models.shipped import built_decoder, divergence, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")

@@ -6,9 +6,9 @@ import pytest
 
 import nc_onnx
 from nc_onnx.graph.loading import load_model
-from nc_onnx.runtime.kernels import optimized_op_types
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, run, sqnr
+from tests.models.kernels import optimized_op_types
 from tests.models.operator_cases import CASES, IMAGE
 from tests.models.processors import without_vnni
 from tests.models.written import written

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from nc_onnx.graph.loading import load_model
-from nc_onnx.runtime.kernels import Kernel, layer_kernels, optimized_op_types
+from nc_onnx.runtime.kernels import Kernel, layer_kernels, optimized_graph
 from nc_onnx.runtime.session import RuntimeOptions
 from tests.models.io_models import linear, model, node, scattered, weight
+from tests.models.kernels import optimized_op_types
 
 PARAMETERS = {"s": np.float32(0.1), "z": np.uint8(128), "wz": np.int8(0)}
 
@@ -92,4 +93,4 @@ def test_subgraphs_are_included(monkeypatch, inline_bytes):
 def test_in_memory_reads_no_optimised_graph():
     options = RuntimeOptions(in_memory=True)
     assert layer_kernels(load_model(linear()), options) == {}
-    assert not optimized_op_types(load_model(linear()), options)
+    assert optimized_graph(load_model(linear()), options) is None

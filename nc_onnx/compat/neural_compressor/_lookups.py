@@ -13,14 +13,11 @@ import onnx
 from nc_onnx.errors import MissingExtraError, ModelError
 from nc_onnx.graph import model as core
 from nc_onnx.graph.saving import MAX_PROTO_BYTES
+from nc_onnx.ops.integer_ops import INTEGER_OPS
+from nc_onnx.ops.table import OPERATORS
 
 Node = onnx.NodeProto
 Producers = Mapping[str, Node] | None
-
-_MOVERS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "MaxPool", "Pad", "Split")
-_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
-#: The input that is an int32 bias, which has no scale of its own.
-_BIAS = {"QLinearConv": 8, "QGemm": 6}
 
 
 def names_read(node: Node) -> set[str]:
@@ -165,13 +162,12 @@ class Lookups(core.ONNXModel):
         """The constant scale and zero point that an integer tensor is read with, or two Nones."""
         for node in self.input_name_to_nodes.get(tensor, ()):
             index = list(node.input).index(tensor)
-            if node.op_type in _MOVERS and index == 0:
+            operator = OPERATORS.get((node.domain, node.op_type))
+            if operator is not None and operator.keeps_scale and index == 0:
                 return self.get_scale_zero(node.output[0])
-            takes_triples = node.op_type.startswith(("DequantizeLinear", "QLinear", "QGemm"))
-            if takes_triples and index != _BIAS.get(node.op_type):
+            if node.op_type in INTEGER_OPS and index in INTEGER_OPS[node.op_type].scaled:
                 scale, zero_point = [*node.input[index + 1 : index + 3], "", ""][:2]
-                found = self.get_initializer(scale)
-                if found is not None and found.data_type in _FLOATS:
+                if (found := self.get_initializer(scale)) is not None:
                     return found, self.get_initializer(zero_point)
         producer = self.output_name_to_node.get(tensor)
         if producer is not None and producer.op_type == "QuantizeLinear":

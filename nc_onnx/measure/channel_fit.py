@@ -14,7 +14,7 @@ _FITTING_CORRELATION = 0.5
 _UNRELATED_CORRELATION = 0.3
 
 
-class Moments:
+class ChannelFit:
     """Accumulates pairs of [rows, channels] matrices: what is wanted, and what was got."""
 
     def __init__(self) -> None:
