@@ -12,7 +12,8 @@ from nc_onnx.cli import main
 
 def command(line):
     """What `nc-onnx LINE` prints. It runs in this process, which spares the imports."""
-    out, errors = io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO()
+    out = io.TextIOWrapper(io.BytesIO(), "utf-8")
+    errors = io.StringIO()
     with (
         mock.patch.dict(os.environ, COLUMNS="200", NO_COLOR="1"),
         contextlib.redirect_stdout(out),

@@ -46,6 +46,7 @@ JOBS = {
     "job.toml": 'version = 1\nverify = false\n\n[batch]\ninput_dir = "mod*.onnx"\n'
     'output_dir = "out"\nrecipe = { rtn = { weight_bits = 8, weight_group_size = 16 } }\n',
 }
+FITTED = {"gptq": {"weight_bits": 8}}
 TUNED = {"config": {"static_quant": {"per_channel": [False, True]}}, "tolerable_loss": 1e-4}
 
 
@@ -166,6 +167,14 @@ def write_stored_files():
     write("q_config.json", adapted.q_config)
     expected["q_config.json"] = summary(adapted.model)
 
+    calibrated = nc_onnx.quantize("model.onnx", config="static_quant", **data)
+    calibrated.save_scales("scales.json")
+    expected["scales.json"] = summary(calibrated.model)
+    expected["work_folder"] = summary(quantized(FITTED, work_dir="work_folder", **data))
+    with nc_onnx.record("recording"):
+        outputs("model.onnx")
+    expected["recording"] = summary(quantized("static_quant", data="recording"))
+
     for name, text in JOBS.items():
         Path(name).write_text(text, encoding="utf-8")
         output = job_output(name)
@@ -202,6 +211,23 @@ def check_report(name, expected):
 def check_q_config(name, expected):
     recovered = nc_onnx.ONNXRTAdaptor().recover("model.onnx", read(name))
     require_like(recovered.model, expected, same_scales=True)
+
+
+def check_scales(name, expected):
+    result = nc_onnx.quantize("model.onnx", config={"static_quant": {"tensor_scales": name}})
+    require_whole(read(name)["tensors"], result.scales)
+    require_like(result.model, expected, same_scales=True)
+
+
+def check_work_folder(name, expected):
+    """The folder is a cache. A release may fit its weights again, but never misreads them."""
+    stored = {file: file.read_bytes() for file in Path(name).iterdir()}
+    require_like(quantized(FITTED, data="samples.npy", work_dir=name), expected)
+    assert {file: file.read_bytes() for file in stored} == stored, "it changed the stored weights"
+
+
+def check_recording(name, expected):
+    require_like(quantized("static_quant", data=name), expected, same_scales=True)
 
 
 def check_job(name, expected):

@@ -26,10 +26,14 @@ for page, blocks in json.load(sys.stdin).items():
 
 
 every_release = pytest.mark.parametrize("old", RECORDS, indirect=True)
+# A release that kept its version number has a record of its stored files alone.
+every_version = pytest.mark.parametrize(
+    "old", [release for release, old in RECORDS.items() if "names" in old], indirect=True
+)
 
 
 def each(section):
-    cases = [(release, name) for release, old in RECORDS.items() for name in old[section]]
+    cases = [(release, name) for release, old in RECORDS.items() for name in old.get(section, ())]
     return pytest.mark.parametrize(("old", "name"), cases, indirect=["old"])
 
 
@@ -49,23 +53,23 @@ def test_there_is_a_record():
     assert RECORDS
 
 
-@every_release
+@every_version
 def test_names_and_signatures(old):
     assert list(names.name_breaks(old["names"])) == []
 
 
-@every_release
+@every_version
 def test_attributes_of_instances(old):
     assert missing(old["attributes"], names.live_attributes()) == []
 
 
-@every_release
+@every_version
 def test_flags(old):
     found = {name: list(commands.flag_breaks(name, f)) for name, f in old["commands"].items()}
     assert {name: breaks for name, breaks in found.items() if breaks} == {}
 
 
-@every_release
+@every_version
 def test_keys_printed_as_json(old):
     assert missing(old["printed"], commands.printed_keys()) == []
 
@@ -82,7 +86,8 @@ def test_targets(old, name):
 
 @each("files")
 def test_stored_files(old, name):
-    getattr(stored, f"check_{name.split('.')[-2]}")(name, old["files"][name])
+    kind = name.removesuffix(Path(name).suffix).rpartition(".")[2]
+    getattr(stored, f"check_{kind}")(name, old["files"][name])
 
 
 @every_release
@@ -90,8 +95,9 @@ def test_a_stored_search_resumes(old):
     stored.check_tuning_state()
 
 
-@every_release
+@every_version
 def test_the_manuals_examples(old):
-    command, pages = [sys.executable, "-c", EXAMPLES], json.dumps(old["examples"])
+    command = [sys.executable, "-c", EXAMPLES]
+    pages = json.dumps(old["examples"])
     done = subprocess.run(command, input=pages, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
