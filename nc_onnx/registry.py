@@ -1,4 +1,4 @@
-"""The tables of algorithms, config classes and observers, and discovery of installed plugins."""
+"""The registries of algorithms, config classes and observers, and the loading of plugins."""
 
 from __future__ import annotations
 
@@ -33,9 +33,12 @@ _tables: list[Registry[Any]] = []
 
 
 class Registry(dict[str, _Entry]):
-    """A dict that loads the installed plugins the first time it is read.
+    """A dict that loads the installed plugins the first time that it is read.
 
-    With a `group`, each entry point of that group is one entry, which `register` puts in.
+    Args:
+        noun: What error messages call an entry, such as "algorithm".
+        group: An entry-point group, each of whose entry points is one entry of this registry.
+        register: The function that adds the loaded object of such an entry point.
     """
 
     def __init__(
@@ -54,7 +57,7 @@ class Registry(dict[str, _Entry]):
         return dict(self.items())
 
     def find(self, name: str) -> str:
-        """The registered spelling of `name`, or a ConfigError that suggests one."""
+        """Return the registered spelling of `name`, or raise a ConfigError that suggests one."""
         if name in self:
             return name
         for known in self:
@@ -83,7 +86,13 @@ observers: Registry[Callable[..., tuple[float, float]]] = Registry("calibration 
 
 
 def registrar(table: Registry[Any], name: str, decorator: str) -> Callable[[_Function], _Function]:
-    """What `decorator(name)` returns: it enters a function in `table`."""
+    """Return a decorator that adds a function to a registry.
+
+    Args:
+        table: The registry.
+        name: The entry's name.
+        decorator: The public decorator's own name, for the error about a missing `name`.
+    """
     if not isinstance(name, str) or not name:
         raise ConfigError(f'{decorator} needs a name: write @{decorator}("my_name").')
 
@@ -95,9 +104,25 @@ def registrar(table: Registry[Any], name: str, decorator: str) -> Callable[[_Fun
 
 
 def register_algo(name: str) -> Callable[[_Function], _Function]:
-    """Register `fn(model, quant_config) -> ModelProto` under `name`, replacing any other.
+    """Register a function as an algorithm, in place of any other of that name.
 
-    The function also receives `calibration_data_reader` if it has a parameter of that name.
+    The function is called as `function(model, quant_config)` with a private copy of the model, and
+    must return a ModelProto. If it has a parameter `calibration_data_reader`, it also gets the
+    samples.
+
+    Args:
+        name: The name by which configs and recipes refer to the algorithm.
+
+    Returns:
+        A decorator, which returns the function unchanged.
+
+    Example:
+        @nc_onnx.register_algo("stamp")
+        def stamp(model, quant_config):
+            model.doc_string = "quantized"
+            return model
+
+        nc_onnx.quantize("model.onnx", config={"rtn": {}, "stamp": {}})
     """
     return registrar(algos_mapping, name, "register_algo")
 
@@ -105,13 +130,35 @@ def register_algo(name: str) -> Callable[[_Function], _Function]:
 def register_config(
     framework_name: str | None = None, algo_name: str | None = None, priority: float = 0
 ) -> Callable[[_Class], _Class]:
-    """Make a BaseConfig subclass the config of an algorithm.
+    """Register a subclass of BaseConfig as the config of an algorithm.
 
-    The framework name is optional, since there is only one. `priority` sorts the registry,
-    highest first, and orders the steps of algorithms within one stage.
+    A class without an `__init__` of its own is made a dataclass.
+
+    Args:
+        framework_name: Neural Compressor's first argument. There is only one framework, so it is
+            read only as the algorithm's name, where `algo_name` gives none.
+        algo_name: The algorithm's name.
+        priority: Orders `registered_configs()` and the steps within a stage, highest first.
+
+    Returns:
+        A decorator, which returns the class.
+
+    Example:
+        @nc_onnx.register_config(algo_name="stamp")
+        class StampConfig(nc_onnx.BaseConfig):
+            note: str = "quantized"
+
+        @nc_onnx.register_algo("stamp")
+        def stamp(model, quant_config):
+            model.doc_string = quant_config.note
+            return model
+
+        nc_onnx.quantize("model.onnx", config=nc_onnx.RTNConfig() + StampConfig(note="4 bits"))
     """
     if isinstance(algo_name, int | float):
-        algo_name, priority = None, algo_name
+        # ONNX Neural Compressor has no framework name: `register_config("name", 50)`.
+        priority = algo_name
+        algo_name = None
     name = algo_name or framework_name
     if not isinstance(name, str):
         raise ConfigError('register_config needs a name: write algo_name="my_algorithm".')
@@ -131,17 +178,39 @@ def register_config(
 
 
 def register_observer(name: str) -> Callable[[_Function], _Function]:
-    """Register `fn(histogram, grid) -> (low, high)` as a value for `calibrate_method`."""
+    """Register a function as a calibration method, which `calibrate_method` can then name.
+
+    The function is called as `function(histogram, grid)` with a tensor's `Histogram` and `Grid`,
+    and returns the range `(low, high)` to keep. Its further parameters are its settings.
+
+    Args:
+        name: The method's name.
+
+    Returns:
+        A decorator, which returns the function unchanged.
+
+    Example:
+        @nc_onnx.register_observer("trimmed")
+        def trimmed(histogram, grid, percent=1.0):
+            return histogram.percentile(percent), histogram.percentile(100 - percent)
+
+        config = nc_onnx.StaticQuantConfig(calibrate_method={"trimmed": {"percent": 0.1}})
+        nc_onnx.quantize("model.onnx", config=config, data=samples)
+    """
     return registrar(observers, name, "register_observer")
 
 
 def registered_configs() -> dict[str, Any]:
-    """Config classes by algorithm name, highest priority first."""
+    """Return the config classes by algorithm name, with the highest priority first."""
     return dict(sorted(config_classes.items(), key=lambda item: (-item[1].priority, item[0])))
 
 
 def load_plugins() -> dict[str, str]:
-    """Import the installed plugins, once. Returns why each broken one failed, by name."""
+    """Import the installed plugins, unless that was done before.
+
+    Returns:
+        For each plugin that failed to load, by name, the error that it raised.
+    """
     global _discovery_started
     with _lock:
         if not _discovery_started:
@@ -151,9 +220,10 @@ def load_plugins() -> dict[str, str]:
 
 
 def load_before_registering() -> None:
-    """For an entry that joins an installed one, which must not be overwritten by it later.
+    """Load the plugins before an entry is extended, so that they do not overwrite it later.
 
-    A plugin that is being imported by name cannot be loaded yet, nor can those that build on it.
+    Nothing is loaded while the program is importing a plugin's module itself: neither that plugin
+    nor those that build on it could be loaded yet.
     """
     specs = (getattr(sys.modules.get(name), "__spec__", None) for name in _plugin_modules())
     if not _discovery_started and not any(getattr(spec, "_initializing", 0) for spec in specs):
@@ -172,7 +242,8 @@ def _contents() -> list[dict[str, Any]]:
 def _drop_half_imported(before: list[dict[str, Any]]) -> None:
     """Undo what a module registered before it failed. Python has removed it from sys.modules."""
     for index, table in enumerate(_tables):
-        earlier = before[index] if index < len(before) else {}  # its imports may have added a table
+        # The plugin's imports may have added a registry.
+        earlier = before[index] if index < len(before) else {}
         for name, entry in list(table.items()):
             if entry is not earlier.get(name) and entry.__module__ not in sys.modules:
                 del table[name]

@@ -1,4 +1,4 @@
-"""Neural Compressor's onnxruntime utilities."""
+"""The helpers and constants that plugins written for Neural Compressor import."""
 
 from __future__ import annotations
 
@@ -68,12 +68,17 @@ dtype_mapping: dict[str, int] = {
 
 
 def find_by_name(name: str, item_list: Iterable[Any]) -> Any:
-    """The first item with this name, or None."""
+    """Return the first item of `item_list` whose attribute `name` equals `name`, or None."""
     return next((item for item in item_list if item.name == name), None)
 
 
 def simple_progress_bar(total: int, i: int) -> None:
-    """Redraw a one-line bar on stdout. Nothing in nc_onnx calls it: it is for plugins' own use."""
+    """Redraw a one-line progress bar on stdout. It is for plugins: nc_onnx never calls it.
+
+    Args:
+        total: The number of items.
+        i: The number of items that are done.
+    """
     done = i / total if total else 1.0
     sys.stdout.write(f"\rProgress: [{'#' * int(20 * done):<20}] {done:.2%}")
     sys.stdout.flush()
@@ -82,7 +87,16 @@ def simple_progress_bar(total: int, i: int) -> None:
 def get_model_info(
     model: ModelSource | ONNXModel, white_op_type_list: Sequence[str]
 ) -> list[tuple[str, str]]:
-    """`(name, op_type)` of the nodes of these types. Unnamed ones get the names configs see."""
+    """List a model's nodes of some operator types.
+
+    Args:
+        model: A path, a ModelProto or an ONNXModel. It is not changed.
+        white_op_type_list: The operator types.
+
+    Returns:
+        `(name, op_type)` for each node, in graph order. A node without a name has the generated one
+        that configs see.
+    """
     graph = model._snapshot() if isinstance(model, ONNXModel) else load_model(model)
     name_everything(graph)
     nodes = graph.graph.all_nodes()
@@ -90,11 +104,20 @@ def get_model_info(
 
 
 def is_B_transposed(node: onnx.NodeProto) -> bool:
+    """Return whether `node` has the attribute `transB` set, as a Gemm may."""
     return any(attribute.name == "transB" and attribute.i > 0 for attribute in node.attribute)
 
 
 def get_qrange_for_qType(qType: int, reduce_range: bool = False) -> int:
-    """The number of steps between the lowest and highest level of uint8 or symmetric int8."""
+    """Return the number of steps between the lowest and the highest level of an 8-bit type.
+
+    Args:
+        qType: The ONNX type number: 2 for uint8, or 3 for int8, which is taken as symmetric.
+        reduce_range: Whether only half of the levels are used.
+
+    Returns:
+        255 for uint8 and 254 for int8, or 127 and 128 with `reduce_range`.
+    """
     grid = grid_of({"dtype": qType}, QuantType.QUInt8, reduce_range)
     if grid.dtype.bits != 8:
         raise ConfigError(f"qType must be uint8 (2) or int8 (3), not {qType!r}.")
@@ -104,7 +127,17 @@ def get_qrange_for_qType(qType: int, reduce_range: bool = False) -> int:
 def quantize_data(
     data: ArrayLike, quantize_range: int, qType: int, scheme: str
 ) -> tuple[float, float, int, float, Array]:
-    """`(rmin, rmax, zero_point, scale, levels)`, for int8 and "sym" or uint8 and "asym"."""
+    """Quantize an array with one scale.
+
+    Args:
+        data: Finite real numbers.
+        quantize_range: The number of steps, from `get_qrange_for_qType`.
+        qType: The ONNX type number: 2 for uint8, or 3 for int8.
+        scheme: "asym" for uint8, or "sym" for int8.
+
+    Returns:
+        `(rmin, rmax, zero_point, scale, integers)`. The range always includes zero.
+    """
     grid = grid_spanning(qType, scheme, quantize_range)
     values = np.asarray(data, np.float64)
     if grid.dtype.bits != 8 or grid.symmetric != grid.dtype.signed:
@@ -119,7 +152,7 @@ def quantize_data(
 
 
 def check_model_with_infer_shapes(model: ModelSource | ONNXModel) -> bool:
-    """Whether the model carries the results of shape inference."""
+    """Return whether `model`, a path, ModelProto or ONNXModel, holds inferred shapes."""
     if isinstance(model, ONNXModel):
         model = model._graph or model.model
     if isinstance(model, onnx.ModelProto):

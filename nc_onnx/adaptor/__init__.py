@@ -1,1 +1,1 @@
-"""The operations that another framework's tuning loop drives."""
+"""Neural Compressor's adaptor interface, for a tuning loop that runs in another framework."""

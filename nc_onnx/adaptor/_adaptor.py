@@ -1,4 +1,4 @@
-"""ONNXRTAdaptor: the operations that another framework's tuning loop drives."""
+"""ONNXRTAdaptor, through which another framework's tuning loop quantizes and evaluates."""
 
 from __future__ import annotations
 
@@ -40,19 +40,32 @@ def _prepared(model: Model) -> ir.Model:
 
 
 class ONNXRTAdaptor:
-    """Quantizes, evaluates and inspects models for a tuning loop that lives elsewhere.
+    """Quantizes, evaluates and inspects models for another framework's tuning loop.
 
-    A model is a path, a ModelProto or an ONNXModel. Only `set_tensor` changes the one it is given.
+    Every method takes a model as a path, a ModelProto or an ONNXModel. Only `set_tensor` changes
+    the model that it is given.
+
+    Args:
+        framework_specific_info: The settings, such as "approach", "backend" and "format".
+            docs/frameworks.md lists the keys.
     """
 
     def __init__(self, framework_specific_info: Mapping[str, Any] | None = None) -> None:
         self._settings = AdaptorSettings(framework_specific_info or {})
-        #: The model of the last `query_fw_capability`, with the names that it answered in.
+        #: The optimised model whose node names the last `query_fw_capability` returned.
         self.pre_optimized_model: ONNXModel | None = None
         self._float_predictions: list[Any] = []
 
     def query_fw_capability(self, model: Model) -> dict[str, Any]:
-        """The options by operator type ("optypewise"), and by `(name, type)` ("opwise")."""
+        """List the ways in which each node can be quantized.
+
+        Args:
+            model: The float model.
+
+        Returns:
+            `{"optypewise": {type: options}, "opwise": {(name, type): options}}`. The last option of
+            each list is float.
+        """
         prepared = _prepared(model)
         settings = self._settings
         self.pre_optimized_model = ONNXModel(prepared)
@@ -67,7 +80,18 @@ class ONNXRTAdaptor:
     def quantize(
         self, tune_cfg: Mapping[str, Any], model: Model, data_loader: Any, q_func: None = None
     ) -> ONNXModel:
-        """A quantized copy. Its `q_config` has a JSON form, and is all that `recover` needs."""
+        """Quantize a copy of a model with one option for each node.
+
+        Args:
+            tune_cfg: Its "op" maps `(name, type)` to an option, and other nodes stay float.
+                "calib_iteration" limits the batches, or else "calib_sampling_size" the samples.
+            model: The float model.
+            data_loader: The calibration data. With None, the adaptor's "q_dataloader" is used.
+            q_func: Must be None, since there is no quantization-aware training.
+
+        Returns:
+            The quantized model. Its `q_config` can be stored as JSON and passed to `recover`.
+        """
         if q_func is not None:
             raise ConfigError("q_func is for training, and this adaptor quantizes after it.")
         if not isinstance(tune_cfg, Mapping) or not isinstance(tune_cfg.get("op"), Mapping):
@@ -127,7 +151,15 @@ class ONNXRTAdaptor:
         }
 
     def recover(self, model: Model, q_config: Mapping[str, Any]) -> ONNXModel:
-        """Make the same quantized model again from the float one, without any data."""
+        """Build a quantized model again, without any data.
+
+        Args:
+            model: The float model.
+            q_config: The `q_config` of a model that `quantize` returned.
+
+        Returns:
+            A model equal to that one.
+        """
         stored = {"version": FORMAT_VERSION, **upgraded(q_config, "a q_config", ConfigError)}
         return _build(_prepared(model), copy.deepcopy(stored))
 
@@ -142,10 +174,21 @@ class ONNXRTAdaptor:
         tensorboard: bool = False,
         fp32_baseline: bool = False,
     ) -> Any:
-        """The metric's result; a list for several metrics, and 0 for none.
+        """Run a model over a data set, and compute metrics.
 
-        A metric whose `compare_label` is false is given, in place of labels, the predictions of
-        the last call that had `fp32_baseline`. `measurer` has `start` and `end` called around runs.
+        Args:
+            input_graph: The model.
+            dataloader: The batches, each as `(inputs, label)`.
+            postprocess: Maps `(predictions, labels)` to what the metrics get.
+            metrics: One or several objects with `update(predictions, labels)` and `result()`. One
+                whose `compare_label` is false gets the float model's predictions as labels.
+            measurer: An object whose `start` and `end` are called around each run.
+            iteration: The most batches to run, or -1 for all.
+            tensorboard: Must be False.
+            fp32_baseline: Whether this is the float model, whose predictions are then kept.
+
+        Returns:
+            The metric's result, a list of results for several metrics, or 0 for none.
         """
         if tensorboard:
             raise ConfigError("There is no TensorBoard output. Use inspect_tensor, or a report.")
@@ -196,9 +239,21 @@ class ONNXRTAdaptor:
         save_path: str | os.PathLike[str] | None = None,
         quantization_cfg: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Outputs and weights as real numbers, laid out as `ONNXRTAugment.dump_tensor` has them.
+        """Read nodes' outputs and weights as real numbers, under the float model's names.
 
-        Without `op_list`, the nodes are those of `quantization_cfg`, or else all.
+        Args:
+            model: The model, float or quantized.
+            dataloader: The batches.
+            op_list: The nodes, by name or as `(name, type)`. By default they are those of
+                `quantization_cfg`, or of the model's own `q_config`, or else all.
+            iteration_list: The indices of the batches to use. By default all are used.
+            inspect_type: "activation", "weight" or "all".
+            save_to_disk: Whether to write inspect_result.npz too.
+            save_path: The folder for that file. By default it is the adaptor's "workspace_path".
+            quantization_cfg: A `tune_cfg` or `q_config` that names the nodes.
+
+        Returns:
+            The tensors, in the layout of `ONNXRTAugment.dump_tensor`.
         """
         check_choice("inspect_type", inspect_type, ("activation", "weight", "all"))
         folder = save_path or self._settings.workspace_path
@@ -226,19 +281,27 @@ class ONNXRTAdaptor:
         return tensors
 
     def set_tensor(self, model: Model, tensor_dict: Mapping[str, Any]) -> ONNXModel:
-        """Replace constants, named as in the float model. Quantized ones keep their scales."""
+        """Replace constants. Quantized ones keep their scales, and values beyond them saturate.
+
+        Args:
+            model: An ONNXModel is changed in place, and any other model is copied.
+            tensor_dict: The new real values, by the constants' names in the float model.
+
+        Returns:
+            The changed model.
+        """
         wrapper = model if isinstance(model, ONNXModel) else ONNXModel(read_any(model)[0])
         set_constants(wrapper.ir_model, tensor_dict)
         return wrapper
 
     def save(self, model: Model, path: str | os.PathLike[str]) -> None:
-        """Write `path`/best_model.onnx."""
+        """Write `model` as best_model.onnx into the folder `path`."""
         wrapper = model if isinstance(model, ONNXModel) else ONNXModel(model)
         wrapper.save(Path(path) / "best_model.onnx")
 
 
 def _entry(name: str, choice: Any, default_mode: str) -> Any:
-    """A node's choice as Quantizer takes it. Of a list of alternatives, the first is taken."""
+    """Convert a node's option to Quantizer's form. Of listed alternatives, the first is taken."""
     if not isinstance(choice, Mapping) or not isinstance(choice.get("activation"), Mapping):
         raise ConfigError(f"The choice for {name!r} needs an 'activation' dict, found {choice!r}.")
     entry = {

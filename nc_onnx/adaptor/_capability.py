@@ -1,4 +1,4 @@
-"""The choices that an outside tuning loop has for each node, in Neural Compressor's layout."""
+"""The quantization options of each node, in the layout of Neural Compressor's capabilities."""
 
 from __future__ import annotations
 
@@ -18,7 +18,18 @@ _PRODUCTS = (LayerKind.CONV, LayerKind.LINEAR)
 def capability(
     model: ir.Model, modes: tuple[str, ...], *, signed: bool, skip_first: bool, skip_last: bool
 ) -> dict[str, dict[Any, list[Option]]]:
-    """Each node's options, the most quantized first and float last."""
+    """List each node's options, with the most quantized first and float last.
+
+    Args:
+        model: The normalised float model.
+        modes: "static", "dynamic" or both.
+        signed: Whether static activations are int8, as TensorRT needs, and not uint8.
+        skip_first: Whether the first Conv or MatMul has to stay float.
+        skip_last: Whether the last Conv or MatMul has to stay float.
+
+    Returns:
+        The options by operator type ("optypewise") and by `(name, type)` ("opwise").
+    """
     unsafe = mask_arithmetic(model) | shape_arithmetic(model)
     inner = before_last_layer(model)
     nodes = [node for node in model.graph.all_nodes() if is_listed(node) and node not in unsafe]
@@ -54,7 +65,7 @@ def _can_run(node: ir.Node, layer: Layer | None, mode: str) -> bool:
 
 
 def _option(layer: Layer | None, mode: str, signed: bool) -> Option:
-    """A list holds alternatives, the recommended one first."""
+    """One option of a node. A list in it holds alternatives, with the recommended one first."""
     signed = signed and mode == "static"
     activation = {
         "dtype": "int8" if signed else "uint8",

@@ -1,4 +1,4 @@
-"""Put new values into a quantized model's constants, keeping their scales."""
+"""Replace the constants of a quantized model, and quantize the new values with the old scales."""
 
 from __future__ import annotations
 
@@ -15,7 +15,12 @@ from nc_onnx.ops.quantized import Encoding, channel_axis, downstream_encoding, o
 
 
 def set_constants(model: ir.Model, replacements: Mapping[str, Any]) -> None:
-    """Names are those of the float model. Nothing changes unless every replacement is valid."""
+    """Replace constants in place. Nothing changes unless every replacement is valid.
+
+    Args:
+        model: The model, float or quantized.
+        replacements: The new real values, by the constants' names in the float model.
+    """
     constants = {name: v for graph in model.graphs() for name, v in graph.initializers.items()}
     by_origin: dict[str, list[ir.Value]] = {}
     for name, value in constants.items():

@@ -1,4 +1,4 @@
-"""Check the dict that Neural Compressor configures an adaptor with."""
+"""Parse the dict of settings that Neural Compressor gives to an adaptor."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ _FORMATS = {
 _KEYS = (
     *("device", "approach", "backend", "workspace_path", "graph_optimization", "format"),
     *("recipes", "reduce_range", "q_dataloader"),
-    "random_seed",  # holds for any value: nothing here is random
+    # Any seed is honoured, because nothing here is random.
+    "random_seed",
 )
 _QUANTIZER_RECIPES: dict[str, Any] = {
     "add_qdq_pair_to_weight": False,
@@ -69,6 +70,8 @@ def _optimization(setting: Any) -> Optimization:
 
 
 class AdaptorSettings:
+    """The checked settings of an ONNXRTAdaptor. An unknown key or value is a ConfigError."""
+
     def __init__(self, info: Mapping[str, Any]) -> None:
         _check_keys("The adaptor's settings", info, _KEYS)
         recipes = info.get("recipes") or {}
@@ -88,7 +91,8 @@ class AdaptorSettings:
         self.skip_last = not recipes.get("last_conv_or_matmul_quantization", True)
         reduce_range = info.get("reduce_range")
         layout = info.get("format") or "default"
-        #: Quantizer's arguments. The range is reduced for any CPU: the model may move to another.
+        #: The arguments for Quantizer. The range is reduced on every CPU, because the model may
+        #: later run on one without VNNI.
         self.quantizer: dict[str, Any] = {
             "mode": "qdq"
             if self.on_tensorrt and layout == "default"

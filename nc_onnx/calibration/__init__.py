@@ -1,1 +1,1 @@
-"""Run the float model on samples and summarise its tensors."""
+"""Calibration: run the float model on samples, and collect statistics of its tensors."""

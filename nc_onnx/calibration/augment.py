@@ -1,4 +1,4 @@
-"""ONNXRTAugment: dump a model's tensors, and turn their ranges into scales and zero points."""
+"""ONNXRTAugment, which reads a model's tensors and turns their ranges into scales."""
 
 from __future__ import annotations
 
@@ -35,10 +35,21 @@ _ALIASES = {"naive": "minmax", "kl": "entropy"}
 
 
 class ONNXRTAugment:
-    """Runs a model on samples with the tensors of selected nodes exposed.
+    """Runs a model on samples, with the tensors of the selected nodes exposed as outputs.
 
-    A node is selected if its type is in `dump_op_types` and its name is not in `black_nodes`, or
-    if its name is in `white_nodes`. `iterations` lists the batches to use; by default, all.
+    A node is selected if its type is in `dump_op_types` and its name is not in `black_nodes`, or if
+    its name is in `white_nodes`.
+
+    Args:
+        model_wrapper: The model, float or quantized. It is not changed.
+        dataloader: The samples, as `(inputs, label)` batches or any other data source. It may be
+            None if no method has to run the model.
+        dump_op_types: The operator types to select.
+        black_nodes: The names of nodes to leave out.
+        white_nodes: The names of nodes to select, whatever their type.
+        iterations: The indices of the batches to use. By default all are used.
+        backend: The execution provider, or a list of them.
+        reduce_range: Whether 8-bit scales are computed for half of the levels.
     """
 
     def __init__(
@@ -68,11 +79,12 @@ class ONNXRTAugment:
 
     @property
     def model(self) -> onnx.ModelProto:
+        """The model as a ModelProto."""
         return self.model_wrapper.model
 
     @property
     def statistics(self) -> Statistics:
-        """Everything measured so far. Save it, or assign loaded statistics to skip the runs."""
+        """The statistics collected so far. Assign saved ones to avoid running the model."""
         return self._statistics
 
     @statistics.setter
@@ -81,7 +93,7 @@ class ONNXRTAugment:
         self._statistics = Statistics(statistics._model, summaries)
 
     def _augment_for_ranges(self) -> Taps:
-        """Expose the tensors, and forget what was measured before the model was last edited."""
+        """Expose the tensors, and drop any statistics from before the model was last edited."""
         self.augment_graph()
         fingerprint = model_fingerprint(self.model_wrapper._snapshot())
         if self._statistics._model not in ("", fingerprint):
@@ -100,7 +112,7 @@ class ONNXRTAugment:
         return self._taps
 
     def _graph(self) -> ir.Model:
-        """The graph that runs, which must not be edited."""
+        """The model that is run. Callers must not edit it."""
         wrapper = self.model_wrapper
         return self._taps.model if self._taps else wrapper._graph or wrapper._snapshot()
 
@@ -117,7 +129,12 @@ class ONNXRTAugment:
         raise DataError(f"iterations={self.iterations} picks none of the {len(samples)} batches.")
 
     def augment_graph(self, activation_only: bool = False, weight_only: bool = False) -> None:
-        """Expose the selected nodes' inputs and outputs, or only their outputs or constants."""
+        """Expose the selected nodes' inputs and outputs, and set `augmented_model`.
+
+        Args:
+            activation_only: Expose only the nodes' outputs.
+            weight_only: Expose only the nodes' constants.
+        """
         if activation_only and weight_only:
             raise ConfigError("Choose one of activation_only and weight_only, or neither.")
         self._taps = Taps(
@@ -132,10 +149,16 @@ class ONNXRTAugment:
         feeds: Iterable[Feed] | None = None,
         transform: Transform | None = None,
     ) -> Iterator[Readings]:
-        """For each batch, the arrays that the named tensors took. Only what they need is run.
+        """Read tensors, batch by batch. Only the nodes that they depend on are run.
 
-        `feeds` replace the dataloader's batches, and may give inner tensors too. `transform` may
-        edit each piece of the graph before it runs.
+        Args:
+            tensors: The tensors, or their names.
+            feeds: Batches to use in place of the dataloader's. They may give inner tensors too.
+            transform: A function that edits each extracted part of the graph before it runs.
+
+        Returns:
+            An iterator with a `{name: arrays}` for each batch. A tensor has an array for each time
+            that it was computed, so one inside a loop has many.
         """
         model = self._graph()
         feeds = self._samples if feeds is None else feeds
@@ -154,20 +177,37 @@ class ONNXRTAugment:
         optional: Iterable[Need] = (),
         feeds: Iterable[Feed] | None = None,
     ) -> dict[Need, Summary]:
-        """Each need's summary, from one pass. An `optional` one may name a tensor that is gone."""
+        """Collect statistics of tensors in one pass over the samples.
+
+        Args:
+            needs: The tensors, each with the kind of statistic that is wanted.
+            optional: Further needs, which are skipped if the model lacks their tensor.
+            feeds: Batches to use in place of the dataloader's.
+
+        Returns:
+            A `Range`, `Histogram` or `ChannelSummary` for each need.
+        """
         present = ir.convenience.create_value_mapping(self._graph().graph)
         wanted = (*needs, *(need for need in optional if need.tensor in present))
         summaries = {need: need.empty_summary() for need in wanted}
         runs = self.read_tensors([need.tensor for need in summaries], feeds)
         for readings in track(runs, "Calibrating", operator.length_hint(feeds) or None):
             observe(summaries, readings)
-            del readings  # or they would stay in memory throughout the next run
+            # Otherwise these arrays would stay in memory throughout the next run.
+            del readings
         return summaries
 
     def get_intermediate_outputs(
         self, calib_mode: str | None = None
     ) -> tuple[list[str], dict[str, list[Any]]]:
-        """The exposed names, and for each its array per batch, or with "naive" its [min, max]."""
+        """Run the model, and keep the tensors that `augment_graph` exposed.
+
+        Args:
+            calib_mode: None to keep the arrays, or "naive" to keep each one's `[min, max]`.
+
+        Returns:
+            The tensors' names, and a dict with each tensor's list of results.
+        """
         if calib_mode not in (None, "naive"):
             raise ConfigError(f"calib_mode must be None or 'naive', not {calib_mode!r}.")
         taps = self._current_taps()
@@ -196,14 +236,30 @@ class ONNXRTAugment:
         return {n: ranges[name_of(exposed[n])] for n in specs if name_of(exposed[n]) in ranges}
 
     def dump_minmax(self, calib_mode: str = "naive") -> dict[str, tuple[float, float]]:
-        """Each float tensor's range over all batches. `calib_mode` may name any observer."""
+        """Calibrate the range of each float tensor over all batches.
+
+        Args:
+            calib_mode: "naive" for the minimum and maximum, or the name of any observer.
+
+        Returns:
+            `{tensor name: (low, high)}`.
+        """
         spec = ActivationSpec(method=_observer(calib_mode))
         return self._thresholds(dict.fromkeys(self._augment_for_ranges().exposed, spec))
 
     def dump_calibration(
         self, q_config: Mapping[str, Any], calib_mode: str = "naive"
     ) -> dict[str, list[Any]]:
-        """`[zero_point, scale]` for each tensor. With "naive", a node's own `algorithm` counts."""
+        """Calibrate the scale and zero point of each float tensor.
+
+        Args:
+            q_config: The settings by node name. A tensor gets the type and scheme of its producer's
+                "activation" entry, or else uint8 (int8 on TensorRT).
+            calib_mode: The name of an observer. With "naive", a node's own "algorithm" is used.
+
+        Returns:
+            `{tensor name: [zero_point, scale]}`, as NumPy scalars.
+        """
         specs = {}
         for name, value in self._augment_for_ranges().exposed.items():
             entries = [_activation(q_config, n) for n in (value.producer(), *value.consumers())]
@@ -230,7 +286,15 @@ class ONNXRTAugment:
         q_config: Mapping[str, Any],
         quantization_thresholds: Mapping[str, Sequence[float]] | None,
     ) -> dict[str, list[Any]]:
-        """`[zero_point, scale]` for each `[min, max]`. A range that is not finite gets none."""
+        """Compute scales and zero points from given ranges.
+
+        Args:
+            q_config: The settings by node name, as for `dump_calibration`.
+            quantization_thresholds: `{tensor name: [min, max]}`.
+
+        Returns:
+            `{tensor name: [zero_point, scale]}`. A tensor whose range is not finite is left out.
+        """
         if quantization_thresholds is None:
             raise ConfigError("quantization_thresholds is None. Get them from dump_minmax().")
         values = self._values()
@@ -260,7 +324,20 @@ class ONNXRTAugment:
         qType: int | QuantType,
         quantize_range: int,
     ) -> list[Any]:
-        """`[zero_point, scale]` for a tensor, narrowed to what its sole consumer keeps of it."""
+        """Compute one tensor's scale and zero point.
+
+        Args:
+            last_node: The tensor's producer, or None. An activation fused into it sets the range.
+            next_node: The tensor's only consumer, or None. A Relu or Clip narrows the range.
+            rmin: The tensor's minimum.
+            rmax: The tensor's maximum.
+            scheme: "sym" or "asym".
+            qType: The integer type, as an ONNX type number or a QuantType.
+            quantize_range: The number of steps between the lowest and the highest level.
+
+        Returns:
+            `[zero_point, scale]`, as NumPy scalars.
+        """
         if not Range(rmin, rmax).usable:
             raise DataError(f"No scale covers [{rmin}, {rmax}]. Leave that tensor in float.")
         low, high = effective_range(self._node(last_node), self._node(next_node), rmin, rmax)
@@ -277,7 +354,18 @@ class ONNXRTAugment:
         return detached
 
     def dump_tensor(self, activation: bool = True, weight: bool = False) -> dict[str, Any]:
-        """The white nodes' outputs per batch and their weights, dequantized, by original name."""
+        """Read the outputs and weights of the nodes in `white_nodes`.
+
+        A quantized model's tensors come back dequantized, under the float model's names.
+
+        Args:
+            activation: Whether to read the nodes' outputs.
+            weight: Whether to read the nodes' weights.
+
+        Returns:
+            The requested keys of `{"activation": [{node: {tensor: array}} for each batch],
+            "weight": {node: {tensor: array}}}`.
+        """
         self.augment_graph()
         taps = self._current_taps()
         white = [name for name in self.white_nodes if name in taps.activations]
@@ -291,7 +379,7 @@ class ONNXRTAugment:
         return result
 
     def _by_node(self, tensors: NodeTensors, feeds: Iterable[Feed]) -> list[dict[str, Any]]:
-        """For each feed, the last array that each of `tensors` held."""
+        """For each feed, the last value of each of `tensors`, by node and by original name."""
         keys = [key for own in tensors.values() for key in own.values()]
         return [
             {

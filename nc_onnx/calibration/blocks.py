@@ -1,4 +1,4 @@
-"""The one loop that hands out layers' inputs, a block of the model at a time."""
+"""Split a model's layers into blocks, and read their inputs one block at a time."""
 
 from __future__ import annotations
 
@@ -13,18 +13,30 @@ from nc_onnx.numerics.grid import Array
 from nc_onnx.ops.layers import Layer
 from nc_onnx.progress import track
 
+#: The memory that the weights and Hessians of one block may take.
 BLOCK_BYTES = 160 << 20
-#: Rows wait until there are this many. BLAS's threads spin after each call, and would slow
-#: onnxruntime down if the two took turns often.
+#: Input rows are buffered until there are this many. BLAS's threads spin after each call, and would
+#: slow onnxruntime down if the two took turns often.
 BUFFERED_ROWS = 8500
 
-#: For one sample: each layer's input, by sweep and then by the times that the layer ran.
+#: The layers' inputs for one sample. Each layer has a list for each sweep, with an array for each
+#: time that the layer ran.
 Inputs = dict[Layer, list[list[Array]]]
 Walk = Iterator[tuple[list[Layer], Iterator[Inputs]]]
 
 
 def walk(blocks: Iterable[list[Layer]], sweeps: list[Sweep], label: str) -> Walk:
-    """Each block, with its inputs for one sample after another. Read them all before going on."""
+    """Yield each block of layers, together with an iterator over its inputs.
+
+    Args:
+        blocks: The blocks, in an order in which they can run.
+        sweeps: The passes that compute the inputs, such as a float and a quantized one.
+        label: The name under which progress is shown.
+
+    Yields:
+        A block, and an iterator with its `Inputs` for each sample. Exhaust that iterator before you
+        ask for the next block.
+    """
 
     def inputs_of(block: list[Layer]) -> Iterator[Inputs]:
         values = [layer.input for layer in block]
@@ -40,7 +52,14 @@ def walk(blocks: Iterable[list[Layer]], sweeps: list[Sweep], label: str) -> Walk
 def by_memory(
     layers: list[Layer], second_order: bool = True, block_bytes: int = BLOCK_BYTES
 ) -> Iterator[list[Layer]]:
-    """Runs of layers whose weights and Hessians fit in `block_bytes`, or that share one input."""
+    """Split layers into consecutive blocks of bounded memory.
+
+    Args:
+        layers: The layers, in graph order.
+        second_order: Whether a Hessian is kept for each input, and has to be counted.
+        block_bytes: The most that a block's weights and Hessians may take. Layers that share an
+            input stay in one block even if they exceed it.
+    """
     block: list[Layer] = []
     size = 0
     for layer in layers:
@@ -58,7 +77,7 @@ def by_memory(
 
 
 def by_depth(model: ir.Model, layers: list[Layer]) -> Iterator[list[Layer]]:
-    """Sets of layers that depend only on those of earlier sets."""
+    """Split layers into blocks, so that each layer depends only on those of earlier blocks."""
     chosen = {layer.node for layer in layers}
     depth: dict[object, int] = {}
     nested: dict[object, int] = {}

@@ -1,4 +1,4 @@
-"""Remember tensors' summaries, so that the float model runs as few times as possible."""
+"""A cache of calibration statistics, so that the float model runs as few times as possible."""
 
 from __future__ import annotations
 
@@ -15,15 +15,26 @@ from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.summaries import ChannelSummary, Range
 
-#: Runs the model for some needs, and for those of a second list that name one of its tensors.
+#: Runs the model, and returns a summary for each need of the first list. The needs of the second
+#: list are optional: those whose tensor the model lacks are skipped.
 Summarize = Callable[[list[Need], list[Need]], dict[Need, Summary]]
 
 
 def need_for(tensor: str, spec: ActivationSpec) -> Need:
+    """Return the statistic that is needed to calibrate a tensor.
+
+    Args:
+        tensor: The tensor's name.
+        spec: How the tensor is quantized.
+
+    Returns:
+        A `Need` for a histogram if the spec's observer reads one, and otherwise for a range.
+    """
     return Need(tensor, "histogram" if spec.needs_histogram else "range")
 
 
 def observe(summaries: Mapping[Need, Summary], readings: Readings) -> None:
+    """Add the float arrays of one run to the summaries of their tensors."""
     for need, summary in summaries.items():
         for array in readings.get(need.tensor, ()):
             if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size:
@@ -31,7 +42,13 @@ def observe(summaries: Mapping[Need, Summary], readings: Readings) -> None:
 
 
 class SummaryCache:
-    """Answers needs from `summaries` where it can, and calls `summarize` for the rest."""
+    """Returns stored summaries of tensors, and collects those that are missing.
+
+    Args:
+        summarize: The function that runs the model. It is None if there are no samples.
+        summaries: The stored summaries. New ones are added to this dict.
+        sample_choice: Names the subset of the samples in use, whose summaries are kept apart.
+    """
 
     def __init__(
         self, summarize: Summarize | None, summaries: dict[Key, Summary], sample_choice: str = ""
@@ -47,19 +64,22 @@ class SummaryCache:
         self._channel_axes: dict[str, set[int]] = {}
 
     def declare(self, needs: Iterable[Need]) -> None:
-        """Have `needs` collected along with the next run, if there is one."""
+        """Announce needs, so that the next run of the model, if any, collects them too."""
         for need in needs:
             self._declared.setdefault(need.tensor, []).append(need)
 
     def get(self, needs: Iterable[Need]) -> dict[Need, Any]:
-        """The summaries, collected first if need be. Check each one's `usable`."""
+        """Return a summary for each need, running the model once if some are missing.
+
+        Check each summary's `usable`: its tensor may not have run, or may have held NaN.
+        """
         needs = list(dict.fromkeys(needs))
         if missing := [need for need in needs if self._stored(need) is None]:
             self._collect(missing)
         return {need: self._stored(need) for need in needs}
 
     def thresholds(self, specs: Mapping[str, ActivationSpec]) -> dict[str, tuple[float, float]]:
-        """The range that each tensor's observer keeps. Tensors never seen are left out."""
+        """Return the range that each tensor's observer picks, for the tensors that ran."""
         ranges = {tensor: spec.fixed for tensor, spec in specs.items() if spec.fixed}
         needs = {name: need_for(name, spec) for name, spec in specs.items() if not spec.fixed}
         summaries = self.get(needs.values())
@@ -73,7 +93,7 @@ class SummaryCache:
         return ranges
 
     def out_of_reach(self, specs: Mapping[str, ActivationSpec]) -> set[str]:
-        """The tensors that saved statistics lack, where no samples can make up for that."""
+        """Return the tensors that have no saved statistics, if there are no samples either."""
         if self._summarize is not None:
             return set()
         needs = (need_for(name, spec) for name, spec in specs.items() if not spec.fixed)
@@ -101,17 +121,29 @@ class SummaryCache:
         self.keep(self._summarize(missing, list(self.outstanding(self._declared))))
 
     def outstanding(self, tensors: Iterable[str]) -> dict[Need, Summary]:
-        """Empty summaries for what was declared of `tensors`, for a run over all the samples."""
+        """Return an empty summary for each declared need of `tensors` that is still missing.
+
+        The caller fills them from a run over all of the samples, and hands them to `keep`.
+        """
         needs = (need for tensor in tensors for need in self._declared.get(tensor, ()))
         return {need: need.empty_summary() for need in needs if self._stored(need) is None}
 
     def keep(self, summaries: Mapping[Need, Summary]) -> None:
+        """Store summaries that were collected over all of the samples."""
         for need in summaries:
             self._declared.pop(need.tensor, None)
         self.summaries.update((self._key(need), summary) for need, summary in summaries.items())
 
     def rescaled(self, tensor: str, factors: Array, source: str | None = None) -> None:
-        """Note that `tensor` is now `source` (by default itself) times a factor per channel."""
+        """Record that a rewrite multiplied each channel of a tensor by a factor.
+
+        If the channels' statistics are known, the new ones are derived without another run.
+
+        Args:
+            tensor: The name of the tensor that holds the rescaled values.
+            factors: A positive factor for each channel.
+            source: The name of the tensor that was multiplied, if it is not `tensor` itself.
+        """
         source = source or tensor
         axes = self._channel_axes.get(source, set())
         before = [self._stored(Need(source, "channels", axis)) for axis in sorted(axes)]
@@ -125,7 +157,12 @@ class SummaryCache:
             self.summaries[self._key(Need(tensor))] = Range(new.low.min(), new.high.max())
 
     def changed(self, description: str, tensors: Iterable[str] | None = None) -> None:
-        """Note a rewrite after which `tensors`, by default all, must be measured again."""
+        """Record that a rewrite changed the values of tensors, so they must be measured again.
+
+        Args:
+            description: Identifies the rewrite. Statistics from after an equal one are used again.
+            tensors: The names of the changed tensors. By default all have changed.
+        """
         mark = hashlib.sha256(description.encode()).hexdigest()[:16]
         if tensors is None:
             self._model_rewrites += mark

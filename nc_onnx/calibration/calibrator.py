@@ -1,4 +1,4 @@
-"""The cache of summaries that a run keeps in front of ONNXRTAugment."""
+"""Calibrator, which collects a model's statistics through ONNXRTAugment and caches them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,15 @@ from nc_onnx.runtime.session import RuntimeOptions
 
 
 class Calibrator(SummaryCache):
-    """Answers needs from `summaries` where it can, and runs the model for the rest."""
+    """Returns statistics of a model's tensors, and runs the model only for missing ones.
+
+    Args:
+        model: The float model. Later edits must be reported with `rescaled` or `changed`.
+        samples: The feeds to run, or None if only `summaries` may be used.
+        options: The settings of onnxruntime's sessions.
+        summaries: Statistics that were collected earlier. New ones are added to this dict.
+        sample_choice: Names the subset of the samples in use, whose summaries are kept apart.
+    """
 
     def __init__(
         self,
@@ -45,7 +53,7 @@ class Calibrator(SummaryCache):
         return self._augment().summarize(needs, optional, self.samples)
 
     def on_fewer(self, samples: Sequence[Mapping[str, Any]]) -> Calibrator:
-        """A calibrator of the same graph for a subset of the samples, evenly spaced."""
+        """Return a calibrator of the same model for `samples`, an evenly spaced subset."""
         fewer = copy.copy(self)
         fewer.samples = samples
         fewer._declared = {}
@@ -54,7 +62,10 @@ class Calibrator(SummaryCache):
         return fewer
 
     def averaged_ranges(self, tensors: Collection[str]) -> dict[str, Range]:
-        """Runs the model again, since saved statistics do not tell the batches apart."""
+        """Return the mean of the batches' minima and maxima, for each of the named tensors.
+
+        This always runs the model, since stored statistics do not tell the batches apart.
+        """
         if self.samples is None:
             raise DataError(f"{MOVING_AVERAGE} needs the samples themselves: pass data= (--data).")
         totals: dict[str, Array] = defaultdict(lambda: np.zeros(3))

@@ -1,4 +1,4 @@
-"""Read a quantized model's tensors as real numbers, under the float model's names."""
+"""Add the nodes that dequantize a quantized model's tensors, so that they can be inspected."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PARTIAL_RESULT = re.compile(r"_output_(integer|Cast|Mul)(_\d+)?$")
 
 
 def real_output(editor: GraphEditor, value: ir.Value) -> tuple[str, str]:
-    """The original name of a node's output, and a float tensor with its content."""
+    """Return an output's name in the float model, and that of a float tensor with its values."""
     value = _complete(value)
     name = original_tensor_name(name_of(value))
     readers = value.consumers()
@@ -26,14 +26,14 @@ def real_output(editor: GraphEditor, value: ir.Value) -> tuple[str, str]:
 
 
 def _complete(value: ir.Value) -> ir.Value:
-    """An integer kernel's result, after the nodes that rescale it and add the bias."""
+    """Follow an integer kernel's result through the nodes that rescale it and add the bias."""
     while _PARTIAL_RESULT.search(name_of(value)) and (reader := sole_consumer(value)):
         value = reader.outputs[0]
     return value
 
 
 def _real(editor: GraphEditor, value: ir.Value) -> str:
-    """Queue a DQ if `value` holds integers, with the scale of whichever node last set one."""
+    """The name of a float tensor for `value`. If that holds integers, a DQ is queued."""
     encoding = upstream_encoding(value)
     if encoding is not None and (producer := value.producer()) is not None:
         editor.beside(producer)
@@ -44,7 +44,7 @@ def _real(editor: GraphEditor, value: ir.Value) -> str:
 
 
 def real_inputs(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
-    """For each activation that `node` reads: its original name, and a float tensor for it."""
+    """Map the original name of each activation that `node` reads to a float tensor's name."""
     found = {}
     for value in node.inputs:
         if value is None or _stored(value) is not None:
@@ -57,12 +57,13 @@ def real_inputs(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
 
 
 def _stored(value: ir.Value | None) -> ir.Value | None:
-    """The constant that `value` is decoded from, if it is a weight."""
+    """The constant that `value` is decoded from, or None if it is an activation."""
     while value is not None and value.const_value is None:
         node = value.producer()
         if node is None or is_op(node, "Constant"):
             return None if node is None else value
-        # A Gather unpacks bytes through a table of 256 rows. With other indices it is a lookup.
+        # A Gather with constant indices unpacks bytes through a table of 256 rows. With other
+        # indices it is an embedding lookup, whose result is an activation.
         data = node.inputs[int(node.op_type == "Gather") :][:1]
         others = [v for v in node.inputs if v is not None and v not in data]
         if not is_op(node, *DECODING, "Gather", "Slice", "Pad") or not data:
@@ -74,7 +75,7 @@ def _stored(value: ir.Value | None) -> ir.Value | None:
 
 
 def real_weights(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
-    """For each constant that `node` reads: its original name, and a float tensor that holds it."""
+    """Map the original name of each constant that `node` reads to a float tensor's name."""
     found = {}
     for index, value in enumerate(node.inputs):
         if value is None or (stored := _stored(value)) is None:
@@ -95,6 +96,7 @@ def _is_kernel(node: ir.Node) -> bool:
 
 
 def _real_constant(editor: GraphEditor, node: ir.Node, index: int) -> str:
+    """The name of a float tensor for the constant input `index`, or "" if it is no weight."""
     value = node.inputs[index]
     assert value is not None
     editor.beside(node)

@@ -1,7 +1,8 @@
 """Run a probe over many samples, two at a time.
 
-Two runs side by side keep the cores busier than one run split between them, and the caller's work
-on one sample's tensors overlaps the next run. The results come in the order of the samples.
+Two runs side by side keep the cores busier than one run that is split between them, and the
+caller's work on one sample's tensors overlaps the next run. The results come in the order of the
+samples.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from typing import Any
 from nc_onnx.calibration.probe import Probe, Readings
 from nc_onnx.runtime.session import RuntimeOptions
 
-# The first sample runs alone, which fewer than this would not make up for.
+# The first sample runs alone, and with fewer samples than this the overlap would not pay for it.
 _FEWEST_SAMPLES = 12
-# A second set of larger readings is not worth its memory.
+# If one sample's tensors take more bytes than this, holding a second set is not worth the memory.
 _LARGEST_READINGS = 1 << 28
-# On more cores, one thread too many hardly slows onnxruntime's own.
+# Up to this many cores, one is left free for the second run. On more, one thread too many hardly
+# slows onnxruntime's own.
 _FEW_CORES = 4
 
 
@@ -40,7 +42,14 @@ def run_each(
     feeds: Iterable[Mapping[str, Any]],
     count: int,
 ) -> Iterator[Readings]:
-    """The readings of each of about `count` feeds, which are read in the caller's thread."""
+    """Yield the tensors that a probe reads for each feed.
+
+    Args:
+        make_probe: Builds the probe from session options, whose thread count may be lowered.
+        options: The settings of onnxruntime's sessions.
+        feeds: The samples. They are always read in the caller's thread.
+        count: An estimate of the number of feeds, which decides whether runs overlap.
+    """
     remaining = iter(feeds)
     cores = options.threads or _cores()
     if cores > 1 and count >= _FEWEST_SAMPLES:

@@ -1,4 +1,4 @@
-"""Read any tensor of a running model, inside If, Loop and Scan bodies too."""
+"""Read any tensor of a running model, even one inside the body of an If, Loop or Scan."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import array_of, is_op, is_random, name_of, reads, subgraphs_of
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
-#: Each tensor's values in one run: many inside a loop, and none in a branch not taken.
+#: The values of each tensor in one run. A tensor inside a loop has many, and one in a branch that
+#: was not taken has none.
 Readings = dict[str, list[Any]]
 Transform = Callable[[ir.Model], None]
 
 
 def owners(graph: ir.Graph, values: Iterable[ir.Value]) -> dict[ir.Node, list[ir.Value]]:
-    """The nodes of `graph` whose bodies hold any of `values`, each with those it holds."""
+    """Group those of `values` that lie in subgraphs by the node of `graph` that contains them."""
     nested = [value for value in values if value.graph is not graph and not value.is_initializer()]
     held = {}
     for node in graph if nested else ():
@@ -31,10 +32,18 @@ def owners(graph: ir.Graph, values: Iterable[ir.Value]) -> dict[ir.Node, list[ir
 
 
 class Probe:
-    """Computes chosen tensors, and only what they need, from whatever tensors it is fed.
+    """Computes chosen tensors of a model, and runs only the nodes that they depend on.
 
-    onnxruntime cannot expose a tensor inside a body, so a body with a chosen tensor runs as a
-    model of its own, driven from here. `transform` may edit each piece before it runs.
+    The feed may give inner tensors as well as inputs. onnxruntime cannot expose a tensor inside a
+    subgraph, so a subgraph with a chosen tensor runs as a model of its own, and this class does the
+    work of its If, Loop or Scan.
+
+    Args:
+        model: The model.
+        values: The tensors to read.
+        options: The settings of onnxruntime's sessions.
+        transform: A function that edits each extracted part of the graph before it runs.
+        graph: The subgraph to run, for a nested probe. By default it is the main graph.
     """
 
     def __init__(
@@ -74,10 +83,11 @@ class Probe:
 
     @property
     def is_reentrant(self) -> bool:
-        """Whether, after the first run, two may share the probe and still give the same results."""
+        """Whether two threads may run the probe at once. This is known after the first run."""
         return not self._bodies and not self._is_random
 
     def run(self, feed: Mapping[str, Any]) -> Readings:
+        """Run one sample, and return the values of the chosen tensors."""
         readings: Readings = {}
         self._run({**self._omitted, **feed}, readings)
         return readings
@@ -141,7 +151,7 @@ class Probe:
 
 
 def _is_transposed_weight(value: ir.Value) -> bool:
-    """A body computes these for itself, so that its layers keep their weights."""
+    """Whether `value` is a constant's Transpose, which a body computes to keep it a weight."""
     node = value.producer()
     source = node.inputs[0] if node is not None and is_op(node, "Transpose") else None
     return source is not None and source.is_initializer() and not value.is_graph_output()

@@ -1,4 +1,4 @@
-"""Read the entries of Neural Compressor's op-wise `q_config`."""
+"""Parse the "weight" and "activation" entries of Neural Compressor's per-node `q_config`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CHOICES = {
 
 
 def quant_type(dtype: Any) -> QuantType:
-    """From an ONNX type number, a name or a QuantType."""
+    """Return the QuantType for an ONNX type number, a type's name or a QuantType."""
     if isinstance(dtype, int | np.integer) and dtype in onnx.TensorProto.DataType.values():
         dtype = onnx.TensorProto.DataType.Name(int(dtype))
     try:
@@ -32,20 +32,27 @@ def quant_type(dtype: Any) -> QuantType:
 
 
 def choice(entry: Mapping[str, Any], key: str, default: str) -> str:
+    """Return the entry's checked value for `key` in lower case, or `default` if it has none."""
     value = str(entry.get(key, default)).lower()
     check_choice(key, value, _CHOICES[key])
     return value
 
 
 def grid_of(entry: Mapping[str, Any], default: QuantType, reduced: bool = False) -> Grid:
-    """The grid of a "weight" or "activation" entry. Signed types default to symmetric."""
+    """Return the grid of a "weight" or "activation" entry.
+
+    Args:
+        entry: Its "dtype" and "scheme" are read. Without a scheme, signed types are symmetric.
+        default: The type for an entry that names none.
+        reduced: Whether an 8-bit type uses half of its levels.
+    """
     dtype = quant_type(entry.get("dtype", default))
     symmetric = choice(entry, "scheme", "sym" if dtype.signed else "asym") == "sym"
     return Grid(dtype, symmetric, reduced and dtype.bits == 8)
 
 
 def grid_spanning(dtype: Any, scheme: str, span: int) -> Grid:
-    """The grid of this type and scheme that has `span` steps."""
+    """Return the grid of a type and scheme with `span` steps from its lowest to its top level."""
     grid = grid_of({"dtype": dtype, "scheme": scheme}, QuantType.QUInt8)
     if not isinstance(span, int | np.integer) or not 0 < span < 1 << grid.dtype.bits:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""A layer's input as the rows that its weight matrix multiplies."""
+"""Turn a layer's input into the rows that its weight matrix multiplies (im2col for a Conv)."""
 
 from __future__ import annotations
 
@@ -12,14 +12,25 @@ from nc_onnx.ops.layers import Layer, LayerKind
 
 
 def input_rows(layer: Layer, array: Array, limit: int, seed: int) -> Array:
-    """At most `limit` of the rows, as [groups, rows, columns]. A Conv's rows are its patches."""
+    """Return rows of a layer's input, each of which `layer.matrix()` maps to one output position.
+
+    Args:
+        layer: A Conv, MatMul or Gemm layer. A Conv's rows are the patches under its kernel.
+        array: A value of the layer's input.
+        limit: The most rows to return. If there are more, a random subset is taken.
+        seed: The seed of that subset.
+
+    Returns:
+        An array of the shape [groups, rows, columns].
+    """
     if layer.kind is LayerKind.CONV:
         return _patches(layer, array, limit, seed)
     rows = np.moveaxis(array, layer.input_axis, -1).reshape(-1, layer.columns)
     return (rows if len(rows) <= limit else rows[_pick(len(rows), limit, seed)])[None]
 
 
-@functools.lru_cache(maxsize=32)  # a block's layers ask for the same few
+# The layers of one block ask for the same few subsets.
+@functools.lru_cache(maxsize=32)
 def _pick(count: int, limit: int, seed: int) -> Array:
     if count <= limit:
         return np.arange(count)
@@ -39,9 +50,8 @@ def _padding(layer: Layer, sizes: Array, reach: Array, strides: Array) -> Array:
 def _patches(layer: Layer, array: Array, limit: int, seed: int) -> Array:
     kernel = np.array(layer.shape[2:])
     attributes = layer.node.attributes
-    strides, dilations = (
-        np.array(attributes.get_ints(name, [1] * len(kernel))) for name in ("strides", "dilations")
-    )
+    strides = np.array(attributes.get_ints("strides", [1] * len(kernel)))
+    dilations = np.array(attributes.get_ints("dilations", [1] * len(kernel)))
     reach = (kernel - 1) * dilations + 1
     sizes = np.array(array.shape[2:])
     padding = _padding(layer, sizes, reach, strides)
@@ -49,7 +59,8 @@ def _patches(layer: Layer, array: Array, limit: int, seed: int) -> Array:
     batch, *where = np.unravel_index(_pick(math.prod(positions), limit, seed), positions)
     corners = where * strides[:, None] - padding[:, :1]
     taps = np.indices(layer.shape[2:]).reshape(len(kernel), -1) * dilations[:, None]
-    # By spatial axis, tap and row. The channels share these, so they need no indices of their own.
+    # The axes of `points` are the spatial axis, the kernel position and the row. All channels are
+    # read at the same points, so they need no indices of their own.
     points = taps[:, :, None] + corners[:, None]
     flat = np.ravel_multi_index((batch, *points), (len(array), *sizes), mode="clip")
     by_channel = array.swapaxes(0, 1).reshape(array.shape[1], -1)

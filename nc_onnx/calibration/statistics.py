@@ -1,4 +1,4 @@
-"""Calibration statistics, and the file that they are saved in."""
+"""Calibration statistics, and the JSON file in which they are saved."""
 
 from __future__ import annotations
 
@@ -22,13 +22,21 @@ Summary = Range | ChannelSummary
 
 
 class Need(NamedTuple):
-    """A summary that an algorithm wants of a tensor. `axis` is for "channels" only."""
+    """A request for one statistic of one tensor.
+
+    Attributes:
+        tensor: The tensor's name.
+        kind: "range" for a `Range`, "histogram" for a `Histogram`, or "channels" for a
+            `ChannelSummary`.
+        axis: The channel axis. Only "channels" reads it.
+    """
 
     tensor: str
     kind: Literal["range", "histogram", "channels"] = "range"
     axis: int = 0
 
     def empty_summary(self) -> Summary:
+        """Return a summary of this kind that has seen no values yet."""
         check_choice("kind of statistic", self.kind, ("range", "histogram", "channels"))
         if self.kind == "channels":
             return ChannelSummary(self.axis)
@@ -36,7 +44,7 @@ class Need(NamedTuple):
 
 
 class Key(NamedTuple):
-    """A summary holds for one choice of samples, and one history of rewrites to its tensor."""
+    """The key of a stored summary: its need, its subset of samples and its tensor's rewrites."""
 
     need: Need
     samples: str = ""
@@ -44,7 +52,7 @@ class Key(NamedTuple):
 
 
 class Statistics:
-    """Summaries of one model's tensors, to pass to `quantize` in place of calibrating again."""
+    """The calibration statistics of one model. Pass them to `quantize` to skip calibration."""
 
     def __init__(self, model: str = "", summaries: dict[Key, Summary] | None = None) -> None:
         #: The fingerprint of the model, or "" if it is not bound to one.
@@ -54,16 +62,8 @@ class Statistics:
     def __len__(self) -> int:
         return len(self._summaries)
 
-    def ranges(self) -> dict[str, tuple[float, float]]:
-        """The smallest and largest value seen in each tensor of the float model."""
-        return {
-            key.need.tensor: (summary.low, summary.high)
-            for key, summary in self._summaries.items()
-            if isinstance(summary, Range) and summary.usable and not key.rewrites
-        }
-
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the statistics as JSON, atomically."""
+        """Write the statistics to `path` as JSON. The file is replaced atomically."""
         entries = [
             {
                 **key.need._asdict(),
@@ -79,6 +79,7 @@ class Statistics:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Statistics:
+        """Read the statistics that `save` wrote to `path`. Any other file is a DataError."""
         text = read_text(path, "statistics")
         try:
             document = upgraded(json.loads(text), "a file of calibration statistics", DataError)
@@ -91,11 +92,12 @@ class Statistics:
 
 
 def summaries_for(statistics: Statistics, model: ir.Model) -> dict[Key, Summary]:
-    """A copy of the summaries, which must be this model's or bound to none."""
+    """Return a copy of the summaries, or raise DataError if they are of another model."""
     if statistics._model and statistics._model != model_fingerprint(model):
         raise DataError("The statistics were collected on another model. Calibrate this one.")
     summaries = dict(statistics._summaries)
-    # Release 0.1 measured a Conv's input after the Pad that is now folded into it.
+    # Saved statistics may have a Conv's input only after a Pad, which is folded into the Conv
+    # before quantizing. The Pad's own input then takes the same summary.
     sources = {name_of(pad.outputs[0]): name_of(pad.inputs[0]) for pad in foldable_pads(model)}
     for key, summary in statistics._summaries.items():
         tensor = key.need.tensor

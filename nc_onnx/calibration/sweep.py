@@ -1,4 +1,4 @@
-"""Run a model block by block over all samples, keeping only the tensors between blocks."""
+"""Run a model block by block over all samples, and keep only the tensors between blocks."""
 
 from __future__ import annotations
 
@@ -19,16 +19,24 @@ from nc_onnx.progress import track
 from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx.runtime.spool import Spool
 
-#: A step that would run more weights than this is taken in several.
+#: A step whose nodes have more bytes of weights than this is split into several.
 STEP_BYTES = 1 << 29
 
 
 class Sweep:
-    """One pass over a model in steps. Each node runs once a sample, however many steps there are.
+    """One pass over a model, taken in steps. Each node runs once for each sample.
 
-    Only one block's weights are in a session at a time, and the tensors that later blocks need
-    wait in a temporary file, so memory follows neither the model's size nor the sample count.
-    On its way it collects what was declared to `calibrator`, which spares that a pass of its own.
+    Only one block's weights are in a session at a time, and the tensors that later blocks need wait
+    in a temporary file. Memory therefore grows with neither the model nor the sample count. Plugins
+    get one from `context.sweep`.
+
+    Args:
+        model: The model to run.
+        samples: The feeds.
+        options: The settings of onnxruntime's sessions.
+        transform: A function that edits each extracted part of the graph before it runs.
+        calibrator: If given, the statistics that were declared to it are collected on the way,
+            which spares it a pass of its own.
     """
 
     def __init__(
@@ -54,7 +62,14 @@ class Sweep:
         self._spool: Spool | None = None
 
     def advance(self, values: Sequence[ir.Value]) -> Iterator[Readings]:
-        """Compute `values` for each sample in turn. Exhaust the iterator before the next call."""
+        """Run the model as far as some tensors.
+
+        Args:
+            values: The tensors to compute.
+
+        Yields:
+            `{name: arrays}` for each sample. Exhaust the iterator before the next call.
+        """
         graph = self._model.graph
         arguments = [value for node in owners(graph, values) for value in reads(node)]
         goals = [value for value in (*values, *arguments) if value.graph is graph]
@@ -68,7 +83,7 @@ class Sweep:
         return [node for node in upstream(goals, self._kept)[0] if node not in self._constant]
 
     def _stops(self, goals: Sequence[ir.Value]) -> Iterator[list[ir.Value]]:
-        """The tensors at which to halt on the way to `goals`."""
+        """The tensors at which to pause on the way to `goals`, to keep within STEP_BYTES."""
         pending = set(self._pending(goals))
         size = 0
         last = None
@@ -85,7 +100,7 @@ class Sweep:
     def _step(
         self, values: Sequence[ir.Value], goals: Sequence[ir.Value], later: Collection[ir.Value]
     ) -> Iterator[Readings]:
-        """Run as far as `goals`. `later` are kept even if no node will read them."""
+        """Run as far as `goals`. The tensors in `later` are kept even if no node reads them."""
         graph = self._model.graph
         nodes = self._pending(goals)
         for node in nodes:
@@ -117,7 +132,7 @@ class Sweep:
         self._spool = spool
 
     def finish(self) -> None:
-        """Run on as far as the calibrator still has needs, and free the temporary file."""
+        """Run the rest of the model if the calibrator still needs it, and then close."""
         values = {name_of(value): value for node in self._model.graph for value in node.outputs}
         if self._calibrator and (needs := self._calibrator.outstanding(values)):
             for _ in self.advance([values[need.tensor] for need in needs]):
@@ -125,5 +140,6 @@ class Sweep:
         self.close()
 
     def close(self) -> None:
+        """Free the temporary file."""
         if self._spool is not None:
             self._spool.close()

@@ -1,4 +1,4 @@
-"""Choose the tensors that ONNXRTAugment reads."""
+"""Choose the tensors that ONNXRTAugment exposes."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ from nc_onnx.graph.values import array_of, name_of
 from nc_onnx.ops.quantized import is_quantized, original_node_name
 
 Feed = Mapping[str, Any]
-#: By node: each tensor's name in the float model, and the float tensor that holds it in this one.
+#: For each node, a map from a tensor's name in the float model to the name of the float tensor that
+#: holds its values in this model.
 NodeTensors = dict[str, dict[str, str]]
-#: Operator types, black nodes and white nodes.
+#: The operator types to select, the node names to leave out, and the node names to add.
 Selection = tuple[Collection[str], Collection[str], Collection[str]]
 
 
 def _selected(editor: GraphEditor, selection: Selection, quantized: bool) -> dict[str, ir.Node]:
-    """The nodes of the given types that are not black, and all white ones."""
+    """The selected nodes, by their names in the float model."""
     op_types, black, white = map(set, selection)
     named = black | white
     nodes = {
@@ -45,16 +46,24 @@ def _selected(editor: GraphEditor, selection: Selection, quantized: bool) -> dic
 
 
 class Taps:
-    """Edits `model` so that the selected nodes' tensors can be read as real numbers."""
+    """The tensors of the selected nodes, in a model that is edited to give them as floats.
+
+    Args:
+        model: A private copy of the model. If it is quantized, DequantizeLinear nodes are added.
+        selection: The nodes.
+        which: The tensors of those nodes to expose.
+    """
 
     def __init__(
         self, model: ir.Model, selection: Selection, which: Literal["all", "outputs", "weights"]
     ) -> None:
         name_everything(model)
         if quantized := is_quantized(model):
-            convert_opset(model, 13)  # for DequantizeLinear with a scale per channel
+            # DequantizeLinear takes a scale for each channel from opset 13.
+            convert_opset(model, 13)
         elif any(node.op_type == "Scan" for node in model.graph.all_nodes()):
-            convert_opset(model, 9)  # before that, Scan had a batch axis
+            # Before opset 9, Scan had a batch axis.
+            convert_opset(model, 9)
         editor = GraphEditor(model)
         names: dict[str, str] = {}
         self.activations: NodeTensors = {}

@@ -1,4 +1,4 @@
-"""Validated, serialisable configs."""
+"""The configs of algorithms, which are validated when made and can be stored as JSON."""
 
 from nc_onnx.config._fields import coerce, fields_of, to_plain
 from nc_onnx.config.base import FALLBACKS, BaseConfig, ComposableConfig, config_class

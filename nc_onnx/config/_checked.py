@@ -1,4 +1,4 @@
-"""Fields that are checked on construction, each of which may list alternatives."""
+"""The base class that checks a config's fields, any of which may list alternatives."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class CheckedFields:
                 variant.validate()
 
     def _post_init(self) -> None:
-        """The call that ends the `__init__` of Neural Compressor's config classes."""
+        """Check the fields. A hand-written `__init__`, as in Neural Compressor, ends with this."""
         self.__post_init__()
 
     def _coerce_fields(self) -> None:
@@ -48,7 +48,13 @@ class CheckedFields:
         """Raise ConfigError for values that the types allow but the algorithm does not."""
 
     def require(self, condition: bool, name: str, expected: str) -> None:
-        """For use in `validate`: raise unless `condition` holds for the field `name`."""
+        """Raise ConfigError unless a field is valid. This is for use in `validate`.
+
+        Args:
+            condition: Whether the field's value is valid.
+            name: The field's name.
+            expected: Completes the sentence "The field must be ...".
+        """
         if not condition:
             found = to_plain(getattr(self, name))
             raise ConfigError(f"{type(self).__name__}.{name} must be {expected}, not {found!r}.")
@@ -67,6 +73,7 @@ class CheckedFields:
         }
 
     def _variants(self, fixed: Mapping[str, Any] | None = None) -> Iterator[Self]:
+        """Yield a copy for each combination of alternatives, with the `fixed` fields as given."""
         space = self._search_space() | {name: [value] for name, value in (fixed or {}).items()}
         for values in itertools.product(*space.values()):
             variant = self._copy()

@@ -24,7 +24,7 @@ _SCALARS: dict[Any, Any] = {int: numbers.Integral, float: numbers.Real, str: str
 
 
 def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
-    """The constructor's named parameters, and those of the bases that its `**kwargs` reach."""
+    """Return a constructor's named parameters, and those of bases that its `**kwargs` reach."""
     found: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__[:-1]:
         if "__init__" in vars(base):
@@ -38,7 +38,7 @@ def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
 
 @functools.cache
 def field_types(cls: Any) -> dict[str, Any]:
-    """Only dataclass fields are checked. A hand-written `__init__` may accept anything."""
+    """Return the type of each field. A hand-written `__init__` may take values of any type."""
     hints = typing.get_type_hints(cls)
     declared = {f.name for f in dataclasses.fields(cls)}
     types_by_name = {}
@@ -52,7 +52,7 @@ def field_types(cls: Any) -> dict[str, Any]:
 
 
 def fields_of(config: object) -> dict[str, Any]:
-    """The fields that a config has set, each with its type."""
+    """Return the fields that a config object has, each with its type."""
     cls: type = type(config)
     return {name: hint for name, hint in field_types(cls).items() if hasattr(config, name)}
 
@@ -72,7 +72,7 @@ def is_search_space(value: Any, hint: Any) -> bool:
 
 
 def coerce(value: Any, hint: Any) -> Any:
-    """`value` as the annotated type, or a ConfigError that says what is expected."""
+    """Convert `value` to the annotated type `hint`, or raise a ConfigError that says what fits."""
     options = _options(hint)
     if value is None and type(None) in options:
         return None
@@ -91,7 +91,8 @@ def _coerce_to(value: Any, hint: Any) -> Any:
     arguments = typing.get_args(hint)
     wants_integer = hint is int or (origin is Literal and isinstance(arguments[0], int))
     if wants_integer and isinstance(value, float) and value.is_integer():
-        value = int(value)  # JSON has one kind of number, and some writers spell 8 as 8.0
+        # JSON has one kind of number, and some writers spell 8 as 8.0.
+        value = int(value)
     if origin is Literal:
         return _choose(value, {str(choice): choice for choice in arguments})
     if isinstance(hint, type) and issubclass(hint, Enum):
@@ -127,12 +128,13 @@ def _choose(value: Any, choices: dict[str, Any]) -> Any:
 
 
 def to_plain(value: Any) -> Any:
-    """`value` in the types that JSON has."""
+    """Convert `value` to the types that JSON has."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, numbers.Real) and not isinstance(value, int | float):  # numpy's
+    if isinstance(value, numbers.Real) and not isinstance(value, int | float):
+        # These are numpy's scalars.
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]

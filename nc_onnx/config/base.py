@@ -1,4 +1,4 @@
-"""What all configs share: per-node overrides, sums, search spaces and dict forms."""
+"""The base class of configs, with per-node overrides, sums, search spaces and JSON forms."""
 
 from __future__ import annotations
 
@@ -27,6 +27,9 @@ class BaseConfig(CheckedFields):
     """The base of every algorithm's config. Subclass it as a dataclass, and register it.
 
     Any field may hold a list of alternatives, which `expand` turns into separate configs.
+
+    Attributes:
+        white_list: The selectors of the nodes that the config covers, or "*" for all nodes.
     """
 
     name: ClassVar[str] = ""
@@ -38,7 +41,7 @@ class BaseConfig(CheckedFields):
 
     white_list: Sequence[str] | str | None = field(default="*", kw_only=True)
     _local: list[tuple[str, Any]] = field(default_factory=list, init=False, repr=False)
-    #: The fields that the caller named, with whatever value.
+    #: The fields that the caller passed, even with their default values.
     _given: frozenset[str] = field(init=False, repr=False, compare=False)
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
@@ -48,7 +51,8 @@ class BaseConfig(CheckedFields):
             for key in (key for key in options if key not in known):
                 raise ConfigError(f"{cls.__name__} has no field {key!r}. {suggest(key, known)}")
         config = super().__new__(cls)
-        config._local = []  # a hand-written __init__ need not call ours
+        # This is set here, because a hand-written __init__ need not call ours.
+        config._local = []
         config._given = frozenset([*list(known)[: len(args)], *options])
         return config
 
@@ -58,7 +62,7 @@ class BaseConfig(CheckedFields):
         return self.to_dict() == other.to_dict()
 
     def replace(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
+        """Return a validated copy, with the fields that are given as keywords changed."""
         result = type(self)(
             **{**{name: getattr(self, name) for name in fields_of(self)}, **changes}
         )
@@ -75,11 +79,17 @@ class BaseConfig(CheckedFields):
         *,
         op_type: str | None = None,
     ) -> Self:
-        """Give some nodes another config. The last matching call wins.
+        """Give some nodes another config. Where several calls match a node, the last one wins.
 
-        `pattern` is a regular expression that matches from the start of a node's name, so `fc1`
-        also picks `fc10`, and `fc1$` does not. `config` is a whole config of this class, a dict
-        of the fields that differ from this one, or "fp32", "fp16" or "bf16".
+        Args:
+            pattern: A regular expression that matches from the start of a node's name. So `fc1`
+                also picks `fc10`, and `fc1$` does not.
+            config: A whole config of this class, a dict of the fields that differ from this one, or
+                "fp32", "fp16" or "bf16".
+            op_type: An operator type, in place of `pattern`.
+
+        Returns:
+            This config, which is changed in place.
         """
         if (pattern is None) == (op_type is None) or not isinstance(pattern or op_type, str):
             raise ConfigError("set_local takes either a name pattern or op_type=, as a string.")
@@ -112,7 +122,7 @@ class BaseConfig(CheckedFields):
 
     @property
     def local_config(self) -> dict[str, Any]:
-        """The overrides by selector, in order."""
+        """The overrides that `set_local` added, by selector and in order."""
         return dict(self._local)
 
     def _patterns(self) -> Sequence[str]:
@@ -121,7 +131,14 @@ class BaseConfig(CheckedFields):
         return self.white_list or []
 
     def resolve(self, nodes: Mapping[str, str]) -> dict[str, Self | str]:
-        """For each of `nodes` (name to operator type) in scope: its config, or a fallback."""
+        """Find the config of each node that this config covers.
+
+        Args:
+            nodes: The operator type of each of the model's nodes, by name.
+
+        Returns:
+            For each covered node, by name, its config or "fp32", "fp16" or "bf16".
+        """
         chosen: dict[str, Self | str] = {}
         if self.white_list == "*":
             chosen = dict.fromkeys(nodes, self)
@@ -132,7 +149,14 @@ class BaseConfig(CheckedFields):
         return chosen
 
     def to_config_mapping(self, model_info: Iterable[tuple[str, str]]) -> dict[Any, Any]:
-        """`{(name, op_type): config}` for the nodes in scope, plus the model-level fields."""
+        """Return the config of each covered node, in Neural Compressor's layout.
+
+        Args:
+            model_info: `(name, op_type)` for each of the model's nodes.
+
+        Returns:
+            `{(name, op_type): config}`, and also the model-level fields by their names.
+        """
         nodes = dict(model_info)
         chosen = self.resolve(nodes)
         mapping: dict[Any, Any] = {
@@ -153,7 +177,11 @@ class BaseConfig(CheckedFields):
         return [self]
 
     def __add__(self, other: BaseConfig) -> BaseConfig:
-        """Compose algorithms. A second config of one class adds only what it says of some nodes."""
+        """Combine the algorithms of two configs. Neither config is changed.
+
+        If both have the same algorithm, the sum keeps the fields of the first. The second adds its
+        overrides, and applies to the nodes of its `white_list` if it has one.
+        """
         if not isinstance(other, BaseConfig):
             raise ConfigError(f"Only a config can be added to a config, not {other!r}.")
         parts: dict[str, BaseConfig] = {}
@@ -172,9 +200,9 @@ class BaseConfig(CheckedFields):
         return composed[0] if len(composed) == 1 else ComposableConfig(composed)
 
     def expand(self) -> list[BaseConfig]:
-        """Every combination of the list-valued fields. The last field varies fastest.
+        """Return a config for each combination of alternatives. The last field varies fastest.
 
-        An override with the same list as this config takes the same value from it.
+        An override that has the same list as this config takes the same value from it.
         """
         space = self._search_space()
         expanded = list[BaseConfig]()
@@ -195,7 +223,7 @@ class BaseConfig(CheckedFields):
     # Dict and JSON forms
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields, or `{"global": fields, "local": {selector: fields}}` with overrides."""
+        """Return the fields, or `{"global": fields, "local": {selector: fields}}` if overridden."""
         stored = [name for name in fields_of(self) if name not in self.transient_fields]
         own = {name: to_plain(getattr(self, name)) for name in stored}
         if not self._local:
@@ -205,7 +233,7 @@ class BaseConfig(CheckedFields):
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> BaseConfig:
-        """The inverse of `to_dict`. On BaseConfig itself, the dict is keyed by algorithm name."""
+        """Build a config from `to_dict`'s form. For BaseConfig, `fields` is keyed by algorithm."""
         if not isinstance(fields, Mapping):
             raise ConfigError(f"Expected a mapping of config fields, found {fields!r}.")
         if cls in (BaseConfig, ComposableConfig):
@@ -221,21 +249,23 @@ class BaseConfig(CheckedFields):
         return config
 
     def to_recipe(self) -> dict[str, Any]:
-        """The dict form that `quantize` takes: each config's fields, by algorithm name."""
+        """Return the dict form that `quantize` takes: each config's fields, by algorithm name."""
         return {part.name: part.to_dict() for part in self.parts}
 
     def to_json_string(self) -> str:
+        """Return the recipe as JSON, with its format's version."""
         try:
             return json.dumps({"version": FORMAT_VERSION, **self.to_recipe()}, indent=2) + "\n"
         except TypeError as error:
             raise ConfigError(f"{error}. List that field in transient_fields.") from None
 
     def to_json_file(self, path: str | os.PathLike[str]) -> None:
+        """Write the recipe to `path` as JSON. The file is replaced atomically."""
         atomic_write(path, self.to_json_string())
 
     @classmethod
     def from_json_string(cls, text: str) -> BaseConfig:
-        """Read a recipe, or on a subclass also that class's bare fields."""
+        """Parse a recipe from JSON. A subclass also takes its bare fields."""
         try:
             fields = parse_json(text)
         except (ValueError, RecursionError) as error:
@@ -252,14 +282,14 @@ class BaseConfig(CheckedFields):
 
     @classmethod
     def from_json_file(cls, path: str | os.PathLike[str]) -> BaseConfig:
-        """Read a file of JSON, or by its suffix of TOML or YAML."""
+        """Read a recipe from `path`. The file is JSON, or TOML or YAML if its suffix says so."""
         with naming(os.fspath(path), ConfigError):
             return cls._from_document(read_document(path))
 
 
 @dataclass(eq=False)
 class ComposableConfig(BaseConfig):
-    """A sum of configs of different algorithms."""
+    """A sum of configs of different algorithms, as `a + b` returns."""
 
     config_list: list[BaseConfig] = field(default_factory=list)
 
@@ -286,10 +316,10 @@ class ComposableConfig(BaseConfig):
 
 
 def config_class(algorithm: str) -> type[BaseConfig]:
-    """The config class of an algorithm.
+    """Return the config class of an algorithm.
 
-    One that registered none gets the fields of the class that its function's second parameter is
-    annotated with, or else no fields.
+    An algorithm that registered no class gets the fields of the class that its function's second
+    parameter is annotated with, or else no fields.
     """
     name = algorithm if algorithm in config_classes else algos_mapping.find(algorithm)
     found: type[BaseConfig] = config_classes.get(name) or _derived(name, _annotated(name))
@@ -314,6 +344,7 @@ def _derived(name: str, base: type) -> type[BaseConfig]:
 
 
 def from_recipe(recipe: Mapping[str, Any]) -> BaseConfig:
+    """Build a config from a recipe, which holds each algorithm's fields under its name."""
     entries = upgraded({"version": FORMAT_VERSION, **recipe}, "a recipe", ConfigError)
     if not entries:
         raise ConfigError('The config names no algorithm. An example: {"static_quant": {}}.')

@@ -27,7 +27,7 @@ from nc_onnx.registry import PRIORITY_RTN, observers, register_config
 MOVING_AVERAGE = "moving_average"
 HalfType = Literal["fp16", "bf16"]
 
-# Neural Compressor's untyped options that have a field here.
+# The keys of Neural Compressor's `extra_options`, each with the field that it sets.
 _EXTRA_OPTIONS = {
     "ActivationSymmetric": "activation_symmetric",
     "WeightSymmetric": "weight_symmetric",
@@ -40,7 +40,11 @@ _EXTRA_OPTIONS = {
 
 @dataclass(kw_only=True)
 class LayerConfig(BaseConfig):
-    """The base of configs that choose which nodes to quantize."""
+    """The base of configs that choose which nodes to quantize.
+
+    Its fields narrow the selection, and say how the float model is prepared. docs/configs.md
+    describes each of them.
+    """
 
     model_level_fields: ClassVar[tuple[str, ...]] = (
         "white_list",
@@ -70,21 +74,22 @@ class LayerConfig(BaseConfig):
     nodes_to_quantize: Sequence[str] | None = None
     nodes_to_exclude: Sequence[str] | None = None
     quant_last_matmul: bool = True
-    #: Only nodes on a path from one of the first to one of the second are quantized.
+    #: Only the nodes on a path from one of `input_nodes` to one of `output_nodes` are quantized.
     input_nodes: Sequence[str] | None = None
     output_nodes: Sequence[str] | None = None
-    #: Pairs of start nodes and end nodes.
+    #: Regions that stay float, each as a pair of ([start nodes], [end nodes]).
     subgraphs_to_exclude: tuple[Sequence[Sequence[str]], ...] | None = None
     #: Layers with fewer weights stay float.
     min_elements: int = 0
-    # How the float model is prepared. One config of a sum sets these for all.
+    # These say how the float model is prepared. One config of a sum sets them for all.
     fold_batch_norm: bool | None = None
     merge_duplicate_nodes: bool | None = None
     convert_fp16_to_fp32: bool | None = None
     convert_nchw_to_nhwc: bool | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.subgraphs_to_exclude, list):  # or it would list alternatives
+        # A list would be taken for a list of alternatives.
+        if isinstance(self.subgraphs_to_exclude, list):
             self.subgraphs_to_exclude = tuple(self.subgraphs_to_exclude)
         super().__post_init__()
         paired = all(len(pair) == 2 and all(pair) for pair in self.subgraphs_to_exclude or ())
@@ -108,13 +113,17 @@ class LayerConfig(BaseConfig):
 
 @dataclass(kw_only=True)
 class IntegerConfig(LayerConfig):
-    """What static and dynamic quantization share."""
+    """The base of the configs whose layers compute on integers, statically or dynamically.
+
+    Its fields describe the weights. docs/configs.md describes each of them.
+    """
 
     weight_type: QuantType = QuantType.QInt8
     weight_symmetric: bool | None = None
     #: Use only the levels of this many bits, within `weight_type`.
     weight_range_bits: Literal[2, 4] | None = None
-    #: Whether products of two activations stay float. They do, unless asked for by name or type.
+    #: Whether products of two activations stay float. By default they do, unless they are selected
+    #: by name or by type.
     matmul_const_b_only: bool | None = None
     per_channel: bool | None = None
     reduce_range: bool | None = None
@@ -175,11 +184,12 @@ class StaticQuantConfig(IntegerConfig):
     dedicated_qdq_pair: bool | None = None
     add_qdq_pair_to_weight: bool | None = None
     tensor_types: Mapping[str, QuantType | HalfType] | None = None
-    #: Off, a quantized bias has the weight's type and a scale of its own.
+    #: If False, a quantized bias has the weight's type and a scale of its own.
     int32_bias: bool | None = None
-    #: Types to quantize even where that fuses nothing; "*" is every type that can be.
+    #: Operator types to quantize even where no integer kernel results. "*" is every supported type.
     extra_op_types_to_quantize: Sequence[str] | None = None
-    #: Scales that are given and not calibrated: by tensor name, or the file of an earlier result.
+    #: Scales to use in place of calibrated ones: a dict by tensor name, or the path of a file that
+    #: `save_scales` wrote.
     tensor_scales: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -230,7 +240,7 @@ class StaticQuantConfig(IntegerConfig):
 
 
 def _observer(method: str | Mapping[str, Mapping[str, Any]]) -> Any:
-    """The same, with the name as it is registered and the settings checked."""
+    """Check a `calibrate_method` and its settings, and spell its name as it is registered."""
     if isinstance(method, str):
         return _observer_name(method)
     if len(method) != 1:
@@ -276,10 +286,13 @@ class DynamicQuantConfig(IntegerConfig):
 
 @dataclass
 class WeightOnlyConfig(LayerConfig):
-    """The base of configs that store weights as integers and leave activations in float."""
+    """The base of configs that store weights as integers and leave activations in float.
+
+    Its fields describe the stored form. docs/configs.md describes each of them.
+    """
 
     weight_dtype: Literal["int", "fp32"] = "int"
-    #: Widths between the stored types' use fewer levels of the next wider one.
+    #: A width other than 2, 4 or 8 is stored in the next wider type, and uses fewer of its levels.
     weight_bits: Literal[2, 3, 4, 5, 6, 7, 8] = 4
     weight_group_size: int = 32
     weight_sym: bool = True
@@ -289,6 +302,7 @@ class WeightOnlyConfig(LayerConfig):
     layer_wise_quant: bool = False
     per_channel: bool = True
     weight_format: WeightFormat = WeightFormat.Auto
+    #: The least bits of an embedding table that is also the output layer.
     tied_bits: Literal[2, 4, 8] = 8
     #: The type that holds the levels. By default it has `weight_bits`, and is signed if symmetric.
     storage_type: Literal["int8", "uint8", "int4", "uint4"] | None = None

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 
 class QuantType(StrEnum):
-    """A storage type. All but one are integers."""
+    """The type of a quantized tensor. All but QFloat8 are integers."""
 
     QInt8 = "int8"
     QUInt8 = "uint8"
@@ -16,9 +16,12 @@ class QuantType(StrEnum):
     QUInt4 = "uint4"
     QInt2 = "int2"
     QUInt2 = "uint2"
-    #: E4M3, for weights and activations together.
+    #: The E4M3 format. Weights and activations have to use it together.
     QFloat8 = "float8e4m3fn"
-    float8 = QFLOAT8E4M3FN = QFloat8  # the short spelling, and onnxruntime's
+    #: The short spelling.
+    float8 = QFloat8
+    #: onnxruntime's spelling.
+    QFLOAT8E4M3FN = QFloat8
 
     @property
     def bits(self) -> int:
@@ -30,18 +33,19 @@ class QuantType(StrEnum):
 
     @classmethod
     def of(cls, bits: int, signed: bool) -> QuantType:
+        """Return the integer type of this width and signedness."""
         return cls(f"{'' if signed else 'u'}int{bits}")
 
 
 class QuantFormat(StrEnum):
-    """Q/DQ pairs around float operators, or integer operators."""
+    """The format of a quantized model: Q/DQ pairs around float operators, or integer operators."""
 
     QOperator = "qoperator"
     QDQ = "qdq"
 
 
 class CalibrationMethod(StrEnum):
-    """The built-in observers."""
+    """The built-in methods that pick an activation's range."""
 
     MinMax = "minmax"
     Entropy = "entropy"
@@ -58,7 +62,7 @@ class PowerOfTwo(StrEnum):
 
 
 class WeightFormat(StrEnum):
-    """How a weight-only layer reads its integers."""
+    """The operator through which a weight-only layer reads its integers."""
 
     Auto = "auto"
     MatMulNBits = "matmul_nbits"

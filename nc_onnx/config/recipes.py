@@ -1,4 +1,4 @@
-"""Take a config in any of the forms that callers give it in."""
+"""Convert the forms in which callers give a config to a config object."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ ConfigLike = BaseConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def as_config(config: ConfigLike) -> BaseConfig:
-    """A config from an object, its dict form, an algorithm's name or a file's path."""
+    """Return the config for a config object, its dict form, an algorithm's name or a path."""
     if isinstance(config, BaseConfig):
         return config
     if isinstance(config, Mapping):
@@ -29,5 +29,5 @@ def as_config(config: ConfigLike) -> BaseConfig:
 
 
 def compose(parts: Sequence[BaseConfig]) -> BaseConfig:
-    """The sum of one or more configs."""
+    """Return the sum of one or more configs."""
     return sum(parts[1:], parts[0])

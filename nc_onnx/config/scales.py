@@ -1,4 +1,4 @@
-"""Activations' scales by tensor name, as a config takes them and a result exports them."""
+"""The format of activations' scales, which a result exports and `tensor_scales` takes."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ _KEYS = {"scale": float, "zero_point": int, "type": QuantType}
 
 
 def scales_document(scales: Scales) -> dict[str, Any]:
+    """Return the content of a scale file."""
     return {"version": FORMAT_VERSION, "tensors": scales}
 
 
 def read_scales(given: Any) -> Scales:
-    """A checked copy of a mapping, or of the file that a result saved."""
+    """Return checked scales, from a mapping by tensor name or from the path of a scale file."""
     if isinstance(given, str | os.PathLike):
         with naming(os.fspath(given), ConfigError):
             document = upgraded(read_document(given), "a file of scales", ConfigError)

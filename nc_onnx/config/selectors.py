@@ -11,10 +11,13 @@ OP_TYPE_PREFIX = "op_type:"
 
 
 def select(selector: str, nodes: Mapping[str, str], *, whole: bool = False) -> list[str]:
-    """The names in `nodes` (name to operator type) that `selector` picks; an error if none.
+    """Return the names of the nodes that a selector picks. Picking none is a ConfigError.
 
-    A selector is `op_type:Conv`, an exact name, or a regular expression that matches from the
-    start of a name. With `whole` the expression must also reach the name's end.
+    Args:
+        selector: `op_type:Conv`, an exact name, or a regular expression that matches from the start
+            of a name.
+        nodes: The operator type of each node, by name.
+        whole: Whether a regular expression must also reach the end of the name.
     """
     if selector.startswith(OP_TYPE_PREFIX):
         wanted = selector.removeprefix(OP_TYPE_PREFIX)

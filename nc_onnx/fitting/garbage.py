@@ -1,7 +1,8 @@
-"""Time Python's garbage collector, which counts objects and knows nothing of their size.
+"""Control when Python's garbage collector runs.
 
-A graph is many small objects in cycles, and some of them hold large arrays. Left alone, the
-collector scans a growing graph over and over, and then leaves a dead one's weights in memory.
+The collector counts objects, and knows nothing of their size. A graph is many small objects in
+cycles, and some of them hold large arrays. Left alone, the collector scans a growing graph over and
+over, and then leaves the weights of a dead one in memory.
 """
 
 from __future__ import annotations
@@ -11,16 +12,18 @@ import gc
 from collections.abc import Iterator
 
 _WORTH_COLLECTING = 64 << 20
-# About ten copies of a graph, which is the garbage that may wait for a full collection.
+# This many objects for each node are about ten copies of a graph. That much garbage may wait for a
+# full collection.
 _OBJECTS_PER_NODE = 500
 _USUAL_THRESHOLD = 10
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and little garbage."""
+    """Turn the collector off inside the block, for work with many objects and little garbage."""
     was_enabled = gc.isenabled()
-    if was_enabled:  # or else another thread may be about to turn it on again
+    # If it is off already, another thread may be about to turn it on again.
+    if was_enabled:
         gc.disable()
     try:
         yield
@@ -31,10 +34,15 @@ def collector_paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collector_paced(nodes: int, size: int) -> Iterator[None]:
-    """Have a graph of many light nodes get no more full collections than a short one does."""
+    """Make full collections rarer inside the block, so that a long graph gets no more of them.
+
+    Args:
+        nodes: The number of the model's nodes.
+        size: The model's bytes. A large model keeps the usual pace, since its garbage is costly.
+    """
     young, middle, old = gc.get_threshold()
     wanted = nodes * _OBJECTS_PER_NODE // max(young * middle, 1)
-    # Another value is the program's own choice, or that of a run in another thread.
+    # Any other threshold was set by the program, or by a run in another thread, and is left alone.
     is_ours = old == _USUAL_THRESHOLD < wanted and size < _WORTH_COLLECTING
     if is_ours:
         gc.set_threshold(young, middle, wanted)
@@ -46,6 +54,6 @@ def collector_paced(nodes: int, size: int) -> Iterator[None]:
 
 
 def free_earlier_models(size: int) -> None:
-    """Collect before work on a model of `size` bytes, if it is large and the collector is on."""
+    """Collect garbage before work on a large model of `size` bytes, if the collector is on."""
     if size >= _WORTH_COLLECTING and gc.isenabled():
         gc.collect()

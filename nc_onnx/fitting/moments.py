@@ -1,4 +1,4 @@
-"""Collect the moments of layers' inputs, one block of the model at a time."""
+"""Collect the means and Hessians of layers' inputs, one block of the model at a time."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _ROWS_PER_COLUMN = 4
 _FEWEST_ROWS = 8192
 _FEWEST_PATCHES = 6000
 _BUFFERED_VALUES = 40 << 20
-# A Hessian is kept whole if it is small, or its layer is shaped like those of language models.
+# A Hessian is kept whole if it is small, or if its layer is shaped like those of language models.
+# Otherwise only blocks on its diagonal are kept.
 _SMALL_HESSIAN = 6144**2
 _WIDEST_RATIO = 8
 _WIDEST = 20_000
@@ -30,9 +31,16 @@ _NARROWEST = 32
 
 @dataclass(eq=False)
 class Moments:
-    """Sums over input rows, per Conv group. `float_total` is the float model's `total`."""
+    """The first and second moments of a layer's input rows, for each group of a Conv.
 
-    #: The ranges of columns within which products are summed. None are, for means alone.
+    Attributes:
+        ranges: The ranges of columns whose products are summed. It is empty if only means are
+            wanted.
+        count: The number of rows seen.
+        total: The sum of the rows, of the shape [groups, columns].
+        float_total: The same sum over the float model's rows.
+    """
+
     ranges: list[slice]
     count: int = 0
     total: Array = field(default_factory=lambda: np.zeros(()))
@@ -43,6 +51,12 @@ class Moments:
     _waiting: list[tuple[Array, Array]] = field(default_factory=list)
 
     def add(self, rows: Array, float_rows: Array) -> None:
+        """Add input rows, unless they are not finite.
+
+        Args:
+            rows: The rows, as [groups, rows, columns].
+            float_rows: The same rows in the float model. It is `rows` itself if those are float's.
+        """
         sums = rows.sum(1, dtype=np.float64)
         if not rows.size or not np.isfinite(sums).all():
             return
@@ -66,7 +80,8 @@ class Moments:
                 exact = np.concatenate([part[..., columns] for _, part in waiting], axis=1)
                 others.append((self._drifts, exact - rows))
             for sums, other in others:
-                with np.errstate(over="ignore", invalid="ignore"):  # `blocks` checks the outcome
+                # The property `blocks` checks whether the sums are finite.
+                with np.errstate(over="ignore", invalid="ignore"):
                     products = rows.transpose(0, 2, 1) @ other
                 if index < len(sums):
                     sums[index] += products
@@ -75,9 +90,10 @@ class Moments:
 
     @property
     def blocks(self) -> list[tuple[slice, Array]]:
-        """The Hessian's diagonal blocks, each with its columns: one, unless the layer is wide.
+        """The Hessian's diagonal blocks, each with its range of columns.
 
-        The Hessian is the sum of the rows' outer products. Without finite rows there is none.
+        The Hessian is the sum of the rows' outer products. There is one block unless the layer is
+        wide, and none if no finite rows were seen.
         """
         if self._waiting:
             self._flush()
@@ -85,9 +101,15 @@ class Moments:
         return list(zip(self.ranges, self._products, strict=False)) if usable else []
 
     def corrected(self, matrix: Array, damping: float) -> Array:
-        """The weights that give, on the quantized model's rows, what `matrix` gives on float's.
+        """Solve for the weights that give the float model's outputs on the quantized inputs.
 
-        `damping` is added to the Hessian's diagonal. Without `quantized` rows, this is `matrix`.
+        Args:
+            matrix: The float weight, with a row for each output channel.
+            damping: What is added to the Hessian's diagonal.
+
+        Returns:
+            The least-squares solution. It equals `matrix` unless the moments were collected with
+            `quantized=True`.
         """
         result = np.array(matrix)
         for (columns, hessian), drift in zip(self.blocks, self._drifts, strict=False):
@@ -104,27 +126,35 @@ class Moments:
 
 
 def _column_ranges(layer: Layer, spec: WeightSpec | None, slices: int) -> list[slice]:
-    """At least `slices` ranges, narrow enough that memory is linear in the layer's size."""
+    """Split the columns into at least `slices` ranges, so that memory is linear in the layer."""
     columns = layer.columns
     rows = layer.rows // layer.groups
     is_ordinary = columns <= min(_WIDEST_RATIO * rows, _WIDEST)
     if not is_ordinary and layer.groups * columns**2 > _SMALL_HESSIAN:
         fitting = max(_BLOCK_VALUES, layer.size) // (layer.groups * columns)
         slices = max(slices, -(-columns // max(fitting, _NARROWEST)))
-    # Weights that share a scale stay together, unless all of a row do.
+    # Weights that share a scale stay in one range, unless the whole row shares one.
     unit = spec.group_width(columns) % columns or 1 if spec else 1
     width = -(-columns // (slices * unit)) * unit
     return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
 
 
 def fittable(context: Context, layer: Layer) -> bool:
-    """A tied weight is also an embedding, which rounding fitted to its other use would hurt."""
+    """Return whether a layer's rounding can be fitted to its inputs.
+
+    That holds for a Conv, MatMul or Gemm whose weight is planned as integers. A weight that is also
+    an embedding table is excluded, since rounding that suits its product would hurt the lookups.
+
+    Args:
+        context: The context of the running step.
+        layer: The layer.
+    """
     is_product = layer.kind in (LayerKind.CONV, LayerKind.LINEAR)
     return is_product and not layer.is_tied and context.plan.weight_spec(layer) is not None
 
 
 def _reading(context: Context, layer: Layer, quantized: bool) -> Hashable:
-    """Equal for layers whose input rows are the same."""
+    """A key that is equal for layers whose input rows are the same."""
     attributes = layer.node.attributes
     geometry = [(key, str(attributes[key].value)) for key in sorted(attributes) if key != "transB"]
     mode = context.plan.nodes[layer.name].mode if quantized else None
@@ -134,7 +164,7 @@ def _reading(context: Context, layer: Layer, quantized: bool) -> Hashable:
 def _rows(
     context: Context, layer: Layer, arrays: list[list[Array]], limit: int, seed: int
 ) -> Iterator[list[Array]]:
-    """For each run of the layer: the float model's rows, then any quantized model's same ones."""
+    """For each run of the layer, the float model's rows and then any quantized model's."""
     for exact, *seen in zip(*arrays, strict=False):
         if exact.size and all(array.shape == exact.shape for array in seen):
             rounded = (
@@ -154,11 +184,23 @@ def layer_moments(
     one_at_a_time: bool = False,
     slices: Callable[[Layer], int] = lambda layer: 1,
 ) -> Iterator[tuple[Layer, Moments]]:
-    """Each layer with the moments of its input. Layers that read the same rows share them.
+    """Run the samples, and collect the moments of each layer's input.
 
-    With `quantized`, the inputs are those of the model as planned so far, so what the caller does
-    about one layer reaches the next. Without, all uses of a shared weight add to one Moments,
-    which comes with the last of them. `slices` asks for at least so many blocks of columns.
+    Args:
+        context: The context of the running step.
+        algorithm: The algorithm's name, for progress and for errors.
+        layers: The layers, in graph order. `fittable` says which are suitable.
+        quantized: Whether the inputs are those of the model as planned so far. What the caller does
+            to one layer then reaches the next.
+        second_order: Whether Hessians are collected, and not only sums.
+        one_at_a_time: Whether only one input's Hessian is held at a time, to save memory. It does
+            not apply with `quantized`.
+        slices: Gives the least number of blocks that a layer's Hessian is split into.
+
+    Yields:
+        Each layer with its `Moments`. Layers that read the same rows share one. Without
+        `quantized`, all uses of a shared weight add to one, which is yielded with the last of them
+        only.
     """
     layers = list(layers)
     blocks = (

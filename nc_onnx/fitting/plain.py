@@ -1,4 +1,4 @@
-"""Call an algorithm of the plain form, `fn(model, quant_config) -> ModelProto`."""
+"""Run an algorithm that is a plain function, `function(model, quant_config) -> ModelProto`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from nc_onnx.graph.saving import to_proto
 
 
 class _Reader(CalibrationDataReader):
+    """The samples, as the rewindable reader that such functions expect."""
+
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
         self.rewind()
@@ -32,6 +34,17 @@ class _Reader(CalibrationDataReader):
 def run_function(
     context: Context, model: ir.Model, function: Callable[..., Any], config: BaseConfig
 ) -> ir.Model:
+    """Call a plain algorithm on a copy of a model.
+
+    Args:
+        context: Gives the samples, for a function that takes `calibration_data_reader`.
+        model: The model, which is not changed.
+        function: The algorithm. It returns a ModelProto, or an object with one as `model`.
+        config: The algorithm's config.
+
+    Returns:
+        The model that the function returned.
+    """
     parameters = inspect.signature(function).parameters
     reader = parameters.get("calibration_data_reader")
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

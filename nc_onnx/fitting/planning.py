@@ -1,4 +1,4 @@
-"""Turn configs into node plans: the rules that all quantizing algorithms share."""
+"""Plan how each node is quantized, by the rules that all quantizing algorithms share."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from nc_onnx.quantizer.plan import Mode, NodePlan
 from nc_onnx.quantizer.trained import has_integer_weight, trained_scales
 
 _Config = TypeVar("_Config", bound=LayerConfig)
-#: Plans one node, given its config and whether the user asked for that node or its type by name.
+#: Returns a node's plan, or None to leave it alone. It gets the node, the node's own config, and
+#: whether the user selected that node or its type explicitly.
 Decide = Callable[[ir.Node, _Config, bool], NodePlan | None]
 
 _CONTRIB_TYPES = ("FusedConv", "Attention", "EmbedLayerNormalization")
@@ -30,7 +31,18 @@ _CONTRIB_TYPES = ("FusedConv", "Attention", "EmbedLayerNormalization")
 def plan_nodes(
     context: Context, config: _Config, decide: Decide[_Config], implied: bool = False
 ) -> None:
-    """Claim the nodes that `config` covers. `implied` claims yield to every other config."""
+    """Plan the nodes that a config covers.
+
+    Exclusions and 16-bit overrides are honoured here, and nodes that cannot be quantized safely
+    stay float. `decide` is asked about the rest.
+
+    Args:
+        context: The context of a PLAN step.
+        config: The algorithm's config.
+        decide: Called as `decide(node, own_config, is_named)`. It returns the node's `NodePlan`, or
+            None to leave the node alone.
+        implied: Whether these plans give way to those of every other config in the sum.
+    """
     nodes = {name_of(node): node for node in context.model.graph.all_nodes()}
     _check_op_types(config, {node.op_type for node in nodes.values()})
     confined = config.white_list != "*" or bool(config.nodes_to_quantize)
@@ -76,7 +88,13 @@ def _check_op_types(config: LayerConfig, present: set[str]) -> None:
 
 
 def plan_weight_only(context: Context, config: WeightOnlyConfig, implied: bool = False) -> None:
-    """Store weights as `config` says. If `implied`, only those that no other config plans."""
+    """Plan to store the weights of the covered layers as integers, as `rtn` does.
+
+    Args:
+        context: The context of a PLAN step.
+        config: The config that says how the weights are stored.
+        implied: Whether to plan only the layers that no other config in the sum plans.
+    """
 
     def decide(node: ir.Node, local: WeightOnlyConfig, named: bool) -> NodePlan | None:
         layers = layers_of(node)

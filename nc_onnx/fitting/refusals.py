@@ -1,4 +1,4 @@
-"""Say truly why a model, or a part of it, is not quantized."""
+"""The errors and notices that say why a model, or a part of it, is not quantized."""
 
 from __future__ import annotations
 
@@ -11,13 +11,23 @@ from nc_onnx.ops.layers import Layer
 from nc_onnx.ops.roles import integer_weight_count
 from nc_onnx.ops.table import operator_of
 
-# Float weights that are fewer than this, beside integer ones, were left so on purpose.
+# A model counts as quantized if its float weights are under this share of its integer ones: those
+# few were left float on purpose.
 _LEFT_OVER_SHARE = 0.01
 _BLOCKED_DOMAIN = "com.microsoft.nchwc"
 
 
 def check_integers(model: ir.Model, layers: list[Layer], trained: int) -> list[str]:
-    """Refuse a model that is quantized, or tell of the part that is. `trained` were just stored."""
+    """Refuse a model that is already quantized, and describe one that is partly so.
+
+    Args:
+        model: The model that is to be quantized.
+        layers: Its float layers.
+        trained: How many weights came with Q/DQ pairs, and have just been stored as integers.
+
+    Returns:
+        The notices for the report.
+    """
     if trained:
         return ["Weights that came with Q/DQ pairs are stored as the integers of their own scales."]
     integers = integer_weight_count(model)
@@ -31,6 +41,7 @@ def check_integers(model: ir.Model, layers: list[Layer], trained: int) -> list[s
 
 
 def layout_notices(model: ir.Model) -> list[str]:
+    """Return a notice if onnxruntime has converted the model's Convs to its nchwc layout."""
     if all(node.domain != _BLOCKED_DOMAIN for node in all_nodes(model)):
         return []
     return [
@@ -40,7 +51,7 @@ def layout_notices(model: ir.Model) -> list[str]:
 
 
 def without_weights(model: ir.Model) -> NothingToQuantizeError:
-    """The error for a model that has no layer."""
+    """Return the error for a model that has no layer, with the likeliest cause."""
     nodes = all_nodes(model)
     operands = (v for n in nodes for i, v in enumerate(n.inputs) if i in operator_of(n).weights)
     learnt = [

@@ -1,4 +1,7 @@
-"""How the configs of a sum share the work. Algorithms ask here, and never read one another."""
+"""Decide how the configs of a sum, such as `static_quant + gptq`, share the work.
+
+Algorithms ask these functions, and never read one another's configs.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,12 @@ _STORAGE_FIELDS = (
 
 
 def is_alone(context: Context, config: BaseConfig) -> bool:
-    """Whether no other config of the sum quantizes, so that this one has to."""
+    """Return whether no other config of the sum quantizes, so that this one has to.
+
+    Args:
+        context: The context of the running step.
+        config: The algorithm's own config.
+    """
     stores = RTNConfig if isinstance(config, IntegerConfig) else WeightOnlyConfig
     return not any(
         isinstance(c, IntegerConfig | stores) for c in context.configs if c is not config
@@ -33,7 +41,12 @@ def is_alone(context: Context, config: BaseConfig) -> bool:
 
 
 def require_effect(context: Context, config: LayerConfig) -> None:
-    """Refuse a quantizing config in a sum whose other parts took all of its nodes."""
+    """Raise ConfigError if the other configs of the sum took all of a config's nodes.
+
+    Args:
+        context: The context of a step after the PLAN stage.
+        config: The algorithm's own config.
+    """
     owners = {context.owner(name) for name, plan in context.plan.nodes.items() if not plan.optional}
     if config.name not in owners:
         raise ConfigError(
@@ -53,16 +66,21 @@ def _peers(context: Context, config: BaseConfig) -> list[WeightOnlyConfig]:
 
 
 def yields_storage(context: Context, config: WeightOnlyConfig) -> bool:
-    """Whether `config` only rounds the weights of others, and has no say in their format."""
+    """Whether `config` only rounds weights, while another config decides how they are stored."""
     has_partner = any(isinstance(other, IntegerConfig) for other in context.configs)
-    # Of awq + gptq, the one that says how to store the weights decides.
+    # In a sum such as awq + gptq, the config that says how to store the weights decides.
     is_silent = not _stated(config) and not config.local_config
     is_outspoken = is_silent and any(map(_stated, _peers(context, config)))
     return is_outspoken or (has_partner and not context.target.onnxruntime_cpu)
 
 
 def require_followed(context: Context, config: WeightOnlyConfig | StaticQuantConfig) -> None:
-    """Refuse fields about the layers' form that none follows, because other configs decided it."""
+    """Raise ConfigError if a field that the user set is overruled by another config of the sum.
+
+    Args:
+        context: The context of a step after the PLAN stage.
+        config: The algorithm's own config. Only its fields about the layers' form are checked.
+    """
     is_static = isinstance(config, StaticQuantConfig)
     for name in (_static_overruled if is_static else _storage_overruled)(context, config):
         raise ConfigError(
@@ -101,7 +119,10 @@ def _storage_overruled(context: Context, config: Any) -> Iterator[str]:
 
 
 def _wishes(config: WeightOnlyConfig) -> tuple[tuple[str, object], ...]:
-    """Also the defaults that were asked for. A stored recipe spells out all, and asks for none."""
+    """The storage fields that the user set, even to their defaults.
+
+    A stored recipe spells out every field, so there only those that differ from the default count.
+    """
     given = () if config._given.issuperset(_STORAGE_FIELDS) else config._given
     asked = {name: getattr(config, name) for name in _STORAGE_FIELDS[:4] if name in given}
     return tuple(sorted({**asked, **_stated(config)}.items()))

@@ -1,4 +1,4 @@
-"""Have a model take and give integers, as the pipelines around an NPU do."""
+"""Make a model's inputs and outputs integers, as the pipelines around an NPU expect."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from nc_onnx.graph.traversal import sort_nodes
 from nc_onnx.graph.values import array_of, input_at, is_op, name_of
 from nc_onnx.numerics.grid import Array
 
-#: A scale and a zero point, whose type is the integers'.
+#: A scale and a zero point. The zero point's type is that of the integers.
 Parameters = tuple[Array, Array]
 
 
 def float_border(model: ir.Model) -> list[ir.Value]:
-    """The inputs that something reads, and the outputs that something computes, if floats."""
+    """Return the float inputs that some node reads, and the float outputs that some node writes."""
     inputs = (value for value in model.graph.inputs if value.uses())
     outputs = (value for value in dict.fromkeys(model.graph.outputs) if value.producer())
     tensors = (v for v in (*inputs, *outputs) if isinstance(v.type, ir.TensorType))
@@ -34,7 +34,10 @@ def _converters(value: ir.Value) -> list[ir.Node]:
 
 
 def border_parameters(value: ir.Value) -> Parameters | None:
-    """Those of the pairs at an input or output, if nothing else is there and they all agree."""
+    """Return the scale and zero point of the Q/DQ pairs at a model's input or output.
+
+    The result is None if the pairs differ, or if another kind of node reads or writes the tensor.
+    """
     found = {}
     for node in _converters(value):
         scale = array_of(input_at(node, 1))
@@ -47,12 +50,17 @@ def border_parameters(value: ir.Value) -> Parameters | None:
 
 
 def add_border_pairs(model: ir.Model, wanted: Mapping[str, Parameters]) -> None:
-    """Round these inputs and outputs, which stay floats."""
+    """Add a Q/DQ pair at inputs and outputs, which stay floats.
+
+    Args:
+        model: The model, which is edited in place.
+        wanted: The scale and zero point of each pair, by the input's or output's name.
+    """
     rewriter = Rewriter(model)
     graph = model.graph
     for value in [value for value in float_border(model) if value.name in wanted]:
         name = name_of(value)
-        (scale, zero_point) = wanted[name_of(value)]
+        scale, zero_point = wanted[name_of(value)]
         assert value.dtype is not None
         scale = np.asarray(scale)
         zero_point = np.asarray(zero_point)
@@ -72,14 +80,22 @@ def add_border_pairs(model: ir.Model, wanted: Mapping[str, Parameters]) -> None:
 
 
 def expose_integers(model: ir.Model, names: Container[str]) -> dict[str, dict[str, Any]]:
-    """Cut the outer half of the pairs at these tensors. Returns how to read their integers."""
+    """Make inputs and outputs integers, by removing the outer node of their Q/DQ pairs.
+
+    Args:
+        model: The model, which is edited in place.
+        names: The inputs and outputs to convert. One without `border_parameters` stays float.
+
+    Returns:
+        The "type", "scale" and "zero_point" of each converted tensor, by name.
+    """
     exposed = {}
     graph = model.graph
     for value in float_border(model):
         if value.name not in names or (parameters := border_parameters(value)) is None:
             continue
         name = name_of(value)
-        (scale, zero_point) = parameters
+        scale, zero_point = parameters
         exposed[name] = {
             "type": zero_point.dtype.name,
             "scale": float(scale.item()),

@@ -1,4 +1,4 @@
-"""ONNXModel, the wrapper that ONNXRTAugment and Quantizer work on."""
+"""ONNXModel, the wrapper of a model that ONNXRTAugment and Quantizer work on."""
 
 from __future__ import annotations
 
@@ -23,8 +23,12 @@ from nc_onnx.graph.values import is_op, is_used
 class ONNXModel:
     """A model that can be edited as a ModelProto (`model`) or as onnx-ir (`ir_model`).
 
-    Reading either attribute brings that form up to date and makes it the one to edit. A
-    ModelProto or `onnx_ir.Model` given to the constructor is edited in place; a file never is.
+    Reading either attribute brings that form up to date, and makes it the one to edit. The methods
+    that look up or edit nodes and initializers see only the main graph.
+
+    Args:
+        model: A path, bytes, a ModelProto, an `onnx_ir.Model` or another ONNXModel. A ModelProto or
+            `onnx_ir.Model` is edited in place, and a file never is.
     """
 
     def __init__(self, model: ModelSource | ONNXModel) -> None:
@@ -49,6 +53,7 @@ class ONNXModel:
 
     @property
     def model(self) -> onnx.ModelProto:
+        """The model as a ModelProto."""
         if self._graph is not None:
             current = to_proto(self._graph)
             if self._proto is None:
@@ -66,21 +71,22 @@ class ONNXModel:
 
     @property
     def ir_model(self) -> ir.Model:
+        """The model as an `onnx_ir.Model`."""
         if self._graph is None:
             self._graph = load_model(self.model, check_weights=False)
         return self._graph
 
     def _snapshot(self) -> ir.Model:
-        """A private copy for readers, which leaves the caller's form the one to edit."""
+        """A private copy to read. It does not change which form is the one to edit."""
         return load_model(self._graph or self.model, check_weights=False)
 
     def _publish(self) -> None:
-        """Show the edits made so far in the ModelProto that the caller may be holding."""
+        """Copy the edits made so far into the ModelProto that the caller may be holding."""
         if self._proto is not None:
             self.model = self.model
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model atomically, with external data if it needs any."""
+        """Write the model to `path` atomically, with external data if it needs any."""
         save_model(self._snapshot(), path, self._source)
 
     def graph(self) -> onnx.GraphProto:
@@ -96,19 +102,24 @@ class ONNXModel:
         return self.model.opset_import
 
     def input(self) -> list[str]:
+        """Return the names of the graph's inputs."""
         return [value.name for value in self.graph().input]
 
     def output(self) -> list[str]:
+        """Return the names of the graph's outputs."""
         return [value.name for value in self.graph().output]
 
     def get_node(self, name: str) -> onnx.NodeProto | None:
+        """Return the node of this name, or None."""
         return next((node for node in self.nodes() if node.name == name), None)
 
     def get_initializer(self, name: str) -> onnx.TensorProto | None:
+        """Return the initializer of this name, or None."""
         return next((tensor for tensor in self.initializer() if tensor.name == name), None)
 
     @property
     def input_name_to_nodes(self) -> dict[str, list[onnx.NodeProto]]:
+        """The nodes that read each tensor, by the tensor's name."""
         readers: dict[str, list[onnx.NodeProto]] = {}
         for node in self.nodes():
             for name in filter(None, node.input):
@@ -117,17 +128,21 @@ class ONNXModel:
 
     @property
     def output_name_to_node(self) -> dict[str, onnx.NodeProto]:
+        """The node that writes each tensor, by the tensor's name."""
         return {name: node for node in self.nodes() for name in node.output if name}
 
     def get_children(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        """Return the nodes that read an output of `node`."""
         written = set(filter(None, node.output))
         return [other for other in self.nodes() if written.intersection(other.input)]
 
     def get_parents(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        """Return the nodes that write the inputs of `node`."""
         producers = self.output_name_to_node
         return [producers[name] for name in node.input if name in producers]
 
     def add_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        """Append nodes to the graph. Call `topological_sort` when the edits are done."""
         self.graph().node.extend(nodes)
 
     def add_node(self, node: onnx.NodeProto) -> None:
@@ -145,6 +160,7 @@ class ONNXModel:
             self.add_initializer(tensor)
 
     def add_initializer(self, tensor: onnx.TensorProto) -> None:
+        """Add an initializer, unless the graph already has one of that name."""
         if self.get_initializer(tensor.name) is None:
             self.graph().initializer.append(tensor)
 
@@ -152,7 +168,7 @@ class ONNXModel:
         self.graph().initializer.remove(tensor)
 
     def set_initializer(self, name: str, array: ArrayLike) -> None:
-        """Replace an initializer's values. Its type stays."""
+        """Replace the values of the initializer `name` with `array`, converted to its type."""
         tensor = self.get_initializer(name)
         if tensor is None:
             hint = suggest(name, [other.name for other in self.initializer()])
@@ -161,6 +177,7 @@ class ONNXModel:
         tensor.CopyFrom(onnx.numpy_helper.from_array(values, name))
 
     def topological_sort(self) -> None:
+        """Put each node after the nodes whose outputs it reads."""
         self.ir_model.graph.sort()
         self._publish()
 
@@ -178,7 +195,7 @@ class ONNXModel:
 
 
 def read_any(model: ModelSource | ONNXModel) -> tuple[ir.Model, Source]:
-    """A checked copy of the caller's model, in whichever form it came."""
+    """Return a validated copy of a model in any accepted form, and where it was loaded from."""
     if not isinstance(model, ONNXModel):
         return read_model(model)
     copy, source = read_model(model._graph or model.model)

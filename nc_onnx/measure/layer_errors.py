@@ -1,4 +1,4 @@
-"""Measure each layer's own and accumulated error, from the two graphs alone."""
+"""Measure each layer's own and accumulated error, by comparing the float and quantized graphs."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ Feed = Mapping[str, Any]
 _BLOCK_LAYERS = 8
 _BLOCK_WEIGHTS = 1 << 25
 _BINS = 64
-# What a per-channel factor must gain to count as a rewrite, and not as part of the error.
+# A rewrite such as SmoothQuant rescales channels, which must not count as error. If a factor for
+# each channel gains the first of these, it is tried on the layer's input. If it gains the second on
+# the output, the layer counts as rescaled.
 _SUSPECTED_DB = 1.0
 _RESCALED_DB = 6.0
 _NOT_FOUND = "not matched: no node of the quantized model does the same work"
@@ -48,10 +50,21 @@ def measure_layers(
     runtime: Runtime,
     origins: Mapping[str, str] | None,
 ) -> list[LayerErrorReport]:
-    """An entry for each weighted node of the normalised `reference`.
+    """Measure the error of each weighted layer.
 
-    `origins` is known if `reference` is the very graph that was quantized. Without it, a float
-    rewrite may lie between the two models.
+    A layer's own error is measured on the float model's inputs, and its accumulated error on those
+    that the quantized model gives it.
+
+    Args:
+        reference: The normalised float model.
+        quantized: The quantized model, from any tool.
+        samples: The feeds to run.
+        runtime: Runs both models.
+        origins: The original name of each renamed node, if `reference` is the very graph that was
+            quantized. With None, a float rewrite may lie between the two models.
+
+    Returns:
+        An entry for each weighted node. Only the worst layers keep their input's distribution.
     """
     reference = seeded(reference)
     quantized = seeded(quantized)
@@ -71,7 +84,8 @@ def measure_layers(
                 entries = study.measure(block)
             results.update((entry.name, entry) for entry in entries)
             measured.update(entry.name for entry in entries)
-    except NcOnnxError as error:  # the quantized model is still good, and so is the other evidence
+    except NcOnnxError as error:
+        # The quantized model and the rest of the report are still good, so this is only noted.
         for name in {span.layer.name for span in spans} - measured:
             results[name] = LayerErrorReport(name, note=f"not measured: {error}")
     finally:
@@ -94,7 +108,7 @@ def _blocks(spans: list[Span]) -> Iterator[list[Span]]:
 
 
 class _Study:
-    """Both models advance a few layers at a time, so memory does not follow their size."""
+    """Runs both models a few layers at a time, so that memory does not grow with their size."""
 
     def __init__(
         self,
@@ -140,7 +154,7 @@ class _Study:
     def _accumulated(
         self, block: list[Span], spools: list[Spool]
     ) -> list[tuple[ChannelFit, ChannelFit]]:
-        """Each layer's input and output in the whole quantized model, against float."""
+        """Compare each layer's input and output in the whole quantized model with float's."""
         totals = [(ChannelFit(), ChannelFit()) for _ in block]
         taps = [span.output.value for span in block]
         taps += [span.input.value for span in block if self._may_rescale(span)]
@@ -221,7 +235,7 @@ class _Study:
         return total.sqnr_db(total.factors(_RESCALED_DB))
 
     def _float_runs(self, span: Span, stored: Feed, sample: Feed) -> list[tuple[Any, Any]]:
-        """The float layer's inputs, each with its output."""
+        """The float layer's input and output, for each time that it ran on one sample."""
         inputs = stored["inputs"]
         outputs = stored["outputs"]
         if not outputs or len(inputs) == len(outputs):
@@ -287,7 +301,7 @@ def _distribution(seen: Histogram, span: Span) -> InputDistribution | None:
     result = InputDistribution(low, high, counts.astype(int).tolist())
     if span.input.limits is None or span.input.scale is None:
         return result
-    (first, last) = span.input.limits
+    first, last = span.input.limits
     margin = span.input.scale / 2
     below, within, everything = seen.count_below(np.array([first - margin, last + margin, np.inf]))
     clipped = float((below + everything - within) / seen.counts.sum())

@@ -1,4 +1,4 @@
-"""Find each float layer in a quantized graph, whichever tool and format made it."""
+"""Find the node of a quantized graph that does each float layer's work, for any quantizer."""
 
 from __future__ import annotations
 
@@ -34,16 +34,23 @@ def _weight_count(node: ir.Node) -> int:
 
 
 def first_layers(model: ir.Model) -> list[Layer]:
-    """One layer for each node with a constant weight."""
+    """Return the first layer of each node that has a constant weight."""
     return [layers[0] for node in model.graph.all_nodes() if (layers := layers_of(node))]
 
 
 def match_layers(
     layers: list[Layer], quantized: ir.Model, origins: Mapping[str, str] | None = None
 ) -> dict[str, ir.Node]:
-    """The node that does each layer's work. Our own builds know the `origins` of their nodes.
+    """Find the quantized node of each float layer.
 
-    Another tool's nodes are found by name, else by weight, else by size and order.
+    Args:
+        layers: The float model's layers.
+        quantized: The quantized model.
+        origins: The original name of each renamed node, which is known for our own models. Without
+            it, nodes are matched by name, then by their weight's name, then by size and order.
+
+    Returns:
+        The nodes by layer name. A layer without a match is left out.
     """
     names = {layer.name for layer in layers}
     families = {_family(layer.node) for layer in layers}

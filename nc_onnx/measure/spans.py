@@ -1,4 +1,4 @@
-"""Where a layer begins and ends in a quantized graph, its Q/DQ pairs and rescaling included."""
+"""Find where a layer begins and ends in a quantized graph, with its Q/DQ pairs and rescaling."""
 
 from __future__ import annotations
 
@@ -28,16 +28,17 @@ from nc_onnx.ops.quantized import (
     upstream_encoding,
 )
 
-# The operators that can scale or shift a layer's result, with their first two inputs.
+# The operators that can scale or shift a layer's result.
 _AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 _LONGEST_TAIL = 16
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A tensor to read. With a scale, it holds integers that stand for real numbers.
+    """A tensor at which a layer is measured. With a scale, it holds quantized integers.
 
-    Reading the integers, and not a DequantizeLinear's result, leaves fusions as they are.
+    Reading the integers, and not a DequantizeLinear's result, leaves the runtime's fusions as they
+    are.
     """
 
     value: ir.Value
@@ -46,11 +47,13 @@ class Endpoint:
     dtype: ir.DataType = ir.DataType.UINT8
 
     def real(self, tensor: Array) -> Array:
+        """Dequantize a value of this tensor, if it holds integers."""
         if self.scale is None:
             return tensor
         return (tensor.astype(np.float32) - self.zero_point) * np.float32(self.scale)
 
     def levels(self, tensor: Array) -> Array:
+        """Quantize real numbers with this tensor's scale."""
         levels = np.rint(tensor / np.float32(self.scale)) + self.zero_point
         result: Array = np.clip(levels, self.dtype.min, self.dtype.max).astype(self.dtype.numpy())
         return result
@@ -67,22 +70,25 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Span:
-    """A layer's extent in the quantized graph."""
+    """The part of the quantized graph that does the work of one float layer."""
 
     layer: Layer
-    #: The input as the kernel sees it, and the tensor to replace in order to feed it.
+    #: The input as the kernel sees it.
     input: Endpoint
+    #: The tensor to feed in order to run the layer alone.
     entry: ir.Value
     output: Endpoint
-    #: The float model's tensor for `output`.
+    #: The tensor of the float model that `output` corresponds to.
     expected: ir.Value
-    #: The bounds of a Relu, Clip or gate that follows. The range may end there, so both outputs
-    #: are clamped.
+    #: The bounds of a Relu, Clip or gate that follows. The quantized range may end at them, so both
+    #: models' outputs are clamped before they are compared.
     clamp: tuple[float, float] | None
 
 
 def find_span(layer: Layer, kernel: ir.Node) -> Span | None:
-    if not layer.output.name:  # a recurrent layer that gives only its last state
+    """Return the span of a float layer around its quantized `kernel`, or None if it is unclear."""
+    if not layer.output.name:
+        # This is a recurrent layer that gives only its last state.
         index = next(i for i, value in enumerate(layer.node.outputs) if value.name)
         if (start := _start(layer, kernel)) is None or index >= len(kernel.outputs):
             return None
@@ -109,6 +115,7 @@ def _integers(value: ir.Value, encoding: Encoding | None) -> Endpoint | None:
 
 
 def _start(layer: Layer, kernel: ir.Node) -> tuple[Endpoint, ir.Value] | None:
+    """The kernel's input, and the tensor before its Q, DQ and Cast nodes at which to feed it."""
     has_scales = bool(integer_op(kernel).scaled)
     index = 0 if layer.index else 3 if has_scales else 1
     if (value := input_at(kernel, index)) is None:
@@ -137,7 +144,7 @@ def _start(layer: Layer, kernel: ir.Node) -> tuple[Endpoint, ir.Value] | None:
 
 
 def _tail(value: ir.Value) -> Iterator[ir.Node]:
-    """The nodes that follow `value` in single file."""
+    """The nodes after `value`, for as long as each result has one reader or only copies of one."""
     for _ in range(_LONGEST_TAIL):
         readers = [node for node in value.consumers() if not is_op(node, "Shape", "Size")]
         kinds = {node.op_type for node in readers}
@@ -165,7 +172,7 @@ def _endpoint_after(node: ir.Node) -> Endpoint:
 
 
 def _affine_steps(nodes: list[ir.Node], is_unscaled: bool = False) -> list[int]:
-    """Which of the leading `nodes` scale or shift: a bias, a BatchNorm or a kernel's rescaling."""
+    """The indices of the leading `nodes` that add a bias, normalise or rescale int32 sums."""
     steps = []
     for index, node in enumerate(nodes):
         row = integer_op(node)
@@ -180,6 +187,7 @@ def _affine_steps(nodes: list[ir.Node], is_unscaled: bool = False) -> list[int]:
 
 
 def _end(layer: Layer, kernel: ir.Node, has_clamp: bool) -> Endpoint | None:
+    """The tensor that holds the layer's result, after its bias, rescaling and Q node."""
     chain = [kernel, *_tail(kernel.outputs[0])]
     named = next((i for i, n in enumerate(chain) if n.outputs[0].name == layer.output.name), 0)
     last = chain[named]
@@ -210,7 +218,7 @@ def _gathers_floats(node: ir.Node) -> bool:
 
 
 def _scale_downstream(value: ir.Value) -> Endpoint | None:
-    """Integers, with the scale that one of their readers gives them."""
+    """`value` as integers, with the scale that one of its readers applies."""
     for node in value.consumers():
         if node.op_type == "DequantizeLinear":
             return _endpoint_after(node)

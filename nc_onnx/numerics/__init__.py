@@ -1,1 +1,1 @@
-"""Scales, rounding and observers. Arrays only, no graphs."""
+"""The arithmetic of quantization: scales, rounding and observers. It knows no graphs."""

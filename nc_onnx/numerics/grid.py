@@ -1,4 +1,4 @@
-"""Integer levels, and the scale and zero point that map a real range onto them."""
+"""Quantization grids, and the scale and zero point that map a real range onto one."""
 
 from __future__ import annotations
 
@@ -14,25 +14,31 @@ from nc_onnx.errors import ConfigError
 
 Array = NDArray[Any]
 
-# Two scales multiplied (a bias's) must still be a normal float32.
+# A bias's scale is the product of two scales, and must still be a normal float32.
 _SMALLEST_SCALE = 2.0**-60
 _FLOAT8_LIMIT = 448
-#: What PowerOfTwo.MinMSE tries, as multiples of the power of two that never clips.
+#: The scales that PowerOfTwo.MinMSE tries, as multiples of the least one that never clips.
 POWER_OF_TWO_FACTORS = (1.0, 0.5, 0.25, 0.125, 0.0625)
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The levels that values are rounded to.
+    """The integer levels that values are rounded to.
 
-    `reduced` halves the span of an 8-bit type, so that uint8 x int8 pair sums fit 16 bits.
+    Attributes:
+        dtype: The type that stores the levels.
+        symmetric: Whether zero lies in the middle of the levels, whatever the range.
+        reduced: Whether an 8-bit type uses half of its levels, so that the sum of two uint8 x int8
+            products fits in 16 bits.
+        power_of_two: Whether and how scales are rounded to powers of two.
+        steps: The number of steps between the lowest and the highest level, if it is not the
+            type's.
     """
 
     dtype: QuantType = QuantType.QUInt8
     symmetric: bool = False
     reduced: bool = False
     power_of_two: PowerOfTwo = PowerOfTwo.Off
-    #: The number of steps between the lowest and highest level, where the type's is not wanted.
     steps: int | None = None
 
     def __post_init__(self) -> None:
@@ -41,7 +47,7 @@ class Grid:
 
     @property
     def type_limits(self) -> tuple[int, int]:
-        """Where QuantizeLinear saturates."""
+        """The lowest and highest value of the type, at which QuantizeLinear saturates."""
         if self.dtype is QuantType.QFloat8:
             return -_FLOAT8_LIMIT, _FLOAT8_LIMIT
         count = 1 << self.dtype.bits
@@ -60,6 +66,7 @@ class Grid:
 
     @property
     def span(self) -> int:
+        """The number of steps between the lowest and the highest level."""
         return self.limits[1] - self.limits[0]
 
     @property
@@ -70,7 +77,15 @@ class Grid:
         return np.dtype(QuantType.of(max(self.dtype.bits, 8), self.dtype.signed).value)
 
     def fit(self, low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
-        """Scales and zero points that cover each range, extended to include zero."""
+        """Compute the scales and zero points that cover ranges, each extended to include zero.
+
+        Args:
+            low: The ranges' lower ends, as a number or an array.
+            high: The upper ends, in the same shape.
+
+        Returns:
+            The float32 scales and the zero points, in that shape.
+        """
         low = np.minimum(np.asarray(low, np.float64), 0.0)
         high = np.maximum(np.asarray(high, np.float64), 0.0)
         width = 2 * np.maximum(high, -low) if self.symmetric else high - low
@@ -85,7 +100,16 @@ class Grid:
         return scale.astype(np.float32), zero_point.astype(self.storage)
 
     def round(self, values: Array, scale: ArrayLike, zero_point: ArrayLike) -> Array:
-        """The nearest levels, still as floats. Ties go to even, and overflow saturates."""
+        """Round values to their nearest levels. Ties go to even, and overflow saturates.
+
+        Args:
+            values: The real numbers.
+            scale: Scales that broadcast against `values`.
+            zero_point: Zero points that broadcast against `values`.
+
+        Returns:
+            The levels, as float32.
+        """
         levels: Array = np.asarray(np.divide(values, scale, dtype=np.float32))
         if self.dtype is QuantType.QFloat8:
             return levels.clip(*self.limits).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
@@ -96,7 +120,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class TensorScale:
-    """How one activation is quantized."""
+    """The grid, scale and zero point of one activation."""
 
     grid: Grid
     scale: float
@@ -104,6 +128,7 @@ class TensorScale:
 
     @classmethod
     def covering(cls, grid: Grid, low: float, high: float) -> TensorScale:
+        """Return the scale on `grid` that covers the range from `low` to `high`."""
         scale, zero_point = grid.fit(low, high)
         return cls(grid, float(scale), int(zero_point))
 
@@ -115,11 +140,11 @@ class TensorScale:
         return (-(high - low) / 2, (high - low) / 2) if self.grid.symmetric else (low, high)
 
     def on(self, grid: Grid) -> TensorScale:
-        """The same range on another grid."""
+        """Return the scale that covers the same range on another grid."""
         return self if grid == self.grid else self.covering(grid, *self.bounds)
 
     def level(self, value: float) -> int:
-        """What QuantizeLinear makes of `value`."""
+        """Return the integer that QuantizeLinear makes of `value`."""
         return int(np.clip(np.rint(value / self.scale) + self.zero_point, *self.grid.type_limits))
 
     def saturates_within(self, low: float, high: float) -> bool:

@@ -1,4 +1,4 @@
-"""The built-in calibration methods: each picks the range to keep from a histogram."""
+"""The built-in calibration methods (observers), which pick the range of a tensor to keep."""
 
 from __future__ import annotations
 
@@ -17,28 +17,32 @@ from nc_onnx.registry import observers, register_observer
 _SHRINK = np.geomspace(1.0, 1 / 64, 97)
 _ENTROPY_CANDIDATES = 48
 _ENTROPY_BINS_PER_LEVEL = 8
-# On few samples KL divergence is noise that favours deep cuts, so no more than this is clipped.
+# On few samples, KL divergence is mostly noise that favours heavy clipping. The entropy method
+# therefore keeps at least this percentile.
 _ENTROPY_KEEPS_PERCENT = 99.97
 
 
-@register_observer("moving_average")  # which is handed the batches' mean range
+# "moving_average" is handed the mean of the batches' ranges, and keeps all of it.
+@register_observer("moving_average")
 @register_observer("minmax")
 def minmax(histogram: Range, grid: Grid) -> tuple[float, float]:
-    """Everything that was seen."""
+    """Keep the whole range, from the minimum to the maximum."""
     return histogram.low, histogram.high
 
 
 @register_observer("percentile")
 def percentile(histogram: Histogram, grid: Grid, percent: float = 99.999) -> tuple[float, float]:
-    """All but the outermost `100 - percent` percent at each end."""
+    """Clip the outermost `100 - percent` percent of the values at each end."""
     return histogram.percentile(100 - percent), histogram.percentile(percent)
 
 
 def _squared_error(histogram: Histogram, grid: Grid) -> Callable[[Array, Array], Array]:
-    """A function from candidate ranges to their summed rounding and clipping error."""
+    """Build a function that gives the summed rounding and clipping error of candidate ranges."""
     left, right, counts = histogram.intervals()
     centres = (left + right) / 2
-    centres, counts = centres[centres != 0], counts[centres != 0]  # zero is always exact
+    inexact = centres != 0  # Zero is always a level, so it has no error.
+    centres = centres[inexact]
+    counts = counts[inexact]
     moments = [np.concatenate([[0.0], np.cumsum(counts * centres**power)]) for power in range(3)]
 
     def error(low: Array, high: Array) -> Array:
@@ -58,7 +62,7 @@ def _squared_error(histogram: Histogram, grid: Grid) -> Callable[[Array, Array],
 
 @register_observer("mse")
 def mse(histogram: Histogram, grid: Grid) -> tuple[float, float]:
-    """The range with the least squared error."""
+    """Keep the range with the least squared error."""
     lows = histogram.low * _SHRINK if histogram.low < 0 else np.zeros(1)
     highs = histogram.high * _SHRINK if histogram.high > 0 else np.zeros(1)
     low, high = (axis.ravel() for axis in np.meshgrid(lows, highs))
@@ -68,7 +72,7 @@ def mse(histogram: Histogram, grid: Grid) -> tuple[float, float]:
 
 @register_observer("entropy")
 def entropy(histogram: Histogram, grid: Grid) -> tuple[float, float]:
-    """The range whose quantized distribution has the least KL divergence from the original."""
+    """Keep the range whose quantized distribution has the least KL divergence from the original."""
     low = min(histogram.low, 0.0)
     high = max(histogram.high, 0.0)
     peak = max(high, -low)
@@ -109,23 +113,30 @@ def _divergence(edges: Array, below: Array, low: float, high: float, level_count
 
 @dataclass(frozen=True)
 class ActivationSpec:
-    """A grid, and the observer that chooses the range to put on it."""
+    """How an activation is to be quantized: its grid, and the observer that picks its range.
+
+    Attributes:
+        grid: The levels.
+        method: The observer's registered name.
+        percentile: The percentile to keep, for the observer of that name.
+        settings: The observer's keyword arguments.
+        fixed: A range that the user gave, which is kept whatever the samples hold.
+    """
 
     grid: Grid = Grid()  # noqa: RUF009  (frozen, so safe to share)
     method: str = CalibrationMethod.MinMax
     percentile: float | None = None
-    #: The observer's keyword arguments.
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    #: A range that was given, and is kept whatever the samples hold.
     fixed: tuple[float, float] | None = None
 
     @property
     def needs_histogram(self) -> bool:
+        """Whether choosing the range takes a histogram, and not only the minimum and maximum."""
         searches = self.grid.power_of_two is PowerOfTwo.MinMSE
         return searches or observers[observers.find(self.method)] is not minmax
 
     def choose(self, summary: Range) -> tuple[float, float]:
-        """The range to keep of a tensor with this summary."""
+        """Return the range `(low, high)` that the observer keeps of a tensor with this summary."""
         options = () if self.percentile is None else (self.percentile,)
         observer = observers[observers.find(self.method)]
         low, high = observer(summary, self.grid, *options, **self.settings)
@@ -137,5 +148,7 @@ class ActivationSpec:
         if self.grid.power_of_two is PowerOfTwo.MinMSE and isinstance(summary, Histogram):
             factors = np.array(POWER_OF_TWO_FACTORS)
             errors = _squared_error(summary, self.grid)(low * factors, high * factors)
-            low, high = (end * factors[np.argmin(errors)] for end in (low, high))
+            best = factors[np.argmin(errors)]
+            low = low * best
+            high = high * best
         return float(low), float(high)

@@ -1,4 +1,4 @@
-"""Search each group's scale from the weights alone."""
+"""Search for the scale of each group of weights, without calibration data."""
 
 from __future__ import annotations
 
@@ -13,10 +13,18 @@ _STRETCHES = (1.0, 0.96, 1.04, 0.92, 1.08)
 
 
 def search_scales(matrix: Array, spec: WeightSpec) -> tuple[Array, Array]:
-    """Scales and zero points for a weight in groups. A symmetric grid's scales may be negative.
+    """Search for the scales and zero points of a weight that is quantized in groups.
 
-    Errors count by the square of their weight: plain squared error clips the few large weights
-    that a trained layer depends on, and gains nothing at the model's output.
+    Each error counts by the square of its weight. Plain squared error would clip the few large
+    weights that a trained layer depends on, and gain nothing at the model's output.
+
+    Args:
+        matrix: The weight, with a row for each output channel.
+        spec: The grid and the group size.
+
+    Returns:
+        The scales and the zero points, each of the shape [rows, groups]. On a symmetric grid, a
+        scale may be negative.
     """
     step = max(1, _CHUNK // matrix.shape[1])
     width = spec.group_width(matrix.shape[1])
@@ -31,7 +39,7 @@ def search_scales(matrix: Array, spec: WeightSpec) -> tuple[Array, Array]:
 
 
 def _search(groups: Array, grid: Grid) -> tuple[Array, Array]:
-    """`groups` is [width, groups, rows]."""
+    """Search the scales of `groups`, which has the shape [width, groups, rows]."""
     low = groups.min(axis=0)
     high = groups.max(axis=0)
     first, zero_point = grid.fit(low, high)
@@ -49,7 +57,8 @@ def _search(groups: Array, grid: Grid) -> tuple[Array, Array]:
         steps = grid.round(exact, stretch, zero) - zero
         along = np.einsum("wgr,wgr->gr", weighted, steps)
         factor = along / (np.einsum("wgr,wgr,wgr->gr", counts, steps, steps) + np.float32(1e-30))
-        gain = along * factor  # how much of the weighted energy those steps explain
+        # This is how much of the weighted energy those steps explain.
+        gain = along * factor
         best = np.where(gain > most, first * factor, best)
         most = np.maximum(gain, most)
     return best, zero_point

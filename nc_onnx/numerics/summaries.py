@@ -1,4 +1,4 @@
-"""Streaming summaries of a tensor. Their size does not depend on how much they have seen."""
+"""Streaming statistics of a tensor, whose size does not grow with the number of samples."""
 
 from __future__ import annotations
 
@@ -14,27 +14,32 @@ _CHUNK = 1 << 18
 
 @dataclass
 class Range:
-    """The smallest and largest value."""
+    """The smallest and the largest value seen in a tensor."""
 
     low: float = np.inf
     high: float = -np.inf
 
     def update(self, values: Array) -> None:
+        """Add the values of one more array."""
         self.low = float(np.minimum(self.low, values.min()))
         self.high = float(np.maximum(self.high, values.max()))
 
     @property
     def usable(self) -> bool:
-        """False if nothing was seen, or a NaN or an infinity was."""
+        """Whether some values were seen, and none of them was NaN or infinite."""
         return bool(np.isfinite(self.low) and np.isfinite(self.high))
 
 
 @dataclass(eq=False)
 class Histogram(Range):
-    """Counts by the top 16 bits of each float32.
+    """A histogram of a tensor's values, with a bin for each pattern of float32's top 16 bits.
 
-    Every bin is under 0.8% of its value wide, so an outlier costs no resolution, nothing is ever
-    re-binned, and the order of the samples does not matter. Only occupied bins are kept.
+    Every bin is narrower than 0.8% of its value. So an outlier costs no resolution, nothing is ever
+    binned again, and the order of the samples does not matter.
+
+    Attributes:
+        bins: The bit patterns of the occupied bins. Empty bins are not kept.
+        counts: The number of values in each of those bins.
     """
 
     bins: Array = field(default_factory=lambda: np.zeros(0, np.uint16))
@@ -51,7 +56,7 @@ class Histogram(Range):
         self.counts = dense[self.bins]
 
     def intervals(self) -> tuple[Array, Array, Array]:
-        """The left edges, right edges and counts of the bins, in ascending order."""
+        """Return the bins' left edges, right edges and counts, in ascending order."""
         inner = self.bins.astype(np.uint32) << 16
         outer = np.where(self.bins & 0x7FFF, inner | 0xFFFF, inner).astype(np.uint32)
         edges = np.stack([inner.view(np.float32), outer.view(np.float32)]).astype(np.float64)
@@ -67,21 +72,30 @@ class Histogram(Range):
         return np.stack([left, right], 1).ravel(), np.stack([total - counts, total], 1).ravel()
 
     def percentile(self, percent: float) -> float:
-        """The value that `percent` of all values lie below."""
+        """Return the value that `percent` percent of all values lie below."""
         if percent <= 0 or percent >= 100:
             return self.low if percent <= 0 else self.high
         values, below = self._cumulative()
         return float(np.interp(0.5 + (below[-1] - 1) * percent / 100, below, values))
 
     def count_below(self, edges: Array) -> Array:
-        """How many values, exact zeros aside, lie below each edge."""
+        """Return how many values lie below each of `edges`. Exact zeros are not counted."""
         result: Array = np.interp(edges, *self._cumulative(skip_zeros=True))
         return result
 
 
 @dataclass(eq=False)
 class ChannelSummary:
-    """Each channel's range and first two moments."""
+    """The range, sum and sum of squares of each channel of a tensor.
+
+    Attributes:
+        axis: The tensor's channel axis.
+        count: The number of values seen in each channel.
+        low: Each channel's minimum.
+        high: Each channel's maximum.
+        total: Each channel's sum.
+        squares: Each channel's sum of squares.
+    """
 
     axis: int
     count: int = 0
@@ -91,6 +105,7 @@ class ChannelSummary:
     squares: Array = field(default_factory=lambda: np.zeros(0))
 
     def update(self, values: Array) -> None:
+        """Add the values of one more array."""
         axis = self.axis % values.ndim
         channels = values.shape[axis]
         view = values.reshape(int(np.prod(values.shape[:axis])), channels, -1)
@@ -108,10 +123,12 @@ class ChannelSummary:
 
     @property
     def usable(self) -> bool:
+        """Whether some values were seen, and all of the sums are finite."""
         return self.count > 0 and bool(np.isfinite(self.squares).all())
 
     @property
     def peak(self) -> Array:
+        """Each channel's largest absolute value."""
         result: Array = np.maximum(self.high, -self.low)
         return result
 
@@ -124,6 +141,8 @@ class ChannelSummary:
         return self.squares / self.count
 
     def scaled(self, factors: Array) -> ChannelSummary:
-        """The summary of the same tensor with each channel multiplied by a positive factor."""
-        low, high, total = (part * factors for part in (self.low, self.high, self.total))
+        """Return the summary of the tensor with each channel multiplied by a positive factor."""
+        low = self.low * factors
+        high = self.high * factors
+        total = self.total * factors
         return ChannelSummary(self.axis, self.count, low, high, total, self.squares * factors**2)

@@ -1,4 +1,4 @@
-"""Round a weight matrix, one row per output channel, to a grid."""
+"""Quantize a weight matrix, which has one row for each output channel."""
 
 from __future__ import annotations
 
@@ -16,24 +16,40 @@ _CLIP_RATIOS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)
 
 @dataclass(frozen=True)
 class WeightSpec:
-    """A grid, and what shares a scale: the tensor, a row, or `group_size` columns of a row."""
+    """How a weight is to be quantized: its grid, and which of its values share a scale.
+
+    Attributes:
+        grid: The levels.
+        per_channel: Whether each row has scales of its own. Otherwise the tensor has one scale.
+        group_size: How many consecutive columns of a row share a scale. None is the whole row.
+        safe_pairs: For symmetric int8 rows, whether each even column plus the next is kept within
+            ±128. Kernels without VNNI add those two products in 16 bits, where 255 x 128 still
+            fits.
+        positions: The number of a Conv's kernel positions. Integer kernels sum over all channels of
+            one position before the next, which decides the pairs.
+    """
 
     grid: Grid
     per_channel: bool = True
     group_size: int | None = None
-    #: For symmetric int8 rows: keep each even column plus the next within ±128. Kernels without
-    #: VNNI add those two products in 16 bits, and 255 x 128 still fits.
     safe_pairs: bool = False
-    #: A Conv's kernel positions. Its kernels go through all the channels of one before the next.
     positions: int = 1
 
     def group_width(self, columns: int) -> int:
+        """Return how many values share a scale, within a row of `columns` values."""
         return min(self.group_size or columns, columns) if self.per_channel else columns
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """Levels of shape [rows, columns], with scales and zero points of shape [rows or 1, groups]."""
+    """A weight matrix as integers.
+
+    Attributes:
+        spec: How it was quantized.
+        levels: The integers, of the shape [rows, columns].
+        scale: The scales, of the shape [rows, groups], or [1, 1] for the whole tensor.
+        zero_point: The zero points, in the shape of the scales.
+    """
 
     spec: WeightSpec
     levels: Array
@@ -41,19 +57,23 @@ class QuantizedWeight:
     zero_point: Array
 
     def per_element(self, parameter: Array) -> Array:
-        """A scale or zero point, repeated so that it broadcasts against the levels."""
+        """Repeat the scales or zero points, so that they broadcast against the levels."""
         if parameter.shape[1] == 1:
             return parameter
         columns = self.levels.shape[1]
         return np.repeat(parameter, self.spec.group_width(columns), axis=1)[:, :columns]
 
     def dequantize(self) -> Array:
+        """Return the float32 matrix that the levels stand for."""
         centred = self.levels.astype(np.float32) - self.per_element(self.zero_point)
         result: Array = centred * self.per_element(self.scale)
         return result
 
     def with_smallest_scale(self, matrix: Array, smallest: Array) -> QuantizedWeight:
-        """This weight with every row's scale at least `smallest`; changed rows are re-rounded."""
+        """Return this weight with each row's scale raised to at least its entry of `smallest`.
+
+        The rows whose scale changes are rounded again from `matrix`, the float weight.
+        """
         floor = smallest.reshape(-1, 1) if len(self.scale) > 1 else smallest.max()
         if np.all(self.scale >= floor):
             return self
@@ -66,7 +86,7 @@ class QuantizedWeight:
 
 
 def split_groups(matrix: Array, width: int) -> Array:
-    """[rows, groups, width], the last group padded with zeros."""
+    """Reshape a matrix to [rows, groups, width]. The last group is padded with zeros."""
     padding = -matrix.shape[1] % width
     padded = np.pad(matrix, ((0, 0), (0, padding))) if padding else matrix
     return padded.reshape(len(matrix), -1, width)
@@ -85,10 +105,16 @@ def _row_chunks(matrix: Array) -> list[slice]:
 def fit_scales(
     matrix: Array, spec: WeightSpec, importance: Array | None = None
 ) -> tuple[Array, Array]:
-    """Scales and zero points for `matrix`.
+    """Compute the scales and zero points of a weight.
 
-    They cover each group's whole range. Given `importance`, one weight per column, they clip
-    the range wherever that lowers the weighted squared error.
+    Args:
+        matrix: The weight, with a row for each output channel.
+        spec: The grid, and which values share a scale.
+        importance: How much the error of each column counts. With it, a range is clipped wherever
+            that lowers the weighted squared error. Without it, each group's whole range is covered.
+
+    Returns:
+        The scales and the zero points, in the shape that `QuantizedWeight` has them.
     """
     grid = spec.grid
     if spec.safe_pairs:
@@ -119,7 +145,8 @@ def _fit_groups(
     groups: Array, grid: Grid, importance: Array | None, pooled: bool
 ) -> tuple[Array, Array]:
     if not pooled and groups.shape[2] <= 64 and groups.strides[2] < groups.strides[0]:
-        groups = np.asfortranarray(groups)  # numpy reduces a short contiguous axis slowly
+        # numpy reduces a short contiguous axis slowly.
+        groups = np.asfortranarray(groups)
     low = groups.min(axis=2)
     high = groups.max(axis=2)
     if pooled:
@@ -152,11 +179,21 @@ def _fit_groups(
 def round_weight(
     matrix: Array, spec: WeightSpec, scales: tuple[Array, Array] | None = None
 ) -> QuantizedWeight:
-    """Round each weight to its nearest level, on the given scales or else fitted ones."""
+    """Round each value of a weight to its nearest level.
+
+    Args:
+        matrix: The weight, with a row for each output channel.
+        spec: The grid, and which values share a scale.
+        scales: The scales and zero points. By default they come from `fit_scales`.
+
+    Returns:
+        The quantized weight.
+    """
     scale, zero_point = scales or fit_scales(matrix, spec)
     columns = matrix.shape[1]
     levels = np.empty_like(matrix, spec.grid.storage)
-    offset = zero_point.astype(np.float32)  # once, and not for each element
+    # Converting here spares a conversion for each element.
+    offset = zero_point.astype(np.float32)
     for rows in _row_chunks(matrix):
         shared = rows if len(scale) > 1 else slice(None)
         groups = split_groups(matrix[rows], spec.group_width(columns))
@@ -166,7 +203,7 @@ def round_weight(
 
 
 def within_pair_limit(weight: QuantizedWeight) -> QuantizedWeight:
-    """`weight`, with any pair that a solver pushed over the limit of `safe_pairs` pulled back."""
+    """Return `weight`, with any pair that a solver pushed past the `safe_pairs` limit reduced."""
     if not weight.spec.safe_pairs:
         return weight
     levels = _in_summing_order(weight.levels, weight.spec).copy(order="K")
@@ -181,7 +218,7 @@ def within_pair_limit(weight: QuantizedWeight) -> QuantizedWeight:
 
 
 def pack_bits(levels: Array, bits: int) -> Array:
-    """Pack unsigned levels along the last axis, the first of each byte in its low bits."""
+    """Pack unsigned levels into bytes along the last axis, with the first in the low bits."""
     per_byte = 8 // bits
     padding = -levels.shape[-1] % per_byte
     if padding:

@@ -1,4 +1,4 @@
-"""A node together with one of its constant weights, seen as a matrix of output channels."""
+"""Layers: a node with one of its constant weights, seen as a matrix of output channels."""
 
 from __future__ import annotations
 
@@ -24,35 +24,49 @@ from nc_onnx.ops.table import operator_of
 
 # Narrower Gather tables hold coordinates, such as anchor boxes, and not embeddings.
 _SMALLEST_EMBEDDING = 8
-#: Key in Value.meta of a constant that no row of the operator table covers, but is to be stored.
+#: A key in Value.meta. It marks a constant that is to be stored as integers although the operator
+#: table does not list it as a weight.
 LOOSE = "nc_onnx.loose"
-# How many of such a constant's values share a scale, at the least.
+# At least this many values of such a constant share a scale.
 _SHORTEST_ROW = 32
 _HOLDS_MASK = "nc_onnx.holds_mask"
 
 
 class LayerKind(Enum):
+    """What a layer does with its weight."""
+
     CONV = auto()
-    LINEAR = auto()  # activations times a 2-D weight on the right: MatMul or Gemm
-    TABLE = auto()  # an embedding table
+    #: A MatMul or Gemm that multiplies activations by a 2-D weight on the right.
+    LINEAR = auto()
+    #: A Gather from an embedding table.
+    TABLE = auto()
     OTHER = auto()
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Input `index` of `node`, which is the initializer `source` or its 2-D Transpose."""
+    """A node together with one of its constant weights.
+
+    Attributes:
+        node: The node.
+        index: The input of the node that reads the weight.
+        source: The initializer that holds the weight.
+        transposed: Whether a 2-D Transpose lies between `source` and the node.
+        axis: A channel axis that overrides the operator table's.
+        loose: Whether the operator table does not list this input as a weight. Such a constant can
+            be stored as integers, but the node computes in float.
+    """
 
     node: ir.Node
     index: int
     source: ir.Value
     transposed: bool
-    #: A channel axis that overrides the operator table's.
     axis: int | None = None
-    #: Whether it is a constant that can only be stored as integers, whatever the node does with it.
     loose: bool = False
 
     @property
     def name(self) -> str:
+        """The node's name."""
         return name_of(self.node)
 
     @property
@@ -82,10 +96,12 @@ class Layer:
 
     @property
     def rows(self) -> int:
+        """The number of output channels."""
         return math.prod(self.shape[axis] for axis in self.axes)
 
     @property
     def columns(self) -> int:
+        """The number of weights in each output channel."""
         return self.size // self.rows
 
     @property
@@ -94,7 +110,7 @@ class Layer:
 
     @property
     def key(self) -> tuple[str, tuple[int, ...]]:
-        """Equal for layers with the same matrix, such as a tied embedding and output layer."""
+        """Identifies the matrix. A tied embedding and output layer, for example, share a key."""
         axes = tuple(1 - axis for axis in self.axes) if self.transposed else self.axes
         return name_of(self.source), axes
 
@@ -109,6 +125,7 @@ class Layer:
 
     @property
     def groups(self) -> int:
+        """A Conv's number of groups, and 1 for any other layer."""
         return self.node.attributes.get_int("group", 1) if self.kind is LayerKind.CONV else 1
 
     @property
@@ -127,7 +144,7 @@ class Layer:
 
     @property
     def input(self) -> ir.Value:
-        """The activation that the weight is applied to; for a table, the indices."""
+        """The activation that the weight is applied to. For a table, it is the indices."""
         value = input_at(self.node, 0 if self.index else 1) or self.node.inputs[0]
         assert value is not None
         return value
@@ -141,7 +158,7 @@ class Layer:
 
     @property
     def bias_slot(self) -> tuple[ir.Node, int] | None:
-        """Where a constant per-channel bias enters: the node itself, or the Add after a MatMul."""
+        """The node and input of a constant per-channel bias: this node, or a MatMul's Add."""
         slot = None
         if (index := operator_of(self.node).bias) is not None and self.index == 1:
             slot = self.node, index
@@ -159,25 +176,25 @@ class Layer:
 
     @property
     def output(self) -> ir.Value:
-        """The result, bias included."""
+        """The layer's result, after the bias is added."""
         slot = self.bias_slot
         return (slot[0] if slot else self.node).outputs[0]
 
     def matrix(self) -> Array:
-        """The weight as [output channels, everything else]. Read-only, and a view if possible."""
+        """Return the weight as [rows, columns]. It is read-only, and a view where possible."""
         stored = array_of(self.source)
         assert stored is not None
         weight = stored.T if self.transposed else stored
         return weight.transpose(self.order).reshape(self.rows, -1)
 
     def from_matrix(self, matrix: Array) -> Array:
-        """The inverse of `matrix`: the layout that the node reads."""
+        """Convert an array in the layout of `matrix()` back to the one that the node reads."""
         permuted = matrix.reshape([self.shape[axis] for axis in self.order])
         return permuted.transpose(np.argsort(self.order))
 
 
 def layer_at(node: ir.Node, index: int) -> Layer | None:
-    """The layer for one input of a node, if that input is a float32 constant."""
+    """Return the layer for input `index` of a node, or None unless it is a float32 constant."""
     value = input_at(node, index)
     producer = value.producer() if value is not None else None
     transposed = producer is not None and is_op(producer, "Transpose")
@@ -193,7 +210,14 @@ def layer_at(node: ir.Node, index: int) -> Layer | None:
 
 
 def layers_of(node: ir.Node) -> list[Layer]:
-    """The node's quantizable weights. Most operators have one at most."""
+    """Return a layer for each of a node's quantizable weights.
+
+    Args:
+        node: Any node.
+
+    Returns:
+        The layers. Most operators have one at most, and a recurrent one has two.
+    """
     layers = [layer for index in operator_of(node).weights if (layer := layer_at(node, index))]
     if node.op_type == "Gather":
         layers = [layer for layer in layers if _is_embedding(layer)]
@@ -207,7 +231,7 @@ def layers_of(node: ir.Node) -> list[Layer]:
 
 
 def find_layers(model: ir.Model) -> list[Layer]:
-    """Every layer of the model, subgraphs included, in graph order."""
+    """Return every layer of the model and its subgraphs, in graph order."""
     return [layer for node in all_nodes(model) for layer in layers_of(node)]
 
 
@@ -228,6 +252,7 @@ def _is_embedding(layer: Layer) -> bool:
 
 
 def needs_exact_values(node: ir.Node) -> bool:
+    """Whether a small error in the node's input can change its result by a whole step."""
     if is_op(node, "Cast"):
         return not ir.DataType(node.attributes["to"].as_int()).is_floating_point()
     return is_op(node, "Equal", "Floor", "Ceil", "Round", "Mod", "NonZero")

@@ -1,4 +1,4 @@
-"""What a tensor is used for, where that decides whether it may be quantized."""
+"""Find the parts of a graph that must not be quantized, and the weights that already are."""
 
 from __future__ import annotations
 
@@ -25,12 +25,26 @@ _CHANNEL_SPREAD = 32
 
 
 def shape_arithmetic(model: ir.Model) -> set[ir.Node]:
-    """The nodes that compute from shapes and constants, and never from the inputs' values."""
+    """Find the nodes that compute from shapes and constants, and never from the inputs' values.
+
+    Args:
+        model: The model, whose subgraphs are searched too.
+
+    Returns:
+        Those nodes. Their results are often sizes or positions, which have to stay exact.
+    """
     return constant_nodes(all_nodes(model), "Shape", "Size")
 
 
 def mask_arithmetic(model: ir.Model) -> set[ir.Node]:
-    """The nodes that prepare a Softmax's input, where masks of -inf or -10000 come in."""
+    """Find the nodes that prepare a Softmax's input, where masks of -inf or -10000 are added.
+
+    Args:
+        model: The model, whose subgraphs are searched too.
+
+    Returns:
+        Those nodes. A scale that covers a mask would leave no levels for the scores.
+    """
 
     def preparing(node: ir.Node) -> list[ir.Node]:
         return [n for n in node.predecessors() if is_op(n, *_MASK_OPS) or _is_mover(n)]
@@ -43,12 +57,19 @@ def _is_mover(node: ir.Node) -> bool:
 
 
 def before_last_layer(model: ir.Model) -> set[ir.Node]:
-    """The nodes that lead to some weighted layer. The rest is post-processing."""
+    """Find the nodes that lead to some weighted layer.
+
+    Args:
+        model: The float model.
+
+    Returns:
+        Those nodes, and the layers' own. All other nodes are post-processing.
+    """
     return set(upstream([layer.output for layer in find_layers(model)], ())[0])
 
 
 def becomes_float_gemm(node: ir.Node) -> bool:
-    """Whether onnxruntime joins a MatMul that emits floats and the Add of an activation to it."""
+    """Whether onnxruntime fuses this MatMul and an Add of an activation into a float Gemm."""
     add = sole_consumer(node.outputs[0]) if is_op(node, "MatMul") else None
     if add is None or not is_op(add, "Add") or _constants(add.inputs):
         return False
@@ -57,7 +78,14 @@ def becomes_float_gemm(node: ir.Node) -> bool:
 
 
 def mixed_scale_heads(model: ir.Model) -> set[ir.Node]:
-    """The final Convs that emit quantities of different size, such as pixels beside scores."""
+    """Find the final Convs whose channels differ widely in size, such as pixels beside scores.
+
+    Args:
+        model: The float model.
+
+    Returns:
+        Those Convs whose output is later split up. One scale would ruin its small channels.
+    """
     convs = [layer for layer in find_layers(model) if layer.kind is LayerKind.CONV]
     inner = before_last_layer(model) if convs else set()
     return {
@@ -82,7 +110,7 @@ def _is_taken_apart(value: ir.Value) -> bool:
 
 
 def integer_weight_count(model: ir.Model) -> int:
-    """How many weights are already stored, or fake-quantized, as integers."""
+    """Count the weights that are already stored as integers, or fake-quantized."""
     weights: set[ir.Value] = set()
     for node in all_nodes(model):
         if is_op(node, "QuantizeLinear"):
@@ -101,7 +129,7 @@ def integer_weight_count(model: ir.Model) -> int:
 
 
 def _is_scaled(node: ir.Node) -> bool:
-    """Whether stored integers go on to be multiplied by a stored scale. Masks and codes do not."""
+    """Whether stored integers are later multiplied by a stored scale, as masks and ids are not."""
     steps = {node}
     for _ in range(_LONGEST_DECODING):
         readers = {reader for step in steps for reader in step.successors()}

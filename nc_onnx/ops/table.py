@@ -1,4 +1,4 @@
-"""One row per operator that can be quantized."""
+"""The table of the float operators that can be quantized, and `register_operator`."""
 
 from __future__ import annotations
 
@@ -13,10 +13,16 @@ from nc_onnx.graph.values import MICROSOFT, input_at, integer_pool_differs
 
 
 class Role(Enum):
-    WEIGHTED = auto()  # multiplies by, or looks up in, a constant
-    ARITHMETIC = auto()  # its output needs a scale of its own
-    MOVER = auto()  # only selects or moves values, so its output shares the input's scale
-    CLAMP = auto()  # can vanish into the saturation of its producer's output
+    """What an operator does to its input, which decides how it is quantized."""
+
+    #: It multiplies by a constant, or looks values up in one.
+    WEIGHTED = auto()
+    #: It computes new values, so its output needs a scale of its own.
+    ARITHMETIC = auto()
+    #: It only selects or moves values, so its output shares the input's scale.
+    MOVER = auto()
+    #: It clips values, which the saturation of its producer's output can do instead.
+    CLAMP = auto()
 
 
 def _always(node: ir.Node) -> bool:
@@ -29,25 +35,36 @@ def _never(node: ir.Node) -> bool:
 
 @dataclass(frozen=True)
 class Operator:
-    """How one operator type is quantized."""
+    """How one operator type is quantized.
+
+    Attributes:
+        op_type: The operator's type.
+        role: What it does to its input.
+        domain: Its domain, which is empty for a standard operator.
+        activations: The inputs that carry activations. None means all of them.
+        outputs: How many of its leading outputs can be integers. None means all of them.
+        weights: The inputs that may hold a constant weight.
+        channel_axes: Given a node and a weight's input index, returns the axes of that weight that
+            index output channels.
+        bias: The input that holds a bias.
+        static_form: The integer operator for fixed activation scales. A mover needs none.
+        dynamic_form: The integer operator for activation scales that are measured at run time.
+        convertible: Given a node, returns whether those integer operators can express it.
+        fuses: Given a node, returns whether onnxruntime's CPU provider runs it on integers when
+            Q/DQ pairs surround it.
+    """
 
     op_type: str
     role: Role
     domain: str = ""
-    #: The inputs that carry activations. None means all of them.
     activations: tuple[int, ...] | None = (0,)
-    #: How many leading outputs can be integers. None means all of them.
     outputs: int | None = 1
     weights: tuple[int, ...] = ()
-    #: The axes of a weight that index output channels, given the node and the weight's input index.
     channel_axes: Callable[[ir.Node, int], tuple[int, ...]] = lambda node, index: (0,)
     bias: int | None = None
-    #: The integer operator for fixed and for run-time activation scales. Movers need none.
     static_form: str | None = None
     dynamic_form: str | None = None
-    #: Whether the integer operators can express this particular node.
     convertible: Callable[[ir.Node], bool] = _always
-    #: Whether onnxruntime's CPU provider runs the node on integers when Q/DQ surround it.
     fuses: Callable[[ir.Node], bool] = _always
 
     @property
@@ -203,7 +220,28 @@ _UNLISTED = Operator("", Role.ARITHMETIC, activations=None, convertible=_never, 
 
 
 def register_operator(operator: Operator) -> Operator:
-    """Add an operator's row, in place of any other that it has."""
+    """Say how an operator is quantized. This replaces any row that the table has for it.
+
+    Args:
+        operator: The row. A WEIGHTED one must list its `weights`. Leave `static_form` and
+            `dynamic_form` unset, since only built-in operators have an integer form.
+
+    Returns:
+        The same row.
+
+    Example:
+        # A custom operator that computes x @ weight, so its output channels are the columns.
+        register_operator(
+            Operator(
+                "Dense",
+                Role.WEIGHTED,
+                "com.acme",
+                weights=(1,),
+                channel_axes=lambda node, index: (1,),
+            )
+        )
+        nc_onnx.quantize("model.onnx", config="rtn", custom_op_libraries=["libacme.so"])
+    """
     if not isinstance(operator, Operator) or not isinstance(operator.role, Role):
         raise ConfigError(f"register_operator takes an Operator with a Role, not {operator!r}.")
     name = operator.op_type
@@ -223,11 +261,19 @@ def register_operator(operator: Operator) -> Operator:
 
 
 def operator_of(node: ir.Node) -> Operator:
-    """The node's row. An unlisted operator can be put between Q/DQ pairs, and no more."""
+    """Look up how a node's operator is quantized.
+
+    Args:
+        node: Any node.
+
+    Returns:
+        Its row of the table. An unlisted operator gets a row that allows only Q/DQ pairs around it.
+    """
     return OPERATORS.get((node.domain, node.op_type), _UNLISTED)
 
 
 def is_listed(node: ir.Node) -> bool:
+    """Return whether the table has a row for the operator of `node`."""
     return (node.domain, node.op_type) in OPERATORS
 
 
@@ -236,7 +282,7 @@ def _may_be_float(value: ir.Value | None) -> bool:
 
 
 def activation_indices(node: ir.Node) -> list[int]:
-    """The inputs that carry float data, as opposed to shapes, axes and bounds."""
+    """Return the indices of the inputs that carry float data, and not shapes, axes or bounds."""
     listed = operator_of(node).activations
     return [
         index
@@ -246,5 +292,5 @@ def activation_indices(node: ir.Node) -> list[int]:
 
 
 def data_outputs(node: ir.Node) -> list[ir.Value]:
-    """The outputs that can be quantized."""
+    """Return the node's outputs that can be quantized."""
     return [value for value in node.outputs[: operator_of(node).outputs] if _may_be_float(value)]

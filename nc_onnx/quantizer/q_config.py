@@ -1,4 +1,4 @@
-"""Turn Neural Compressor's arguments to Quantizer into a plan."""
+"""Convert the arguments that Neural Compressor's Quantizer takes to a plan."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class QuantizationMode(IntEnum):
 
 
 def wants_operators(mode: Any) -> bool:
+    """Whether Quantizer's `mode` asks for integer operators. An unknown mode is a ConfigError."""
     spelling = str(getattr(mode, "name", mode)).lower()
     if spelling not in ("qdq", *_OPERATOR_MODES):
         hint = suggest(spelling, ("qdq", *_OPERATOR_MODES[:3]))
@@ -53,6 +54,20 @@ def plan_from_q_config(
     pair_on_weight: bool,
     float_outputs: Sequence[str],
 ) -> Plan:
+    """Build the plan that Quantizer's arguments describe.
+
+    Args:
+        model: The model, whose nodes all have names.
+        q_config: Each node's entry, by name. An unknown name gives a warning.
+        parameters: Each activation's `[zero_point, scale]`.
+        operators: Whether static nodes become integer operators.
+        static: Whether an entry without a "quant_mode" is static.
+        op_types: The operator types whose "weight" type and scheme are followed.
+        fallbacks: The float types that an entry may name.
+        reduce_range: Whether 8-bit weights use half of their levels.
+        pair_on_weight: Whether weights stay float, behind a Q/DQ pair.
+        float_outputs: The operator types whose outputs get no Q/DQ pair.
+    """
     plan = Plan(get_target("cpu"))
     for node in all_nodes(model):
         entry = q_config.get(name_of(node))

@@ -1,4 +1,4 @@
-"""Quantizer, the one place where a plan becomes quantized nodes."""
+"""Quantizer, which writes the quantized nodes for a plan or a per-node config."""
 
 from __future__ import annotations
 
@@ -45,14 +45,25 @@ _HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
 class Quantizer:
-    """Edits `model` in place, as `q_config` says for each node name.
+    """Quantizes a model in place, node by node.
 
-    `mode` is "qdq", or "qlinearops" or "integerops" for integer operators.
-    `quantization_params` holds each activation's `[zero_point, scale]`.
-    A `Plan` in place of `q_config` holds all of that, and takes a normalised model.
+    Args:
+        model: A path, a ModelProto or an ONNXModel. A file is not changed.
+        q_config: For each node name, `{"weight": ..., "activation": ...}` or a string of
+            `fallback_list`. Other nodes stay float. It may also be a `Plan` for a normalised model,
+            which holds every decision, so that no further argument is allowed.
+        mode: "qdq" for Q/DQ pairs, or "qlinearops", "integerops" or a QuantizationMode for integer
+            operators.
+        static: Whether an entry without a "quant_mode" is static, and not dynamic.
+        quantization_params: Each activation's `[zero_point, scale]`, as NumPy scalars.
+        op_types_to_quantize: The operator types whose "weight" type and scheme are followed. The
+            weights of other types are symmetric int8.
+        fallback_list: Those of "fp32", "fp16" and "bf16" that `q_config` may use.
+        reduce_range: Whether 8-bit weights use half of their levels.
+        add_qdq_pair_to_weight: Whether weights stay float, behind a Q/DQ pair.
+        optypes_to_exclude_output_quant: The operator types whose outputs get no Q/DQ pair.
+        dedicated_qdq_pair: Whether each consumer of a tensor gets a pair of its own.
     """
-
-    reduce_range: bool | None = None
 
     def __init__(
         self,
@@ -102,11 +113,12 @@ class Quantizer:
             expose_constants_and_types(self.model.ir_model)
         self.opset_version = self.check_opset_version()
         self._tensors = Tensors(self.model, self._plan)
-        #: By float tensor name, the tensors that stand for it.
+        #: The quantized form of each float tensor, by that tensor's name.
         self.quantized_value_map = self._tensors.quantized
         self._caster = Caster(self._tensors.editor)
         self._visited: set[str] = set()
-        self._prepared = self._running_all_steps = False
+        self._prepared = False
+        self._running_all_steps = False
 
     @property
     def new_nodes(self) -> list[onnx.NodeProto]:
@@ -118,7 +130,7 @@ class Quantizer:
         self.new_nodes[:] = nodes
 
     def check_opset_version(self) -> int:
-        """The default-domain opset, after converting the model if quantization needs a newer."""
+        """Return the model's opset, after converting it if quantization needs a newer one."""
         model = self.model.ir_model
         opset = default_opset(model)
         needed = max(required_opset(self._plan), 11 if opset < 10 else opset)
@@ -134,7 +146,7 @@ class Quantizer:
             self.opset_version = version
 
     def _end_step(self) -> None:
-        """Leave a valid model, unless quantize_model is about to go on with it."""
+        """Make the model valid after a step, unless `quantize_model` is about to run the next."""
         if self._running_all_steps:
             return
         model = self._tensors.editor.model
@@ -145,6 +157,7 @@ class Quantizer:
         self.model._publish()
 
     def should_quantize(self, node: NodeLike) -> bool:
+        """Whether the node is configured to be quantized."""
         plan = self._tensors.node_plan(node)
         return plan is not None and plan.mode in _QUANTIZED_MODES
 
@@ -204,9 +217,12 @@ class Quantizer:
         self._end_step()
 
     def dtype_cast(self, node: NodeLike, cfg: str, keep_io_types: bool = True) -> None:
-        """Queue the Casts that put one node in "fp16" or "bf16", and convert its constants.
+        """Queue the Casts that make one node compute in 16-bit floats, and convert its constants.
 
-        Without `keep_io_types`, model inputs and outputs that only this node uses change type.
+        Args:
+            node: The node.
+            cfg: "fp16" or "bf16".
+            keep_io_types: If False, model inputs and outputs that only this node uses change type.
         """
         if cfg not in _HALF_TYPES:
             raise ConfigError(f"dtype_cast takes 'fp16' or 'bf16', not {cfg!r}.")
@@ -237,7 +253,7 @@ class Quantizer:
         self._end_step()
 
     def merge_dedicated_qdq_pair(self) -> None:
-        """Merge equal Q or DQ nodes on one tensor; for dedicated pairs, split them by consumer."""
+        """Merge equal Q or DQ nodes of one tensor, or give each consumer its dedicated pair."""
         editor = self._tensors.editor
         editor.commit()
         pairs.merge_siblings(editor)
@@ -260,10 +276,14 @@ class Quantizer:
         initializer_use_weight_qType: bool = True,
         direct_int8: bool = False,
     ) -> None:
-        """Queue a Q/DQ pair for each float input, with one scale per tensor.
+        """Queue a Q/DQ pair for each float input of a node, with one scale per tensor.
 
-        Constants get the weight's type, or else the activation's. With `direct_int8`, every
-        activation gets the scale of input 0.
+        Args:
+            node: The node.
+            indices: The inputs to quantize. By default all are.
+            initializer_use_weight_qType: Whether constants get the weight's type, and not the
+                activation's.
+            direct_int8: Whether every activation gets the scale of input 0.
         """
         node = self._tensors.enter(node)
         indices = range(len(node.inputs)) if indices is None else indices
@@ -272,10 +292,13 @@ class Quantizer:
     def quantize_outputs(
         self, node: NodeLike, initializer_use_weight_qType: bool = True, direct_int8: bool = False
     ) -> None:
-        """Queue a Q/DQ pair for each float output, unless the node is dynamic.
+        """Queue a Q/DQ pair for each float output of a node, unless the node is dynamic.
 
-        With `direct_int8` the outputs get the scale of input 0. If that input is a constant not
-        yet quantized, `initializer_use_weight_qType` picks its type as in `quantize_inputs`.
+        Args:
+            node: The node.
+            initializer_use_weight_qType: With `direct_int8`, picks the type of input 0 as in
+                `quantize_inputs`, if that is a constant which is not quantized yet.
+            direct_int8: Whether the outputs get the scale of input 0.
         """
         node = self._tensors.enter(node)
         self._tensors.quantize_outputs(node, initializer_use_weight_qType, direct_int8)
@@ -291,7 +314,17 @@ class Quantizer:
     def quantize_weights_per_channel(
         self, node: NodeLike, indices: Iterable[int], weight_qType: Any, scheme: str, axis: int
     ) -> None:
-        """Queue a DQ with a scale per channel. Below opset 13, QDQ has only one per tensor."""
+        """Quantize a node's weights with a scale for each channel, and queue their DQ nodes.
+
+        Below opset 13, the QDQ format has only one scale per tensor.
+
+        Args:
+            node: The node.
+            indices: The inputs that hold the weights.
+            weight_qType: The integer type, as an ONNX type number, a name or a QuantType.
+            scheme: "sym" or "asym".
+            axis: The weights' channel axis.
+        """
         node = self._tensors.enter(node)
         spec = self._channel_spec(node, weight_qType, scheme)
         for index in indices:
@@ -300,7 +333,17 @@ class Quantizer:
     def quantize_weight_per_channel(
         self, weight_name: str, weight_qType: Any, scheme: str, channel_axis: int
     ) -> tuple[str, str, str]:
-        """Store an initializer as integers. Returns the names of levels, zero point and scale."""
+        """Store an initializer as integers, with a scale for each channel.
+
+        Args:
+            weight_name: The name of a float32 initializer that some node reads.
+            weight_qType: The integer type, as an ONNX type number, a name or a QuantType.
+            scheme: "sym" or "asym".
+            channel_axis: The weight's channel axis.
+
+        Returns:
+            The names of the new initializers: the integers, the zero points and the scales.
+        """
         value = self._tensors.editor.values.get(weight_name)
         layer = layer_at(*next(iter(value.uses()))) if value is not None and value.uses() else None
         if layer is None:
@@ -327,7 +370,17 @@ class Quantizer:
     def quantize_bias(
         self, bias_name: str, input_name: str, weight_name: str, beta: float = 1.0
     ) -> tuple[str, QuantizedValue]:
-        """Store a bias as int32, with zero point 0, at input scale x weight scale x beta."""
+        """Store a bias as int32, with the scale input scale x weight scale x beta.
+
+        Args:
+            bias_name: The name of the bias's initializer.
+            input_name: The name of the layer's float input.
+            weight_name: The name of the layer's float weight, which must be quantized already.
+            beta: A further factor of the scale.
+
+        Returns:
+            The name of the int32 initializer, and its entry for `quantized_value_map`.
+        """
         if (weight := self.quantized_value_map.get(weight_name)) is None:
             raise ConfigError(f"Quantize the weight {weight_name!r} before its bias.")
         source = biases.input_form(self._tensors, input_name)
@@ -337,7 +390,17 @@ class Quantizer:
     def get_bias_add_nodes(
         self, node: NodeLike, weight_name: str, last_output: str, quantized_bias_name: str
     ) -> str:
-        """Queue a Reshape of a Conv's bias to [1, -1, 1, ...] and its Add. Returns the sum."""
+        """Queue a Reshape of a Conv's bias to [1, -1, 1, ...], and an Add of it.
+
+        Args:
+            node: The Conv.
+            weight_name: The name of its weight, which gives the rank.
+            last_output: The name of the tensor that the bias is added to.
+            quantized_bias_name: The name of the bias.
+
+        Returns:
+            The name of the sum.
+        """
         stem = name_of(node.outputs[0]) if isinstance(node, ir.Node) else node.output[0]
         storage = self._tensors.storage
         rank = self._tensors.array(weight_name).ndim
@@ -345,6 +408,7 @@ class Quantizer:
 
     @staticmethod
     def tensor_proto_to_array(initializer: onnx.TensorProto) -> Array:
+        """Return a float32 initializer's data. Any other type is a ModelError."""
         if initializer.data_type != onnx.TensorProto.FLOAT:
             name = initializer.name
             found = onnx.TensorProto.DataType.Name(initializer.data_type)
@@ -353,7 +417,16 @@ class Quantizer:
 
 
 def apply_plan(model: ir.Model, plan: Plan, threads: int = 0) -> dict[str, str]:
-    """Quantize `model` in place. Returns the original name of each node that was renamed."""
+    """Quantize a model in place, as a plan says.
+
+    Args:
+        model: The normalised float model.
+        plan: The form of each node, and the scales and integers that were fitted.
+        threads: The most threads that round weights, or 0 for the default.
+
+    Returns:
+        The original name of each node that was renamed, by its new name.
+    """
     quantizer = Quantizer(model, plan)
     with rounding_ahead(model, plan, threads):
         quantizer._apply()

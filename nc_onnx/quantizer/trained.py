@@ -1,4 +1,4 @@
-"""Fit new Q/DQ pairs to those that a model already has, as one trained with them does."""
+"""Reuse the Q/DQ pairs that a model already has, as after quantization-aware training."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nc_onnx.ops.quantized import input_encoding, output_encoding, per_tensor
 
 
 def has_integer_weight(node: ir.Node) -> bool:
-    """Whether an operand is a dequantized constant."""
+    """Whether one of the node's inputs is a dequantized constant."""
     for value in node.inputs:
         producer = value.producer() if value is not None else None
         if producer is not None and is_op(producer, "DequantizeLinear", "Transpose"):
@@ -29,7 +29,11 @@ def has_integer_weight(node: ir.Node) -> bool:
 
 
 def trained_scales(node: ir.Node, grid: Grid) -> dict[str, TensorScale]:
-    """The scales of the pairs next to `node`. With them, its own pairs merge into those."""
+    """Return the scales of the existing pairs at a node's inputs and output, by tensor name.
+
+    Only pairs of the type of `grid` count. If the node's new pairs take these scales, they merge
+    with the existing ones.
+    """
     pairs = {v: v.producer() for v in node.inputs if v and is_op(v.producer(), "DequantizeLinear")}
     for value in [layer.output for layer in layers_of(node)[:1]] or node.outputs[:1]:
         after = sole_consumer(value)

@@ -1,4 +1,4 @@
-"""Which kernel onnxruntime really runs for each weighted layer."""
+"""Find the kernel that onnxruntime runs for each weighted layer, after its graph fusions."""
 
 from __future__ import annotations
 
@@ -29,23 +29,34 @@ _WEIGHT_STEPS = (*DECODING, "Identity")
 _INTEGER_ACCURACY_LEVEL = 4
 # With other blocks, 2-bit MatMulNBits computes in float at every accuracy level.
 _TWO_BIT_BLOCKS = (32, 64, 128)
-# How many nodes around a layer a fusion may swallow. It keeps the search linear.
+# A fusion is assumed to absorb at most this many nodes around a layer. The bound keeps the search
+# linear.
 _SEARCH_NODES = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """The operator that runs a layer, and whether it multiplies integers."""
+    """The kernel that runs a layer.
+
+    Attributes:
+        op_type: The operator's type after the runtime's fusions, such as "QLinearConv".
+        integer: Whether it multiplies integers.
+    """
 
     op_type: str
     integer: bool
 
 
 def layer_kernels(model: ir.Model, options: RuntimeOptions | None = None) -> dict[str, Kernel]:
-    """The kernel of each named node that multiplies by a constant weight.
+    """Find the kernel of each named node that multiplies by a constant weight.
 
-    A node that never runs, being unused or constant, is left out. The result is empty when the
-    optimised graph cannot be read: in memory-only mode, or when a provider compiles the graph.
+    Args:
+        model: The model.
+        options: The settings of onnxruntime's session.
+
+    Returns:
+        The kernels by node name. A node that never runs, because it is unused or constant, is left
+        out. The result is empty if `optimized_graph` gives no graph.
     """
     optimized = optimized_graph(model, options)
     if optimized is None:
@@ -61,12 +72,19 @@ def layer_kernels(model: ir.Model, options: RuntimeOptions | None = None) -> dic
 
 
 def _multiplies_integers(node: ir.Node) -> bool:
-    bits, block, level = map(node.attributes.get_int, ("bits", "block_size", "accuracy_level"))
+    bits = node.attributes.get_int("bits")
+    block = node.attributes.get_int("block_size")
+    level = node.attributes.get_int("accuracy_level")
     has_kernel = bits != 2 or block in _TWO_BIT_BLOCKS
     return integer_op(node).computes or (level == _INTEGER_ACCURACY_LEVEL and has_kernel)
 
 
 def optimized_graph(model: ir.Model, options: RuntimeOptions | None = None) -> ir.Graph | None:
+    """Return the graph as onnxruntime runs it, after its fusions and without its large weights.
+
+    The result is None if that graph cannot be read: in memory-only mode, or when a provider
+    compiles it.
+    """
     options = options or RuntimeOptions()
     if options.in_memory:
         return None
@@ -89,7 +107,7 @@ def optimized_graph(model: ir.Model, options: RuntimeOptions | None = None) -> i
 
 
 class _KernelIndex:
-    """The weighted nodes of an optimised graph, by all that survives a fusion."""
+    """The weighted nodes of an optimised graph, by the names that may survive a fusion."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._by_name: dict[str | None, list[ir.Node]] = defaultdict(list)
@@ -108,7 +126,7 @@ class _KernelIndex:
                     self._by_weight[name].append(node)
 
     def find(self, node: ir.Node, lineage: list[str | None]) -> ir.Node | None:
-        """The node that does the work of `node` of the original graph."""
+        """Return the optimised node that does the work of `node`, whose weight has `lineage`."""
         ambiguous = None
         for candidates in self._candidates(node, lineage):
             if len(candidates) == 1:
@@ -123,7 +141,7 @@ class _KernelIndex:
             yield [n for n in self._producers.get(value.name, []) if n in self._weighted]
         for name in lineage:
             yield self._by_weight.get(name, [])
-        # A fusion takes the output name of the last node that it swallows.
+        # A fused node takes the output name of the last node that it absorbs.
         for follower in _nearby([node], ir.Node.successors):
             survivors = [n for v in follower.outputs for n in self._producers.get(v.name, [])]
             if survivors:
@@ -155,7 +173,7 @@ def _constant_values(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _weight_lineage(node: ir.Node, constants: set[ir.Value]) -> list[str | None]:
-    """The names that a node's weight has on its way from storage; none if it has no weight."""
+    """The names of a node's weight, from its input back to storage. Empty if it has no weight."""
     slots = [node.inputs[i] for i in _WEIGHT_INPUTS.get(node.op_type, ()) if i < len(node.inputs)]
     value = next((value for value in slots if value in constants), None)
     names: list[str | None] = []

@@ -25,6 +25,15 @@ from tests.models.operator_cases import (
 from tests.paths import FIXTURES
 
 
+def ranges_in(statistics):
+    """The smallest and largest value that was seen in each tensor of the float model."""
+    return {
+        key.need.tensor: (summary.low, summary.high)
+        for key, summary in statistics._summaries.items()
+        if key.need.kind != "channels" and summary.usable and not key.rewrites
+    }
+
+
 def network(seed=0):
     g = GraphBuilder(seed)
     g.conv(g.op("Relu", [g.conv("x", "a")], "r"), "y")
@@ -271,9 +280,9 @@ def test_ranges_of_a_raw_model_hold_for_its_normalised_form(case):
     model, samples = ODD_MODELS[case]()
     augment = augment_of(model, samples[:2], op_types(model))
     augment.dump_minmax()
-    raw = augment.statistics.ranges()
+    raw = ranges_in(augment.statistics)
     result = nc_onnx.quantize(model, config="static_quant", data=samples[:2], verify=False)
-    measured = result.statistics.ranges()
+    measured = ranges_in(result.statistics)
     for name in raw.keys() & measured.keys():
         assert raw[name] == pytest.approx(measured[name], rel=0.01, abs=1e-3), name
 
@@ -292,7 +301,7 @@ def test_statistics_from_before_batch_norm_folding_give_the_same_model(build):
 
 def test_statistics_of_format_version_1_still_load(tmp_path):
     statistics = Statistics.load(FIXTURES / "statistics-v1.json")
-    assert statistics.ranges() == {"x": (-1, 2), "y": (-2, 1)}
+    assert ranges_in(statistics) == {"x": (-1, 2), "y": (-2, 1)}
     statistics.save(tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(
         (FIXTURES / "statistics-v1.json").read_text()

@@ -117,7 +117,7 @@ def describe_class(cls, public):
 def public_names():
     """{"module.name": object}. Config classes are attributes of nc_onnx but not in its __all__."""
     configs = [cls for cls in nc_onnx.registered_configs().values() if is_ours(cls)]
-    extra = [n for cls in configs for n in (cls.__name__, *vars(cls).get("aliases", ()))]
+    extra = [cls.__name__ for cls in configs]
     found = {}
     for module in map(importlib.import_module, MODULES):
         for name in sorted({*module.__all__, *(extra if module is nc_onnx else ())}):

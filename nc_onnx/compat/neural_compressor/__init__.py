@@ -1,7 +1,7 @@
-"""The names of ONNX Neural Compressor and Intel Neural Compressor that differ from ours.
+"""The interface of ONNX Neural Compressor and Intel Neural Compressor.
 
-Their other names, such as register_algo and autotune, are `nc_onnx`'s own and can be imported
-from here too.
+This module defines the names whose behaviour differs from `nc_onnx`'s. The others, such as
+`register_algo` and `autotune`, are `nc_onnx`'s own, and can be imported from here too.
 """
 
 from typing import Any

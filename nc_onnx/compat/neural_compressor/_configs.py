@@ -1,4 +1,4 @@
-"""Our configs, with the members and defaults that Neural Compressor's have."""
+"""Subclasses of nc_onnx's configs, with Neural Compressor's further members and defaults."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     _GPTQ = builtin.WeightOnlyConfig
     _AWQ = builtin.WeightOnlyConfig
     _Smooth = builtin.StaticQuantConfig
-else:  # the core does not import the algorithms, whose classes come from the registry
+else:
+    # The core does not import the algorithms, so their classes come from the registry.
     _GPTQ = nc_onnx.GPTQConfig
     _AWQ = nc_onnx.AWQConfig
     _Smooth = nc_onnx.SmoothQuantConfig
@@ -35,6 +36,8 @@ _BOTH = [True, False]
 
 
 class _Members(BaseConfig, metaclass=StandsForBase):
+    """The members that all of Neural Compressor's config classes have."""
+
     #: The fields that can be tuned for each node.
     params_list: ClassVar[list[str]] = []
     _search: ClassVar[Mapping[str, list[Any]]] = {}
@@ -54,12 +57,12 @@ class _Members(BaseConfig, metaclass=StandsForBase):
 
     @classmethod
     def get_config_set_for_tuning(cls, **fields: Any) -> Self:
-        """A config that lists the usual alternatives, for the fields that are not given."""
+        """Return a config with the given `fields`, and the usual alternatives for the others."""
         return cls(**{**cls._search, **fields})
 
     @classmethod
     def get_model_info(cls, model: ModelSource | ONNXModel) -> list[tuple[str, str]]:
-        """The name and type of each node that this algorithm can quantize."""
+        """Return the name and type of each node of `model` that this algorithm can quantize."""
         return _pairs(filter(cls._takes, _nodes(model)))
 
     @classmethod
@@ -74,7 +77,17 @@ class _Members(BaseConfig, metaclass=StandsForBase):
         *,
         model: ModelSource | ONNXModel | None = None,
     ) -> dict[Any, Any]:
-        """For a model, `{node name: {field: value}}`. For a list of nodes, as BaseConfig's."""
+        """Return the settings of each node that the config covers.
+
+        Args:
+            model_info: `(name, op_type)` for each node, or else a model.
+            config_list: Configs to use in place of this one. A later one wins a node.
+            model: The model, in place of `model_info`.
+
+        Returns:
+            For a model, `{node name: {field: value}}`. For a list of nodes, `{(name, op_type):
+            config}` and the model-level fields.
+        """
         if isinstance(model_info, str | os.PathLike | onnx.ModelProto | ONNXModel):
             model = model_info
             model_info = None
@@ -102,7 +115,7 @@ def _pairs(nodes: Iterable[ir.Node]) -> list[tuple[str, str]]:
 
 
 class _Format:
-    """`quant_format`, as a view of `weight_format`."""
+    """The descriptor of the field `quant_format`, which reads and sets `weight_format`."""
 
     def __get__(self, config: Any, owner: type) -> QuantFormat | None:
         if config is None:
@@ -134,12 +147,12 @@ class _WeightOnly(_Members, builtin.WeightOnlyConfig):
 
 @dataclass(eq=False, kw_only=True)
 class RTNConfig(_WeightOnly, builtin.RTNConfig):
-    """Ours, with `quant_format`."""
+    """`nc_onnx.RTNConfig`, with Neural Compressor's field `quant_format`."""
 
 
 @dataclass(eq=False, kw_only=True)
 class GPTQConfig(_WeightOnly, _GPTQ):
-    """Ours, with `quant_format`."""
+    """`nc_onnx.GPTQConfig`, with Neural Compressor's field `quant_format`."""
 
     _search: ClassVar[Mapping[str, list[Any]]] = {
         **_WeightOnly._search,
@@ -149,7 +162,7 @@ class GPTQConfig(_WeightOnly, _GPTQ):
 
 @dataclass(eq=False, kw_only=True)
 class AWQConfig(_WeightOnly, _AWQ):
-    """Ours, with `quant_format`."""
+    """`nc_onnx.AWQConfig`, with Neural Compressor's field `quant_format`."""
 
     _search: ClassVar[Mapping[str, list[Any]]] = {
         **_WeightOnly._search,
@@ -164,7 +177,7 @@ class _Integer(_Members):
 
 @dataclass(eq=False)
 class StaticQuantConfig(_Integer, builtin.StaticQuantConfig):
-    """Ours, with Neural Compressor's defaults: integer operators, per-tensor, 100 batches."""
+    """Static quantization with Neural Compressor's defaults: QOperator, per-tensor, 100 batches."""
 
     params_list: ClassVar[list[str]] = [
         *_Integer.params_list,
@@ -183,7 +196,7 @@ class StaticQuantConfig(_Integer, builtin.StaticQuantConfig):
 
 @dataclass(eq=False, kw_only=True)
 class DynamicQuantConfig(_Integer, builtin.DynamicQuantConfig):
-    """Ours, with Neural Compressor's default of one scale per weight."""
+    """Dynamic quantization with Neural Compressor's default of one scale for each weight tensor."""
 
     per_channel: bool | None = False
 
@@ -197,7 +210,7 @@ class DynamicQuantConfig(_Integer, builtin.DynamicQuantConfig):
 
 @dataclass(eq=False, kw_only=True)
 class SmoothQuantConfig(_Members, _Smooth):
-    """Ours."""
+    """`nc_onnx.SmoothQuantConfig`, with the members of Neural Compressor's configs."""
 
     params_list: ClassVar[list[str]] = [*StaticQuantConfig.params_list, "alpha"]
     _search: ClassVar[Mapping[str, list[Any]]] = {"alpha": [n / 20 for n in range(6, 14)]}
@@ -220,7 +233,7 @@ def get_default_sq_config() -> SmoothQuantConfig:
 
 
 def get_woq_tuning_config(quant_format: Any = QuantFormat.QOperator) -> list[BaseConfig]:
-    """Five asymmetric 4-bit configs for `autotune`, the cheapest first."""
+    """Return five asymmetric 4-bit configs in `quant_format` for `autotune`, cheapest first."""
     shared: dict[str, Any] = {"weight_sym": False, "quant_format": quant_format}
     return [
         RTNConfig(**shared),

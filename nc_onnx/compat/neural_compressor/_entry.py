@@ -1,4 +1,4 @@
-"""quantize, and its optimization levels."""
+"""Neural Compressor's `quantize` and `_quantize`, and the meaning of `optimization_level`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from nc_onnx.graph.model import ONNXModel
 
 _Level = onnxruntime.GraphOptimizationLevel
 BASIC = _Level.ORT_ENABLE_BASIC
-# The runtime's own fusions are left to the runtime: they would tie the file to one provider.
+# No level runs onnxruntime's fusions, because they would tie the file to one provider.
 _PREPARATION: dict[Any, dict[str, bool]] = {
     _Level.ORT_DISABLE_ALL: {"fold_batch_norm": False},
     _Level.ORT_ENABLE_BASIC: {},
@@ -27,7 +27,7 @@ _PREPARATION: dict[Any, dict[str, bool]] = {
 
 
 def at_level(config: ConfigLike, level: Any) -> BaseConfig:
-    """The config, with the fields that stand for an `optimization_level`."""
+    """Return `config`, with the fields set that stand for the `optimization_level` `level`."""
     if not isinstance(level, _Level) or level not in _PREPARATION:
         raise ConfigError(
             "optimization_level must be onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, "
@@ -49,7 +49,15 @@ def quantize(
     quant_config: ConfigLike,
     optimization_level: Any = BASIC,
 ) -> None:
-    """Quantize a model into a file. The samples are the config's `calibration_data_reader`."""
+    """Quantize a model, and write it to a file.
+
+    Args:
+        model_input: A path, a ModelProto or an ONNXModel. It is not changed.
+        model_output: The path to write.
+        quant_config: The config. Its `calibration_data_reader` gives the samples.
+        optimization_level: One of onnxruntime's levels. ORT_DISABLE_ALL keeps BatchNorm unfolded,
+            and the levels above basic also merge duplicate nodes.
+    """
     with guarded():
         nc_onnx.quantize(model_input, model_output, at_level(quant_config, optimization_level))
 
@@ -59,6 +67,15 @@ def _quantize(
     quant_config: ConfigLike,
     calibration_data_reader: Any = None,
 ) -> onnx.ModelProto:
-    """Run each algorithm of a config, or of its dict form, and return the model."""
+    """Run each algorithm of a config, without verifying the result.
+
+    Args:
+        model_input: A path, a ModelProto or an ONNXModel. It is not changed.
+        quant_config: The config, or its dict form.
+        calibration_data_reader: The samples.
+
+    Returns:
+        The quantized model.
+    """
     data = calibration_data_reader
     return nc_onnx.quantize(model_input, None, quant_config, data=data, verify=False).model

@@ -1,4 +1,4 @@
-"""The members of Neural Compressor's ONNXModel that only read."""
+"""The members of Neural Compressor's ONNXModel that read a model without changing it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Producers = Mapping[str, Node] | None
 
 
 def names_read(node: Node) -> set[str]:
-    """A node's inputs, and all that the nodes of its subgraphs read."""
+    """Return the names of a node's inputs, and of all tensors that its subgraphs read."""
     graphs = (g for a in node.attribute for g in (*a.graphs, *[a.g] * a.HasField("g")))
     names = set(node.input)
     for graph in graphs:
@@ -30,6 +30,8 @@ def names_read(node: Node) -> set[str]:
 
 
 class Lookups(core.ONNXModel):
+    """`nc_onnx.ONNXModel`, with Neural Compressor's further ways to find nodes and tensors."""
+
     framework = "onnxruntime"
 
     @property
@@ -38,7 +40,7 @@ class Lookups(core.ONNXModel):
 
     @property
     def graph_info(self) -> dict[str, str]:
-        """Operator types by node name."""
+        """The operator type of each node, by name."""
         return {node.name: node.op_type for node in self.nodes()}
 
     @property
@@ -50,10 +52,10 @@ class Lookups(core.ONNXModel):
         return sum(len(tensor.raw_data) for tensor in tensors) > MAX_PROTO_BYTES
 
     def check_is_large_model(self) -> None:
-        """Nothing is cached, so `is_large_model` is always current."""
+        """Do nothing: `is_large_model` is not cached, so it is always current."""
 
     def update(self) -> None:
-        """Nothing is cached, so lookups always see the edits."""
+        """Do nothing: lookups are not cached, so they always see the edits."""
 
     @cached_property
     def hf_config(self) -> Any:
@@ -71,15 +73,16 @@ class Lookups(core.ONNXModel):
         return name in self.output()
 
     def is_smoothquant_model(self) -> bool:
-        """Whether smoothing left a multiplication of its own, which both tools name alike."""
+        """Whether SmoothQuant, ours or Neural Compressor's, left a Mul of its own in the model."""
         return any("_smooth_scale" in tensor.name for tensor in self.initializer())
 
     def get_initializer_share_num(self, name: str) -> int:
-        """How many nodes read this initializer."""
+        """Return how many nodes read the initializer `name`."""
         is_there = self.get_initializer(name) is not None
         return sum(name in node.input for node in self.nodes()) if is_there else 0
 
     def get_node_by_weight(self, weight_name: str) -> Node:
+        """Return the node that reads a weight. It is a ModelError unless exactly one does."""
         readers = [node for node in self.nodes() if weight_name in node.input]
         if len(readers) != 1:
             raise ModelError(f"{len(readers)} nodes read {weight_name!r}, and not exactly one.")
@@ -89,11 +92,12 @@ class Lookups(core.ONNXModel):
     def get_parent(
         self, node: Node, idx: int, output_name_to_node: Producers = None
     ) -> Node | None:
+        """Return the node that writes input `idx` of `node`, or None."""
         producers = output_name_to_node or self.output_name_to_node
         return producers.get(node.input[idx]) if idx < len(node.input) else None
 
     def get_siblings(self, node: Node) -> list[Node]:
-        """The other readers of what this node's parents write."""
+        """Return the other nodes that read the outputs of this node's parents."""
         children = (
             child for parent in self.get_parents(node) for child in self.get_children(parent)
         )
@@ -106,7 +110,7 @@ class Lookups(core.ONNXModel):
         output_name_to_node_dict: Producers = None,
         exclude: Iterable[Node] = (),
     ) -> tuple[Node, int] | tuple[None, None]:
-        """The first parent of that type, and the input that it writes."""
+        """Return the first parent of a type and the index of the input that it writes, or Nones."""
         producers = output_name_to_node_dict or self.output_name_to_node
         for index in range(len(node.input)):
             if parent := self.match_parent(node, parent_op_type, index, producers, exclude):
@@ -122,7 +126,16 @@ class Lookups(core.ONNXModel):
         exclude: Iterable[Node] = (),
         return_indice: list[int | None] | None = None,
     ) -> Node | None:
-        """Without `input_index` any input may match, and which one is added to `return_indice`."""
+        """Return a node's parent of a given type, or None.
+
+        Args:
+            node: The node.
+            parent_op_type: The parent's operator type.
+            input_index: The input that the parent writes. With None, any input may match.
+            output_name_to_node_dict: `output_name_to_node`, if the caller has it at hand.
+            exclude: Nodes that do not count as a match.
+            return_indice: Without `input_index`, the matching input's index is appended to it.
+        """
         producers = output_name_to_node_dict
         if input_index is None:
             parent, index = self.match_first_parent(node, parent_op_type, producers, exclude)
@@ -144,7 +157,15 @@ class Lookups(core.ONNXModel):
         output_name_to_node_dict: Producers = None,
         return_indice: list[int | None] | None = None,
     ) -> list[Node] | None:
-        """The chain of parents with these types, the nearest first, or None."""
+        """Return a chain of ancestors with given types, the nearest first, or None.
+
+        Args:
+            node: The node to start from.
+            parent_op_types: The ancestors' operator types.
+            parent_input_index: For each step, the input to follow, or None for any.
+            output_name_to_node_dict: `output_name_to_node`, if the caller has it at hand.
+            return_indice: The index that each step with None followed is appended to it.
+        """
         if len(parent_op_types) != len(parent_input_index):
             raise ModelError("match_parent_path needs one input index, or None, for each type.")
         producers = output_name_to_node_dict or self.output_name_to_node
@@ -159,7 +180,7 @@ class Lookups(core.ONNXModel):
     def get_scale_zero(
         self, tensor: str
     ) -> tuple[onnx.TensorProto | None, onnx.TensorProto | None]:
-        """The constant scale and zero point that an integer tensor is read with, or two Nones."""
+        """Return the initializers of an integer tensor's scale and zero point, or two Nones."""
         for node in self.input_name_to_nodes.get(tensor, ()):
             index = list(node.input).index(tensor)
             operator = OPERATORS.get((node.domain, node.op_type))

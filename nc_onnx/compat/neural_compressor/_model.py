@@ -1,4 +1,4 @@
-"""Neural Compressor's ONNXModel: ours, with its edits, splits and external data."""
+"""Neural Compressor's ONNXModel, with its edits, splitting and handling of external data."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _renamed(names: Any, old: str, new: str) -> None:
 
 
 class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
-    """Ours, with the further members of Neural Compressor's."""
+    """`nc_onnx.ONNXModel`, with the further members that Neural Compressor's class has."""
 
     def _snapshot(self) -> ir.Model:
         if self._graph is None and self.model_path is not None:
@@ -61,7 +61,14 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
         white_optype: Collection[str] = (),
         black_optype: Collection[str] = (),
     ) -> None:
-        """In the nodes of the white types or, if there are none, in all but the black ones."""
+        """Make nodes read another tensor.
+
+        Args:
+            old_input_name: The tensor that they read now.
+            new_input_name: The tensor to read in its place.
+            white_optype: If it is not empty, only nodes of these types are changed.
+            black_optype: Otherwise, all nodes but those of these types are changed.
+        """
         for node in self._of_types(white_optype, black_optype):
             self.replace_node_input(node, old_input_name, new_input_name)
 
@@ -72,6 +79,7 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
         white_optype: Collection[str] = (),
         black_optype: Collection[str] = (),
     ) -> None:
+        """Rename a node's output. The types are chosen as in `replace_input_of_all_nodes`."""
         for node in self._of_types(white_optype, black_optype):
             self.replace_node_output(node, old_output_name, new_output_name)
 
@@ -80,7 +88,7 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
             self.remove_initializer(tensor)
 
     def _needed_for(self, names: Iterable[str]) -> set[str]:
-        """These tensors, and all that they are computed from."""
+        """The given names, and those of all tensors that they are computed from."""
         producers = self.output_name_to_node
         needed = set[str]()
         waiting = list(names)
@@ -91,7 +99,7 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
         return needed
 
     def remove_unused_nodes(self) -> None:
-        """Remove the nodes that no output depends on, and then the initializers."""
+        """Remove the nodes that no output depends on, and then the unused initializers."""
         needed = self._needed_for(self.output())
         _keep(self.nodes(), [not needed.isdisjoint(node.output) for node in self.nodes()])
         self.remove_unused_init()
@@ -109,17 +117,19 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
         return [ir.serde.serialize_value(values.get(name) or ir.Value(name=name)) for name in names]
 
     def add_tensors_to_outputs(self, tensor_names: Iterable[str]) -> None:
+        """Make the named tensors outputs of the graph."""
         names = [name for name in dict.fromkeys(tensor_names) if name not in self.output()]
         try:
             self.graph().output.extend(self._described(names))
-        except ModelError:  # the model is halfway through an edit, and onnxruntime needs no types
+        except ModelError:
+            # The model may be halfway through an edit. onnxruntime runs outputs that have no type.
             self.graph().output.extend(onnx.ValueInfoProto(name=name) for name in names)
 
     def remove_tensors_from_outputs(self, tensor_names: Collection[str]) -> None:
         _keep(self.graph().output, [name not in tensor_names for name in self.output()])
 
     def re_org_output(self, origin_output: Sequence[str]) -> None:
-        """Keep exactly these outputs, in this order."""
+        """Keep only the outputs that `origin_output` names, and put them in that order."""
         for name in set(origin_output) - set(self.output()):
             raise ModelError(f"The model has no output {name!r}. {suggest(name, self.output())}")
         _keep(self.graph().output, [name in origin_output for name in self.output()])
@@ -128,11 +138,16 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
     # Splitting
 
     def find_split_nodes(self) -> list[Node]:
-        """The sums that close a residual branch with weights in it, or else the Softmax nodes."""
+        """Return the nodes at which the model can be split into layers.
+
+        These are the sums that close a residual branch with weights in it. A model without any
+        gives its Softmax nodes.
+        """
         self.remove_unused_nodes()
         self.topological_sort()
         matrices = {tensor.name for tensor in self.initializer() if len(tensor.dims) > 1}
-        # As bits: the tensors that each tensor is computed from, and the layers' outputs.
+        # Sets of tensors are bit masks here. `own` has each tensor's bit, `above` the tensors that
+        # it is computed from, and `layers` the outputs of the weighted layers.
         own = {name: 1 << n for n, name in enumerate([*self.input(), *self.output_name_to_node])}
         above = dict(own)
         layers = 0
@@ -142,7 +157,9 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
                 *node.input[:2]
             }:
                 skip, branch = sorted(node.input[:2], key=lambda name: above[name].bit_count())
-                is_stream = above[skip] & layers or skip in self.input()  # and not a mask
+                # The residual stream comes from a layer or an input, and an attention mask does
+                # not.
+                is_stream = above[skip] & layers or skip in self.input()
                 if (
                     is_stream
                     and above[branch] & own[skip]
@@ -164,9 +181,16 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
         path_of_model_to_split: str | os.PathLike[str],
         save_both_split_models: bool = True,
     ) -> tuple[ONNXModel, ONNXModel]:
-        """The node with all that it depends on, and the rest.
+        """Split the model in two after a node, and save the parts.
 
-        They are saved beside that path as split_model_part_1.onnx and split_model_part_2.onnx.
+        Args:
+            split_node_name: The name of the first part's last node.
+            path_of_model_to_split: The parts are saved beside this path, as split_model_part_1.onnx
+                and split_model_part_2.onnx.
+            save_both_split_models: If False, only the first part is saved.
+
+        Returns:
+            The node with all that it depends on, and the rest of the model.
         """
         if (last := self.get_node(split_node_name)) is None:
             hint = suggest(split_node_name, self.graph_info)
@@ -233,7 +257,7 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
         return Path(self.model_path).parent
 
     def load_model_initializer_by_tensor(self, data_path: str | None = None) -> None:
-        """Read the external weights in, from that folder or the model's own."""
+        """Load the external weights from the folder `data_path`, or else from the model's own."""
         if any(tensor.external_data for tensor in self.initializer()):
             folder = os.fspath(data_path or self._folder())
             external_data_helper.load_external_data_for_model(self.model, folder)
@@ -241,7 +265,12 @@ class ONNXModel(Lookups, core.ONNXModel, metaclass=StandsForBase):
     def write_external_data_to_new_location(
         self, external_data_location: str = "external.data", overwrite: bool = False
     ) -> None:
-        """Move the weights to a file beside the model's, which the ModelProto then refers to."""
+        """Move the weights to a file beside the model's, which the ModelProto then refers to.
+
+        Args:
+            external_data_location: The file's name.
+            overwrite: Whether an existing file may be replaced.
+        """
         path = self._folder() / external_data_location
         if path.exists() and not overwrite:
             raise OutputError(f"{path} exists. Pass overwrite=True, or choose another name.")

@@ -1,10 +1,14 @@
-"""Let a class that only adds members stand wherever the class that it extends does."""
+"""A metaclass with which `isinstance` accepts nc_onnx's objects for this package's classes."""
 
 from __future__ import annotations
 
 
 class StandsForBase(type):
-    """An instance of the last base counts as one of the class. Adaptors and JSON return those."""
+    """Makes an instance of a class's last base count as an instance of the class.
+
+    This package's classes only add members to nc_onnx's, and the adaptor and `from_json_file`
+    return instances of those bases.
+    """
 
     def __instancecheck__(cls, instance: object) -> bool:
         # A program's own subclass has members that the base lacks.

@@ -1,4 +1,4 @@
-"""The weight-only quantizer classes, and the configs of their algorithms."""
+"""Neural Compressor's weight-only quantizer classes, and the configs of their algorithms."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nc_onnx.errors import ConfigError, check_choice
 
 @dataclass
 class RTNWeightOnlyQuantConfig:
-    """Rounding to the nearest level."""
+    """The settings of round-to-nearest quantization. `ratios` is refused."""
 
     algorithm: ClassVar[str] = "RTN"
 
@@ -25,7 +25,7 @@ class RTNWeightOnlyQuantConfig:
 
 @dataclass
 class GPTQWeightOnlyQuantConfig:
-    """Rounding fitted to the data. `block_size` is the solver's, and not that of the scales."""
+    """The settings of GPTQ. `block_size` is the solver's, and not the size of a scale's group."""
 
     algorithm: ClassVar[str] = "GPTQ"
 
@@ -41,7 +41,7 @@ class GPTQWeightOnlyQuantConfig:
 
 @dataclass
 class AWQWeightOnlyQuantConfig:
-    """Channel scales and clipping searched on the data."""
+    """The settings of AWQ, which searches channel scales and clipping on the data."""
 
     algorithm: ClassVar[str] = "AWQ"
 
@@ -53,7 +53,21 @@ class AWQWeightOnlyQuantConfig:
 
 @dataclass(eq=False)
 class MatMulNBitsQuantizer:
-    """Stores the weights of MatMul nodes in blocks. After `process`, `model` is the ModelProto."""
+    """Quantizes the weights of MatMul nodes in blocks.
+
+    Attributes:
+        model: A path, a ModelProto or an ONNXModel. After `process`, it is the quantized
+            ModelProto.
+        block_size: How many weights share a scale.
+        is_symmetric: Whether blocks have no zero point of their own.
+        is_signed: Whether the integers are signed. This needs the QDQ format.
+        accuracy_level: How MatMulNBits computes: 4 in int8, and 0 or 1 in float32.
+        nodes_to_exclude: The names of the nodes that stay float.
+        algo_config: The settings of RTN, GPTQ or AWQ. The default is RTN.
+        n_bits: The bits of each weight.
+        providers: The execution providers that run the calibration data.
+        optimization_level: As for `quantize`.
+    """
 
     model: Any
     block_size: int = 128
@@ -67,7 +81,7 @@ class MatMulNBitsQuantizer:
     optimization_level: Any = BASIC
 
     def process(self) -> None:
-        """Quantize. The model that was given is not changed."""
+        """Quantize the model, and put the result in `model`. The given one is not changed."""
         chosen = self.algo_config or RTNWeightOnlyQuantConfig()
         check_choice("algo_config", getattr(chosen, "algorithm", chosen), ("RTN", "GPTQ", "AWQ"))
         fields = {name: value for name, value in vars(chosen).items() if name != "algorithm"}
