@@ -1,3 +1,3 @@
-"""Other quantizers' interfaces, translated to ours."""
+"""The interfaces of other quantizers, implemented on nc_onnx."""
 
 __all__ = ["neural_compressor", "onnxruntime", "quantize_rs", "quark"]

@@ -1,4 +1,4 @@
-"""Read the untyped options and the enums that several tools have in common."""
+"""Parse the `extra_options` and the enums that several other quantizers have in common."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nc_onnx.ops.table import OPERATORS, Role
 
 
 def checked(value: Any, hint: Any, name: str) -> Any:
-    """A copy of `value` as the type `hint`, or an error that names it."""
+    """Convert `value` to the type `hint`, or raise a ConfigError that names the option `name`."""
     try:
         return coerce(value, hint)
     except ConfigError as error:
@@ -22,7 +22,13 @@ class Options:
     """A checked copy of `extra_options` that remembers which keys were read."""
 
     def __init__(self, given: Any, schema: Mapping[str, Any], name: str = "extra_options") -> None:
-        """`schema` has each key's type, or the keys of the dict that it holds."""
+        """Check and copy options.
+
+        Args:
+            given: The user's dict, or None.
+            schema: The type of each allowed key, or a further schema if the key holds a dict.
+            name: What error messages call the dict.
+        """
         self._values: dict[str, Any] = {}
         self._name = name
         self._read = set[str]()
@@ -35,15 +41,17 @@ class Options:
                 self._values[key] = checked(value, schema[key], f"{name}[{key!r}]")
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return the value of `key`, or `default`, and record that the key was read."""
         self._read.add(key)
         return self._values.get(key, default)
 
     def section(self, key: str) -> Options:
+        """Return the nested options under `key`, which are empty if it was not given."""
         found: Options = self.get(key, Options({}, {}))
         return found
 
     def unread(self) -> list[str]:
-        """The keys that were given, and that nothing asked for."""
+        """Return the keys that were given but never read, and so had no effect."""
         names = []
         for key, value in self._values.items():
             if key not in self._read:
@@ -54,20 +62,20 @@ class Options:
 
 
 def movers() -> list[str]:
-    """The operator types that ForceQuantizeNoInputCheck has quantized whatever feeds them."""
+    """Return the operator types that only move data, which ForceQuantizeNoInputCheck quantizes."""
     return [
         row.op_type for row in OPERATORS.values() if row.role is Role.MOVER and row.outputs != 0
     ]
 
 
 def weight_format(quant_format: Any) -> WeightFormat:
-    """What a weight-only quantizer means by its `quant_format`."""
+    """Return the WeightFormat that a weight-only quantizer means by its `quant_format`."""
     is_paired = checked(quant_format, QuantFormat, "quant_format") is QuantFormat.QDQ
     return WeightFormat.DequantizeLinear if is_paired else WeightFormat.MatMulNBits
 
 
 def refuse_symmetric(activation_symmetric: Any) -> None:
-    """For dynamic quantization."""
+    """Raise ConfigError if symmetric activations were asked of dynamic quantization."""
     if activation_symmetric:
         raise ConfigError(
             "ActivationSymmetric=True cannot be followed: DynamicQuantizeLinear is asymmetric. "

@@ -1,1 +1,1 @@
-"""Load, save, normalise and edit graphs."""
+"""Load, save, normalise and edit ONNX graphs."""

@@ -1,4 +1,4 @@
-"""Give the free axes of a model's inputs fixed sizes."""
+"""Give fixed sizes to the dynamic (free) axes of a model's inputs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nc_onnx.graph.values import name_of
 
 
 def _free(value: ir.Value) -> Iterator[tuple[int, str]]:
-    """Each free axis and its name. One without a name is called like "images[0]"."""
+    """Each free axis of a value, with its name. An unnamed one is called like "images[0]"."""
     for axis, size in enumerate(value.shape or ()):
         if not isinstance(size, int) or size < 0:
             name = None if isinstance(size, int) else size.value
@@ -20,17 +20,23 @@ def _free(value: ir.Value) -> Iterator[tuple[int, str]]:
 
 
 def free_axes(model: ir.Model) -> list[str]:
+    """Return the names of the free axes of the model's inputs."""
     return list(dict.fromkeys(name for value in model.graph.inputs for _, name in _free(value)))
 
 
 def sizes_in(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """The size of each free axis, in inputs of these shapes."""
+    """Return the size of each free axis, given `shapes`, the actual shape of each input by name."""
     given = ((value, shapes.get(name_of(value), ())) for value in model.graph.inputs)
     return {name: shape[i] for value, shape in given for i, name in _free(value) if i < len(shape)}
 
 
 def fix_axes(model: ir.Model, sizes: Mapping[str, int]) -> None:
-    """Set these axes of the inputs, and the axes of the outputs that have their names."""
+    """Fix free axes of the inputs in place, and the outputs' axes of the same names.
+
+    Args:
+        model: The model.
+        sizes: The size of each axis to fix, by a name that `free_axes` returns.
+    """
     free = free_axes(model)
     for name, size in sizes.items():
         if name not in free:
@@ -44,7 +50,7 @@ def fix_axes(model: ir.Model, sizes: Mapping[str, int]) -> None:
 
 
 def with_axes(model: ir.Model, sizes: Mapping[str, int]) -> ir.Model:
-    """The model, or a copy if there are axes to fix."""
+    """Return a copy of the model with `sizes` fixed, or the model itself if `sizes` is empty."""
     if sizes:
         fix_axes(model := copy_model(model), sizes)
     return model

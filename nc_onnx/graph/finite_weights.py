@@ -1,4 +1,4 @@
-"""Refusing NaN and infinity in weights, while allowing them in masks."""
+"""Refuse a model whose weights hold NaN or infinity. Masks of 0 and -inf are allowed."""
 
 from __future__ import annotations
 
@@ -46,7 +46,8 @@ def check_finite_weights(model: ir.Model, nodes: Sequence[ir.Node]) -> None:
 
 def _weight_inputs(node: ir.Node) -> list[ir.Value | None]:
     if node.op_type == "Add":
-        # The bias of a linear layer; what is added to a product of two activations is a mask.
+        # What is added to a linear layer's output is its bias. What is added to a product of two
+        # activations is a mask, and is not checked.
         return list(node.inputs) if any(map(_is_linear_output, node.inputs)) else []
     return [node.inputs[i] for i in _WEIGHT_INPUTS.get(node.op_type, ()) if i < len(node.inputs)]
 
@@ -67,6 +68,7 @@ def _constants(
     arguments: dict[ir.Value, list[ir.Value | None]],
     seen: set[ir.Value],
 ) -> Iterator[tuple[str | None, ir.TensorProtocol]]:
+    """The constants behind the `pending` values, through Casts, Transposes and function calls."""
     while pending:
         value = pending.pop()
         if value is None or value in seen:

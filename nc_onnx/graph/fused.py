@@ -1,4 +1,4 @@
-"""Take onnxruntime's FusedConv apart again."""
+"""Split onnxruntime's FusedConv into a Conv, an optional Add and an activation."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from nc_onnx.graph.values import MICROSOFT, input_at, name_of
 
 
 def split_fused_conv(editor: GraphEditor, node: ir.Node) -> None:
-    """Make `node` a plain Conv of the same name, and queue its sum and activation after it."""
+    """Make `node` a plain Conv of the same name, and queue its Add and activation in `editor`."""
     output = name_of(node.outputs[0])
     addend = name_of(input_at(node, 3))
     attributes = attributes_of(node)
@@ -34,6 +34,7 @@ def split_fused_conv(editor: GraphEditor, node: ir.Node) -> None:
 
 
 def split_fused_convs(editor: GraphEditor) -> None:
+    """Split every FusedConv of the editor's model, and commit the edits."""
     for node in list(editor.nodes.values()):
         if (node.domain, node.op_type) == (MICROSOFT, "FusedConv"):
             split_fused_conv(editor, node)

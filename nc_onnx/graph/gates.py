@@ -1,4 +1,8 @@
-"""Gates, which multiply a tensor by a factor in 0..1: hard-swish, SiLU and squeeze-excite."""
+"""Recognise gates, and rewrite them with the operators that runtimes fuse.
+
+A gate multiplies a tensor by a factor between 0 and 1, as hard-swish, SiLU and
+squeeze-and-excitation do.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +26,11 @@ from nc_onnx.graph.values import (
     sole_consumer,
 )
 
-# Factors this close to 1 differ from it by float32's rounding, or by a sixth typed as 0.16667.
+# A factor this close to 1 differs from it only by float32's rounding.
 _ROUNDING = 2e-7
+# A factor this close to 1 differs from it by a constant typed short, such as 0.16667 for a sixth.
 _TYPED = 1e-3
-# Below this, a Sigmoid is under a tenth of an 8-bit step.
+# Below this input, a Sigmoid's output is under a tenth of an 8-bit step.
 _SILU_FLOOR = -8.0
 
 
@@ -39,7 +44,7 @@ class _Step(NamedTuple):
 
 
 def hard_gate(node: ir.Node) -> tuple[float, float] | None:
-    """Alpha and beta of a HardSigmoid that rises, or of the one inside a HardSwish."""
+    """Return alpha and beta of a rising HardSigmoid, or of the one in a HardSwish, or else None."""
     if is_op(node, "HardSwish"):
         return 1 / 6, 0.5
     if is_op(node, "HardSigmoid") and (alpha := attribute(node, "alpha", 0.2)) > 0:
@@ -48,7 +53,7 @@ def hard_gate(node: ir.Node) -> tuple[float, float] | None:
 
 
 def gated_bounds(value: ir.Value) -> tuple[float, float] | None:
-    """If only a gate reads `value`: the interval that it can be clipped to, to no effect."""
+    """If only a gate reads `value`, return the interval that it can be clipped to harmlessly."""
     readers = value.consumers()
     gate = next((n for n in readers if hard_gate(n) or is_op(n, "Sigmoid")), None)
     if gate is None or value.is_graph_output():
@@ -65,7 +70,7 @@ def gated_bounds(value: ir.Value) -> tuple[float, float] | None:
 
 
 def respell_gates(rewriter: Rewriter) -> None:
-    """Write gates with the operators that runtimes fuse, in a model with inferred shapes."""
+    """Rewrite gates with the operators that runtimes fuse. The shapes must have been inferred."""
     for node in all_nodes(rewriter.model):
         if node.graph is None:
             continue
@@ -82,6 +87,7 @@ def _decodes_weight(step: _Step) -> bool:
 
 
 def _step(node: ir.Node | None) -> _Step | None:
+    """The node as a `_Step`, if it adds, subtracts, multiplies or divides by a scalar constant."""
     if node is None or not is_op(node, "Add", "Sub", "Mul", "Div"):
         return None
     for index in (1, 0) if is_op(node, "Add", "Mul") else (1,):
@@ -107,14 +113,14 @@ def _reader(value: ir.Value) -> ir.Node | None:
 
 
 def _steps_before(value: ir.Value | None) -> Iterator[_Step]:
-    """The steps that lead to `value` and to nothing else, last first."""
+    """The scalar steps whose results lead only to `value`, the last one first."""
     while value is not None and _reader(value) and (step := _step(value.producer())):
         yield step
         value = step.source
 
 
 def _factors_after(clip: ir.Node) -> Iterator[tuple[_Step, list[ir.Value]]]:
-    """Each constant factor of the product that `clip` is part of, and the products so far."""
+    """Each constant factor of the product that `clip` is part of, with the results up to it."""
     results = [clip.outputs[0]]
     multiplied = False
     while (reader := _reader(results[-1])) is not None:
@@ -133,7 +139,7 @@ def _factors_after(clip: ir.Node) -> Iterator[tuple[_Step, list[ir.Value]]]:
 
 
 def _respell_clip(rewriter: Rewriter, clip: ir.Node) -> None:
-    """Clip(a x + b, 0, top) is top times a HardSigmoid, so a later division by top can go."""
+    """Rewrite Clip(a x + b, 0, top) and a later division by `top` as one HardSigmoid."""
     low, top = clamp_bounds(clip) or (1, 0)
     if low != 0 or not 0 < top < math.inf or clip.outputs[0].dtype != ir.DataType.FLOAT:
         return
@@ -159,7 +165,7 @@ def _respell_clip(rewriter: Rewriter, clip: ir.Node) -> None:
     set_attributes(clip, alpha=alpha, beta=float(beta))
     for bound in set(bounds):
         drop_if_unused(bound)
-    # Statistics are kept by tensor name, so a name must go on meaning the same values.
+    # Statistics are stored by tensor name, so a tensor whose values change gets a new name.
     for value in results[:-1]:
         value.name = rewriter.value_name(f"{value.name}_gated")
     name = results[-1].name
@@ -174,9 +180,11 @@ def _respell_clip(rewriter: Rewriter, clip: ir.Node) -> None:
 
 
 def _skip(step: _Step) -> None:
+    """Remove a step from the graph."""
     node = step.node
     operands = set(step.node.inputs)
-    node.op_type = "Identity"  # It may have to stay, between a graph's input and its output.
+    # The node may have to stay, if it joins a graph's input to its output.
+    node.op_type = "Identity"
     node.resize_inputs(1)
     node.replace_input_with(0, step.source)
     bypass(node)
@@ -185,7 +193,7 @@ def _skip(step: _Step) -> None:
 
 
 def _respell_mean(node: ir.Node) -> None:
-    """A mean over an image is GlobalAveragePool, which has an integer kernel."""
+    """Rewrite a mean over the spatial axes as GlobalAveragePool, which has an integer kernel."""
     source = node.inputs[0]
     listed = input_at(node, 1)
     axes = attribute(node, "axes") if listed is None else array_of(listed)

@@ -21,7 +21,7 @@ def _border(model: ir.Model) -> tuple[list[ir.Value], list[ir.Value]]:
 
 
 def _adapt(rewriter: Rewriter, value: ir.Value, op_type: str, **options: Any) -> ir.Value:
-    """Put a node between a model input or output and the rest. Returns the new border value."""
+    """Put a node between a model's input or output and the rest. Returns that input or output."""
     graph = rewriter.model.graph
     name = name_of(value)
     readers = value.uses()
@@ -43,7 +43,7 @@ def _adapt(rewriter: Rewriter, value: ir.Value, op_type: str, **options: Any) ->
 
 
 def use_float32(model: ir.Model) -> None:
-    """Have float16 inputs and outputs take and give float32."""
+    """Make the model's float16 inputs and outputs float32, by adding Casts."""
     name_everything(model)
     rewriter = Rewriter(model)
     (inputs, outputs) = _border(model)
@@ -54,7 +54,7 @@ def use_float32(model: ir.Model) -> None:
 
 
 def use_channels_last(model: ir.Model) -> list[str]:
-    """Make 4-D inputs and outputs NHWC. Returns the names of those inputs."""
+    """Make the model's 4-D inputs and outputs NHWC, and return the names of those inputs."""
     name_everything(model)
     rewriter = Rewriter(model)
     inputs, outputs = ([v for v in side if len(v.shape or ()) == 4] for side in _border(model))

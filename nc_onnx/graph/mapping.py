@@ -1,4 +1,4 @@
-"""Read-only memory maps that hold no file descriptor."""
+"""Map files into memory read-only, without keeping a file descriptor open."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 
 def map_file(file: IO[bytes]) -> npt.NDArray[np.uint8]:
-    """A file's bytes. They stay valid after it is closed, replaced or deleted."""
+    """Map an open file as an array of bytes, which outlives closing, replacing or deleting it."""
     size = os.fstat(file.fileno()).st_size
     if size == 0:
         return np.frombuffer(b"", np.uint8)

@@ -1,6 +1,6 @@
-"""Carry map types, such as ZipMap's, through onnx-ir, which has none.
+"""Keep map types, such as ZipMap's output, in onnx-ir, which does not support them.
 
-Inside an `ir.Model`, a map is an opaque type whose name spells it out.
+Inside an `ir.Model`, a map is an opaque type whose name is the map's type in text form.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ Bodies = Iterable[onnx.GraphProto | onnx.FunctionProto]
 
 
 def _leaf_types(bodies: Bodies) -> Iterator[onnx.TypeProto]:
-    """Each declared type, from inside any sequences and optionals around it."""
+    """Each declared type that is no tensor, looking inside sequences and optionals."""
     for body in bodies:
         border = (*body.input, *body.output) if isinstance(body, onnx.GraphProto) else ()
         for info in (*border, *body.value_info):
@@ -27,10 +27,12 @@ def _leaf_types(bodies: Bodies) -> Iterator[onnx.TypeProto]:
 
 
 def has_maps(bodies: Bodies) -> bool:
+    """Whether one of the graphs or functions declares a value of a map type."""
     return any(kind.HasField("map_type") for kind in _leaf_types(bodies))
 
 
 def hide_maps(bodies: Bodies) -> None:
+    """Replace each map type with an opaque one, in place."""
     for kind in _leaf_types(bodies):
         if kind.HasField("map_type"):
             name = text_format.MessageToString(kind.map_type, as_one_line=True)
@@ -39,6 +41,7 @@ def hide_maps(bodies: Bodies) -> None:
 
 
 def restore_maps(bodies: Bodies) -> None:
+    """Undo `hide_maps`, in place."""
     for kind in _leaf_types(bodies):
         if kind.opaque_type.domain == _DOMAIN:
             text_format.Parse(kind.opaque_type.name, kind.map_type)

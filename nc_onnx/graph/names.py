@@ -1,4 +1,4 @@
-"""Make up names that are still free."""
+"""Generate unique names for new nodes and tensors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class Namer:
-    """Hands out names that differ from the taken ones and from each other."""
+    """Called with a stem, returns a name that is not in `taken` and was not returned before."""
 
     def __init__(self, taken: Iterable[str | None] = ()) -> None:
         self.taken = set(taken)

@@ -1,4 +1,8 @@
-"""Return to float16 what was widened for quantizing, for runtimes that obey the file's types."""
+"""Convert a quantized model's float32 nodes back to float16.
+
+A float16 model is widened to float32 for quantizing. A runtime that computes in the file's types
+needs it narrowed again.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ _PAIR = ("QuantizeLinear", "DequantizeLinear")
 
 
 def float32_nodes(model: ir.Model) -> frozenset[str] | None:
-    """The nodes that a float16 model keeps in float32. None if it does not compute in float16."""
+    """Return the names of a float16 model's float32 nodes, or None if it is no float16 model."""
     if all(value.type != _HALF for value in all_values(model)):
         return None
     infer_shapes(model)
@@ -32,12 +36,12 @@ def float32_nodes(model: ir.Model) -> frozenset[str] | None:
 
 
 def _kind(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
-    """The type, or the type's variable, of an input or output. The last one may repeat."""
+    """The type, or type variable, of an operator's input or output. The last one may repeat."""
     return parameters[min(index, len(parameters) - 1)].type_str
 
 
 def _half_inputs(node: ir.Node, opset: int) -> list[int]:
-    """The float32 inputs to narrow. None of them, if the node's results would not follow."""
+    """The float32 inputs to convert. There are none unless the outputs would be float16 too."""
     if node.domain or subgraphs_of(node) or not onnx.defs.has(node.op_type, opset):
         return []
     schema = onnx.defs.get_schema(node.op_type, opset)
@@ -54,7 +58,7 @@ def _half_inputs(node: ir.Node, opset: int) -> list[int]:
 
 
 def narrow(model: ir.Model, kept: Container[str]) -> None:
-    """Compute in float16 wherever an operator can, but for the nodes `kept`."""
+    """Make every node that can compute in float16 do so, except for those named in `kept`."""
     convert_opset(model, HALF_SCALES_OPSET)
     infer_shapes(model)
     rewriter = Rewriter(model)

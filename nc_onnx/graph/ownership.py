@@ -1,4 +1,4 @@
-"""Give a model tensor objects of its own, over read-only memory that it may share."""
+"""Give a model its own tensor objects, whose read-only data it may share with other models."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from nc_onnx.graph.validation import check_tensor_size, invalid
 
 
 def every_graph(model: ir.Model) -> Iterator[ir.Graph]:
-    """The main graph, the functions, and the bodies inside either."""
+    """Yield the main graph, the functions, and the subgraphs of both."""
     yield from all_graphs(model)
     for function in model.functions.values():
         yield function.graph
@@ -24,7 +24,7 @@ def every_graph(model: ir.Model) -> Iterator[ir.Graph]:
 
 
 def own_contents(model: ir.Model, external: ExternalData) -> list[ir.Node]:
-    """Give the model tensor objects of its own, and list all its nodes."""
+    """Replace each of the model's tensors with `own_tensor`'s, and return all of its nodes."""
     nodes = []
     for graph in every_graph(model):
         nodes += list(graph)
@@ -53,7 +53,13 @@ def own_contents(model: ir.Model, external: ExternalData) -> list[ir.Node]:
 def own_tensor(
     tensor: ir.TensorProtocol, external: ExternalData, read: npt.NDArray[np.uint8] | None = None
 ) -> ir.TensorProtocol:
-    """A checked, read-only tensor. `read` holds its bytes, if the proto came without them."""
+    """Return a new read-only tensor over the same data, after checking its size.
+
+    Args:
+        tensor: The tensor.
+        external: Reads the tensor's data, if that is in an external file.
+        read: The tensor's bytes, if they were read apart from its proto.
+    """
     dtype = tensor.dtype
     dims = tensor.shape.numpy()
     size = check_tensor_size(tensor.name or "", dims, dtype)

@@ -1,4 +1,4 @@
-"""Fold a Pad with zeros into the Convs that read it."""
+"""Fold a Pad that adds zeros into the Convs that read it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from nc_onnx.numerics.grid import Array
 
 
 def fold_zero_pads(model: ir.Model) -> None:
-    """No integer kernel pads, so a Pad between two Convs costs a round trip through floats."""
+    """Fold each Pad that adds zeros into the `pads` of its Convs, in place.
+
+    No integer kernel pads, so a Pad between two Convs would cost a round trip through floats.
+    """
     for pad in reversed(nodes_of(model, "Pad")):
         for conv, index in list(pad.outputs[0].uses()):
             if is_op(conv, "Conv") and index == 0:
@@ -22,7 +25,7 @@ def fold_zero_pads(model: ir.Model) -> None:
 
 
 def foldable_pads(model: ir.Model) -> list[ir.Node]:
-    """The Pads that give a Conv their input's values and some zeros."""
+    """Return the Pads that a Conv reads, and that add only zeros."""
     return [
         pad
         for pad in nodes_of(model, "Pad")
@@ -46,7 +49,7 @@ def _fold(pad: ir.Node, conv: ir.Node) -> None:
 
 
 def _zeros_added(pad: ir.Node, rank: int) -> Array | None:
-    """A row for before each axis and one for after it, if the node pads with constant zeros."""
+    """The zeros that a Pad adds before and after each axis, as [2, rank], if that is constant."""
     amounts = array_of(input_at(pad, 1))
     fill = np.zeros(1) if input_at(pad, 2) is None else array_of(pad.inputs[2])
     axes = np.arange(rank) if input_at(pad, 3) is None else array_of(pad.inputs[3])
@@ -60,7 +63,7 @@ def _zeros_added(pad: ir.Node, rank: int) -> Array | None:
 
 
 def _own_pads(conv: ir.Node, weight: ir.Shape) -> Array | None:
-    """The Conv's padding, in the same two rows. None if it depends on a size that is free."""
+    """The Conv's padding as [2, spatial axes], or None if it depends on a dynamic size."""
     count = len(weight) - 2
     rule = attribute(conv, "auto_pad", "NOTSET")
     if not rule.startswith("SAME"):

@@ -1,4 +1,4 @@
-"""Cut a runnable piece out of a model."""
+"""Extract the part of a model that computes some tensors, as a model that can run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,15 @@ _LARGE_BYTES = 2**22
 def upstream(
     values: Iterable[ir.Value], known: Container[str]
 ) -> tuple[list[ir.Node], list[ir.Value]]:
-    """The nodes, sorted, that compute `values` from the `known` tensors, and what they start at."""
+    """Find the nodes that compute some values.
+
+    Args:
+        values: The values to compute.
+        known: The names of tensors that are available, at which the search stops.
+
+    Returns:
+        The nodes in topological order, and the inputs, constants and known tensors that they read.
+    """
     nodes: dict[ir.Node, None] = {}
     sources: dict[ir.Value, None] = {}
     stack: list[ir.Value | ir.Node] = [*reversed(list(values))]
@@ -35,7 +43,13 @@ def upstream(
 
 
 def extract(model: ir.Model, outputs: list[ir.Value], feed: Mapping[str, Any]) -> ir.Model:
-    """A model, sharing its weights, that computes `outputs` from the tensors in `feed`."""
+    """Return a model that computes only some tensors. It shares the weights of `model`.
+
+    Args:
+        model: The whole model.
+        outputs: The tensors to compute.
+        feed: Values of the available tensors, by name. Those that are needed become the inputs.
+    """
     nodes, sources = upstream(outputs, feed)
     recomputed = {output for node in nodes for output in node.outputs}
     view = ir.GraphView(
@@ -65,7 +79,7 @@ def extract(model: ir.Model, outputs: list[ir.Value], feed: Mapping[str, Any]) -
 def leave_weights_in_place(model: ir.Model) -> None:
     """Declare the large weights as inputs too, so that onnxruntime neither folds nor repacks them.
 
-    It then computes from the mapped file, and the system can drop those pages when it needs to.
+    It then computes from the mapped file, whose pages the system can drop when memory is short.
     """
     graph = model.graph
     model.ir_version = max(model.ir_version, 4)
@@ -78,7 +92,12 @@ def leave_weights_in_place(model: ir.Model) -> None:
 
 
 def constant_nodes(nodes: Iterable[ir.Node], *also: str) -> set[ir.Node]:
-    """Those of the sorted nodes that depend only on initializers and on operators named `also`."""
+    """Return the nodes whose results do not depend on the model's inputs.
+
+    Args:
+        nodes: The nodes to examine, in topological order.
+        *also: Operator types that count as constant whatever they read, such as "Shape".
+    """
     constant: set[ir.Node] = set()
     for node in nodes:
         fixed = (value.is_initializer() or value.producer() in constant for value in reads(node))

@@ -1,4 +1,4 @@
-"""Pick nodes by their place in the graph."""
+"""Select nodes by their position in the graph, for `input_nodes` and `subgraphs_to_exclude`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nc_onnx.graph.values import name_of, reads, subgraphs_of
 
 
 class Regions:
-    """Reachability among a model's named nodes. A body belongs wherever its If or Loop does."""
+    """Finds regions between a model's named nodes. A subgraph's nodes go with its If or Loop."""
 
     def __init__(self, model: ir.Model) -> None:
         self.nodes = {name_of(node): node for node in all_nodes(model)}
@@ -25,7 +25,10 @@ class Regions:
                 self._after[producer].append(node)
 
     def outside(self, first: Sequence[str], last: Sequence[str]) -> set[str]:
-        """The nodes that do not follow one of `first` and lead to one of `last`, ends included."""
+        """Return the names of the nodes that lie on no path from one of `first` to one of `last`.
+
+        Both ends belong to a path. An empty list leaves that end open.
+        """
         inside = set(self.nodes.values())
         if first:
             inside &= reachable(self._named(first, "input_nodes"), self._after.__getitem__)
@@ -36,7 +39,10 @@ class Regions:
         return set(self.nodes) - _with_bodies(inside)
 
     def between(self, starts: Sequence[str], ends: Sequence[str]) -> set[str]:
-        """The subgraph that `ends` close and `starts` cut off from the model's inputs."""
+        """Return the names of the nodes from `starts` to `ends`, both included.
+
+        It is a ConfigError if a model input reaches `ends` without passing one of `starts`.
+        """
         border = set(self._named(starts, "subgraphs_to_exclude"))
         found = reachable(
             self._named(ends, "subgraphs_to_exclude"),

@@ -1,4 +1,4 @@
-"""Store equal constants once, and one that is another's transpose as well."""
+"""Store equal constants only once, including one that is the transpose of another."""
 
 from __future__ import annotations
 
@@ -15,14 +15,19 @@ from nc_onnx.graph.traversal import nodes_of
 from nc_onnx.graph.values import attribute, constant_of, dims_of, is_op
 from nc_onnx.numerics.grid import Array
 
-# Algorithms rescale only constants that one node owns, so tying small ones does not pay.
+# Algorithms can rescale only a constant that one node reads, so sharing small ones does not pay.
 _SMALLEST_MATRIX = 1 << 10
 _SMALLEST_VECTOR = 1 << 14
 _CHUNK_ROWS = 256
 
 
 def share_constants(rewriter: Rewriter, apart: Container[str] = ()) -> None:
-    """For a normalised model, whose large constants are in the main graph. `apart` ones stay."""
+    """Make the readers of equal or transposed large constants read one copy.
+
+    Args:
+        rewriter: Edits a normalised model, whose large constants are all in the main graph.
+        apart: The names of constants that must keep their own copy.
+    """
     _turn_tables(rewriter)
     alike: dict[Hashable, list[ir.Value]] = defaultdict(list)
     # An embedding table goes first, since a lookup needs the stored rows.
@@ -49,7 +54,7 @@ def _stored(value: ir.Value) -> Array:
 
 
 def _glimpse(value: ir.Value) -> Hashable:
-    """What a copy shares with it, transposed or not. Only a few values are read."""
+    """A cheap key that equal or transposed constants share, or None if `value` cannot be shared."""
     tensor = constant_of(value)
     if tensor is None or tensor.dtype != ir.DataType.FLOAT or value.is_graph_output():
         return None
@@ -90,7 +95,7 @@ def _read_transposed(rewriter: Rewriter, value: ir.Value, twin: ir.Value) -> Non
 
 
 def _turn_tables(rewriter: Rewriter) -> None:
-    """A table that is looked up behind a Transpose is stored the way that the lookup reads it."""
+    """Transpose each table that a Gather reads through a Transpose, and drop that node."""
     for node in nodes_of(rewriter.model, "Transpose"):
         value = node.inputs[0]
         result = node.outputs[0]

@@ -1,4 +1,4 @@
-"""A model as a small proto plus a list of the large tensors that were left out of it."""
+"""Serialise a model without its large tensors, so that they are never copied into a proto."""
 
 from __future__ import annotations
 
@@ -23,21 +23,25 @@ _SMALL_INDEX_BYTES = 2**16
 
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
-    """Each large tensor of `proto` is external, and its location is an index into `weights`."""
+    """A model as a small proto, and a list of the large tensors that were left out of it.
+
+    Each such tensor leaves a hole: a TensorProto that is marked as external, and whose location is
+    an index into `weights`.
+    """
 
     proto: onnx.ModelProto
     weights: list[ir.TensorProtocol]
 
     def weight(self, hole: onnx.TensorProto) -> ir.TensorProtocol:
-        """The tensor that belongs in a hole."""
+        """Return the tensor that belongs in a hole."""
         return self.weights[int(hole.external_data[0].value)]
 
     def holes(self) -> list[onnx.TensorProto]:
-        """The tensor protos that still have no data."""
+        """Return the proto's tensors that still have no data."""
         return [tensor for tensor in tensor_protos(self.proto) if is_external(tensor)]
 
     def fill(self, hole: onnx.TensorProto) -> None:
-        """Copy a tensor's data into the proto."""
+        """Copy the data that belongs in a hole into the proto."""
         hole.raw_data = tensor_bytes(self.weight(hole)).tobytes()
         hole.ClearField("external_data")
         hole.ClearField("data_location")
@@ -57,7 +61,7 @@ def make_skeleton(model: ir.Model) -> Skeleton:
 
 
 def without_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """`proto`, or a copy in which map types are in the form that onnx-ir can read."""
+    """Return `proto`, or a copy whose map types are in a form that onnx-ir can read."""
     if has_maps(body_protos(proto)):
         proto = copy.deepcopy(proto)
         hide_maps(body_protos(proto))
@@ -65,14 +69,14 @@ def without_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def root_cause(error: BaseException) -> str:
-    """What went wrong beneath onnx-ir's wrappers, whose messages quote whole graphs."""
+    """Return the innermost cause of an error, since onnx-ir's own messages quote whole graphs."""
     while error.__cause__ is not None:
         error = error.__cause__
     return reason(error)[:300]
 
 
 def tensor_bytes(tensor: ir.TensorProtocol) -> npt.NDArray[np.uint8]:
-    """A tensor's bytes as ONNX stores them; a view of its memory where that is possible."""
+    """Return a tensor's bytes as ONNX stores them, as a view of its memory where possible."""
     if isinstance(tensor, ir.PackedTensor):
         return np.ascontiguousarray(tensor.numpy_packed())
     if tensor.dtype.bitwidth < 8:
@@ -86,14 +90,14 @@ def is_external(tensor: onnx.TensorProto) -> bool:
 
 
 def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
-    """Make a tensor refer to a stretch of a file."""
+    """Make a tensor refer to `length` bytes at `offset` in the file `location`."""
     del tensor.external_data[:]
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
 
 
 def subgraph_protos(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
-    """The graphs directly inside some attributes."""
+    """Yield the graphs that some attributes hold, without those nested inside them."""
     for attribute in attributes:
         if attribute.HasField("g"):
             yield attribute.g
@@ -101,7 +105,7 @@ def subgraph_protos(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.
 
 
 def body_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    """The main graph, every function, and all graphs inside them."""
+    """Yield the main graph, every function, and all subgraphs inside them."""
     bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
     for body in bodies:
         yield body
@@ -109,7 +113,7 @@ def body_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.Funct
 
 
 def attribute_protos(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.AttributeProto]:
-    """The attributes of a body's nodes, and a function's default attributes."""
+    """Yield the attributes of a graph's or function's nodes, and a function's default ones."""
     if isinstance(body, onnx.FunctionProto):
         yield from body.attribute_proto
     for node in body.node:
@@ -117,7 +121,7 @@ def attribute_protos(body: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onn
 
 
 def tensor_protos(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every dense tensor of a model: initializers and attributes, at any depth."""
+    """Yield every dense tensor of a model, in initializers and attributes at any depth."""
     for body in body_protos(model):
         if isinstance(body, onnx.GraphProto):
             yield from body.initializer
@@ -128,7 +132,7 @@ def tensor_protos(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 class _Overlay:
-    """An IR object as the serialiser reads it, with some attributes replaced."""
+    """A view of an onnx-ir object for the serialiser, with some attributes replaced."""
 
     def __init__(self, original: Any, **replaced: Any) -> None:
         self.__dict__.update(replaced, _original=original)
@@ -147,6 +151,8 @@ class _Overlay:
 
 
 class _Builder:
+    """Builds the views in which large tensors are holes, and collects those tensors."""
+
     def __init__(self) -> None:
         self.weights: list[ir.TensorProtocol] = []
 

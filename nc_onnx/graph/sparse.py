@@ -1,4 +1,4 @@
-"""Make sparse tensors dense, since onnx-ir would drop them."""
+"""Convert sparse tensors to dense ones, since onnx-ir would drop them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MAX_DENSIFIED_BYTES = 4 * 2**30
 
 
 def without_sparse_tensors(proto: onnx.ModelProto, external: ExternalData) -> onnx.ModelProto:
-    """`proto`, or a copy in which sparse tensors are dense."""
+    """Return `proto` if it has no sparse tensors, and otherwise a copy in which they are dense."""
     sparse = [
         tensor
         for body in body_protos(proto)

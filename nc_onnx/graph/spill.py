@@ -1,4 +1,4 @@
-"""Keeping the new weights of a huge model out of anonymous memory."""
+"""Keep the new weights of a huge model in temporary files, which the system can page out."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _policy: ContextVar[Spill] = ContextVar("nc_onnx_spill", default="huge models")
 
 @contextmanager
 def spilling(policy: Spill) -> Iterator[None]:
-    """Say when the work inside this block, plugins' edits included, puts arrays on disk."""
+    """Set when `stash` moves arrays to disk inside this block. Plugins' edits follow it too."""
     token = _policy.set(policy)
     try:
         yield
@@ -36,7 +36,10 @@ def spilling(policy: Spill) -> Iterator[None]:
 
 
 def stash(model: ir.Model, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """`array`, or for a huge model an equal read-only one in a nameless temporary file."""
+    """Return `array`, or an equal read-only one that is mapped from an unnamed temporary file.
+
+    The policy of `spilling` decides. By default, only large arrays of a huge `model` are moved.
+    """
     if array.dtype.hasobject or not _is_worth(model, array.nbytes):
         return array
     with temporary_errors(), tempfile.TemporaryFile() as file:
@@ -57,6 +60,7 @@ def _is_worth(model: ir.Model, size: int) -> bool:
 
 
 def weight_bytes(model: ir.Model) -> int:
+    """Return the bytes of all of the model's initializers."""
     tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 

@@ -1,4 +1,4 @@
-"""List and sort what a model holds, in all of its scopes.
+"""List and sort the nodes, graphs and values of a model, including those in subgraphs.
 
 The lists are snapshots, so a pass may edit the model while it goes through one.
 """
@@ -14,7 +14,7 @@ from nc_onnx.graph.values import is_op, subgraphs_of
 
 
 def all_nodes(model: ir.Model) -> list[ir.Node]:
-    """Each node, followed by those of its bodies. Several times faster than onnx-ir's iterator."""
+    """Return each node, followed by its subgraphs' nodes. It is much faster than onnx-ir's way."""
     return _nodes_in(model.graph)
 
 
@@ -28,14 +28,14 @@ def _nodes_in(graph: ir.Graph) -> list[ir.Node]:
 
 
 def nodes_of(model: ir.Model, *op_types: str) -> list[ir.Node]:
-    """The nodes that are one of these standard operators."""
+    """Return the nodes that are one of these standard operators."""
     return [node for node in all_nodes(model) if is_op(node, *op_types)]
 
 
 def reachable(
     start: Iterable[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]
 ) -> set[ir.Node]:
-    """`start`, and every node that repeated steps lead to."""
+    """Return the nodes of `start`, and every node that repeated calls of `step` lead to."""
     found = set(stack := list(start))
     while stack:
         fresh = set(step(stack.pop())) - found
@@ -45,7 +45,7 @@ def reachable(
 
 
 def all_graphs(model: ir.Model) -> list[ir.Graph]:
-    """The main graph and every body, outer scopes before inner ones."""
+    """Return the main graph and every subgraph, with outer ones before inner ones."""
     return _graphs_from(model.graph)
 
 
@@ -55,7 +55,7 @@ def _graphs_from(graph: ir.Graph) -> list[ir.Graph]:
 
 
 def all_values(model: ir.Model) -> list[ir.Value]:
-    """Each value once: the model's inputs and outputs first, outer scopes before inner ones."""
+    """Return each value once: the model's inputs and outputs, then outer before inner graphs'."""
     values = [*model.graph.inputs, *model.graph.outputs]
     for graph in all_graphs(model):
         values += [*graph.inputs, *graph.initializers.values()]
@@ -64,7 +64,7 @@ def all_values(model: ir.Model) -> list[ir.Value]:
 
 
 def sort_nodes(model: ir.Model) -> None:
-    """Put each node after those that it reads. Checking first is far cheaper than sorting."""
+    """Sort the nodes topologically. They are checked first, which is far cheaper than sorting."""
     if _is_sorted(model.graph, {None}):
         return
     try:

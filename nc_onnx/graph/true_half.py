@@ -1,7 +1,7 @@
-"""Have onnxruntime's CPU provider round to float16 wherever a model says so.
+"""Make onnxruntime's CPU provider round to float16 wherever a model says so.
 
 It runs float16 nodes in float32, and drops the conversions between them. An overflow then goes
-unseen until the model meets a GPU.
+unnoticed until the model runs on a GPU.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _SEQUENCE_OPSET = 11
 
 
 def computes_in_half(model: ir.Model) -> bool:
-    """Whether some node works on float16 values, as opposed to storing or converting them."""
+    """Whether some node computes on float16 values, and does not just store or convert them."""
 
     def is_half(value: ir.Value | None) -> bool:
         producer = value.producer() if value is not None else None
@@ -32,7 +32,10 @@ def computes_in_half(model: ir.Model) -> bool:
 
 
 def with_true_half(model: ir.Model) -> ir.Model:
-    """A copy in which each float16 result passes through a sequence, which must hold that type."""
+    """Return a copy in which each float16 result is really rounded to float16.
+
+    Each result passes through a sequence, which the runtime has to store in the declared type.
+    """
     model = copy_model(model)
     inline_functions(model)
     name_everything(model)

@@ -1,4 +1,4 @@
-"""Checks on a model's structure and declared sizes. None of them reads a weight."""
+"""Check a model's structure and declared sizes, without reading any weight."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import onnx_ir as ir
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.skeleton import subgraph_protos, tensor_protos
 
-# Protocol buffer parsers give up a level or two deeper.
+# Protobuf's parsers fail on graphs that are nested a level or two deeper than this.
 MAX_SUBGRAPH_DEPTH = 30
 MAX_CALL_DEPTH = 64
 MAX_EXPANDED_NODES = 1_000_000
@@ -50,7 +50,7 @@ def check_structure(model: onnx.ModelProto) -> None:
 
 
 def check_tensor_size(name: str, dims: Sequence[int], data_type: int) -> int:
-    """The bytes that a declared tensor takes, or ModelError if it is beyond the limits."""
+    """Return the bytes that a declared tensor takes, or raise ModelError if it exceeds a limit."""
     if len(dims) > MAX_RANK:
         raise ModelError(f"The tensor {name!r} has {len(dims)} axes; the limit is {MAX_RANK}.")
     if any(dim < 0 for dim in dims):
@@ -69,12 +69,12 @@ def check_tensor_size(name: str, dims: Sequence[int], data_type: int) -> int:
 
 
 def invalid(cause: str) -> ModelError:
-    """The error for a malformed model."""
+    """Return the error for a malformed model. `cause` completes "The model is invalid: ..."."""
     return ModelError(f"The model is invalid: {cause}. Export it again.")
 
 
 class _Expansion:
-    """The size and depth that a model has once its functions are inlined."""
+    """Measures the size and depth that a model has once its functions are inlined."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -84,7 +84,7 @@ class _Expansion:
     def measure(
         self, nodes: Sequence[onnx.NodeProto], depth: int, calls: int
     ) -> tuple[int, int, int]:
-        """The count of `nodes` when expanded, and the subgraph and call levels beneath them."""
+        """Return how many nodes `nodes` expand to, and how deep their subgraphs and calls nest."""
         self._check_depth(depth, calls)
         self._written += len(nodes)
         count = len(nodes)

@@ -1,4 +1,4 @@
-"""Just enough of protobuf's wire format to keep large weights out of the parser and serialiser."""
+"""Read and write protobuf's wire format, so that large weights bypass protobuf's own code."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PATH_TO_WEIGHTS = (
 
 
 def header(number: int, length: int) -> bytes:
-    """What precedes the `length` bytes of a message, string or bytes field."""
+    """Return the bytes that precede the content of field `number`, which is `length` bytes long."""
     return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(length)
 
 
@@ -46,7 +46,7 @@ def _read_varint(data: mmap.mmap, position: int) -> tuple[int, int]:
 
 
 def _large_fields(data: mmap.mmap, start: int, end: int, number: int) -> Iterator[tuple[int, ...]]:
-    """Where each large field `number` of a message starts, where its content does, and its end."""
+    """For each large field `number` of a message, the offsets of its tag, content and end."""
     while start < end:
         tag, content = _read_varint(data, start)
         if tag & 7 in _FIXED_BYTES:
@@ -64,10 +64,13 @@ def _large_fields(data: mmap.mmap, start: int, end: int, number: int) -> Iterato
 
 
 def read_apart(path: Path) -> tuple[bytes, Weights]:
-    """A model file without its main graph's large weights, and those by name.
+    """Read a model file, with the main graph's large weights kept apart from the rest.
 
-    Parsing the whole file would copy each weight three times. A file that does not scan cleanly
-    comes back whole, for the parser to judge.
+    Parsing the whole file would copy each weight three times. A file that cannot be scanned is
+    returned whole, so that the parser reports what is wrong with it.
+
+    Returns:
+        The serialised model without those weights, and their bytes by name.
     """
     weights: Weights = {}
 
@@ -82,7 +85,8 @@ def read_apart(path: Path) -> tuple[bytes, Weights]:
                 inner = without_weights(content, after, depth + 1)
                 kept += [header(number, len(inner)), inner]
             else:
-                file.seek(content)  # Through the map, the pages would count as memory twice.
+                # If the weight were read through the map, its pages would count as memory twice.
+                file.seek(content)
                 weight = np.fromfile(file, np.uint8, after - content)
                 weight.flags.writeable = False
         message = b"".join([*kept, data[start:end]])

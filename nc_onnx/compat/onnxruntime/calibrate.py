@@ -1,4 +1,4 @@
-"""The reader and the calibration methods, with onnxruntime's members and values."""
+"""onnxruntime's data reader and calibration methods, with the same members and values."""
 
 from enum import Enum
 

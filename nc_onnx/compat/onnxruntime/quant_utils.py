@@ -1,4 +1,4 @@
-"""The enums of types and formats, with onnxruntime's members and values."""
+"""onnxruntime's enums of types and formats, with the same members and values."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ __all__ = ["QuantFormat", "QuantType"]
 
 
 class _Named(Enum):
-    """Scripts hand `from_string` and `str` to argparse."""
+    """An enum that converts to and from its members' names, as scripts need for argparse."""
 
     def __str__(self) -> str:
         return self.name
@@ -35,7 +35,7 @@ class QuantType(_Named):
 
 
 class QuantFormat(_Named):
-    """Integer operators, or Q/DQ pairs around float ones."""
+    """The format of a quantized model: integer operators, or Q/DQ pairs around float ones."""
 
     QOperator = 0
     QDQ = 1

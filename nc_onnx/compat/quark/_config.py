@@ -11,21 +11,21 @@ from nc_onnx.config import CalibrationMethod, QuantFormat, QuantType
 
 
 class PowerOfTwoMethod(Enum):
-    """Scales that are powers of two: the least that never clips, or the one of least error."""
+    """How a power-of-two scale is chosen: the least that never clips, or that of least error."""
 
     NonOverflow = 0
     MinMSE = 1
 
 
 class ExtendedQuantFormat(Enum):
-    """Only QDQ can be written, here as in Quark."""
+    """Quark's extended formats. As in Quark, only QDQ can be written."""
 
     QOperator = 0
     QDQ = 1
 
 
 class ExtendedQuantType(Enum):
-    """The 32-bit, BFP and MX types need AMD's custom operators, and are refused."""
+    """Quark's types. The 32-bit, BFP and MX ones need AMD's custom operators, and are refused."""
 
     QInt8 = 1
     QUInt8 = 2
@@ -43,7 +43,10 @@ class ExtendedQuantType(Enum):
 
 @dataclass
 class QuantizationConfig:
-    """How to quantize. Fields that take an enum also take onnxruntime's enum of the same name."""
+    """Quark's settings for quantizing a model. docs/migration.md describes each field.
+
+    A field that takes an enum also takes onnxruntime's enum of the same name.
+    """
 
     calibrate_method: Enum | str = CalibrationMethod.MinMax
     quant_format: Enum | str = QuantFormat.QDQ

@@ -1,4 +1,4 @@
-"""The keys of Quark's untyped options, and its enum of types."""
+"""The keys of Quark's `extra_options`, and the conversion of its tensor types."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ SCHEMA: dict[str, Any] = {
 
 
 def tensor_type(given: Any, name: str) -> QuantType | str:
-    """An integer type of ours, or "fp16" or "bf16"."""
+    """Convert one of Quark's types to a QuantType, "fp16" or "bf16". Errors call it `name`."""
     spelling = given.name if isinstance(given, Enum) else str(given)
     if spelling in _HALF_TYPES:
         return _HALF_TYPES[spelling]

@@ -1,4 +1,4 @@
-"""From a QuantizationConfig to our recipe and target."""
+"""Translate Quark's QuantizationConfig to an nc_onnx config and target."""
 
 from __future__ import annotations
 
@@ -29,18 +29,27 @@ _STATIC_OPTIONS = {
     "CalibDataSize": "calibration_sampling_size",
 }
 _NBITS_ALGORITHMS = {"DEFAULT": "rtn", "GPTQ": "gptq", "HQQ": "hqq"}
-# Quark's CLESteps=-1 means until nothing changes; cle stops by itself long before this.
+# Quark's CLESteps=-1 means "until nothing changes". `cle` stops by itself long before this many
+# steps.
 _UNTIL_SETTLED = 100
 
 
 @dataclasses.dataclass
 class Translation:
+    """The nc_onnx config and target for Quark's settings, and any mixed-precision search."""
+
     config: BaseConfig
     target: str
     search: TwoPrecisions | None
 
 
 def translate(quark: QuantizationConfig, options: Options) -> Translation:
+    """Translate Quark's settings, or raise ConfigError for those that cannot be followed.
+
+    Args:
+        quark: The settings.
+        options: Its checked `extra_options`, which record the keys that are used.
+    """
     for field in dataclasses.fields(quark):
         if isinstance(field.default, bool):
             checked(getattr(quark, field.name), bool, field.name)
@@ -79,7 +88,7 @@ def _selection(quark: QuantizationConfig, options: Options) -> Fields:
 
 
 def _quantizing(quark: QuantizationConfig, options: Options) -> dict[str, Fields]:
-    """The algorithm that decides how the model is stored."""
+    """The part of the recipe that decides the types of the weights and activations."""
     selection = _selection(quark, options)
     activations = tensor_type(quark.activation_type, "activation_type")
     weights = tensor_type(quark.weight_type, "weight_type")
@@ -193,6 +202,7 @@ def _matmul_nbits(selection: Fields, params: Options) -> dict[str, Fields]:
 
 
 def _refinements(quark: QuantizationConfig, options: Options) -> dict[str, Fields]:
+    """The part of the recipe that improves accuracy: rewrites, fitted rounding and corrections."""
     recipe: dict[str, Fields] = {}
     if quark.include_rotation:
         recipe["rotation"] = {}
@@ -208,7 +218,8 @@ def _refinements(quark: QuantizationConfig, options: Options) -> dict[str, Field
         algorithm = checked(algorithm, Literal["adaround", "adaquant"], "OptimAlgorithm")
         corrects_bias = corrects_bias or algorithm == "adaquant"
         recipe["adaround"] = {"iterations": tuning.get("NumIterations", 1000)}
-        if algorithm == "adaround":  # AdaQuant's rate is in the weights' units, not ours
+        # AdaQuant's learning rate is in the weights' units, so it does not carry over to AdaRound.
+        if algorithm == "adaround":
             recipe["adaround"]["learning_rate"] = tuning.get("LearningRate", 0.1)
     if corrects_bias:
         recipe["bias_correction"] = {}
@@ -218,7 +229,7 @@ def _refinements(quark: QuantizationConfig, options: Options) -> dict[str, Field
 def _mix_precisions(
     quark: QuantizationConfig, options: Options, recipe: dict[str, Fields]
 ) -> TwoPrecisions:
-    """The search that AutoMixprecision describes: by default, between 8 and 16 bits."""
+    """The search that AutoMixprecision describes. By default it is between 8 and 16 bits."""
     section = options.section("AutoMixprecision")
     base = [quark.activation_type, quark.weight_type]
     other = [section.get("ActTargetQuantType"), section.get("WeightTargetQuantType")]
