@@ -18,6 +18,12 @@ NOT_ACCURATE = 4
 def add_judging_options(parser: argparse.ArgumentParser, *, strict: bool = True) -> None:
     add = parser.add_argument_group("judging").add_argument
     add(
+        "--tolerance",
+        metavar="SHARE",
+        help="the share of answers that may change, or the relative error of numbers "
+        "(default: 0.05)",
+    )
+    add(
         "--output-kind",
         action="append",
         metavar="NAME=KIND",
@@ -46,6 +52,17 @@ def judging_arguments(args: argparse.Namespace) -> dict[str, Any]:
         "output_kinds": kinds or None,
         "agreement_fn": None if function is None else import_function("--agreement-fn", function),
     }
+
+
+def tolerance_argument(args: argparse.Namespace) -> float | None:
+    """Return the share that --tolerance gives, as in 0.05 or 5%, or None if the flag is absent."""
+    if args.tolerance is None:
+        return None
+    text = args.tolerance.strip()
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise ConfigError(f"--tolerance takes a share, such as 0.05 or 5%, not {text!r}.") from None
 
 
 def import_function(flag: str, reference: str) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,23 +13,43 @@ import onnx_ir as ir
 
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.graph.values import name_of
+from nc_onnx.measure.declarations import Declaration, declarations_of
 from nc_onnx.measure.figures import Figure
 from nc_onnx.measure.rules import OutputRule, output_rules
-from nc_onnx.measure.rules.base import LOSS_PER_CHANGE, Tally
+from nc_onnx.measure.rules.base import LOSS_PER_CHANGE, MAX_LOSS, TOLERANCE, Tally
 from nc_onnx.numerics.grid import Array
 
 #: From one batch's float outputs and quantized outputs, as a session lists them, to a figure.
 AgreementFunction = Callable[[list[Any], list[Any]], float]
 
 
+def checked_tolerance(tolerance: object) -> float:
+    """Return the tolerance as a float, or raise ConfigError if it is no share."""
+    if not isinstance(tolerance, Real) or not 0 < float(tolerance) < 1:
+        raise ConfigError(
+            f"tolerance must be a share between 0 and 1, such as 0.05 for 5%, not {tolerance!r}."
+        )
+    return float(tolerance)
+
+
 @dataclass(frozen=True)
 class Criteria:
-    """Stated kinds by output name, and a function that takes the place of all rules."""
+    """How a model is to be judged.
+
+    Attributes:
+        kinds: The kinds that the user states, by output name.
+        function: The user's function, which takes the place of all rules.
+        tolerance: The share of answers that may change, or the relative error of numbers.
+        declarations: What the model's makers say of its outputs. `of` reads them.
+    """
 
     kinds: Mapping[str, str] = field(default_factory=dict)
     function: AgreementFunction | None = None
+    tolerance: float = TOLERANCE
+    declarations: tuple[Declaration, ...] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "tolerance", checked_tolerance(self.tolerance))
         is_table = isinstance(self.kinds, Mapping)
         if not is_table or not all(isinstance(x, str) for pair in self.kinds.items() for x in pair):
             raise ConfigError(f"output_kinds maps outputs' names to kinds, not {self.kinds!r}.")
@@ -38,11 +60,23 @@ class Criteria:
         for kind in self.kinds.values():
             output_rules.find(kind)
 
-    def of(self, model: ir.Model) -> Criteria:
-        """These criteria for one model of a folder, without the kinds of the others' outputs."""
+    @property
+    def max_loss(self) -> float:
+        """The judge's loss up to which a model can be expected to be accurate."""
+        return MAX_LOSS * (self.tolerance / TOLERANCE) ** 2
+
+    def of(self, model: ir.Model, path: str | os.PathLike[str] | None = None) -> Criteria:
+        """Return one model's criteria: the kinds of its own outputs, and what is declared of it.
+
+        Args:
+            model: The float model, or a rewritten copy with the same outputs.
+            path: The model's file, whose folder may declare its task. Without one, what these
+                criteria have read earlier still holds.
+        """
         names = set(map(name_of, model.graph.outputs))
         kinds = {name: kind for name, kind in self.kinds.items() if name in names}
-        return replace(self, kinds=kinds)
+        earlier = self.declarations if path is None else ()
+        return replace(self, kinds=kinds, declarations=earlier or declarations_of(model, path))
 
     def check_names(self, model: ir.Model) -> None:
         outputs = [name_of(value) for value in model.graph.outputs]

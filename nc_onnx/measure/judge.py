@@ -104,6 +104,11 @@ class Judge:
         with np.errstate(all="ignore"):
             self.parts = find_parts(judged, selected, examples, self.signature, criteria.kinds)
 
+    @property
+    def needs_whole_ranges(self) -> bool:
+        """Whether what decides the task is too rare for samples to show that clipping spares it."""
+        return any(part.rule.needs_whole_ranges for part in self.parts)
+
     def _whole(self, session: Session) -> tuple[Iterator[list[Any]], list[str]]:
         """Each batch's outputs, and the names of the watched ones at their end."""
         extra = [name for name in session.output_names if name.startswith(Runtime.WATCHED)]

@@ -17,6 +17,11 @@ from nc_onnx.numerics.grid import Array
 #: Each sample's sum, and what that sum is divided by.
 Tally = tuple[Array, Array]
 
+#: The share of answers that may change, or the relative error of numbers, unless the user says.
+TOLERANCE = 0.05
+#: The loss that a search aims for at that tolerance: 18 dB. About one answer in forty then changes,
+#: which leaves room for the chance in a count.
+MAX_LOSS = 10 ** (-18.0 / 10)
 #: Answers change in proportion to the noise's size, and a loss is its power. So every rule's loss
 #: is about this many times the square of the share of answers that change.
 LOSS_PER_CHANGE = 25.0
@@ -115,6 +120,8 @@ class OutputRule:
     predicts: ClassVar[float] = 0
     #: Whether an output that this rule recognises may still hold parts with different units.
     is_divisible: ClassVar[bool] = False
+    #: Whether what decides the task is too rare for samples to show that clipping spares it.
+    needs_whole_ranges: ClassVar[bool] = False
 
     def __init__(self, output: Output) -> None:
         self.output = output

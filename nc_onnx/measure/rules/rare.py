@@ -49,6 +49,7 @@ def _score_noise(pair: Pair, want: Array, got: Array) -> Tally:
 class Scores(OutputRule):
     kind = "scores"
     counts = f"scores from {CONFIDENT} up hold on"
+    needs_whole_ranges = True
 
     @classmethod
     def recognizes(cls, output: Output) -> bool:

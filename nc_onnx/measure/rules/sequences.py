@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nc_onnx.interface.signature import Role
+from nc_onnx.interface.signature import InputRole
+from nc_onnx.interface.vocabulary import vocabulary_size
 from nc_onnx.measure.figures import Figure, Word
 from nc_onnx.measure.origins import NORMALIZATION
 from nc_onnx.measure.rules.base import Output, Pair, Tally
@@ -18,7 +19,6 @@ from nc_onnx.numerics.grid import Array
 _LOSS_PER_KL = 0.25
 # Trained models' logits vary by about this much. KL is scaled up for those that vary less.
 _TRAINED_VARIANCE = 8.0
-_SURELY_A_VOCABULARY = 4096
 _ACCURATE_KL = 0.06
 _ACCURATE_TOP_1 = 0.9
 _INACCURATE_KL = 0.15
@@ -51,12 +51,9 @@ class Tokens(Logits):
             return False
         tokens = output.signature.tokens
         width = output.examples[0].shape[-1]
-        if output.signature.with_role(Role.CACHE) and _is_class_sequence(output):
+        if output.signature.with_role(InputRole.CACHE) and _is_class_sequence(output):
             return True
-        if tokens is None:
-            return False
-        is_vocabulary = abs(width - (tokens.table_rows or 0)) <= width / 20
-        if not is_vocabulary and not (width >= _SURELY_A_VOCABULARY and _is_class_sequence(output)):
+        if tokens is None or vocabulary_size(output.value) != width:
             return False
         # A masked language model gives each token back, where a causal one gives the next.
         ids = np.asarray(output.feeds[0].get(tokens.name))

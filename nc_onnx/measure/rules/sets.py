@@ -20,6 +20,7 @@ class Items(OutputRule):
     counts = "the chosen items agree (F1) on"
     # The last places of a list go to near-ties, which change at little harm.
     line = 0.10
+    needs_whole_ranges = True
 
     def __init__(self, output: Output) -> None:
         super().__init__(output)
