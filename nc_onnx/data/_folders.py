@@ -1,73 +1,66 @@
-"""Finds the samples in a folder, and says what else it holds."""
+"""Lists the files below a folder of samples, and says which of them are not read."""
 
 from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
-from enum import Enum
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nc_onnx.files import current_guard
+from nc_onnx.files import is_system_litter
 
 _LISTED = 3
 
 
-class Kind(Enum):
-    """What a file holds: its noun, and its names. A folder is read as the first that it has."""
-
-    ARRAYS = "array file", r".*\.(npy|npz)"
-    TENSORS = "input_N.pb file", r"input_\d+\.pb"
-    IMAGES = "image", r".*\.(jpe?g|jpe|jfif|pjpeg|a?png|avif|webp|bmp|gif|tiff?|p[pgbnf]m|jp2|tga)"
-    TABLES = "table", r".*\.(csv|tsv)"
-    RECORDS = "JSON Lines file", r".*\.(jsonl|ndjson)"
-
-    @classmethod
-    def of(cls, file: Path) -> Kind | None:
-        return next((kind for kind in cls if re.fullmatch(kind.value[1], file.name, re.I)), None)
-
-
 @dataclass(frozen=True)
 class Listing:
-    """The files by kind. Under None are the others, and the subfolders that cannot be read."""
+    """The files that a path stands for: the file itself, or those below the folder."""
 
     path: Path
-    files: dict[Kind | None, list[Path]]
+    #: The files to read, with the numbers in their names in order.
+    files: tuple[Path, ...]
+    #: The other files, and the subfolders that cannot be listed.
+    skipped: tuple[Path, ...] = ()
 
-    def notice(self, read: Kind) -> str | None:
-        """What is read and what is left, if anything is left."""
-        left = [file for kind in (*Kind, None) if kind is not read for file in self.of(kind)]
-        if read is Kind.TENSORS:  # onnx's test data comes with its model and its outputs.
-            left = [
-                file for file in left if not re.fullmatch(r"output_\d+\.pb|.*\.onnx", file.name)
-            ]
-        if not left:
+    def only(self, names: str) -> Listing:
+        """Return the listing in which only the files that match the pattern `names` are read."""
+        wanted = tuple(file for file in self.files if is_named(file, names))
+        others = tuple(file for file in self.files if not is_named(file, names))
+        return replace(self, files=wanted, skipped=others + self.skipped)
+
+    def notice(self, noun: str, companions: str = "") -> str | None:
+        """Return a sentence on what is read and what is skipped, or None if nothing is skipped.
+
+        Args:
+            noun: What one of the files to read is called.
+            companions: A pattern for the names of skipped files that are not worth a word.
+        """
+        skipped = [file for file in self.skipped if not is_named(file, companions)]
+        if not skipped:
             return None
-        names = ", ".join(file.name for file in left[:_LISTED]) + ", ..." * (len(left) > _LISTED)
-        found = _counted(self.of(read), read.value[0])
-        other = _counted(left, "other file")
-        return f"The folder {self.path.resolve().name!r} has {found}, {other} skipped ({names})."
-
-    def of(self, kind: Kind | None) -> list[Path]:
-        return self.files.get(kind, [])
-
-    @property
-    def samples(self) -> list[Path]:
-        return [file for kind in Kind for file in self.of(kind)]
+        names = ", ".join(file.name for file in skipped[:_LISTED])
+        if len(skipped) > _LISTED:
+            names += ", ..."
+        found = _counted(len(self.files), noun)
+        others = _counted(len(skipped), "other file")
+        return f"The folder {self.path.resolve().name!r} has {found}, {others} skipped ({names})."
 
 
-def _counted(files: list[Path], noun: str) -> str:
-    return f"{len(files):,} {noun}{'s' * (len(files) != 1)}"
+def is_named(file: Path, names: str) -> bool:
+    """Return whether the whole name of `file` matches the pattern `names`, in any letter case."""
+    return re.fullmatch(names, file.name, re.IGNORECASE) is not None
 
 
 def list_files(path: Path) -> Listing:
-    """A file, or the visible files below a folder with the numbers in their names in order."""
-    found = [] if path.is_dir() else [path]
-    unreadable = list[OSError]()
+    """List the file `path`, or the visible files below that folder, linked subfolders included."""
+    if not path.is_dir():
+        return Listing(path, (path,))
+    found: list[Path] = []
+    errors: list[OSError] = []
     seen = {os.path.realpath(path)}
-    for parent, children, names in os.walk(path, onerror=unreadable.append, followlinks=True):
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-        visible = sorted(name for name in children if not name.startswith((".", "__MACOSX")))
+    for parent, children, names in os.walk(path, onerror=errors.append, followlinks=True):
+        found += [Path(parent, name) for name in names if _is_visible(name)]
+        visible = sorted(filter(_is_visible, children))
         children.clear()
         for name in visible:
             # A folder is read once, and a link to one above would bring in all of its neighbours.
@@ -75,11 +68,18 @@ def list_files(path: Path) -> Listing:
             if real not in seen and not path.resolve().is_relative_to(real):
                 seen.add(real)
                 children.append(name)
-    files: dict[Kind | None, list[Path]] = {}
-    for file in sorted(found, key=lambda p: (re.sub(r"\d+", lambda m: m[0].zfill(20), str(p)), p)):
-        files.setdefault(Kind.of(file), []).append(file)
-    if path.is_dir():
-        files.setdefault(None, []).extend(Path(error.filename) for error in unreadable)
-    listing = Listing(path, files)
-    current_guard().reads(*listing.samples)
-    return listing
+    unreadable = tuple(Path(error.filename) for error in errors)
+    return Listing(path, tuple(sorted(found, key=_numeric_order)), unreadable)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX")) and not is_system_litter(name)
+
+
+def _numeric_order(file: Path) -> tuple[str, Path]:
+    """Return a sort key by which `9.npy` comes before `10.npy`."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)), file
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

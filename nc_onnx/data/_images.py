@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nc_onnx.data._folders import Kind, Listing, list_files
-from nc_onnx.data._items import Context, Item
+from nc_onnx.data._folders import Listing, list_files
 from nc_onnx.data._pixels import MODES, Decoder
+from nc_onnx.data._reading import Item, Reading
 from nc_onnx.errors import (
     ConfigError,
     DataError,
@@ -22,6 +22,7 @@ from nc_onnx.errors import (
 from nc_onnx.files import existing
 from nc_onnx.interface.signature import Input, Signature, check_size
 
+IMAGE_NAMES = r".*\.(jpe?g|jpe|jfif|pjpeg|a?png|avif|webp|bmp|gif|tiff?|p[pgbnf]m|jp2|tga)"
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _DEFAULT_SIZE = 224
 _NEARLY_BLACK = 16
@@ -80,27 +81,43 @@ def _image_input(signature: Signature) -> Input:
     return essential[0]
 
 
+def takes_images(signature: Signature) -> bool:
+    """Return whether a model with this signature has an input that images fit."""
+    try:
+        _layout(_image_input(signature))
+    except DataError:
+        return False
+    return True
+
+
+def read_image_folder(source: ImageFolder, reading: Reading) -> Iterator[Item]:
+    listing = list_files(existing(source.path, "image folder"))
+    if listing.path.is_dir():
+        listing = listing.only(IMAGE_NAMES)
+    reading.notice(listing.notice("image"))
+    return read_images(listing, reading, source)
+
+
 def read_images(
-    source: ImageFolder, context: Context, listing: Listing | None = None
+    listing: Listing, reading: Reading, source: ImageFolder | None = None
 ) -> Iterator[Item]:
-    listing = listing or list_files(existing(source.path, "image folder"))
-    files = listing.of(Kind.IMAGES) if listing.path.is_dir() else [listing.path]
+    source = source or ImageFolder(listing.path)
+    files = list(listing.files)
     if not files:
         raise DataError(f"No samples: {listing.path} has no images.")
-    spec = _image_input(context.signature)
+    spec = _image_input(reading.signature)
     channels_last, channels = _layout(spec)
-    height, width = _size(source, spec, channels_last, context)
+    height, width = _size(source, spec, channels_last, reading)
     check_size(spec.name, (channels, height, width))
-    mean, std = _normalisation(source, spec, channels, context)
-    context.notice(listing.notice(Kind.IMAGES) if listing.path.is_dir() else None)
-    decoder = Decoder(files, source.max_value, context)
+    mean, std = _normalisation(source, spec, channels, reading)
+    decoder = Decoder(files, source.max_value, reading)
     brightest = 0.0
     is_raw = spec.is_integer and spec.dtype not in (np.uint8, np.int8) and not source.max_value
-    context.notice(_DARK)
+    reading.notice(_DARK)
     for file in _interleave(files):
         pixels = decoder.pixels(file, (height, width, channels), raw=is_raw)
         if (brightest := max(brightest, np.abs(pixels[..., :3]).max())) >= _NEARLY_BLACK:
-            context.notices.pop(_DARK, None)
+            reading.notices.pop(_DARK, None)
         if not spec.is_integer:
             pixels = (pixels / np.float32(255) - mean) / std
         elif pixels.dtype.kind == "f":
@@ -132,12 +149,12 @@ def _layout(spec: Input) -> tuple[bool, int]:
     return first is not None or is_named_last, 3
 
 
-def _size(source: ImageFolder, spec: Input, channels_last: bool, context: Context) -> list[int]:
+def _size(source: ImageFolder, spec: Input, channels_last: bool, reading: Reading) -> list[int]:
     fixed = [spec.fixed(axis) for axis in ((-3, -2) if channels_last else (-2, -1))]
     if source.size is None:
         size = [side or _DEFAULT_SIZE for side in fixed]
         if None in fixed:
-            context.notice(f"Images were resized to {size[0]} x {size[1]}; set size to change it.")
+            reading.notice(f"Images were resized to {size[0]} x {size[1]}; set size to change it.")
         return size
     size = [int(side) for side in np.broadcast_to(source.size, 2)]
     if any(side not in (None, wanted) for side, wanted in zip(fixed, size, strict=True)):
@@ -146,7 +163,7 @@ def _size(source: ImageFolder, spec: Input, channels_last: bool, context: Contex
 
 
 def _normalisation(
-    source: ImageFolder, spec: Input, channels: int, context: Context
+    source: ImageFolder, spec: Input, channels: int, reading: Reading
 ) -> tuple[np.ndarray, np.ndarray]:
     mean = source.mean
     std = source.std
@@ -157,7 +174,7 @@ def _normalisation(
         if channels == 3:
             mean, std = _IMAGENET
         applied = f" and normalised with ImageNet's mean {mean} and std {std}" if mean else ""
-        context.notice(
+        reading.notice(
             f"Images were scaled to 0..1{applied}. Set mean and std if the model expects otherwise."
         )
     means = _numbers("mean", mean, 0)

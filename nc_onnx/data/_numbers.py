@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nc_onnx.data._items import LABEL_KEYS, Context, Item
+from nc_onnx.data._reading import LABEL_KEYS, Item, Reading
 from nc_onnx.data._tables import (
     HEAD_ROWS,
     Row,
@@ -36,18 +36,18 @@ _LIKELY_INDICES = ("id", "index")
 Parser = Callable[[str], float]
 
 
-def read_numbers(file: Path, context: Context) -> Iterator[Item]:
+def read_numbers(file: Path, reading: Reading) -> Iterator[Item]:
     rows = table_rows(file, "\t;|, ")
     head = without_titles(list(islice(rows, HEAD_ROWS)))
     if not head:
         return
     width = max(i + 1 for _, cells in head[:2] for i, cell in enumerate(cells) if cell)
-    has_header = _is_header(head[0][1][:width], context)
+    has_header = _is_header(head[0][1][:width], reading)
     if not has_header:  # The first rows may end in missing values.
         width = min(len(head[0][1]), max(i + 1 for _, r in head for i, c in enumerate(r) if c))
     names = check_width(file, head.pop(0), width) if has_header else None
     with naming(file, DataError):
-        columns, label = _assign(names, head, width, context)
+        columns, label = _assign(names, head, width, reading)
         numeric = [i for spec, own in columns for i in own if not _takes_text(spec)]
         parse = _parser([cells[i] for _, cells in head for i in numeric if i < len(cells)])
     for row in chain(head, rows):
@@ -60,14 +60,14 @@ def read_numbers(file: Path, context: Context) -> Iterator[Item]:
         yield Item(values, None if label is None else _label(cells[label]), origin)
 
 
-def _is_header(cells: list[str], context: Context) -> bool:
-    if set(map(key_of, cells)) & set(map(key_of, context.signature.inputs)):
+def _is_header(cells: list[str], reading: Reading) -> bool:
+    if set(map(key_of, cells)) & set(map(key_of, reading.signature.inputs)):
         return True
     counting = (
         cells[1:] if not cells[0] else cells
     )  # pandas numbers the columns that have no names.
     if len(counting) > 2 and counting == [str(index) for index in range(len(counting))]:
-        context.notice("The first row of the table counts from 0, and was taken as its header.")
+        reading.notice("The first row of the table counts from 0, and was taken as its header.")
         return True
     words = [cell for cell in cells if cell.casefold() not in _WORDS and not _is_number(cell)]
     # One word among numbers is a row's label, or a mistake to report.
@@ -83,10 +83,10 @@ def _is_number(cell: str) -> bool:
 
 
 def _assign(
-    names: list[str] | None, head: list[Row], width: int, context: Context
+    names: list[str] | None, head: list[Row], width: int, reading: Reading
 ) -> tuple[list[tuple[Input, list[int]]], int | None]:
     """Each input's columns, and the column of the labels."""
-    signature = context.signature
+    signature = reading.signature
     keys = [key_of(name) for name in names or ()]
     specs = [spec for spec in signature.inputs.values() if key_of(spec.name) in keys]
     free = [key for key in keys if key not in {key_of(spec.name) for spec in specs}]
@@ -113,7 +113,7 @@ def _assign(
         if size and len(own) > size and index in own and key in _LIKELY_LABELS + _LIKELY_INDICES:
             own.remove(index)
             label = index if label is None and key in _LIKELY_LABELS else label
-            context.notice(f"The column {key!r} of the table was not given to the model.")
+            reading.notice(f"The column {key!r} of the table was not given to the model.")
     listed = (
         ", ".join(names[index] for index in own[:8]) + ", ..." * (len(own) > 8) if names else ""
     )
@@ -122,7 +122,7 @@ def _assign(
             f"Input {spec} takes {size} values of each sample, but the table has {len(own)} "
             f"columns{listed and f' ({listed})'}. Remove any others, or name the labels 'label'."
         )
-    context.notice(listed and f"The table's columns went to {spec.name!r} in this order: {listed}.")
+    reading.notice(listed and f"The table's columns went to {spec.name!r} in this order: {listed}.")
     return [(spec, own)], label
 
 

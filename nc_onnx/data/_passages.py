@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 
-from nc_onnx.data._folders import Kind
-from nc_onnx.data._items import Context
+from nc_onnx.data._folders import is_named
+from nc_onnx.data._reading import Reading
 from nc_onnx.data._tables import (
     HEAD_ROWS,
+    RECORD_NAMES,
+    TABLE_NAMES,
     check_width,
     json_records,
     key_of,
@@ -24,12 +26,12 @@ _USUAL_FIELDS = ("text", "sentence", "content")
 _REMEDY = "Name the one with the text as field (--field)."
 
 
-def passages(file: Path, field: str | int | None, context: Context) -> Iterator[str]:
+def passages(file: Path, field: str | int | None, reading: Reading) -> Iterator[str]:
     found: Iterable[str]
-    if Kind.of(file) is Kind.TABLES:
-        found = _column(file, field, context)
-    elif field is not None or Kind.of(file) is Kind.RECORDS or file.suffix.lower() == ".json":
-        found = _field(file, field, context)
+    if is_named(file, TABLE_NAMES):
+        found = _column(file, field, reading)
+    elif field is not None or is_named(file, RECORD_NAMES) or file.suffix.lower() == ".json":
+        found = _field(file, field, reading)
     else:
         found = read_text(file).split("\n")
     return filter(None, map(str.strip, found))
@@ -42,7 +44,7 @@ def _named(names: Iterable[str], field: str | int | None) -> str | None:
     return next((by_key[key] for key in wanted if key in by_key), None)
 
 
-def _field(file: Path, field: str | int | None, context: Context) -> Iterator[str]:
+def _field(file: Path, field: str | int | None, reading: Reading) -> Iterator[str]:
     for where, record in json_records(file):
         if isinstance(record, Mapping):
             name = field if field in record else _named(record, field)
@@ -52,7 +54,7 @@ def _field(file: Path, field: str | int | None, context: Context) -> Iterator[st
                 if name is None:
                     raise DataError(f"{where} has the fields {', '.join(record)}. {_REMEDY}")
                 if len(texts) > 1:
-                    context.notice(f"Only the field {name!r} of {file.name} was read.")
+                    reading.notice(f"Only the field {name!r} of {file.name} was read.")
             if name is None:
                 raise DataError(f"{where} has no field {field!r}. {suggest(str(field), record)}")
             record = record[name]
@@ -61,7 +63,7 @@ def _field(file: Path, field: str | int | None, context: Context) -> Iterator[st
         yield record or ""
 
 
-def _column(file: Path, field: str | int | None, context: Context) -> Iterator[str]:
+def _column(file: Path, field: str | int | None, reading: Reading) -> Iterator[str]:
     rows = table_rows(file)
     head = list(islice(rows, HEAD_ROWS))
     start = next((i for i, (_, cells) in enumerate(head) if _named(cells, field)), None)
@@ -78,7 +80,7 @@ def _column(file: Path, field: str | int | None, context: Context) -> Iterator[s
         # A header has words above the columns of numbers as well.
         if len(head) > 1 and sum(map(_is_text, names)) > sum(map(_is_text, head[1][1])):
             del head[0]
-        context.notice(f"Column {index + 1} of {file.name} was read as the text.")
+        reading.notice(f"Column {index + 1} of {file.name} was read as the text.")
     else:
         return
     for row in chain(head, rows):

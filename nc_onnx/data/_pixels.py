@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nc_onnx.data._items import Context
+from nc_onnx.data._reading import Reading
 from nc_onnx.errors import DataError, import_extra
 
 if TYPE_CHECKING:
@@ -26,10 +26,10 @@ _LIGHT_INK = 200
 class Decoder:
     """Reads the images of one folder, those of one number type on the same scale."""
 
-    def __init__(self, files: list[Path], max_value: float | None, context: Context) -> None:
+    def __init__(self, files: list[Path], max_value: float | None, reading: Reading) -> None:
         self._files = files
         self._max_value = max_value
-        self._context = context
+        self._context = reading
 
     def pixels(self, file: Path, shape: tuple[int, int, int], *, raw: bool) -> np.ndarray:
         """[height, width, channels], where white is 255. `raw` leaves deeper values as they are."""

@@ -7,15 +7,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nc_onnx.data._items import Context, Item
+from nc_onnx.data._reading import Item, Reading
 from nc_onnx.data._values import refuse_shape
 from nc_onnx.errors import ConfigError, DataError, check_positive, suggest
-from nc_onnx.interface.signature import Input, Role, check_size, shape_text
+from nc_onnx.interface.signature import Input, InputRole, check_size, shape_text
 
 
 @dataclass(frozen=True)
 class RandomData:
-    """`count` random batches. `shapes` gives whole shapes by input name, to set the free axes."""
+    """Random batches, which show that a model can be quantized but not how accurately.
+
+    Args:
+        count: The number of batches.
+        shapes: Whole shapes by input name, to set the sizes of free axes.
+        seed: The seed of the random numbers.
+    """
 
     count: int = 16
     shapes: Mapping[str, Sequence[int]] | None = None
@@ -35,11 +41,13 @@ class RandomData:
                 check_positive(f"Each size in the shape of {name!r}", size, or_zero=True)
 
 
-def generate(source: RandomData, context: Context) -> Iterator[Item]:
-    signature = context.signature
-    shapes = _shapes(source.shapes or {}, context)
+def read_random(data: RandomData | str, reading: Reading) -> Iterator[Item]:
+    """Yield random batches as `data` describes them. The word "random" stands for the defaults."""
+    source = data if isinstance(data, RandomData) else RandomData()
+    signature = reading.signature
+    shapes = _shapes(source.shapes or {}, reading)
     listed = ", ".join(f"{name!r} {shape_text(shape)}" for name, shape in shapes.items())
-    context.notice(
+    reading.notice(
         f"The samples are random data ({listed}). Ranges and accuracy measured on them say little "
         "about real use; give real samples for a model that you will ship."
     )
@@ -48,8 +56,9 @@ def generate(source: RandomData, context: Context) -> Iterator[Item]:
         yield Item({n: _draw(signature.inputs[n], shape, random) for n, shape in shapes.items()})
 
 
-def _shapes(given: Mapping[str, Sequence[int]], context: Context) -> dict[str, tuple[int, ...]]:
-    signature = context.signature
+def _shapes(given: Mapping[str, Sequence[int]], reading: Reading) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each input to draw. Axes of one name get one size."""
+    signature = reading.signature
     symbols: dict[int | str, int] = {}
     for name, shape in given.items():
         if name not in signature.inputs:
@@ -74,10 +83,12 @@ def _shapes(given: Mapping[str, Sequence[int]], context: Context) -> dict[str, t
 
 
 def _is_wide_mask(spec: Input) -> bool:
-    return spec.role is Role.MASK and len(spec.shape or ()) > 2
+    """Return whether the input is a mask of more than [batch, tokens], which cannot be derived."""
+    return spec.role is InputRole.MASK and len(spec.shape or ()) > 2
 
 
 def _size(spec: Input, axis: int, symbols: dict[int | str, int]) -> int:
+    """Return a likely size for one axis, and note it in `symbols` if the axis has a name."""
     assert spec.shape is not None
     size = spec.shape[axis]
     if isinstance(size, int):
@@ -93,9 +104,10 @@ def _size(spec: Input, axis: int, symbols: dict[int | str, int]) -> int:
 
 
 def _draw(spec: Input, shape: tuple[int, ...], random: np.random.Generator) -> object:
+    """Return random values that the model can run on, such as indices within their table."""
     kind = "f" if spec.dtype is None else spec.dtype.kind
     value: np.ndarray
-    if spec.role is Role.MASK:
+    if spec.role is InputRole.MASK:
         value = np.ones(shape, bool)
     elif kind == "O":
         value = np.asarray(random.integers(0, 100, shape)).astype(str)

@@ -1,4 +1,4 @@
-"""The `get_next` protocol that other quantizers use."""
+"""Readers with `get_next`, the protocol that other quantizers use for calibration data."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any, Self
 
 
 class CalibrationDataReader(ABC):
-    """Hands out one feed at a time. Only `get_next` has to be implemented."""
+    """A source of samples that hands out one feed at a time. Only `get_next` has to be written."""
 
     @abstractmethod
     def get_next(self) -> dict[str, Any] | None:
-        """The next feed, by input name, or None after the last."""
+        """Return the next feed, by input name, or None after the last."""
 
     def rewind(self) -> None:
         """Start again from the first feed."""
@@ -30,7 +30,11 @@ class CalibrationDataReader(ABC):
 
 
 def drain(reader: Any) -> Iterator[Any]:
-    """Everything that an object with `get_next` has, from the start if it can rewind."""
+    """Yield all the feeds of a reader, from the start if it can rewind.
+
+    Args:
+        reader: Any object with `get_next`, and perhaps with `rewind`.
+    """
     if hasattr(reader, "rewind"):
         with suppress(NotImplementedError):
             reader.rewind()

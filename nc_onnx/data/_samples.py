@@ -13,8 +13,11 @@ import numpy as np
 class Samples(Sequence[dict[str, np.ndarray]]):
     """Batches that onnxruntime can run as they are. `load_samples` makes them.
 
-    `notices` lists what the user should hear about how the data was read, and `synthetic`
-    says whether it is random.
+    Args:
+        feeds: The values of each batch, by input name.
+        labels: For each batch, a dict that holds its labels under "label".
+        notices: What the user should hear about how the data was read.
+        synthetic: Whether the data is random.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class Samples(Sequence[dict[str, np.ndarray]]):
         return f"<Samples: {len(self)} batches>"
 
     def subset(self, indices: Iterable[int]) -> Samples:
-        """A view of the batches at `indices`, in that order."""
+        """Return a view of the batches at `indices`, in that order."""
         view = Samples(
             self._feeds, labels=self._labels, notices=self.notices, synthetic=self.synthetic
         )
@@ -55,7 +58,7 @@ class Samples(Sequence[dict[str, np.ndarray]]):
         return view
 
     def spread(self, count: int) -> Samples:
-        """A view of at most `count` batches, evenly spaced from the first to the last."""
+        """Return a view of at most `count` batches, evenly spaced from the first to the last."""
         return self.subset(evenly(range(len(self)), count))
 
     @cached_property
@@ -66,7 +69,7 @@ class Samples(Sequence[dict[str, np.ndarray]]):
         return [self._labels[position]["label"] for position in self._positions]
 
     def fingerprint(self) -> str:
-        """A hash of the feeds' names, types, shapes and values, in order."""
+        """Return a hash of the feeds' names, types, shapes and values, in order."""
         digest = hashlib.sha256()
         for feed in self:
             digest.update(repr(sorted(feed)).encode())
@@ -89,6 +92,6 @@ def _content(value: Any) -> Iterator[bytes]:
 
 
 def evenly(items: Sequence[int], count: int) -> list[int]:
-    """At most `count` of the items, evenly spaced from the first to the last."""
+    """Return at most `count` of the `items`, evenly spaced from the first to the last."""
     places = np.linspace(0, len(items) - 1, min(count, len(items)))
     return [items[round(place)] for place in places]

@@ -14,6 +14,9 @@ from typing import Any
 from nc_onnx.errors import DataError
 from nc_onnx.files import parse_json, read_text
 
+#: Patterns for the names of the files.
+TABLE_NAMES = r".*\.(csv|tsv)"
+RECORD_NAMES = r".*\.(jsonl|ndjson)"
 #: The rows that decide how a table is laid out.
 HEAD_ROWS = 200
 Row = tuple[int, list[str]]

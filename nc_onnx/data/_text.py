@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from nc_onnx.data._items import Context, Item
 from nc_onnx.data._passages import passages
+from nc_onnx.data._reading import Item, Reading
 from nc_onnx.errors import DataError, check_positive, import_extra
-from nc_onnx.files import existing, read_text
+from nc_onnx.files import existing, expanded, read_text
 from nc_onnx.graph.source import Source
-from nc_onnx.interface.signature import Role, check_size
+from nc_onnx.interface.model_files import ModelFiles
+from nc_onnx.interface.signature import InputRole, check_size
 
 _DEFAULT_LENGTH = 256
 
@@ -46,21 +47,47 @@ class TextFile:
             check_positive("field, unless it is a name,", self.field)
 
 
+def is_text(data: Any) -> bool:
+    """Return whether `data` is a TextFile, or the path of a file that can only hold text."""
+    if isinstance(data, str | os.PathLike):
+        return Path(data).suffix.lower() in (".txt", ".md")
+    return isinstance(data, TextFile)
+
+
+def text_files(data: TextFile | str | os.PathLike[str]) -> list[Path]:
+    """Return the path of the text in `data`, and those of the tokenizer that it names."""
+    text = _as_text_file(data)
+    if text.tokenizer is None:
+        return [expanded(text.path)]
+    tokenizer = expanded(text.tokenizer)
+    return [expanded(text.path), tokenizer, tokenizer / "tokenizer.json"]
+
+
 def with_tokenizer(data: Any, model: Source) -> Any:
-    """`data`, or if it is text that names no tokenizer, a TextFile with the model's own."""
-    if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() in (".txt", ".md"):
-        data = TextFile(data)
-    if not isinstance(data, TextFile) or data.tokenizer is not None:
-        return data
-    # Hugging Face repositories keep their models in a subfolder.
-    folders = Path(model.path).parents[:2] if model.path else ()
-    found = (file for folder in folders if (file := folder / "tokenizer.json").is_file())
-    return replace(data, tokenizer=next(found, None))
+    """Return text as a TextFile that names its tokenizer, and any other data as it is.
+
+    Args:
+        data: Anything that `load_samples` takes.
+        model: Where the model came from. Its tokenizer is used unless the text names another.
+    """
+    return _with_tokenizer(data, ModelFiles(model.path)) if is_text(data) else data
 
 
-def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
-    signature = context.signature
-    spec = context.signature.tokens
+def _as_text_file(data: TextFile | str | os.PathLike[str]) -> TextFile:
+    return data if isinstance(data, TextFile) else TextFile(data)
+
+
+def _with_tokenizer(data: TextFile | str | os.PathLike[str], files: ModelFiles) -> TextFile:
+    text = _as_text_file(data)
+    if text.tokenizer is not None:
+        return text
+    return replace(text, tokenizer=files.find("tokenizer.json"))
+
+
+def read_tokens(data: TextFile | str | os.PathLike[str], reading: Reading) -> Iterator[Item]:
+    source = _with_tokenizer(data, reading.model_files)
+    signature = reading.signature
+    spec = reading.signature.tokens
     if spec is None or len(spec.shape or "BT") > 2:
         raise DataError(
             f"Text suits a model that takes token ids, but this one expects {signature}."
@@ -81,10 +108,10 @@ def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
             f"{batch_size}. Leave them out."
         )
     check_size(spec.name, (batch_size, fixed_length or 1))
-    lines = passages(existing(source.path, "text file"), source.field, context)
+    lines = passages(existing(source.path, "text file"), source.field, reading)
     tokenizer, pad_id = _load_tokenizer(existing(source.tokenizer, "tokenizer"))
-    masks = [mask for mask in signature.with_role(Role.MASK) if len(mask.shape or ()) <= 2]
-    encoded = (ids for line in lines for ids in _windows(tokenizer, line, max_length, context))
+    masks = [mask for mask in signature.with_role(InputRole.MASK) if len(mask.shape or ()) <= 2]
+    encoded = (ids for line in lines for ids in _windows(tokenizer, line, max_length, reading))
     while batch := list(islice(encoded, batch_size)):
         lengths = np.array([len(ids) for ids in batch])
         is_token = np.arange(fixed_length or lengths.max()) < lengths[:, None]
@@ -96,7 +123,7 @@ def read_tokens(source: TextFile, context: Context) -> Iterator[Item]:
         yield Item(values, origin=os.fspath(source.path))
 
 
-def _windows(tokenizer: Any, text: str, length: int, context: Context) -> list[list[int]]:
+def _windows(tokenizer: Any, text: str, length: int, reading: Reading) -> list[list[int]]:
     """The text's ids in equal parts of at most `length`, each within the special tokens."""
     try:
         ids = list(tokenizer.encode(text).ids)
@@ -111,7 +138,7 @@ def _windows(tokenizer: Any, text: str, length: int, context: Context) -> list[l
     start = next((i for i in range(added + 1) if ids[i : i + len(bare)] == bare), 0)
     before = ids[:start]
     after = ids[start + len(bare) :]
-    context.notice(f"Text of over {length} tokens was split into windows; max_length sets that.")
+    reading.notice(f"Text of over {length} tokens was split into windows; max_length sets that.")
     parts = np.array_split(bare, -(-len(bare) // (length - added)))
     return [[*before, *part.tolist(), *after] for part in parts]
 

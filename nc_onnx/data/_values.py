@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,11 +9,9 @@ import numpy as np
 from nc_onnx.errors import DataError
 from nc_onnx.interface.signature import Input, shape_text
 
-_MASK_NAME = re.compile(r"mask|att(entio)?n_?bias", re.IGNORECASE)
-
 
 def as_array(value: Any, what: str) -> np.ndarray:
-    """`value` as an array, without a copy where possible."""
+    """Return `value` as an array, without a copy where possible. Errors call it `what`."""
     if hasattr(value, "detach") and hasattr(value, "cpu"):
         value = value.detach().cpu()  # torch converts neither with a gradient nor from a GPU.
     try:
@@ -26,7 +23,7 @@ def as_array(value: Any, what: str) -> np.ndarray:
 
 
 def with_batch_axis(array: np.ndarray, spec: Input) -> np.ndarray:
-    """`array` with the batch axis inserted, if that is all it lacks."""
+    """Return `array` with a batch axis, if that is all it lacks to fit the input `spec`."""
     if spec.shape is not None and array.ndim == len(spec.shape) - 1:
         batched = np.expand_dims(array, spec.batch_axis)
         if spec.fits(batched.shape, any_batch=True):
@@ -35,6 +32,7 @@ def with_batch_axis(array: np.ndarray, spec: Input) -> np.ndarray:
 
 
 def refuse_shape(found: tuple[int, ...], spec: Input) -> NoReturn:
+    """Raise the error for a value of the shape `found`, which the input `spec` does not take."""
     raise DataError(
         f"Input {spec.name!r} expects shape {shape_text(spec.shape)}, but found "
         f"{shape_text(found)}. {_shape_remedy(found, spec)}"
@@ -52,7 +50,12 @@ def _shape_remedy(found: tuple[int, ...], spec: Input) -> str:
 
 
 def cast(array: np.ndarray, spec: Input) -> np.ndarray:
-    """`array` in the input's type. Refuses values that the type or the model cannot take."""
+    """Return an array in its input's type, and refuse values that the model cannot take.
+
+    Args:
+        array: The values that the user gave.
+        spec: The input that they are for.
+    """
     target = array.dtype if spec.dtype is None else spec.dtype
     if target.kind in "OSU":
         return _as_strings(array, spec)
@@ -84,7 +87,7 @@ def _convert(array: np.ndarray, target: np.dtype[Any], spec: Input) -> np.ndarra
         changed = converted != array
     else:
         changed = np.isinf(converted) & np.isfinite(array)
-        if target.kind == "f" and _MASK_NAME.search(spec.name):
+        if target.kind == "f" and spec.is_named_as_mask:
             # "As low as the type goes" means the same in a narrower type.
             converted[changed & (array < 0)] = np.finfo(target).min
             changed &= array > 0
@@ -97,12 +100,13 @@ def _convert(array: np.ndarray, target: np.dtype[Any], spec: Input) -> np.ndarra
 
 
 def _check_infinities(array: np.ndarray, spec: Input) -> None:
+    """Refuse NaN unless the model fills it in, and infinity unless it is -inf in a mask."""
     if spec.is_imputed and not np.isinf(array).any():
         return
     has_nan = not spec.is_imputed and np.isnan(array).any()
     if not has_nan and not (array == np.inf).any():
-        only_blocks = not array[np.isfinite(array)].any()
-        if _MASK_NAME.search(spec.name) or (spec.is_added and only_blocks):
+        is_zero_elsewhere = not array[np.isfinite(array)].any()
+        if spec.is_named_as_mask or (spec.is_added and is_zero_elsewhere):
             return
     raise DataError(
         f"Input {spec.name!r} contains {'NaN' if has_nan else 'infinity'}. Remove that sample or "

@@ -1,59 +1,39 @@
-"""Greedy generation with an encoder and its decoder, wired as optimum exports them."""
+"""Feeds for a decoder: from greedy generation behind its encoder, or for one more token."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.data._derive import complete
 from nc_onnx.data._load import load_samples
 from nc_onnx.data._samples import Samples
+from nc_onnx.data._stepping import Decoder, DecodingStep, can_use_cache, decoding_steps
 from nc_onnx.errors import DataError, NcOnnxError
-from nc_onnx.files import read_document
-from nc_onnx.graph.values import name_of
-from nc_onnx.interface.signature import Role, Signature
-from nc_onnx.interface.state import is_cache
+from nc_onnx.interface.model_files import generation_settings
+from nc_onnx.interface.signature import InputRole, Signature
+from nc_onnx.interface.wiring import (
+    DECODER_INPUT,
+    ENCODER_OUTPUT,
+    Wiring,
+    find_wiring,
+    handed_to_decoder,
+)
 from nc_onnx.progress import track
 from nc_onnx.recording.calls import Call, Given, Link
 from nc_onnx.recording.reading import Recording, identity_of
 from nc_onnx.runtime.session import RuntimeOptions, Session
 from nc_onnx.runtime.spool import Spool
 
-_ENCODED = "last_hidden_state"
-_RECEIVED = "encoder_hidden_states"
+__all__ = ["Wiring", "decoding_step", "find_wiring", "generate"]
+
 _MOST_SAMPLES = 32
 _MOST_TOKENS = 64
-
-
-@dataclass(frozen=True)
-class Wiring:
-    """The files that play each part."""
-
-    encoder: str
-    first_step: str
-    later_steps: str
-    #: Every file that is fed what an encoder gives.
-    decoders: frozenset[str]
-
-
-def find_wiring(models: Mapping[str, ir.Model]) -> Wiring | None:
-    """By the names of inputs and outputs. Of a file's variants, the shortest name wins."""
-    inputs = {name: Signature(models[name]) for name in sorted(models, key=len)}
-    outputs = {name: set(map(name_of, model.graph.outputs)) for name, model in models.items()}
-    cached = [name for name in inputs if inputs[name].with_role(Role.CACHE)]
-    readers = [name for name in inputs if _RECEIVED in inputs[name].inputs]
-    encoders = [n for n in inputs if _ENCODED in outputs[n] and n not in (*readers, *cached)]
-    merged = [name for name in readers if inputs[name].with_role(Role.CACHE_SWITCH)]
-    plain = [name for name in readers if name not in cached]
-    if not encoders or not (firsts := merged or plain or readers):
-        return None
-    later = firsts if firsts[0] in cached else cached or firsts
-    return Wiring(encoders[0], firsts[0], later[0], frozenset([*readers, *cached]))
 
 
 def generate(
@@ -63,146 +43,173 @@ def generate(
     samples: Samples,
     options: RuntimeOptions,
 ) -> Recording:
-    """The calls that a program would make for the encoder's `samples`."""
-    loop = _Loop(models, options)
-    signature = Signature(models[wiring.first_step])
-    settings = _settings(folder, wiring.encoder) if signature.tokens else {}
+    """Run an encoder and its decoder greedily, and return the calls as a recording would hold them.
+
+    Args:
+        folder: The folder of the models, which also holds the settings for generation.
+        models: The float models, by their paths within `folder`.
+        wiring: The part that each model plays, from `find_wiring`.
+        samples: The encoder's samples.
+        options: How to run the models.
+    """
+    log = _CallLog(options)
+    encoder = models[wiring.encoder]
+    first = models[wiring.first_step]
+    signature = Signature(first)
+    search = None
+    if signature.tokens is not None:
+        places = [folder / place for place in reversed(Path(wiring.encoder).parents)]
+        search = _GreedySearch(first, models[wiring.later_steps], generation_settings(places))
     for sample in track(samples.spread(_MOST_SAMPLES), "Generating"):
-        loop.begin_run()
-        encoded, link = loop.call(wiring.encoder, sample, {})[_ENCODED]
-        feed = {_RECEIVED: encoded}
-        links = {_RECEIVED: link}
-        if "attention_mask" in sample:
-            feed["encoder_attention_mask"] = sample["attention_mask"]
-        if signature.tokens:
-            _decode(loop, wiring, signature.tokens.name, feed, links, settings)
+        log.begin_run()
+        handed = handed_to_decoder(sample, log.call(encoder, sample, {}))
+        links = {DECODER_INPUT: log.link(len(log.calls) - 1, ENCODER_OUTPUT)}
+        if search is not None:
+            search.decode(handed, links, log)
         else:
-            loop.call(wiring.first_step, feed, links)
-    return Recording("of our own loop", loop.calls)
-
-
-def _settings(folder: Path, encoder: str) -> dict[str, Any]:
-    """As transformers reads them. The files lie beside the models, or in a folder above."""
-    places = reversed(Path(encoder).parents)
-    names = (place / file for place in places for file in ("config.json", "generation_config.json"))
-    settings: dict[str, Any] = {}
-    for name in (name for name in names if (folder / name).is_file()):
-        if isinstance(document := read_document(folder / name), dict):
-            settings |= {key: value for key, value in document.items() if value is not None}
-    if not isinstance(settings.get("decoder_start_token_id"), int):
-        raise DataError(
-            "To run the decoder on the encoder's samples, generation_config.json or config.json "
-            "must give decoder_start_token_id. Or record your program: nc-onnx record."
-        )
-    return settings
-
-
-def _forced(settings: Mapping[str, Any]) -> dict[int, int | None]:
-    """The tokens that do not come from the model, by position."""
-    forced = {
-        1: settings.get("forced_bos_token_id"),
-        **dict(settings.get("forced_decoder_ids", ())),
-    }
-    plain = settings.get("no_timestamps_token_id")
-    if plain is not None and plain not in forced.values():
-        forced[max(forced) + 1] = plain
-    return forced
-
-
-def _decode(
-    loop: _Loop,
-    wiring: Wiring,
-    tokens: str,
-    feed: dict[str, Any],
-    links: dict[str, Link],
-    settings: Mapping[str, Any],
-) -> None:
-    written = np.full((len(feed[_RECEIVED]), 1), settings["decoder_start_token_id"])
-    forced = _forced(settings)
-    has_cache = loop.has_cache(wiring.later_steps)
-    for position in range(1, min(settings.get("max_length", _MOST_TOKENS), _MOST_TOKENS)):
-        feed[tokens] = written[:, -1:] if has_cache else written
-        outputs = loop.call(wiring.later_steps if position > 1 else wiring.first_step, feed, links)
-        for name, (value, link) in outputs.items():
-            past = name.replace("present", "past_key_values", 1)
-            # The first step alone computes the cache of cross-attention. Later ones give a dummy.
-            if past != name and not (".encoder." in past and past in feed):
-                feed[past] = value
-                links[past] = link
-        logits = outputs.get("logits", next(iter(outputs.values())))[0]
-        chosen = logits.reshape(len(written), -1, logits.shape[-1])[:, -1].argmax(-1)
-        if forced.get(position) is not None:
-            chosen[:] = forced[position]
-        written = np.column_stack([written, chosen])
-        if np.isin(written[:, 1:], settings.get("eos_token_id", ())).any(1).all():
-            break
-
-
-class _Loop:
-    """Runs models, and notes the calls as a recording would."""
-
-    def __init__(self, models: Mapping[str, ir.Model], options: RuntimeOptions) -> None:
-        self.calls: list[Call] = []
-        self._models = models
-        self._run = 0
-        self._session = functools.cache(lambda name: Session(models[name], options))
-        self._identity = functools.cache(lambda name: identity_of(models[name]))
-        self._values = Spool(options.in_memory)
-        self._places = dict[Link, int]()
-
-    def begin_run(self) -> None:
-        self._run = len(self.calls)
-
-    def has_cache(self, name: str) -> bool:
-        return bool(Signature(self._models[name]).with_role(Role.CACHE))
-
-    def call(
-        self, name: str, offered: Mapping[str, Any], links: Mapping[str, Link]
-    ) -> dict[str, tuple[Any, Link]]:
-        """The model takes what it has inputs for. Masks, positions and empty caches are derived."""
-        model = self._models[name]
-        identity = self._identity(name)
-        number = len(self.calls)
-        taken = {n: offered[n] for n in map(name_of, model.graph.inputs) if n in offered}
-        (feed,) = load_samples([taken], model, in_memory=True)
-        inputs = {n: self._given(value, links.get(n), identity) for n, value in feed.items()}
-        branch = int(any(link.model == identity for link in links.values()))
-        self.calls.append(Call(number, self._run, identity, inputs, branch))
-        session = self._session(name)
-        outputs = zip(session.output_names, session.run(feed), strict=True)
-        return {output: (value, Link(number, identity, output)) for output, value in outputs}
-
-    def _given(self, value: np.ndarray, link: Link | None, identity: str) -> Given:
-        if link and link.model == identity:
-            return Given(value.shape, value.nbytes, link)
-        place = len(self._values)
-        if link is None or (place := self._places.setdefault(link, place)) == len(self._values):
-            self._values.append({"value": value})
-        values = self._values
-        return Given(value.shape, value.nbytes, link, lambda: values[place]["value"])
+            taken = {name: value for name, value in handed.items() if name in signature.inputs}
+            log.call(first, complete(taken, signature), links)
+    return Recording("of our own loop", log.calls)
 
 
 def decoding_step(
     model: ir.Model, prompt: Mapping[str, Any], outputs: Mapping[str, Any]
 ) -> Mapping[str, Any] | None:
-    """The feed for one more token after `prompt`, which gave `outputs`, if the model takes one."""
-    signature = Signature(model)
-    if signature.tokens is None:
+    """Return the feed for one token after a prompt, or None if the model takes no such feed.
+
+    It serves to time a step, so the token is simply the prompt's last one again.
+
+    Args:
+        model: A decoder.
+        prompt: A full feed of that model.
+        outputs: What the model gave for `prompt`, by name.
+    """
+    if Signature(model).tokens is None:
         return None
-    past = [spec.name for spec in signature.with_role(Role.CACHE)]
-    present = [outputs[name_of(value)] for value in model.graph.outputs if is_cache(value)]
-    if len(past) != len(present):
+    decoder = Decoder(model)
+    inputs = decoder.signature.inputs
+    if decoder.signature.with_role(InputRole.CACHE) and not can_use_cache(decoder, decoder):
         return None
-    # Masks and positions are left out, to be derived for the new length.
-    step = {
+    # The mask and the positions are left out, to be derived for the new length.
+    lasting = {
         name: value
         for name, value in prompt.items()
-        if signature.inputs[name].role is None or name.startswith("encoder_")
+        if name in inputs and (inputs[name].role is None or inputs[name].describes_encoder)
     }
-    step[signature.tokens.name] = prompt[signature.tokens.name][..., -1:]
+    token = prompt[decoder.tokens.name][..., -1:]
+    steps = decoding_steps(decoder, decoder, lasting, lambda _: outputs, lambda *_: token)
+    next(steps)
+    given = {**next(steps).offered, decoder.tokens.name: token}
     try:
-        return load_samples([step | dict(zip(past, present, strict=True))], model, in_memory=True)[
-            0
-        ]
+        return load_samples([given], model, in_memory=True)[0]
     except NcOnnxError:
         return None
+
+
+class _GreedySearch:
+    """Decodes as transformers does without sampling or beams, given its `settings`."""
+
+    def __init__(self, first: ir.Model, later: ir.Model, settings: Mapping[str, Any]) -> None:
+        if not isinstance(settings.get("decoder_start_token_id"), int):
+            raise DataError(
+                "To run the decoder on the encoder's samples, generation_config.json or "
+                "config.json must give decoder_start_token_id. Or record your program: "
+                "nc-onnx record."
+            )
+        self._first = Decoder(first)
+        self._later = self._first if later is first else Decoder(later)
+        self._start_token = settings["decoder_start_token_id"]
+        self._end_tokens = settings.get("eos_token_id", ())
+        self._forced = _forced_tokens(settings)
+        self._length = min(settings.get("max_length", _MOST_TOKENS), _MOST_TOKENS)
+        if self._later.window:
+            self._length = min(self._length, self._later.window + 1)
+
+    def decode(self, handed: Mapping[str, Any], links: Mapping[str, Link], log: _CallLog) -> None:
+        """Decode one batch to its end.
+
+        Args:
+            handed: The decoder's inputs that come from the encoder.
+            links: The calls that those inputs come from.
+            log: Runs the steps and notes them.
+        """
+        first_call = len(log.calls)
+
+        def run(step: DecodingStep) -> Mapping[str, Any]:
+            cache_links = {
+                name: log.link(first_call + number, output)
+                for name, (number, output) in step.cache_origins.items()
+            }
+            return log.call(step.decoder.model, step.feed(), {**links, **cache_links})
+
+        start = np.full((len(handed[DECODER_INPUT]), 1), self._start_token)
+        prompt = {**handed, self._first.tokens.name: start}
+        for step in decoding_steps(self._first, self._later, prompt, run, self._choose):
+            have_ended = np.isin(step.tokens[:, 1:], self._end_tokens).any(1)
+            if step.tokens.shape[1] >= self._length or have_ended.all():
+                break
+
+    def _choose(self, step: DecodingStep, outputs: Mapping[str, Any]) -> np.ndarray:
+        chosen: np.ndarray = step.scores(outputs).argmax(-1)
+        forced = self._forced.get(step.tokens.shape[1])
+        return chosen if forced is None else np.full_like(chosen, forced)
+
+
+def _forced_tokens(settings: Mapping[str, Any]) -> dict[int, int | None]:
+    """Return the tokens that the settings dictate, by position. None leaves one to the model."""
+    forced = {
+        1: settings.get("forced_bos_token_id"),
+        **dict(settings.get("forced_decoder_ids", ())),
+    }
+    # Whisper's prompt ends with the token that turns time stamps off.
+    no_timestamps = settings.get("no_timestamps_token_id")
+    if no_timestamps is not None and no_timestamps not in forced.values():
+        forced[max(forced) + 1] = no_timestamps
+    return forced
+
+
+class _CallLog:
+    """Runs models, and notes the calls as the recorder would."""
+
+    def __init__(self, options: RuntimeOptions) -> None:
+        self.calls: list[Call] = []
+        self._run = 0
+        self._session = functools.cache(lambda model: Session(model, options))
+        self._identity = functools.cache(identity_of)
+        self._values = Spool(options.in_memory)
+        self._places: dict[Link, int] = {}
+
+    def begin_run(self) -> None:
+        """Start the calls for another sample."""
+        self._run = len(self.calls)
+
+    def link(self, call: int, output: str) -> Link:
+        """Return the link to one `output` of the call with the number `call`."""
+        return Link(call, self.calls[call].model, output)
+
+    def call(
+        self, model: ir.Model, feed: Mapping[str, Any], links: Mapping[str, Link]
+    ) -> dict[str, Any]:
+        """Run a model and return its outputs by name.
+
+        Args:
+            model: The model to run.
+            feed: Its full feed.
+            links: For the inputs that are earlier outputs, where each comes from.
+        """
+        identity = self._identity(model)
+        inputs = {n: self._stored(value, links.get(n), identity) for n, value in feed.items()}
+        reads_own_cache = any(link.model == identity for link in links.values())
+        self.calls.append(Call(len(self.calls), self._run, identity, inputs, int(reads_own_cache)))
+        session = self._session(model)
+        return dict(zip(session.output_names, session.run(feed), strict=True))
+
+    def _stored(self, value: np.ndarray, link: Link | None, identity: str) -> Given:
+        """Store an input once. What a model feeds itself is not stored, but computed again."""
+        if link is not None and link.model == identity:
+            return Given(value.shape, value.nbytes, link)
+        values = self._values
+        place = len(values) if link is None else self._places.setdefault(link, len(values))
+        if place == len(values):
+            values.append({"value": value})
+        return Given(value.shape, value.nbytes, link, lambda: values[place]["value"])

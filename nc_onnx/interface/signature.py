@@ -6,63 +6,79 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import DataError
-from nc_onnx.interface.heads import cache_shape
+from nc_onnx.interface.caches import cache_shape, is_cache
 
 MAX_GENERATED_BYTES = 2 << 30
+_LISTED_INPUTS = 8
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Expand"}
 _SPREADS_NAN = {"MatMul", "Gemm", "Einsum", "Conv", "Softmax", "Shape", "Size"}
 _TOKEN_NAME = re.compile(r"(input_|token_|input_word_)ids|(input_)?tokens", re.IGNORECASE)
+_ANY_MASK_NAME = re.compile(r"mask|att(entio)?n_?bias", re.IGNORECASE)
 
 
 class InputRole(Enum):
-    """Inputs that follow from the others. The values are the names that exporters give them."""
+    """The purpose of an input whose value follows from the other inputs."""
 
-    MASK = r"(encoder_|decoder_)?(attention|attn|input)_?mask"
-    TOKEN_TYPES = r"(token_type|segment|input_type)_ids"
-    POSITIONS = r"position_ids|cache_position"
-    CACHE = r"past(.*(\d|key).*)?"
-    CACHE_SWITCH = r"use_cache_branch"
-    LOGITS_KEPT = r"(num_)?logits_to_keep"
+    MASK = auto()
+    TOKEN_TYPES = auto()
+    POSITIONS = auto()
+    CACHE = auto()
+    #: Tells a merged decoder whether it is given a cache.
+    CACHE_SWITCH = auto()
+    #: The number of last tokens that get logits.
+    LOGITS_KEPT = auto()
 
 
 Role = InputRole
 
+# The names that exporters give these inputs. `caches.is_cache` knows those of caches.
+_ROLE_NAMES = {
+    InputRole.MASK: r"(encoder_|decoder_)?(attention|attn|input)_?mask",
+    InputRole.TOKEN_TYPES: r"(token_type|segment|input_type)_ids",
+    InputRole.POSITIONS: r"position_ids|cache_position",
+    InputRole.CACHE_SWITCH: r"use_cache_branch",
+    InputRole.LOGITS_KEPT: r"(num_)?logits_to_keep",
+}
+
 
 def role_by_name(name: str) -> InputRole | None:
-    """Return the role that exporters give an input of this name, if any."""
-    return next((role for role in InputRole if re.fullmatch(role.value, name, re.I)), None)
+    """Return the role that exporters give an input called `name`, if any. Caches are left out."""
+    roles = (role for role, names in _ROLE_NAMES.items() if re.fullmatch(names, name, re.I))
+    return next(roles, None)
 
 
 @dataclass(frozen=True)
 class Input:
-    """One model input. In `shape`, a string (possibly empty) is a free axis."""
+    """One input of a model: its declared type and shape, and how the graph uses it."""
 
     name: str
     dtype: np.dtype[Any] | None
+    #: None if the rank is unknown. A string, which may be empty, stands for a free axis.
     shape: tuple[int | str, ...] | None
     role: InputRole | None
-    is_sequence: bool  # Whether it is no single tensor: a sequence, or a map.
+    #: Whether it is a sequence or a map, rather than a single tensor.
+    is_sequence: bool
     is_map: bool
     is_optional: bool
-    table_rows: int | None  # Of the smallest constant table that this input indexes.
-    is_added: bool  # Whether it goes into an addition or an attention operator.
-    is_imputed: bool  # Whether the model looks for NaN in it.
-
-    @property
-    def batch_axis(self) -> int:
-        names = (str(size).lower() for size in self.shape or ())
-        return next((axis for axis, name in enumerate(names) if "batch" in name), 0)
+    #: The number of rows of the smallest constant table that the input indexes.
+    table_rows: int | None
+    #: Whether it goes into an addition or an attention operator.
+    is_added: bool
+    #: Whether the model looks for NaN in it, and fills the gaps.
+    is_imputed: bool
+    #: The axis along which the samples of a batch lie.
+    batch_axis: int
 
     @property
     def batch_name(self) -> str:
-        """That of the batch axis, or "" if it is fixed or has none."""
+        """The name of the batch axis, or "" if that axis is fixed or has no name."""
         size = self.shape[self.batch_axis] if self.shape else ""
         return size if isinstance(size, str) else ""
 
@@ -70,12 +86,32 @@ class Input:
     def is_integer(self) -> bool:
         return self.dtype is not None and self.dtype.kind in "iu"
 
+    @property
+    def is_named_as_mask(self) -> bool:
+        """Whether its name calls it a mask or an attention bias, of any kind or rank."""
+        return _ANY_MASK_NAME.search(self.name) is not None
+
+    @property
+    def describes_encoder(self) -> bool:
+        """Whether a decoder's input goes with the encoder's sequence, and not with its own.
+
+        Such an input stays the same through all the steps of decoding.
+        """
+        name = self.name.lower()
+        return "encoder" in name if self.role is InputRole.CACHE else name.startswith("encoder_")
+
     def fixed(self, axis: int) -> int | None:
-        """The size that the model demands of `axis`, if any."""
+        """Return the size that the model demands of `axis`, or None if that axis is free."""
         size = self.shape[axis] if self.shape else None
         return size if isinstance(size, int) else None
 
     def fits(self, shape: Sequence[int], *, any_batch: bool = False) -> bool:
+        """Return whether the input takes a tensor of this shape.
+
+        Args:
+            shape: The tensor's shape.
+            any_batch: Whether to allow any size of the batch axis, even if that is fixed.
+        """
         if self.shape is None:
             return True
         return len(shape) == len(self.shape) and all(
@@ -88,7 +124,15 @@ class Input:
 
 
 class Signature:
-    """The inputs that samples have to feed."""
+    """The inputs of a model that samples have to feed.
+
+    Attributes:
+        inputs: Every input that has no default value, by name and in the model's order.
+        essential: The inputs that samples must give. The others are optional, or can be derived.
+        lead: The essential input whose batch axis counts the samples.
+        batch_size: The number of samples that the model demands in a batch, if it is fixed.
+        tokens: The input that holds token ids, if exactly one does.
+    """
 
     def __init__(self, model: ir.Model) -> None:
         graph = model.graph
@@ -98,63 +142,76 @@ class Signature:
             for value in graph.inputs
             if value.name and value.name not in graph.initializers
         }
+        self._output_shapes = [tuple(map(_axis, v.shape)) for v in graph.outputs if v.shape]
         required = [spec for spec in self.inputs.values() if not spec.is_optional]
         self.essential = [spec for spec in required if spec.role is None] or required
-        self._output_shapes = [tuple(map(_axis, v.shape)) for v in graph.outputs if v.shape]
-        leading = {shape[0] for shape in self._output_shapes} - {""}
-        # The input that sets the batch: one with a free batch axis, else the first of highest rank.
-        self.lead = lead = max(
-            (spec for spec in self.essential if not spec.is_sequence),
-            key=lambda s: (
-                _rank(s) > 1,
-                s.fixed(s.batch_axis) is None,
-                "batch" in s.batch_name.lower() or s.batch_name in leading,
-                _rank(s),
-            ),
-            default=None,
-        )
-        self.batch_size = lead.fixed(lead.batch_axis) if lead and _rank(lead) > 1 else None
+        self.lead = self._find_lead()
+        self.batch_size = None
+        if self.lead is not None and _rank(self.lead) > 1:
+            self.batch_size = self.lead.fixed(self.lead.batch_axis)
+        self.tokens = self._find_tokens()
+
+    def _find_lead(self) -> Input | None:
+        """Prefer an input with a free batch axis, and otherwise the first of the highest rank."""
+        leading_axes = {shape[0] for shape in self._output_shapes} - {""}
+
+        def merit(spec: Input) -> tuple[int, ...]:
+            is_free = spec.fixed(spec.batch_axis) is None
+            is_batch = "batch" in spec.batch_name.lower() or spec.batch_name in leading_axes
+            return _rank(spec) > 1, is_free, is_batch, _rank(spec)
+
+        tensors = [spec for spec in self.essential if not spec.is_sequence]
+        return max(tensors, key=merit, default=None)
+
+    def _find_tokens(self) -> Input | None:
         integers = [spec for spec in self.essential if spec.is_integer and _rank(spec) > 0]
         named = [spec for spec in integers if _TOKEN_NAME.fullmatch(spec.name)]
         candidates = named or integers
-        self.tokens = candidates[0] if len(candidates) == 1 else None
+        return candidates[0] if len(candidates) == 1 else None
 
     def with_role(self, role: InputRole) -> list[Input]:
+        """Return the inputs that have `role`, in the model's order."""
         return [spec for spec in self.inputs.values() if spec.role is role]
 
     def has_rows(self, spec: Input) -> bool:
-        """Whether the input holds one entry per sample, rather than a setting for the batch."""
+        """Return whether `spec` holds an entry for each sample, and no setting for the batch."""
         if spec.is_sequence or spec.shape == ():
             return False
         axes = {spec.batch_name, self.lead.batch_name if self.lead else ""}
         # An output that has both axes, such as [batch, classes], shows that they are not one.
-        if (
-            self.may_be_shared(spec)
-            and "" not in axes
-            and any(map(axes.issubset, self._output_shapes))
-        ):
+        are_distinct = "" not in axes and any(map(axes.issubset, self._output_shapes))
+        if are_distinct and self.may_be_shared(spec):
             return False
         return spec.fixed(spec.batch_axis) in (None, self.batch_size)
 
     def may_be_shared(self, spec: Input) -> bool:
-        """Whether nothing says that the input's leading axis is the batch."""
-        is_named_so = "batch" in spec.batch_name.lower() or spec.role is not None
-        return not is_named_so and self.lead is not None and spec.batch_name != self.lead.batch_name
+        """Return whether all samples may share `spec`, as nothing says that it has a batch axis."""
+        has_batch_axis = "batch" in spec.batch_name.lower() or spec.role is not None
+        if has_batch_axis or self.lead is None:
+            return False
+        return spec.batch_name != self.lead.batch_name
 
     def __str__(self) -> str:
         specs = [str(spec) for spec in self.inputs.values()]
-        more = f" and {len(specs) - 8} more" if len(specs) > 8 else ""
-        return ", ".join(specs[:8]) + more or "no inputs"
+        unlisted = len(specs) - _LISTED_INPUTS
+        more = f" and {unlisted} more" if unlisted > 0 else ""
+        return ", ".join(specs[:_LISTED_INPUTS]) + more or "no inputs"
 
 
 def shape_text(shape: Sequence[int | str] | None) -> str:
+    """Return `shape` as messages write it, such as "[batch, 3, ?, ?]"."""
     if shape is None:
         return "[any shape]"
     return f"[{', '.join(str(size) or '?' for size in shape)}]"
 
 
 def check_size(name: str, shape: Sequence[int]) -> None:
-    """Refuse to generate a tensor that no real model takes, before allocating it."""
+    """Refuse to generate a tensor that no real model takes, before it is allocated.
+
+    Args:
+        name: The input that the tensor is for.
+        shape: The tensor's shape.
+    """
     if 4 * np.prod(shape, dtype=object) > MAX_GENERATED_BYTES:
         raise DataError(
             f"Input {name!r} would have shape {shape_text(shape)}, beyond the limit of "
@@ -172,18 +229,15 @@ def _describe(value: ir.Value, graph: ir.Graph, is_imputed: bool) -> Input:
     is_optional = isinstance(kind, ir.OptionalType)
     if isinstance(kind, ir.OptionalType):
         kind = kind.elem_type
-    known = value.dtype not in (None, ir.DataType.UNDEFINED)
-    dtype = value.dtype.numpy() if value.dtype is not None and known else None
+    has_type = value.dtype not in (None, ir.DataType.UNDEFINED)
+    dtype = value.dtype.numpy() if value.dtype is not None and has_type else None
     shape = None if value.shape is None else tuple(_axis(size) for size in value.shape)
-    role = role_by_name(name)
-    if role is InputRole.CACHE and (
-        len(shape or ()) < 3 or (dtype is not None and dtype.kind in "iu")
-    ):
-        role = None
+    role = InputRole.CACHE if is_cache(value) else role_by_name(name)
     uses = list(_final_uses(value))
     if role is InputRole.CACHE and shape is not None:
         shape = cache_shape(shape, (node for node, _ in uses))
     tables = [_table_rows(node) for node, index in uses if index == 1 and node.graph is graph]
+    batch_axes = (axis for axis, size in enumerate(shape or ()) if "batch" in str(size).lower())
     return Input(
         name=name,
         dtype=dtype,
@@ -195,18 +249,22 @@ def _describe(value: ir.Value, graph: ir.Graph, is_imputed: bool) -> Input:
         table_rows=min((rows for rows in tables if rows), default=None),
         is_added=any(node.op_type == "Add" or "Attention" in node.op_type for node, _ in uses),
         is_imputed=is_imputed,
+        batch_axis=next(batch_axes, 0),
     )
 
 
 def _imputed_values(graph: ir.Graph) -> set[ir.Value]:
-    """Those that lead to a node that handles NaN, and not through one that would spread it."""
+    """Return the values that reach a node that handles NaN, before any node that spreads it."""
     pending = [node.inputs[0] for node in graph.all_nodes() if _handles_nan(node)]
     found: set[ir.Value] = set()
     while pending:
-        if (value := pending.pop()) is not None and value not in found:
-            found.add(value)
-            if (node := value.producer()) is not None and node.op_type not in _SPREADS_NAN:
-                pending.extend(node.inputs)
+        value = pending.pop()
+        if value is None or value in found:
+            continue
+        found.add(value)
+        node = value.producer()
+        if node is not None and node.op_type not in _SPREADS_NAN:
+            pending.extend(node.inputs)
     return found
 
 
@@ -224,7 +282,7 @@ def _axis(size: int | ir.SymbolicDim) -> int | str:
 
 
 def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """The uses of `value`, looking through operators that only rearrange it."""
+    """Yield the uses of `value`, looking through the operators that only rearrange it."""
     pending = [value]
     seen = {value}
     while pending:
@@ -237,11 +295,13 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
 
 
 def _table_rows(node: ir.Node) -> int | None:
+    """Return the number of rows, if the node looks rows up in a constant table."""
     table = node.inputs[0]
     axis = 0
-    if table is not None and (turn := table.producer()) and turn.op_type == "Transpose":
-        table = turn.inputs[0]
-        axis = turn.attributes.get_ints("perm", [-1])[0]
+    producer = table.producer() if table is not None else None
+    if producer is not None and producer.op_type == "Transpose":
+        table = producer.inputs[0]
+        axis = producer.attributes.get_ints("perm", [-1])[0]
     if node.op_type != "Gather" or table is None or table.const_value is None:
         return None
     shape = table.const_value.shape.numpy()

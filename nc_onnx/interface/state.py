@@ -9,34 +9,49 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.values import direct_source, is_op, name_of
-from nc_onnx.interface.signature import Role, Signature
+from nc_onnx.graph.values import name_of
+from nc_onnx.interface.caches import is_cache
+from nc_onnx.interface.signature import InputRole, Signature
 
-_CACHE_NAME = re.compile(r"present(s?[._]?\d.*|[._].*(key|value|\d).*)?", re.IGNORECASE)
+__all__ = ["fed_back", "is_cache", "state_inputs"]
+
 _AFFIXES = re.compile(r"^(in|out|new|next|prev)_|[._]?(in|out|input|output|new|next|prev|n|0)$")
+# The user's run may have summed in another order, so equal values differ by up to this share.
+_ROUNDING = 1e-3
 
 
 def state_inputs(model: ir.Model, signature: Signature) -> list[str]:
-    """The inputs that look like earlier outputs: caches, and namesakes of the same shape."""
+    """Return the inputs that seem to take earlier outputs, going by the model alone.
 
-    def stem(name: str) -> str:
-        return _AFFIXES.sub("", name.lower())
+    These are the caches, and the inputs that an output resembles in name and shape, such as `h0`
+    and `hn`.
 
-    def sizes(value: ir.Value) -> list[int | None]:
-        return [size if isinstance(size, int) else None for size in value.shape or ()]
-
-    outputs = [(stem(name_of(value)), sizes(value)) for value in model.graph.outputs]
-    return [
-        name
-        for value in model.graph.inputs
-        if (spec := signature.inputs.get(name := name_of(value))) and len(outputs) > 1
-        if spec.role is Role.CACHE
-        or (len(signature.inputs) > 1 and stem(name) and (stem(name), sizes(value)) in outputs)
-    ]
+    Args:
+        model: Any model.
+        signature: That model's signature.
+    """
+    if len(model.graph.outputs) < 2:
+        return []
+    outputs = [_stem_and_sizes(value) for value in model.graph.outputs]
+    found = []
+    for value in model.graph.inputs:
+        spec = signature.inputs.get(name_of(value))
+        if spec is None:
+            continue
+        stem, sizes = _stem_and_sizes(value)
+        has_namesake = len(signature.inputs) > 1 and bool(stem) and (stem, sizes) in outputs
+        if spec.role is InputRole.CACHE or has_namesake:
+            found.append(spec.name)
+    return found
 
 
 def fed_back(feed: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, str]:
-    """For each input that holds one of the `earlier` outputs, that output's name."""
+    """Return, for each input that holds the values of an earlier output, that output's name.
+
+    Args:
+        feed: The inputs of one run, by name.
+        earlier: The outputs of the run before it, by name.
+    """
     links = {}
     for name, given in feed.items():
         if isinstance(given, np.ndarray) and given.dtype.kind == "f" and given.size > 1:
@@ -46,28 +61,18 @@ def fed_back(feed: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, s
     return links
 
 
+def _stem_and_sizes(value: ir.Value) -> tuple[str, list[int | None]]:
+    stem = _AFFIXES.sub("", name_of(value).lower())
+    return stem, [size if isinstance(size, int) else None for size in value.shape or ()]
+
+
 def _is_same(given: np.ndarray, output: Any) -> bool:
-    if not isinstance(output, np.ndarray) or (output.shape, output.dtype) != (
-        given.shape,
-        given.dtype,
-    ):
+    if not isinstance(output, np.ndarray):
         return False
-    # The user's run may have summed in another order. A glance at the end rules most pairs out.
+    if output.shape != given.shape or output.dtype != given.dtype:
+        return False
+    # The last few values rule most pairs out, before all of them are compared.
     for a, b in ((given.flat[-8:], output.flat[-8:]), (given, output)):
-        if not np.abs(a - b).max() <= 1e-3 * np.abs(a).max():
+        if not np.abs(a - b).max() <= _ROUNDING * np.abs(a).max():
             return False
     return bool(given.any())
-
-
-def is_cache(output: ir.Value) -> bool:
-    """Whether an output is named as a key/value cache, or is an input grown for the next step."""
-    if output.shape is not None and len(output.shape) < 3:
-        return False
-    if _CACHE_NAME.fullmatch(name_of(output)):
-        return True
-    node = direct_source(output).producer()
-    if node is None or not is_op(node, "Concat") or (past := node.inputs[0]) is None:
-        return False
-    axis = node.attributes.get_int("axis", 0)
-    grows = past.is_graph_input() and bool(past.shape and axis and past.shape.is_dynamic(axis))
-    return grows and any(not is_op(n, "Identity") for n in node.outputs[0].consumers())

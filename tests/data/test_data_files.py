@@ -88,7 +88,7 @@ def test_images_are_resized_normalised_and_drawn_from_all_folders(images):
     np.testing.assert_allclose(rows[:, :, 0, 0], [[1, -2, -3], [1, 2, 5]], atol=1e-5)
     bare = load(images, IMAGE)
     assert bare[0]["x"][0, 0, 0, 0] == pytest.approx((1 - 0.485) / 0.229)
-    assert "ImageNet" in bare.notices[0]
+    assert any("ImageNet" in notice for notice in bare.notices)
 
 
 def test_the_model_sets_layout_and_type(images):
