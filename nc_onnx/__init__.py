@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import nc_onnx.telemetry as _telemetry  # noqa: F401  (it must precede onnxruntime)
+
 if TYPE_CHECKING:
     from nc_onnx.adaptor._adaptor import ONNXRTAdaptor
     from nc_onnx.calibration.augment import ONNXRTAugment

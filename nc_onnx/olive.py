@@ -1,4 +1,4 @@
-"""A pass for Olive workflows. Needs the `olive` extra."""
+"""The quantization pass for Olive workflows. It needs the `olive` extra."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ from typing import Any
 
 import nc_onnx
 from nc_onnx.errors import ConfigError, NcOnnxWarning, import_extra
+from nc_onnx.telemetry import importing_olive
 
-import_extra("olive.passes", "olive", "The Olive pass")
+with importing_olive():
+    import_extra("olive.passes", "olive", "The Olive pass")
 
-from olive.common.config_utils import validate_config  # noqa: E402
-from olive.data.config import DataConfig  # noqa: E402
-from olive.model import ONNXModelHandler  # noqa: E402
-from olive.model.utils import resolve_onnx_path  # noqa: E402
-from olive.package_config import OlivePackageConfig  # noqa: E402
-from olive.passes import Pass  # noqa: E402
-from olive.passes.pass_config import PassConfigParam  # noqa: E402
+from olive.common.config_utils import validate_config
+from olive.data.config import DataConfig
+from olive.model import ONNXModelHandler
+from olive.model.utils import resolve_onnx_path
+from olive.package_config import OlivePackageConfig
+from olive.passes import Pass
+from olive.passes.pass_config import PassConfigParam
 
 __all__ = ["NcOnnxQuantization", "package_config"]
 
@@ -57,7 +59,7 @@ class NcOnnxQuantization(Pass):  # type: ignore[misc]
             container = validate_config(config.data_config, DataConfig).to_data_container()
             data = container.create_calibration_dataloader(model.model_path, model.io_config)
         output = Path(resolve_onnx_path(output_model_path, Path(model.model_path).name))
-        beside = set(os.listdir(output.parent))
+        earlier_files = set(os.listdir(output.parent))
         with warnings.catch_warnings(action="ignore", category=NcOnnxWarning):
             report = nc_onnx.quantize(
                 model.model_path,
@@ -73,13 +75,18 @@ class NcOnnxQuantization(Pass):  # type: ignore[misc]
         for message in report.warnings:
             _log.warning("%s", message)
         # Olive carries external data along only if it is handed the folder.
-        if set(os.listdir(output.parent)) - beside - {output.name}:
+        if set(os.listdir(output.parent)) - earlier_files - {output.name}:
             return ONNXModelHandler(output.parent, onnx_file_name=output.name)
         return ONNXModelHandler(output)
 
 
 def package_config() -> dict[str, Any]:
-    """Olive's table of passes with ours added, for `olive.workflows.run(package_config=...)`."""
+    """Return Olive's table of passes with ours added.
+
+    Olive has no entry point for passes, so a workflow is given this table:
+
+        olive.workflows.run(workflow, package_config=package_config())
+    """
     default = Path(OlivePackageConfig.get_default_config_path())
     table: dict[str, Any] = json.loads(default.read_bytes())
     table["passes"][NcOnnxQuantization.__name__] = {
