@@ -1,10 +1,11 @@
-"""nc-onnx record"""
+"""The command `nc-onnx record`, which runs a program and records its calls to onnxruntime."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,13 +17,15 @@ from nc_onnx.cli.output import complain
 from nc_onnx.errors import ConfigError
 from nc_onnx.files import reason
 
+# These signals are passed on to the program.
 _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 # A terminal sends these to the program as well.
 _SHARED = ("SIGINT", "SIGQUIT")
 
 
 def register(commands: options.Commands) -> None:
-    summary = "Run a Python program, and note what it passes to onnxruntime, for --data."
+    """Add the command and its options to the parser's `commands`."""
+    summary = "Run a Python program, and record its calls to onnxruntime, for --data."
     parser = commands.add_parser("record", help=summary, description=summary, allow_abbrev=False)
     parser.usage = "%(prog)s [options] -o FOLDER -- COMMAND ..."
     parser.epilog = "The exit status is the program's. A recording holds the program's data."
@@ -36,22 +39,27 @@ def register(commands: options.Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from nc_onnx.recording.starting import MAX_BYTES, MAX_CALLS, environment, recording_into
+    """Record the program that `args` names, and return its exit status."""
+    from nc_onnx.recording.replacing import new_take
+    from nc_onnx.recording.starting import MAX_BYTES, MAX_CALLS, check_limits, recording_variables
 
-    if not (command := args.command[args.command[:1] == ["--"] :]):
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
         raise ConfigError(
             "There is no command. Give it last: nc-onnx record -o calls -- python a.py"
         )
-    calls = MAX_CALLS if args.max_calls is None else args.max_calls
-    size = MAX_BYTES if args.max_bytes is None else args.max_bytes
-    with recording_into(args.output, calls, size) as (folder, problems):
-        status = _run_program(command, environment(folder, calls, size))
-    for problem in problems:
+    max_calls = MAX_CALLS if args.max_calls is None else args.max_calls
+    max_bytes = MAX_BYTES if args.max_bytes is None else args.max_bytes
+    check_limits(max_calls, max_bytes)
+    with new_take(args.output) as take:
+        status = _run_program(command, os.environ | recording_variables(take, max_calls, max_bytes))
+        take.is_complete = status == 0
+    for problem in take.problems:
         complain("warning", problem)
-    if not problems and not args.quiet:
+    if not take.problems and not args.quiet:
         with contextlib.suppress(OSError):  # the status must stay the program's
-            print(f"nc-onnx: {args.output} holds {_summary(folder)}.", file=sys.stderr)
-    if status < 0:
+            print(f"nc-onnx: {args.output} holds {_summary(take.folder)}.", file=sys.stderr)
+    if status < 0:  # A signal ended the program, so the same one ends this process.
         with contextlib.suppress(OSError, ValueError):  # SIGKILL has no handler to remove
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
@@ -59,12 +67,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_program(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Run the program to its end, and pass it the signals that this process gets."""
     started: list[subprocess.Popen[bytes]] = []
-    early: list[int] = []
+    early_signals: list[int] = []
 
     def handle(number: int, frame: object) -> None:
         if not started:
-            early.append(number)
+            early_signals.append(number)
         elif signal.Signals(number).name in _PASSED_ON or not _has_terminal():
             started[0].send_signal(number)
 
@@ -74,18 +83,29 @@ def _run_program(command: Sequence[str], environment: Mapping[str, str]) -> int:
             if number.name in _PASSED_ON + _SHARED and signal.getsignal(number) != signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, handle))
         try:
-            started.append(subprocess.Popen(command, env=environment, close_fds=False))
+            started.append(subprocess.Popen(_located(command), env=environment, close_fds=False))
         except OSError as error:
             raise ConfigError(
                 f"Cannot run {command[0]!r}: {reason(error)}. Give the command as you would type "
                 "it, such as: python app.py"
             ) from error
-        for missed in early:
+        for missed in early_signals:
             started[0].send_signal(missed)
         return started[0].wait()
 
 
+def _located(command: Sequence[str]) -> Sequence[str]:
+    """The command with the program that a shell would run.
+
+    Windows seeks a bare `python` beside the running interpreter before it tries PATH, and so misses
+    a virtual environment's. Nor does it find a launcher that ends in .cmd.
+    """
+    program = shutil.which(command[0]) if sys.platform == "win32" else None
+    return [program or command[0], *command[1:]]
+
+
 def _has_terminal() -> bool:
+    """Whether this process is in a terminal's foreground, where Ctrl-C reaches the program too."""
     if sys.platform == "win32":
         return True
     try:
@@ -95,12 +115,10 @@ def _has_terminal() -> bool:
         return False
 
 
-def _summary(folder: Path) -> str:
-    from nc_onnx.recording.manifest import process_folders
+def _summary(take: Path) -> str:
+    from nc_onnx.recording.manifest import count_calls, recorded_files
 
-    processes = process_folders(folder)
-    runs = (file for process in processes for file in process.glob("*.jsonl"))
-    calls = sum(file.read_bytes().count(b"\n") for file in runs)
-    models = len({file.name for process in processes for file in process.glob("*.json")})
-    size = sum(file.stat().st_size for process in processes for file in process.iterdir())
-    return f"{calls:,} call(s) of {models} model(s), in {size / 1e6:.1f} MB"
+    files = recorded_files(take)
+    models = {file.name for file in files if file.suffix == ".json"}
+    size = sum(file.stat().st_size for file in files)
+    return f"{count_calls(take):,} call(s) of {len(models)} model(s), in {size / 1e6:.1f} MB"

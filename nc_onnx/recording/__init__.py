@@ -1,1 +1,4 @@
-"""Note what a program passes to onnxruntime, and read that back as samples and as a chain."""
+"""Record the calls that a program makes to onnxruntime, and read them back.
+
+docs/recording.md describes the behaviour and the format.
+"""

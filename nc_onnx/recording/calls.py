@@ -1,4 +1,4 @@
-"""Calls as data, and running them again with each model's own outputs fed onward."""
+"""Recorded calls as data, and their replay, in which each model's outputs feed later calls."""
 
 from __future__ import annotations
 
@@ -28,12 +28,14 @@ class Given:
     nbytes: int
     link: Link | None = None
     read: Callable[[], Any] | None = None
-    #: The same for inputs whose stored values are.
+    #: Equal for two inputs whose stored values are equal.
     key: str = ""
 
 
 @dataclass(frozen=True)
 class Call:
+    """One run of a session."""
+
     number: int
     #: The number of the first of the calls that belong together, such as those for one clip.
     run: int
@@ -51,7 +53,7 @@ class Call:
 
 
 class Runs(Protocol):
-    """A session."""
+    """What a replay needs of a session."""
 
     output_names: list[str]
 
@@ -59,6 +61,8 @@ class Runs(Protocol):
 
 
 class Step(NamedTuple):
+    """One replayed call. A call that got no session has no outputs."""
+
     call: Call
     feed: dict[str, Any]
     outputs: dict[str, Any]
@@ -66,7 +70,13 @@ class Step(NamedTuple):
 
 
 def replay(calls: Sequence[Call], session_for: Callable[[Call], Runs | None]) -> Iterator[Step]:
-    """Run the calls that get a session. An input whose link leads to none of them is read."""
+    """Run calls again, feeding each linked input with the output that the replay gave.
+
+    Args:
+        calls: In the order in which they were made.
+        session_for: The session for a call, or None to skip it. An input that is linked to a
+            skipped call gets its recorded value.
+    """
     last_reader = {link: call.number for call in calls for link in call.links}
     held: dict[Link, np.ndarray] = {}
 

@@ -1,4 +1,4 @@
-"""Begin and end a recording: of a block in this process, or of a command."""
+"""Start and stop recording: of a block in this process, and of the processes that are started."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import contextlib
 import importlib
 import json
 import os
-import shutil
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from nc_onnx.errors import ConfigError, NcOnnxWarning, OutputError, check_positive
-from nc_onnx.files import atomic_write, output_errors
-from nc_onnx.recording.manifest import FORMAT_VERSION, MANIFEST, NO_CALLS, process_folders
-from nc_onnx.recording.tap.patches import Tap
-from nc_onnx.recording.tap.recorder import NOTES, Recorder
+from nc_onnx.errors import ConfigError, NcOnnxWarning, check_positive
+from nc_onnx.recording.replacing import Take, new_take
+from nc_onnx.recording.tap.patches import SessionPatches
+from nc_onnx.recording.tap.recorder import Recorder
 
 MAX_CALLS = 2048
 MAX_BYTES = 250_000_000
+# startup/sitecustomize.py reads this: a JSON list with the arguments of each Recorder.
+_RECORDERS = "NC_ONNX_RECORD"
 _one_at_a_time = threading.Lock()
 
 
@@ -27,67 +27,64 @@ _one_at_a_time = threading.Lock()
 def record(
     folder: str | os.PathLike[str], *, max_calls: int = MAX_CALLS, max_bytes: int = MAX_BYTES
 ) -> Iterator[None]:
-    """Note what this process passes to onnxruntime's sessions, for use as `data=folder`.
+    """Record the calls that a block makes to onnxruntime's sessions, for use as `data=folder`.
+
+    All threads are recorded, and so are the Python processes that the block starts.
 
     Args:
         folder: A new or empty folder, or an earlier recording, which is replaced.
-        max_calls, max_bytes: Beyond either, an even sample of the calls is kept.
+        max_calls: The most calls to keep of each process. Beyond it, an even sample is kept.
+        max_bytes: The same limit in bytes.
     """
+    check_limits(max_calls, max_bytes)
     sessions = importlib.import_module("onnxruntime.capi.onnxruntime_inference_collection")
     if not _one_at_a_time.acquire(blocking=False):
         raise ConfigError("This process is being recorded already. End that recording first.")
+    take = None
     try:
-        with recording_into(folder, max_calls, max_bytes) as (path, problems):
-            tap = Tap(sessions, Recorder(str(path), max_calls, max_bytes))
+        with new_take(folder) as take, _exported(recording_variables(take, max_calls, max_bytes)):
+            patches = SessionPatches(sessions, Recorder(str(take.folder), max_calls, max_bytes))
             try:
                 yield
+                take.is_complete = True
+            except SystemExit as ending:
+                take.is_complete = not ending.code
+                raise
             finally:
-                tap.remove()
+                patches.remove()
     finally:
         _one_at_a_time.release()
-    for problem in problems:
-        warnings.warn(problem, NcOnnxWarning, stacklevel=3)
+        for problem in take.problems if take else ():
+            warnings.warn(problem, NcOnnxWarning, stacklevel=3)
 
 
-def environment(folder: Path, max_calls: int, max_bytes: int) -> dict[str, str]:
-    """This process's environment, with what makes every Python that starts in it record."""
+def check_limits(max_calls: int, max_bytes: int) -> None:
+    """Raise ConfigError unless both limits are positive whole numbers."""
+    check_positive("max_calls", max_calls)
+    check_positive("max_bytes", max_bytes)
+
+
+def recording_variables(take: Take, max_calls: int, max_bytes: int) -> dict[str, str]:
+    """The environment variables that make every Python that starts with them record into `take`."""
     paths = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
-    return {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "NC_ONNX_RECORD": f"{max_calls} {max_bytes} {folder}",
-    }
+    # If this process is itself being recorded, that recording still sees its children.
+    recorders = json.loads(os.environ.get(_RECORDERS, "[]"))
+    recorders.append([str(take.folder), int(max_calls), int(max_bytes)])
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths)), _RECORDERS: json.dumps(recorders)}
 
 
 @contextlib.contextmanager
-def recording_into(
-    folder: str | os.PathLike[str], max_calls: int, max_bytes: int
-) -> Iterator[tuple[Path, list[str]]]:
-    """The folder, and a list that afterwards says what went wrong.
-
-    An earlier recording goes only once the new one has a call.
-    """
-    check_positive("max_calls", max_calls)
-    check_positive("max_bytes", max_bytes)
-    path = Path(folder).expanduser().absolute()
-    problems = list[str]()
-    with output_errors(folder):
-        if path.exists() and not (path / MANIFEST).is_file() and any(path.iterdir()):
-            raise OutputError(f"{folder} has other files, and is no recording. Name a new folder.")
-        atomic_write(path / MANIFEST, json.dumps({"version": FORMAT_VERSION}) + "\n")
-        earlier = process_folders(path)
+def _exported(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the block. One that the block changes keeps that value."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     try:
-        yield path, problems
+        yield
     finally:
-        with contextlib.suppress(OSError):  # the program may have removed the folder
-            fresh = [process for process in process_folders(path) if process not in earlier]
-            notes = (file for process in fresh for file in process.glob(NOTES))
-            lines = (line for file in notes for line in file.read_text("utf-8").splitlines())
-            problems.extend(dict.fromkeys(lines))
-            if any(file for process in fresh for file in process.glob("*.jsonl")):
-                for process in earlier:
-                    shutil.rmtree(process)
+        for name, previous in before.items():
+            if os.environ.get(name) != variables[name]:
+                continue
+            if previous is None:
+                del os.environ[name]
             else:
-                kept = " The earlier recording is kept." * bool(earlier)
-                cause = "" if problems else f" {NO_CALLS}"
-                problems.append(f"No call was recorded.{cause}{kept}")
+                os.environ[name] = previous

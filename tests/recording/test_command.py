@@ -4,11 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+import types
 
 import onnx
 import pytest
 
-from nc_onnx.cli import main
+from nc_onnx.cli import main, record
 from tests.models.applications import linear
 from tests.recording.test_recording import recorded
 
@@ -75,3 +76,10 @@ def test_a_program_without_calls_or_that_cannot_start_is_said_so(capsys):
     assert "Cannot run './model.onnx'" in capsys.readouterr().err
     assert main(["record", "-o", "calls"]) == 1
     assert "no command" in capsys.readouterr().err
+
+
+def test_on_windows_the_program_is_the_one_on_the_path(monkeypatch):
+    monkeypatch.setattr(record, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(record.shutil, "which", {"python": "venv/python.EXE"}.get)
+    assert record._located(["python", "app.py"]) == ["venv/python.EXE", "app.py"]
+    assert record._located(["missing"]) == ["missing"]

@@ -7,22 +7,23 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnxruntime.capi import _pybind_state as native
 from onnxruntime.capi import onnxruntime_inference_collection as sessions
 
 import nc_onnx
 from nc_onnx.data import load_samples
 from nc_onnx.graph.loading import load_model
-from nc_onnx.recording.reading import identity_of, read_recording
-from nc_onnx.recording.tap.identity import identify_source
+from nc_onnx.recording.reading import read_recording
 from nc_onnx.recording.tap.seen import Seen
 from tests.models import applications as apps
 from tests.models.applications import build, linear, normal, session, weight
 from tests.paths import ROOT
+
+CPU = native.OrtDevice(native.OrtDevice.cpu(), native.OrtDevice.default_memory(), 0)
 
 
 def recorded(folder, model):
@@ -56,6 +57,13 @@ def by_values(runner, x):
     return runner.run_with_ort_values(None, {"x": ort.OrtValue.ortvalue_from_numpy(x)})[0].numpy()
 
 
+def by_vectors(runner, x):
+    feeds, fetches = native.OrtValueVector(), native.OrtValueVector()
+    feeds.push_back(native.OrtValue.ortvalue_from_numpy(x, CPU))
+    runner.run_with_ortvaluevector(ort.RunOptions(), ["x"], feeds, ["y"], fetches, [CPU])
+    return fetches[0].numpy().copy()
+
+
 def by_callback(runner, x):
     done, feed = threading.Event(), {"x": x}
     runner.run_async(None, feed, lambda y, into, _: (into.extend(y), done.set()), outputs := [])
@@ -79,6 +87,7 @@ WAYS = [
     by_list,
     by_value_in_run,
     by_values,
+    by_vectors,
     by_callback,
     bound(lambda b, x: b.bind_cpu_input("x", x)),
     bound(lambda b, x: b.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(x))),
@@ -202,18 +211,6 @@ def test_a_stream_of_large_frames_keeps_to_the_bytes(tmp_path):
     assert size_of(tmp_path) < 21_000
 
 
-def test_a_model_is_known_by_content_however_it_is_stored(tmp_path):
-    model = apps.decoder()
-    half = onnx.helper.make_tensor("half", onnx.TensorProto.FLOAT16, [3], [1, 2, -3])
-    plain = onnx.helper.make_tensor("plain", onnx.TensorProto.FLOAT, [600], np.arange(600))
-    model.graph.initializer.extend([half, plain])
-    name = identify_source(model.SerializeToString())
-    assert name == identity_of(load_model(model)) != identity_of(load_model(apps.decoder()))
-    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
-    assert name == identify_source(str(tmp_path / "m.onnx"))
-    assert name == identity_of(load_model(tmp_path / "m.onnx"))
-
-
 def test_a_recording_without_the_model_says_why(tmp_path):
     with nc_onnx.record(tmp_path):
         by_run(session(linear()), normal(0, 1, 64))
@@ -253,11 +250,13 @@ def test_a_failure_to_write_does_not_reach_the_program(tmp_path):
 FIXTURE = ROOT / "tests/fixtures/recording-v1"
 
 
-def test_version_1_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_opens(version):
     """Made by `transcribe` on the first two of `clips`, with three steps."""
-    feeds = recorded(FIXTURE, apps.decoder())
+    folder = FIXTURE.with_name(f"recording-v{version}")
+    feeds = recorded(folder, apps.decoder())
     assert [feed["past_key_values.0.decoder.key"].shape[2] for feed in feeds] == [0, 1, 2] * 2
-    assert_same(recorded(FIXTURE, apps.encoder()), [{"input_features": x} for x in apps.clips(2)])
+    assert_same(recorded(folder, apps.encoder()), [{"input_features": x} for x in apps.clips(2)])
 
 
 def test_a_cut_line_is_skipped_and_damage_is_named(tmp_path):
@@ -268,6 +267,6 @@ def test_a_cut_line_is_skipped_and_damage_is_named(tmp_path):
     next(folder.glob("*/*.bin")).write_bytes(b"short")
     with pytest.raises(nc_onnx.DataError, match="damaged"):
         recorded(folder, apps.decoder())
-    (folder / "recording.json").write_text(json.dumps({"version": 2}))
+    (folder / "recording.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(nc_onnx.DataError, match="Upgrade"):
         recorded(folder, apps.decoder())

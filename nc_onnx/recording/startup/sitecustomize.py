@@ -18,17 +18,22 @@ if TYPE_CHECKING:
 
 
 def _start(sessions: Any, settings: str) -> None:
-    """The program's Python may lack nc_onnx, so the tap is loaded by its path."""
+    """Start a recorder for each list of arguments in the JSON text `settings`."""
+    import json
+
+    # The program's Python may lack nc_onnx, so the package `tap` is loaded by its path.
     path = os.path.join(os.path.dirname(_HERE), "tap", "__init__.py")
     spec: Any = importlib.util.spec_from_file_location(_TAP, path)
     sys.modules[_TAP] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[_TAP])
-    calls, size, folder = settings.split(" ", 2)
-    recorder = importlib.import_module(f"{_TAP}.recorder").Recorder(folder, int(calls), int(size))
-    importlib.import_module(f"{_TAP}.patches").Tap(sessions, recorder)
+    for arguments in json.loads(settings):
+        recorder = importlib.import_module(f"{_TAP}.recorder").Recorder(*arguments)
+        importlib.import_module(f"{_TAP}.patches").SessionPatches(sessions, recorder)
 
 
 class _Watcher:
+    """An import hook that starts recording once onnxruntime's sessions are defined."""
+
     def __init__(self, settings: str) -> None:
         self._settings = settings
 

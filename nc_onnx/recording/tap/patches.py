@@ -1,4 +1,4 @@
-"""Stand between a program and onnxruntime's sessions, and step aside again."""
+"""Patch onnxruntime's classes so that a recorder sees every call, and undo that again."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TYPES.update({12: "u4", 13: "u8"})
 
 
 class _Bound:
-    """What a binding holds, which onnxruntime does not tell."""
+    """The inputs and outputs of an IOBinding, which onnxruntime has no way to list."""
 
     def __init__(self, binding: Any) -> None:
         # What can be known of a binding that was filled before the recording began.
@@ -29,6 +29,7 @@ class _Bound:
         self.outputs = dict.fromkeys(getattr(binding, "_bound_outputs", ()))
 
     def feed(self, session: Any) -> dict[str, Any]:
+        """The bound inputs by name, as `run` would take them."""
         for value in session.get_inputs():
             if value.name not in self.inputs and not value.type.startswith("optional"):
                 raise ValueError(f"the input {value.name!r} was bound before the recording began")
@@ -36,6 +37,7 @@ class _Bound:
 
 
 def _read(device: str, _: int, element_type: Any, shape: Any, address: int) -> np.ndarray:
+    """The array that the arguments of `IOBinding.bind_input` point to."""
     if device != "cpu":
         raise ValueError(f"an input is bound by its address on {device}; bind an OrtValue")
     dtype = np.dtype(_TYPES[element_type] if isinstance(element_type, int) else element_type)
@@ -43,8 +45,15 @@ def _read(device: str, _: int, element_type: Any, shape: Any, address: int) -> n
     return np.frombuffer(memoryview(memory), dtype).reshape(tuple(shape))
 
 
-class Tap:
-    """Patches the classes of onnxruntime's module `sessions`, so that older sessions count too."""
+class SessionPatches:
+    """Reports each call to a recorder, until it is removed.
+
+    The classes are patched, and not their instances, so sessions that exist already count too.
+
+    Args:
+        sessions: The module `onnxruntime.capi.onnxruntime_inference_collection`.
+        recorder: Gets each call's inputs and outputs.
+    """
 
     def __init__(self, sessions: Any, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -53,6 +62,7 @@ class Tap:
         self._patch(sessions.InferenceSession, self._open, "__init__")
         self._patch(sessions.Session, self._run, "run", "run_with_ort_values")
         self._patch(sessions.Session, self._run_async, "run_async")
+        self._patch(sessions.Session, self._run_vectors, "run_with_ortvaluevector")
         self._patch(sessions.Session, self._run_bound, "run_with_iobinding")
         inputs = "bind_cpu_input", "bind_input", "bind_ortvalue_input", "clear_binding_inputs"
         self._patch(sessions.IOBinding, self._bind_input, *inputs)
@@ -60,6 +70,7 @@ class Tap:
         self._patch(sessions.IOBinding, self._bind_output, *outputs)
 
     def remove(self) -> None:
+        """Put the original methods back, and stop the recorder."""
         for owner, name, original in self._originals:
             setattr(owner, name, original)
         self._recorder.stop()
@@ -70,6 +81,7 @@ class Tap:
             setattr(owner, name, self._wrapped(vars(owner)[name], handler))
 
     def _wrapped(self, original: Any, handler: Callable[..., Any]) -> Any:
+        """A method that gives `handler` the original one, and its arguments by position."""
         signature = inspect.signature(original)
 
         @functools.wraps(original)
@@ -107,6 +119,24 @@ class Tap:
             return callback(outputs, user_data, error)
 
         return original(session, names, feed, finish, *rest)
+
+    def _run_vectors(
+        self,
+        original: Any,
+        session: Any,
+        options: Any,
+        input_names: Any,
+        values: Any,
+        names: Any,
+        outputs: Any,
+        *rest: Any,
+    ) -> Any:
+        inputs = self._recorder.before(
+            session, lambda: {name: values[index] for index, name in enumerate(input_names)}
+        )
+        result = original(session, options, input_names, values, names, outputs, *rest)
+        self._recorder.after(session, inputs, names, lambda: outputs)
+        return result
 
     def _run_bound(self, original: Any, session: Any, binding: Any, *rest: Any) -> Any:
         inputs = self._recorder.before(session, lambda: self._bound(binding).feed(session))

@@ -15,9 +15,11 @@ import numpy as np
 
 from .identity import identify_source
 from .seen import Content, Seen
-from .store import Run, Store
+from .store import NOTES, Run, Store
 
-NOTES = "notes.txt"
+# The session option that says where the external data of a model given as bytes lies.
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+# An array of up to this size is stored in its call's line, and not in a file of its own.
 _INLINE_BYTES = 256
 # A switch has few values. An input with more is a counter, or data.
 _SWITCH_VALUES = 8
@@ -40,8 +42,16 @@ class _Tensor(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, folder: str, max_calls: int, max_bytes: int) -> None:
-        self._settings = folder, max_calls, max_bytes
+    """Records the calls of one process.
+
+    Args:
+        take: The folder in which each process makes its own.
+        max_calls: The most calls to keep.
+        max_bytes: The most bytes to keep.
+    """
+
+    def __init__(self, take: str, max_calls: int, max_bytes: int) -> None:
+        self._settings = take, max_calls, max_bytes
         self._models: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         self.is_on = True
         self._reset()
@@ -57,13 +67,15 @@ class Recorder:
         self._notes: set[str] = set()
 
     def stop(self) -> None:
+        """Record no more calls, and free the copies of arrays."""
         with self._guarded():
             self.is_on = False
             self._seen = Seen()
 
     @contextlib.contextmanager
     def _guarded(self, consequence: str = "A call was left out") -> Iterator[None]:
-        if self._process != os.getpid():  # a fork has files, and a lock, of its own
+        """Hold the lock, and turn any error into a note that begins with `consequence`."""
+        if self._process != os.getpid():  # A fork has files, and a lock, of its own.
             self._reset()
         with self._lock:
             try:
@@ -78,22 +90,25 @@ class Recorder:
     def meet(self, session: Any) -> None:
         """Read a session's model now, while its file is sure to be there."""
         with self._guarded("The calls of a model that could not be read as ONNX were left out"):
+            if self.is_on and not self._store.is_in_progress():
+                self.stop()
             if self.is_on and session not in self._models:
-                self._models[session] = {}
+                self._models[session] = {}  # If reading fails, it is not tried again.
+                source = session._model_path or session._model_bytes
                 self._models[session] = {
-                    "model": identify_source(session._model_path or session._model_bytes),
+                    "model": identify_source(source, _weights_folder(session)),
                     "file": os.path.basename(session._model_path or ""),
                     "inputs": [value.name for value in session.get_inputs()],
                 }
 
     def before(self, session: Any, feed: Callable[[], Mapping[str, Any]]) -> dict[str, Any] | None:
-        """The inputs as they are now, since a call may write its outputs over them."""
+        """Copy a call's inputs before it runs, since it may write its outputs over them."""
         self.meet(session)
         with self._guarded():
             if self.is_on and self._models[session]:
                 types = {value.name: value.type for value in session.get_inputs()}
                 given = ((name, value) for name, value in feed().items() if value is not None)
-                return {name: self._noted(value, types.get(name, "")) for name, value in given}
+                return {name: self._copy_input(value, types.get(name, "")) for name, value in given}
         return None
 
     def after(
@@ -103,27 +118,38 @@ class Recorder:
         names: Sequence[str] | None,
         outputs: Callable[[], Sequence[Any]],
     ) -> None:
+        """Record a call that succeeded.
+
+        Args:
+            session: The session that ran.
+            inputs: What `before` returned for the call.
+            names: The outputs that were asked for, or nothing if all were.
+            outputs: Gives their values.
+        """
         with self._guarded():
             if inputs is None or not self.is_on:
                 return
             model = self._models[session]
-            every = [v.name for v in session.get_outputs()]
+            all_names = [v.name for v in session.get_outputs()]
             tensors = [value for value in inputs.values() if isinstance(value, _Tensor)]
             branch, is_new = self._branch(model["model"], inputs)
             call = self._place(model["model"], tensors, f"{model['model']} {branch}", is_new)
             if call.run.is_kept:
-                fetched = {"outputs": list(names)} if names and set(names) != set(every) else {}
-                self._write(call, model, inputs, {"branch": branch, **fetched})
-            moved = sum(len(tensor.content.data) for tensor in tensors)
+                details: dict[str, Any] = {"branch": branch}
+                if names and set(names) != set(all_names):
+                    details["outputs"] = list(names)
+                self._write(call, model, inputs, details)
+            call_bytes = sum(len(tensor.content.data) for tensor in tensors)
             for index, value in enumerate(outputs()):
                 if (array := _distinctive(value)) is not None:
-                    self._seen.content(array).origin = call, (names or every)[index]
-                    moved += array.nbytes
-            self._seen.forget_old(moved)
+                    self._seen.content(array).origin = call, (names or all_names)[index]
+                    call_bytes += array.nbytes
+            self._seen.forget_old(call_bytes)
 
-    def _noted(self, value: Any, declared: str) -> Any:
+    def _copy_input(self, value: Any, declared: str) -> Any:
+        """An input of the `declared` type as a tensor, as the entry for a text, or as a list."""
         if "seq(" in declared:
-            return [self._noted(item, "") for item in value]
+            return [self._copy_input(item, "") for item in value]
         if isinstance(value, list) and declared.startswith("tensor("):
             element = declared.removeprefix("tensor(").removesuffix(")")
             value = np.array(value, {"float": "f4", "string": "O"}.get(element, element))
@@ -137,7 +163,10 @@ class Recorder:
         return _Tensor(array.dtype.str, array.shape, content, content.origin)
 
     def _branch(self, model: str, inputs: dict[str, Any]) -> tuple[int, bool]:
-        """A number for what can steer an If: the scalar inputs, and which inputs are empty."""
+        """The number of a call's branch, and whether this call is first to take it.
+
+        A branch is one setting of what can steer an If: the scalar inputs, and which are empty.
+        """
         traits: list[Any] = []
         for name, value in sorted(inputs.items()):
             if isinstance(value, _Tensor) and value.shape in ((), (1,)):
@@ -168,7 +197,7 @@ class Recorder:
         return _Call(self._count - 1, model, run)
 
     def _write(
-        self, call: _Call, model: dict[str, Any], inputs: dict[str, Any], more: dict[str, Any]
+        self, call: _Call, model: dict[str, Any], inputs: dict[str, Any], details: dict[str, Any]
     ) -> None:
         files: list[Content] = []
 
@@ -187,18 +216,29 @@ class Recorder:
             return {**found, "array": value.content.name}
 
         entries = {name: entry(value, may_link=True) for name, value in inputs.items()}
-        line = {"call": call.number, "model": call.model, **more, "inputs": entries}
+        line = {"call": call.number, "model": call.model, **details, "inputs": entries}
         try:
             if not os.path.exists(os.path.join(self._store.folder, f"{call.model}.json")):
                 self._store.write(f"{call.model}.json", json.dumps(model).encode() + b"\n")
             self._store.add(call.run, line, files)
         except OSError as error:
             self.is_on = False
+            self._store.abandon()
             raise OSError(f"{error.strerror}; so were all later ones") from error
 
 
+def _weights_folder(session: Any) -> str:
+    try:
+        return str(session.get_session_options().get_session_config_entry(_WEIGHTS_FOLDER))
+    except RuntimeError:  # The option is not set.
+        return ""
+
+
 def _distinctive(value: Any) -> np.ndarray | None:
-    """An output that no input would equal by chance. Tokens are replayed as they were recorded."""
+    """An output as an array, if no later input would equal it by chance.
+
+    That rules out integers, such as tokens, and arrays that repeat one whole number, such as zeros.
+    """
     if hasattr(value, "is_tensor"):
         is_float = value.data_type() in ("tensor(float)", "tensor(float16)", "tensor(double)")
         value = value.numpy() if is_float else None
