@@ -14,6 +14,7 @@ from nc_onnx.files import reason
 from nc_onnx.graph.mapping import map_file
 
 _LFS_POINTER = b"version https://git-lfs"
+_SHARED_STORE_MARKER = ".huggingface-shared-blobs"
 
 
 def refuse_lfs_pointer(start: bytes, path: Path) -> None:
@@ -36,7 +37,7 @@ class ExternalData:
         return {str(path): data.size for path, data in self._mapped.items()}
 
     def read(self, tensor: ir.ExternalTensor) -> npt.NDArray[np.uint8]:
-        """A read-only view of a tensor's bytes."""
+        """Return a read-only view of a tensor's bytes."""
         key = (os.fspath(tensor.base_dir), os.fspath(tensor.location))
         if key not in self._located:
             self._located[key] = _locate(self._folder(tensor), key[1])
@@ -76,6 +77,7 @@ class ExternalData:
 
 
 def _locate(folder: Path, location: str) -> Path:
+    """Return the real path of a data file. A model must not make us read any other file."""
     # Windows' rules know both separators and drives, so every system refuses the same names.
     as_windows = PureWindowsPath(os.path.normpath(location))
     if "\0" in location or as_windows.anchor or ".." in as_windows.parts:
@@ -93,8 +95,19 @@ def _locate(folder: Path, location: str) -> Path:
 
 
 def _cache_blob_folders(folder: Path) -> list[Path]:
-    """A Hugging Face cache links REPO/snapshots/REVISION/... to files in REPO/blobs."""
-    return [parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots"]
+    """Return the folders that hold the files of a snapshot in a Hugging Face cache.
+
+    Such a cache links CACHE/REPO/snapshots/REVISION/... to files in CACHE/REPO/blobs. Those may
+    link on to CACHE/blobs, a store that all repositories share, and that a file marks as such.
+    """
+    blob_folders = []
+    for snapshots in folder.parents:
+        if snapshots.name == "snapshots":
+            blob_folders.append(snapshots.parent / "blobs")
+            shared_store = snapshots.parent.parent / "blobs"
+            if os.path.isfile(shared_store / _SHARED_STORE_MARKER):
+                blob_folders.append(shared_store)
+    return blob_folders
 
 
 def _map(path: Path) -> npt.NDArray[np.uint8]:

@@ -31,6 +31,9 @@ from nc_onnx.graph.wire import Weights, read_apart
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model | bytes
 
+# A file in the ORT format is a FlatBuffer, whose identifier follows a 4-byte offset.
+_ORT_FORMAT_IDENTIFIER = b"ORTM"
+
 
 def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
     """A checked model that shares nothing with `source` but read-only weight memory."""
@@ -141,11 +144,15 @@ def _parse(content: bytes, origin: object) -> onnx.ModelProto:
                 f"{origin} is nested beyond the depth limit of {MAX_SUBGRAPH_DEPTH} subgraphs."
             ) from error
         proto = onnx.ModelProto()
-    if not proto.HasField("graph") or not proto.opset_import:
+    if proto.HasField("graph") and proto.opset_import:
+        return proto
+    if content[4:8] == _ORT_FORMAT_IDENTIFIER:
         raise ModelError(
-            f"{origin} is not an ONNX model, or is truncated. Export or copy it again."
+            f"{origin} is in onnxruntime's ORT format, which cannot be turned back into ONNX. "
+            "Quantize the .onnx file that it was made from, and convert the result with "
+            "`python -m onnxruntime.tools.convert_onnx_models_to_ort`."
         )
-    return proto
+    raise ModelError(f"{origin} is not an ONNX model, or is truncated. Export or copy it again.")
 
 
 def _clone(source: ir.Model) -> ir.Model:

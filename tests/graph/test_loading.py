@@ -3,6 +3,7 @@ import os
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -309,3 +310,34 @@ def test_large_inline_weights_load_as_the_parser_reads_them(tmp_path):
     path.write_bytes(path.read_bytes()[:300_000])
     with pytest.raises(ModelError, match="truncated"):
         load_model(path)
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_the_store_that_a_hugging_face_cache_shares_between_repositories(tmp_path, is_marked):
+    folder = tmp_path / "models--org--name/snapshots/abc/onnx"
+    save_external(linear(), folder / "m.onnx")
+    own = tmp_path / "models--org--name/blobs"
+    shared = tmp_path / "blobs/3f"
+    own.mkdir()
+    shared.mkdir(parents=True)
+    for index, file in enumerate(sorted(folder.iterdir())):
+        file.rename(shared / str(index))
+        (own / str(index)).symlink_to(f"../../blobs/3f/{index}")
+        file.symlink_to(f"../../../blobs/{index}")
+    if is_marked:
+        (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1\n")
+        loaded = load_model(folder / "m.onnx")
+        assert model_fingerprint(loaded) == model_fingerprint(load_model(linear()))
+    else:
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            load_model(folder / "m.onnx")
+
+
+def test_a_file_in_the_ort_format_is_named_as_such(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(tmp_path / "m.ort")
+    onnxruntime.InferenceSession(linear().SerializeToString(), options)
+    for source in (tmp_path / "m.ort", (tmp_path / "m.ort").read_bytes()):
+        with pytest.raises(ModelError, match=r"ORT format.*Quantize the \.onnx file"):
+            load_model(source)
