@@ -141,3 +141,26 @@ def test_whole_models_convert_without_normalising(build, version, ir_version):
 def test_what_cannot_be_converted_is_refused(proto, version, message):
     with pytest.raises(ModelError, match=message):
         converted(proto, version)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(
+            {"nearest_mode": x}
+            for x in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+        ),
+        {"mode": "linear"},
+        {"mode": "cubic"},
+    ],
+    ids=str,
+)
+def test_resize_loses_the_mode_that_opset_13_dropped(options):
+    by_scales = [[EMPTY, scales(*pair)] for pair in ((1.6, 2), (0.5, 0.7), (1, 3), (2.5, 0.25))]
+    by_sizes = [[EMPTY, EMPTY, np.int64([2, 4, *pair])] for pair in ((9, 5), (6, 3), (1, 14))]
+    dropped = {"coordinate_transformation_mode": "tf_half_pixel_for_nn"}
+    for operands in (*by_scales, *by_sizes):
+        proto, samples = single(11, "Resize", operands, **dropped, **options)
+        result = converted(proto, 13)
+        assert b"tf_half_pixel_for_nn" not in result.SerializeToString()
+        assert min(sqnr(proto, result, samples)) > 100

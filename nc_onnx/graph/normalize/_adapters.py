@@ -139,13 +139,49 @@ def _resize(rewriter: Rewriter, node: ir.Node) -> None:
     set_input(node, 2, scales)
 
 
-def _resize_optional_inputs(rewriter: Rewriter, node: ir.Node) -> None:
+def _resize_at_13(rewriter: Rewriter, node: ir.Node) -> None:
+    """Resize's empty inputs became omitted ones, and it lost a mode of coordinates."""
     for index in (1, 2):
         value = input_at(node, index)
         tensor = constant_of(value)
         if tensor is not None and tensor.size == 0:
             node.replace_input_with(index, None)
             drop_if_unused(value)
+    if attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+        _replace_tf_half_pixel(rewriter, node)
+
+
+def _replace_tf_half_pixel(rewriter: Rewriter, node: ir.Node) -> None:
+    """Rewrite a Resize that reads its input at (x + 0.5) / scale."""
+    is_nearest = attribute(node, "mode", "nearest") == "nearest"
+    if is_nearest and attribute(node, "nearest_mode") == "floor":
+        # This is what TensorFlow's exporter writes. half_pixel reads half a pixel earlier, so
+        # rounding to the nearest pixel does what rounding down did.
+        set_attributes(
+            node, coordinate_transformation_mode="half_pixel", nearest_mode="round_prefer_ceil"
+        )
+        return
+    # The position is also (2x + 1) / (2 * scale): the odd entries of a result twice as large.
+    # Axes that are not resized must stay so.
+    has_sizes = input_at(node, 3) is not None
+    index = 3 if has_sizes else 2
+    wanted = node.inputs[index]
+    if has_sizes:
+        unchanged = rewriter.before(node, "Shape", node.inputs[:1])
+    else:
+        unchanged = _constant(rewriter, node, "unit_scale", 1, np.float32)
+    one = _constant(rewriter, node, "one", 1, np.int64)
+    two = _constant(rewriter, node, "two", 2, np.int64)
+    is_unchanged = rewriter.before(node, "Equal", [wanted, unchanged])
+    steps = rewriter.before(node, "Where", [is_unchanged, one, two])
+    starts = rewriter.before(node, "Sub", [steps, one])
+    far = _constant(rewriter, node, "far", 2**61, np.int64)
+    ends = rewriter.before(node, "Mul", [steps, far])
+    dtype = ir.DataType.INT64 if has_sizes else ir.DataType.FLOAT
+    factors = rewriter.before(node, "Cast", [steps], to=int(dtype))
+    node.replace_input_with(index, rewriter.before(node, "Mul", [wanted, factors]))
+    set_attributes(node, coordinate_transformation_mode="asymmetric")
+    rewriter.after(node.outputs[0], "Slice", starts, ends, None, steps)
 
 
 def _scatter(rewriter: Rewriter, node: ir.Node) -> None:
@@ -219,7 +255,7 @@ ADAPTERS: dict[int, dict[str, Adapter]] = {
     12: {"Dropout": _to_inputs("ratio", dtype=np.float32)},
     13: {
         "ReduceSum": _to_inputs("axes"),
-        "Resize": _resize_optional_inputs,
+        "Resize": _resize_at_13,
         "Split": _to_inputs("split"),
         "Squeeze": _to_inputs("axes"),
         "Unsqueeze": _to_inputs("axes"),
