@@ -19,8 +19,11 @@ Parameters = tuple[Array, Array]
 
 
 def float_border(model: ir.Model) -> list[ir.Value]:
-    """Return the float inputs that some node reads, and the float outputs that some node writes."""
-    inputs = (value for value in model.graph.inputs if value.uses())
+    """Return the float inputs that some node reads, and the float outputs that some node writes.
+
+    An input with a default value is left out, since the default fixes its type.
+    """
+    inputs = (value for value in model.graph.inputs if value.uses() and not value.is_initializer())
     outputs = (value for value in dict.fromkeys(model.graph.outputs) if value.producer())
     tensors = (v for v in (*inputs, *outputs) if isinstance(v.type, ir.TensorType))
     return [value for value in tensors if value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)]

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.graph.values import is_op, is_random, name_of, reads
+from nc_onnx.graph.default_inputs import default_inputs
+from nc_onnx.graph.values import constant_of, is_op, is_random, name_of, reads
 
 _LARGE_BYTES = 2**22
 
@@ -52,8 +53,10 @@ def extract(model: ir.Model, outputs: list[ir.Value], feed: Mapping[str, Any]) -
     """
     nodes, sources = upstream(outputs, feed)
     recomputed = {output for node in nodes for output in node.outputs}
+    defaults = default_inputs(model)
+    fed = [value for value in sources if not value.is_initializer() or value in defaults]
     view = ir.GraphView(
-        [value for value in sources if not value.is_initializer() and value not in recomputed],
+        [value for value in fed if value not in recomputed],
         outputs,
         nodes=nodes,
         initializers=[value for value in sources if value.is_initializer()],
@@ -100,7 +103,7 @@ def constant_nodes(nodes: Iterable[ir.Node], *also: str) -> set[ir.Node]:
     """
     constant: set[ir.Node] = set()
     for node in nodes:
-        fixed = (value.is_initializer() or value.producer() in constant for value in reads(node))
+        fixed = (constant_of(v) is not None or v.producer() in constant for v in reads(node))
         if is_op(node, *also) or (all(fixed) and not is_random(node)):
             constant.add(node)
     return constant

@@ -7,6 +7,7 @@ import re
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
+from nc_onnx.graph.default_inputs import unshield_defaults
 from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.normalize._cleanup import remove_dead_code
 from nc_onnx.graph.normalize._halves import restore_float16
@@ -23,6 +24,7 @@ def finalize(model: ir.Model) -> None:
     """Remove what a quantized model no longer needs, and make it a valid ONNX model."""
     sort_nodes(model)
     remove_dead_code(model)
+    unshield_defaults(model)
     name_everything(model)
     rewriter = Rewriter(model)
     restore_float16(rewriter)
@@ -46,17 +48,19 @@ def finalize(model: ir.Model) -> None:
 
 
 def _keep_from_prepacking(rewriter: Rewriter) -> None:
-    """Put an Identity before the weight of an integer MatMulNBits whose scales are computed.
+    """Put an Identity before the weight of an integer MatMulNBits whose parameters are computed.
 
-    With its optimisations off, onnxruntime would pack that weight without its scales, and return
-    zeros. Any other level removes the Identity, and folds the scales.
+    With its optimisations off, onnxruntime would pack that weight without its scales or zero
+    points, and return wrong values. Any other level removes the Identity, and folds the rest.
     """
     for node in all_nodes(rewriter.model):
         if node.op_type != "MatMulNBits" or node.attributes.get_int("accuracy_level") != 4:
             continue
-        weight, scale = node.inputs[1:3]
-        if weight and scale and weight.is_initializer() and not scale.is_initializer():
-            node.prepend(copy := rewriter.node("Identity", [weight], f"read_{weight.name}"))
+        weight = node.inputs[1]
+        is_computed = any(value and not value.is_initializer() for value in node.inputs[2:4])
+        if weight and weight.is_initializer() and is_computed:
+            copy = rewriter.node("Identity", [weight], f"read_{weight.name}")
+            node.prepend(copy)
             node.replace_input_with(1, copy.outputs[0])
 
 

@@ -1,10 +1,10 @@
-"""The order in which the passes run."""
+"""Normalise a float model, by running the passes of this package in order."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
+from nc_onnx.graph.default_inputs import shield_defaults, unlist_weights
 from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.gates import respell_gates
 from nc_onnx.graph.normalize._affine import fold_affine_followers, fold_gemm_factors
@@ -32,12 +32,17 @@ _FIRST_VALID_OPSET = {"LayerNormalization": 17, "GroupNormalization": 21}
 def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> dict[str, str]:
     """Rewrite a float model so that its weights are plain float32 initializers.
 
-    The model computes the same function afterwards, at opset 13 or newer. Returns each node's
-    operator type by its name, including the nodes that were folded away.
+    The model computes the same function afterwards, at opset 13 or newer.
+
+    Args:
+        model: The model, which is changed in place.
+        fold_batch_norm: Whether to fold each BatchNormalization into the layer before it.
+
+    Returns:
+        Each node's operator type by its name, including the nodes that were folded away.
     """
+    unlist_weights(model)
     inline_functions(model)
-    # An initializer that is also an input could be overridden, so runtimes do not fuse it.
-    RemoveInitializersFromInputsPass()(model)
     sort_nodes(model)
     name_everything(model)
     present = {name_of(node): node.op_type for node in all_nodes(model)}
@@ -46,6 +51,7 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> dict[str, str
     lift_constants(rewriter)
     remove_dead_code(model)
     remove_pass_throughs(model)
+    shield_defaults(rewriter)
     standard = {node.op_type for node in all_nodes(model) if node.domain == ""}
     needed = [opset for op_type, opset in _FIRST_VALID_OPSET.items() if op_type in standard]
     convert_opset(model, max(needed, default=_PER_CHANNEL_OPSET), rewriter)
