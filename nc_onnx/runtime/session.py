@@ -29,6 +29,7 @@ from nc_onnx.graph.skeleton import (
 from nc_onnx.graph.spill import stash
 from nc_onnx.runtime.providers import Provider as Provider
 from nc_onnx.runtime.providers import attach, provider_name, require_provider
+from nc_onnx.runtime.unsharing import with_unshared_weights
 
 Optimization = Literal["none", "basic", "extended", "all"]
 
@@ -44,15 +45,17 @@ _FATAL_ONLY = 4
 NESTED_INLINE_BYTES = 2**26
 # What onnxruntime says when it cannot save an optimised model.
 _WRITE_FAILURES = ("Failed to write", "Failed to flush", "Protobuf serialization failed")
-# Before 1.24 it takes none.
+# Before release 1.24, onnxruntime takes no tensors from memory.
 _READS_FROM_MEMORY = hasattr(ort.SessionOptions, "add_external_initializers_from_files_in_memory")
 _REMEDIES = {
     "not a registered function/op": (
         "If the operator is a custom one, pass its library in custom_op_libraries."
     ),
     "Could not find an implementation": (
-        "The execution provider has no kernel for this operator, opset and type. "
-        "Try another provider, or pass a library in custom_op_libraries."
+        "The execution provider has no kernel for this operator, opset and type, as happens on "
+        "the CPU with a graph that was optimised for a GPU. Name a provider that has one in "
+        "providers (--provider), or a library in custom_op_libraries. To quantize without "
+        "running the model, give no data and set verify=False (--no-verify)."
     ),
     "IR version": "Upgrade onnxruntime, or export the model with an older IR version.",
     "under development": "Upgrade onnxruntime, or export the model with an older opset.",
@@ -95,9 +98,21 @@ class RuntimeOptions:
 
 
 class Session:
-    """A model ready to run, with the results of a default session on its saved file.
+    """An onnxruntime session of a model in memory, with the results that its saved file gives.
 
-    Idle threads sleep unless `spin` is set, so that they do not starve numpy between runs.
+    A subclass for another runtime sets `output_names`, and overrides `__init__` and `run`.
+
+    Args:
+        model: The model to run. It is not changed, and its weights are read where they lie.
+        options: Providers, threads and so on. The default is the CPU with all its threads.
+        optimization: onnxruntime's level of graph optimisation: "none", "basic", "extended" or
+            "all". From "extended" on, Q/DQ pairs are fused into integer kernels.
+        spin: Let idle threads spin, as they do in a default session. Otherwise they sleep, so
+            that they do not starve numpy between runs.
+
+    Raises:
+        ModelError: onnxruntime cannot load the model.
+        ConfigError: A provider does not start.
     """
 
     def __init__(
@@ -115,7 +130,12 @@ class Session:
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
-        """The named outputs, or all of them. Keys that are not inputs are ignored."""
+        """Run the model once, and return its outputs in the order that was asked for.
+
+        Args:
+            feed: A value for each input, by name. Keys that are not inputs are ignored.
+            outputs: The names of the outputs to compute. The default is all `output_names`.
+        """
         names = self.output_names if outputs is None else list(outputs)
         if not names:
             return []
@@ -128,15 +148,16 @@ class Session:
             return list(self._session.run(names, inputs))
 
     def nodes_left_by(self, plugin: str) -> dict[str, str]:
-        """The type of each node, by name, that this plugin provider of the session did not take."""
+        """Return the type of each node, by name, that the provider `plugin` did not take."""
         parts = self._session.get_provider_graph_assignment_info()
-        return {n.name: n.op_type for x in parts if x.ep_name != plugin for n in x.get_nodes()}
+        left = [part for part in parts if part.ep_name != plugin]
+        return {node.name: node.op_type for part in left for node in part.get_nodes()}
 
 
 def session_settings(
     options: RuntimeOptions, optimization: Optimization, *, spin: bool = False
 ) -> ort.SessionOptions:
-    """onnxruntime's form of our options."""
+    """Translate our options into onnxruntime's. The arguments are those of `Session`."""
     if optimization not in _LEVELS:
         raise ConfigError(
             f"Unknown optimization {optimization!r}. {suggest(optimization, _LEVELS)}"
@@ -160,7 +181,9 @@ def session_settings(
 def open_session(
     model: ir.Model, options: RuntimeOptions, settings: ort.SessionOptions
 ) -> tuple[ort.InferenceSession, list[npt.NDArray[np.uint8]]]:
-    """A session, and the buffers that must live as long as it does."""
+    """Return an onnxruntime session, and the buffers that must live as long as it does."""
+    if options.exact_products:
+        model = with_unshared_weights(model)
     skeleton = make_skeleton(model)
     main, nested = _split_holes(skeleton)
     buffers = [_buffer(skeleton.weight(hole), model, options) for hole in main]
@@ -187,7 +210,7 @@ def open_session(
 
 
 def _split_holes(skeleton: Skeleton) -> tuple[list[onnx.TensorProto], list[onnx.TensorProto]]:
-    """The missing tensors that onnxruntime takes from memory, and the rest."""
+    """Split the skeleton's missing tensors into those passed from memory, and the rest."""
     if not _READS_FROM_MEMORY:
         return [], list(skeleton.holes())
     graph = skeleton.proto.graph
@@ -213,7 +236,7 @@ def _buffer(
 def _loadable(
     skeleton: Skeleton, nested: list[onnx.TensorProto], in_memory: bool
 ) -> Iterator[bytes | str]:
-    """The bytes or the path of a model that includes the `nested` tensors."""
+    """Yield the bytes or the path of a model that includes the `nested` tensors."""
     size = sum(skeleton.weight(hole).nbytes for hole in nested)
     if in_memory and size > EXTERNAL_DATA_BYTES:
         raise ModelError(
@@ -236,7 +259,7 @@ def _loadable(
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[Path]:
-    """A temporary folder that only this user can read."""
+    """Yield a temporary folder that only this user can read."""
     with (
         cleaning_up(),
         temporary_errors(),

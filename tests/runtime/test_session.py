@@ -5,11 +5,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+import nc_onnx
 from nc_onnx.errors import ConfigError, MissingFileError, ModelError
 from nc_onnx.graph.loading import load_model, model_fingerprint
 from nc_onnx.graph.saving import to_proto
 from nc_onnx.runtime import session as session_module
 from nc_onnx.runtime.session import RuntimeOptions, Session
+from tests.models.builder import op_types
 from tests.models.io_models import (
     X,
     info,
@@ -21,6 +23,7 @@ from tests.models.io_models import (
     scattered,
     weight,
 )
+from tests.models.written import written
 
 
 @pytest.mark.parametrize("inline_bytes", [0, 2**26])
@@ -121,3 +124,18 @@ def test_options(tmp_path):
             RuntimeOptions(**bad)
     with pytest.raises(MissingFileError, match="library"):
         RuntimeOptions(custom_op_libraries=[tmp_path / "absent.so"])
+
+
+def test_a_graph_for_gpus_only_is_quantized_without_verification():
+    model, _ = written(
+        """(float[1,8,8,64] x) => (float[1,8,8,256] y) {
+            a = com.microsoft.GroupNorm <groups=8, activation=1> (x, gain, offset)
+            y = MatMul(a, w) }""",
+        gain=(64,),
+        offset=(64,),
+        w=(64, 256),
+    )
+    with pytest.raises(nc_onnx.ModelError, match=r"for a GPU.*--provider.*verify=False"):
+        nc_onnx.quantize(model)
+    result = nc_onnx.quantize(model, verify=False)
+    assert result.report.shrink > 2 and op_types(result.model)["GroupNorm"] == 1
