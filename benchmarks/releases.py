@@ -34,10 +34,16 @@ kernels = [k for k in state.get_all_opkernel_def() if k.provider == "CPUExecutio
 print(json.dumps({
     "kernels": [[k.domain, k.op_name, k.version_range[0]] for k in kernels],
     "schemas": [[s.domain, s.name, s.since_version] for s in state.get_all_operator_schema()],
+    "parts": [
+        [f"{s.domain}.{s.name}", part]
+        for s in state.get_all_operator_schema()
+        for part in [*s.attributes, *(f"input {i}" for i in range(len(s.inputs)))]
+        if s.domain == "com.microsoft"
+    ],
     "loads": [path for path in sys.argv[1:] if loads(path)],
 }))
 """
-# The SQNR of each model against its wanted output, or None if it does not run.
+# The SQNR of each model against the float output, or None if it does not run.
 RUN = """
 import json, sys, numpy as np, onnxruntime as ort
 def decibels(path):
@@ -84,7 +90,8 @@ def format_probes(folder: Path) -> dict[Path, str]:
 
 def write_table(folder: Path) -> None:
     """For each feature that the oldest release lacks, the release from which all have it."""
-    probes, features = format_probes(folder), []
+    probes = format_probes(folder)
+    features = []
     functions = {
         (schema.domain, schema.name, schema.since_version)
         for schema in onnx.defs.get_all_schemas_with_history()
@@ -98,49 +105,57 @@ def write_table(folder: Path) -> None:
             {f"{domain}.{name}" if domain else f"{name}-{n}" for domain, name, n in operators}
             | {probes[Path(path)] for path in found["loads"]}
         )
-    table, known = {}, set()
-    for index, release in enumerate(RELEASES):
+        parts = [(operator, part) for operator, part in found["parts"] if operator in features[-1]]
+        features[-1].update(f"{part} of {operator}" for operator, part in parts)
+    table = {RELEASES[0]: ""}
+    known = set.intersection(*features)
+    for index, release in enumerate(RELEASES[1:], 1):
         lasting = set.intersection(*features[index:])
-        table[release], known = " | ".join(sorted(lasting - known)) if index else "", lasting
+        added = lasting - known
+        # A new operator stands for all its attributes and inputs.
+        named = [name for name in added if name.partition(" of ")[2] not in added]
+        table[release] = " | ".join(sorted(named))
+        known = lasting
     TABLE.write_text(json.dumps(table, indent=1) + "\n")
 
 
 def try_results(folder: Path) -> bool:
-    """Print where each kind of result runs. Returns whether every report was right."""
+    """Print where each form of result runs. Returns whether every report was right."""
     import numpy as np
     import onnxruntime as ort
 
     import nc_onnx
 
     sys.path.insert(0, str(Path(__file__).parent.parent))
-    from tests.models import networks
+    from tests.targets.forms import FORMS
 
-    kinds = {
-        "default, CNN": ("resnet", None, None),
-        "default, mobile CNN": ("mobilenet", None, None),
-        "default, encoder": ("encoder", None, None),
-        "default, decoder": ("decoder", None, None),
-        "16-bit pairs": ("resnet", {"static_quant": {"activation_type": "uint16"}}, None),
-        **{f"{n}-bit rtn": ("mlp", {"rtn": {"weight_bits": n}}, None) for n in (8, 4, 2)},
-        **{f"{n}-bit rtn for 1.17": ("mlp", {"rtn": {"weight_bits": n}}, "1.17") for n in (8, 2)},
-        **{f"{n} for 1.17": (n, None, "1.17") for n in ("mobilenet", "encoder", "decoder")},
-    }
-    named, paths = [], [folder / f"result-{number}.onnx" for number in range(len(kinds))]
-    for path, (network, config, oldest) in zip(paths, kinds.values(), strict=True):
-        model, samples = getattr(networks, network)()
-        result = nc_onnx.quantize(
-            model, path, config, data=samples, min_runtime=oldest, verify=False
-        )
-        wanted = ort.InferenceSession(path).run(None, samples[0])[0]
+    jobs = {name: (form, None) for name, form in FORMS.items()}
+    for oldest in ("1.17", "1.24"):
+        jobs.update({f"{name}, for {oldest}": (form, oldest) for name, form in FORMS.items()})
+    named = {}
+    paths = []
+    for name, ((build, config, target), oldest) in jobs.items():
+        model, samples = build()
+        path = folder / f"result-{len(paths)}.onnx"
+        options = {"data": samples, "target": target, "min_runtime": oldest, "verify": False}
+        try:
+            result = nc_onnx.quantize(model, path, config, **options)
+        except nc_onnx.ConfigError:
+            if oldest is None:
+                raise
+            continue  # That release cannot run this form, and the user is told so.
+        wanted = ort.InferenceSession(model.SerializeToString()).run(None, samples[0])[0]
         np.savez(f"{path}.npz", wanted=wanted, **samples[0])
-        named.append(result.report.min_runtime)
+        named[name] = result.report.min_runtime
+        paths.append(path)
     runs = [ask(folder, release, RUN, paths) for release in RELEASES]
-    print("| Result | The report names | Runs from | Least SQNR against the newest, dB |")
+    print("| Result | The report names | Runs from | Most SQNR lost against the newest, dB |")
     print("|---|---|---|---|")
     is_right = True
-    for kind, said, figures in zip(kinds, named, zip(*runs, strict=True), strict=True):
+    for (name, said), figures in zip(named.items(), zip(*runs, strict=True), strict=True):
         first = max((n + 1 for n, figure in enumerate(figures) if figure is None), default=0)
-        print(f"| {kind} | {said} | {RELEASES[first]} | {min(200, *figures[first:]):.0f} |")
+        lost = figures[-1] - min(figures[first:])
+        print(f"| {name} | {said} | {RELEASES[first]} | {lost:.1f} |")
         is_right &= said == RELEASES[first]
     return is_right
 

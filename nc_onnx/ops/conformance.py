@@ -10,7 +10,7 @@ import onnx_ir as ir
 from nc_onnx.config import PowerOfTwo, QuantFormat
 from nc_onnx.errors import ConfigError, ModelError
 from nc_onnx.graph.traversal import all_nodes
-from nc_onnx.graph.values import array_of, attribute, input_at, is_op, stored_constant
+from nc_onnx.graph.values import array_of, input_at, is_op, stored_constant
 from nc_onnx.ops.integer_ops import INTEGER_OPS, integer_op
 from nc_onnx.ops.releases import is_newer, oldest_runtime
 from nc_onnx.ops.targets import TARGETS, Target
@@ -19,7 +19,7 @@ _STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _WEIGHT_STEPS = ("QuantizeLinear", "Transpose", "Cast", "Gather")
 _FLOAT_GPU_PROVIDERS = ("CUDAExecutionProvider", "ROCMExecutionProvider")
 _TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
-# The only operators on quantized values that each of these has.
+# By provider: its name in messages, and the only operators on quantized values that it has.
 _WITHOUT_INTEGERS: dict[str, tuple[str, set[str]]] = {
     "WebGpuExecutionProvider": (
         "WebGPU",
@@ -30,7 +30,7 @@ _WITHOUT_INTEGERS: dict[str, tuple[str, set[str]]] = {
 
 
 def custom_operators(model: ir.Model) -> set[str]:
-    """The operators outside the ONNX standard, as "domain.type"."""
+    """Return the operators outside the ONNX standard, as "domain.type"."""
     return {name for node in all_nodes(model) if (name := _custom_name(node))}
 
 
@@ -51,6 +51,7 @@ def check_source(model: ir.Model, target: Target) -> list[str]:
 
 
 def check_release(model: ir.Model, target: Target, subject: str = "The result") -> None:
+    """Raise unless the target's `min_runtime` loads `model`, which the error calls `subject`."""
     if target.min_runtime is None:
         return
     release, cause = oldest_runtime(model)
@@ -74,7 +75,7 @@ def check_result(model: ir.Model, target: Target, inherited: Container[str] = ()
 
 
 def violations(model: ir.Model, target: Target, inherited: Container[str] = ()) -> Iterator[str]:
-    """Each way in which `model` departs from the target's row."""
+    """Yield a sentence for each node of `model` that breaks a rule of the target."""
     pairs_only = not target.takes("quant_format", QuantFormat.QOperator)
     if target.contrib_ops and not pairs_only:
         return
@@ -146,7 +147,7 @@ def _sharing_problem(node: ir.Node, target: Target) -> str:
 
 
 def provider_warnings(model: ir.Model, providers: Sequence[str]) -> list[str]:
-    """What the preferred GPU provider, if there is one, cannot run as it is written."""
+    """Warn of what the first of the `providers`, if it is not the CPU's, runs badly."""
     provider = providers[0]
     if provider in _TENSORRT_PROVIDERS:
         problem = next(violations(model, TARGETS["tensorrt"]), None)
@@ -171,12 +172,8 @@ def provider_warnings(model: ir.Model, providers: Sequence[str]) -> list[str]:
 
 
 def cpu_fallbacks(model: ir.Model, providers: Sequence[str]) -> list[str]:
-    """A warning of the quantized operators that WebGPU or CoreML hands back to the CPU."""
-    used = {
-        "8-bit MatMulNBits" if attribute(node, "bits") == 8 else node.op_type
-        for node in all_nodes(model)
-        if node.op_type in INTEGER_OPS
-    }
+    """Warn of the quantized operators that WebGPU or CoreML hands back to the CPU."""
+    used = {node.op_type for node in all_nodes(model) if node.op_type in INTEGER_OPS}
     lacking = [(name, used - has) for name, has in map(_WITHOUT_INTEGERS.__getitem__, providers)]
     if not (left := set().union(*(operators for _, operators in lacking))):
         return []

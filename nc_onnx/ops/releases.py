@@ -1,4 +1,8 @@
-"""The oldest onnxruntime that loads a model. benchmarks/releases.py makes and checks the table."""
+"""Find the oldest onnxruntime that loads a model.
+
+releases.json lists what each release added. benchmarks/releases.py makes that table from the
+releases themselves, and checks this module against them.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +22,9 @@ from nc_onnx.graph.values import array_of, attribute, input_at, is_op
 OLDEST = "1.17"
 #: The release from which MatMulNBits takes each width.
 NBITS_SINCE = {4: OLDEST, 8: "1.22", 2: "1.24"}
-# What operators gained after their first release, which no list of kernels shows.
+# The types and values that kernels came to take after their first release. No schema shows these.
 _LATER = {
     **{f"{bits}-bit MatMulNBits": release for bits, release in NBITS_SINCE.items()},
-    "MatMulNBits with a bias": "1.19",
     "4-bit Q/DQ": "1.19",
     "Q/DQ in blocks": "1.19",
     "4-bit Cast": "1.23",
@@ -36,7 +39,7 @@ _SMALL_TYPES = {"FLOAT8": 9, "INT4": 10, "FLOAT4": 11, "E8M0": 12, "INT2": 13}
 
 
 def checked_release(release: object) -> str:
-    """`release` as "1.17"."""
+    """Return `release` without its patch number, such as "1.17", or raise ConfigError."""
     try:
         version = Version(release) if isinstance(release, str) else None
     except InvalidVersion:
@@ -53,6 +56,7 @@ def checked_release(release: object) -> str:
 
 
 def is_newer(release: str, than: str | None) -> bool:
+    """Whether `release` came after `than`. None stands for no limit."""
     return than is not None and Version(release) > Version(than)
 
 
@@ -63,17 +67,23 @@ def _first_release() -> dict[str, str]:
 
 
 def _features(model: ir.Model) -> Iterator[str]:
-    """Operators come first, since of several equal causes the first is named."""
+    """Yield the name of each thing in the model that some release may lack, or "" for nothing.
+
+    Operators come first, since of several equal causes the first is named.
+    """
     opset = model.opset_imports.get("", 0)
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     for node in (node for graph in graphs for node in graph.all_nodes()):
         if node.domain:
-            yield f"{node.domain}.{node.op_type}"
+            operator = f"{node.domain}.{node.op_type}"
+            yield operator
+            # onnxruntime adds attributes and inputs to its own operators without a new version.
+            yield from (f"{name} of {operator}" for name in node.attributes)
+            yield from (f"input {i} of {operator}" for i in range(len(node.inputs)))
         elif opset and onnx.defs.has(node.op_type, opset):
             yield f"{node.op_type}-{onnx.defs.get_schema(node.op_type, opset).since_version}"
         if node.op_type == "MatMulNBits":
             yield f"{attribute(node, 'bits', 4)}-bit MatMulNBits"
-            yield "MatMulNBits with a bias" * (len(node.inputs) > 5)
         elif (
             node.op_type == "GatherBlockQuantized" and _type_of(node.inputs[0]) == ir.DataType.UINT8
         ):
@@ -100,7 +110,7 @@ def _source(node: ir.Node, index: int) -> ir.Node | None:
 
 
 def _has_zero_points(conv: ir.Node) -> bool:
-    """Whether an integer Conv's weight has several different ones."""
+    """Whether an integer Conv's weight has several different zero points."""
     zero_points = input_at(conv, 5)
     if (weight := _source(conv, 1)) and is_op(_source(conv, 0), "DequantizeLinear"):
         zero_points = input_at(weight, 2) if is_op(weight, "DequantizeLinear") else None
@@ -115,7 +125,7 @@ def _type_of(value: ir.Value | None) -> ir.DataType | None:
 
 
 def oldest_runtime(model: ir.Model) -> tuple[str, str]:
-    """The oldest release that loads the model, and what the one before it lacks, if known."""
+    """Return the oldest release that loads the model, and what the one before it lacks."""
     table = _first_release()
     needs = [
         (table[name], name) for name in dict.fromkeys(_features(model)) if name and name in table
@@ -124,7 +134,7 @@ def oldest_runtime(model: ir.Model) -> tuple[str, str]:
 
 
 def lower_ir_version(model: ir.Model) -> None:
-    """Exporters declare the newest IR version that they know, whatever the model uses."""
+    """Declare the IR version that the model needs. Exporters declare the newest that they know."""
     opsets = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
     stored = {_type_of(v) for graph in model.graphs() for v in graph.initializers.values()}
     names = {dtype.name for dtype in stored if dtype}

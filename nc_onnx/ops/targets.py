@@ -27,53 +27,72 @@ _DEFAULTS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Target:
-    """A runtime or device to quantize for."""
+    """A runtime or device to quantize for: what it runs well, and what it refuses.
+
+    Args:
+        name: What `target=` and `--target` call it, once it is registered.
+        description: One line that says what runs the model.
+        prefers: Values for the config fields that the user left at None, by field name.
+        allows: The only values that a config field may have, by field name. The first one is the
+            default, and any other value is a ConfigError.
+        contrib_ops: Whether onnxruntime's com.microsoft operators may be written.
+        dynamic: Whether activation scales may be computed at run time.
+        onnxruntime_cpu: Whether onnxruntime's CPU provider runs the model. If so, its fusions
+            decide where Q/DQ pairs pay off.
+        has_plugins: Whether a float model's own custom operators may stay, for the user to supply
+            their kernels.
+        fuses_residuals: Whether a layer absorbs the Add after it, given that only the other addend
+            is quantized.
+        stores_any_weight: Whether embedding tables and recurrent weights may be stored as integers.
+        costs: Entries that replace those of its table of costs, where a float multiply-add takes 1.
+        runtime: The subclass of `Runtime` that results are verified on, or its "module:name".
+            Without one, or if it raises ImportError, onnxruntime emulates the target.
+        shares_scale: The operator types whose inputs and output must have one scale. Those that
+            only move values always do.
+        integer_ops: The operator types without weights that run on integers there, beyond those
+            that do on onnxruntime's CPU provider.
+        carries_scales: Whether the runtime itself takes a scale through the operators that keep
+            it, so that they need no pair of their own.
+        limits_pairs: Whether the weights of matrix products avoid saturation as with
+            `safe_pairs`, and not by halving their range.
+        quantizes_outputs: Whether a layer runs on integers only if its output is integer too.
+        wide_activations: The type that activations are raised to for accuracy. Each node then has
+            one type on both sides.
+        fixed_shapes: Whether every axis of the inputs must have a fixed size.
+        keeps_float16: Whether a float16 model must stay so, because the runtime computes in the
+            file's types.
+        block_sizes: The block sizes of 4-bit weights, the default first. If any are listed, 8-bit
+            weights have no blocks.
+        nbits_kernels: The widths in bits at which MatMulNBits multiplies integers there.
+        min_runtime: The oldest release of onnxruntime that must load the result. `since` sets it.
+        separates_layers: Whether consecutive integer matrix products must be kept from fusing into
+            one kernel, as on OpenVINO.
+    """
 
     name: str
     description: str
-    #: Values for the config fields that the user left at None.
     prefers: dict[str, Any] = field(default_factory=dict)
-    #: The only values that a config field may have. The first one is the default.
     allows: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    #: Whether onnxruntime's com.microsoft operators may be written.
     contrib_ops: bool = True
-    #: Whether activation scales may be computed at run time.
     dynamic: bool = True
-    #: Whether onnxruntime's CPU provider, whose fusions decide where Q/DQ pay off, runs the model.
     onnxruntime_cpu: bool = True
-    #: Whether a float model's own custom operators may stay, for the user to supply kernels.
     has_plugins: bool = True
-    #: Whether a layer absorbs the Add after it, given that only the other addend is quantized.
     fuses_residuals: bool = False
-    #: Whether embedding tables and recurrent weights may be stored as integers.
     stores_any_weight: bool = True
-    #: Entries that replace those of its table of costs, where a float multiply-add takes 1.
     costs: dict[str, float] = field(default_factory=dict)
-    #: The subclass of `Runtime` that results are verified on, or its "module:name". Without one,
-    #: or if it raises ImportError, onnxruntime emulates the target.
     runtime: type | str | None = None
-    #: The operators whose inputs and output must have one scale. Those that only move values do.
     shares_scale: frozenset[str] = frozenset()
-    #: The operators without weights that run on integers there, beyond those of onnxruntime's CPU.
     integer_ops: frozenset[str] = frozenset()
-    #: Whether the runtime itself takes a scale through the operators that keep it.
     carries_scales: bool = False
-    #: Whether the weights of matrix products are limited as with `safe_pairs`, and not halved.
     limits_pairs: bool = False
-    #: Whether a layer runs on integers only if its output is integer too.
     quantizes_outputs: bool = False
-    #: The type that activations are raised to. Each node then has one type on both sides.
     wide_activations: QuantType | None = None
-    #: Whether every axis of the inputs must have a fixed size.
     fixed_shapes: bool = False
-    #: Whether a float16 model must stay so, because the runtime computes in the file's types.
     keeps_float16: bool = False
-    #: The block sizes of 4-bit weights, the default first. If any are listed, 8 bits take none.
     block_sizes: tuple[int, ...] = ()
-    #: The widths at which MatMulNBits multiplies integers there.
     nbits_kernels: tuple[int, ...] = (2, 4, 8)
-    #: The oldest release of onnxruntime that must load the result.
     min_runtime: str | None = None
+    separates_layers: bool = False
 
     @property
     def folds_casts(self) -> bool:
@@ -81,7 +100,7 @@ class Target:
         return self.onnxruntime_cpu or self.prefers.get("weight_format") is WeightFormat.Cast
 
     def since(self, release: str | None) -> Target:
-        """This target, kept to the forms that an older onnxruntime runs."""
+        """Return this target, kept to the forms that onnxruntime runs from `release` on."""
         if release is None:
             return self
         release = checked_release(release)
@@ -89,7 +108,15 @@ class Target:
         return replace(self, min_runtime=release, nbits_kernels=tuple(widths))
 
     def setting(self, config: object, name: str) -> Any:
-        """A config field's value on this target: the user's if allowed, else the default."""
+        """Return the value that a config field has on this target.
+
+        Args:
+            config: The user's config, or None to ask for the target's default.
+            name: The field's name.
+
+        Raises:
+            ConfigError: The user set a value that the target does not allow.
+        """
         value = getattr(config, name, None)
         allowed = self.allows.get(name)
         if value is None:
@@ -98,11 +125,17 @@ class Target:
         return value
 
     def takes(self, name: str, value: object) -> bool:
-        """Whether a config field may have this value."""
+        """Whether the config field called `name` may have `value` on this target."""
         return name not in self.allows or value in self.allows[name]
 
     def allow(self, name: str, value: object, field_name: str = "") -> None:
-        """Raise unless the target takes this value. `field_name` is the user's word for it."""
+        """Raise ConfigError unless the target `takes` this value.
+
+        Args:
+            name: The field's name in `allows`.
+            value: The value to check.
+            field_name: What the message calls the field, if the user knows it by another name.
+        """
         if not self.takes(name, value):
             raise ConfigError(
                 f"{field_name or name}={value} contradicts the target {self.name!r}, which needs "
@@ -119,7 +152,21 @@ _SYMMETRIC_QDQ: dict[str, tuple[Any, ...]] = {
 
 
 def register_target(target: Target) -> Target:
-    """Make `target` known by its name, in place of any other that has it."""
+    """Make a target known by its name, in place of any other that has that name.
+
+    For example, for a runtime that has only the standard operators and no run-time scales:
+
+        register_target(Target("my-dsp", "our DSP", contrib_ops=False, dynamic=False))
+        nc_onnx.quantize("model.onnx", data=samples, target="my-dsp")
+
+    A package can instead list its target in the entry-point group `nc_onnx.targets`.
+
+    Args:
+        target: The target to register.
+
+    Returns:
+        The same target.
+    """
     if not isinstance(target, Target):
         raise ConfigError(f"register_target takes a Target, not {target!r}.")
     TARGETS[target.name] = target
@@ -132,6 +179,12 @@ TARGETS.update(
     for target in (
         Target("cpu", "onnxruntime on any x86 or Arm processor", prefers={"reduce_range": True}),
         Target("cpu-vnni", "onnxruntime on x86 processors with VNNI, and on Arm"),
+        Target(
+            "cpu-armv8",
+            "onnxruntime on Arm processors without dot products, such as the Cortex-A72",
+            # There MatMulNBits computes in float, and more slowly than a float MatMul.
+            nbits_kernels=(),
+        ),
         Target(
             "onnx",
             "any runtime: standard operators only",
@@ -153,6 +206,7 @@ TARGETS.update(
             runtime="nc_onnx.runtime.devices.openvino:OpenVINO",
             carries_scales=True,
             limits_pairs=True,
+            separates_layers=True,
             shares_scale=frozenset({"Concat"}),
         ),
         Target(
@@ -227,4 +281,5 @@ TARGETS.update(
 
 
 def get_target(target: str | Target) -> Target:
+    """Return the registered target of this name. A `Target` is returned as it is."""
     return target if isinstance(target, Target) else TARGETS[TARGETS.find(str(target).strip())]

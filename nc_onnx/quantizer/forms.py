@@ -21,7 +21,6 @@ from nc_onnx.numerics.grid import Grid
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.weights import WeightSpec
 from nc_onnx.ops.layers import Layer, LayerKind
-from nc_onnx.ops.releases import is_newer
 from nc_onnx.ops.targets import Target
 from nc_onnx.quantizer.experts import has_expert_kernel
 from nc_onnx.quantizer.plan import Mode, NodePlan
@@ -32,7 +31,6 @@ Choice = Mapping[str, str | NodePlan]
 NBITS_GROUP_SIZES = (16, 32, 64, 128, 256)
 _LOOKUP = "a lookup: stored as integers, with nothing to multiply"
 _UNSTORABLE = "the target takes integer weights only for convolutions and matrix products"
-_EXPERTS_SINCE = "1.23"
 _RAISED = "raised for accuracy"
 #: The forms that trade speed and size for accuracy, the safest first.
 SAFER = ("fp32", "float_compute", "blockwise")
@@ -46,7 +44,7 @@ WIDTHS = {
 
 
 def named_form(layer: Layer, name: str, target: Target) -> NodePlan:
-    """A layer in one of the forms of SAFER or WIDTHS. ConfigError if the target refuses it."""
+    """Plan a layer in one of the forms of SAFER or WIDTHS. ConfigError if the target refuses."""
     if name in WIDTHS:
         bits, size = WIDTHS[name]
         symmetric = bits == 8 or not target.takes("weight_symmetric", False)
@@ -66,7 +64,7 @@ def named_form(layer: Layer, name: str, target: Target) -> NodePlan:
 def safer_forms(
     layer: Layer, now: NodePlan, target: Target, menu: Collection[str] = SAFER
 ) -> dict[str, NodePlan]:
-    """The other forms of the menu that a layer can take on the target, by name."""
+    """Return the forms of `menu`, by name, that the target takes and that differ from `now`."""
     is_narrow = now.mode is Mode.STATIC and now.activation.grid.dtype.bits <= 8
     if target.wide_activations and is_narrow and "fp32" in menu:
         return {"wide": named_form(layer, "wide", target)}
@@ -82,7 +80,7 @@ def safer_forms(
 
 
 def _wide(layer: Layer, target: Target) -> NodePlan:
-    """Integers still, with 16-bit activations."""
+    """Plan a layer that stays on integers, with 16-bit activations."""
     if target.wide_activations is None:
         raise ConfigError(
             f"The form 'wide' contradicts the target {target.name!r}. Choose another."
@@ -99,11 +97,12 @@ def _has_nbits(bits: int, target: Target) -> bool:
 
 
 def stay_float(reason: str) -> NodePlan:
+    """Plan a node that is left as it is. The report shows `reason`."""
     return NodePlan(Mode.FLOAT, reason=reason)
 
 
 def integer_weight(layer: Layer | None, config: IntegerConfig, target: Target) -> WeightSpec:
-    """The weight of an integer kernel."""
+    """Return how to round the weight of an integer kernel. With no layer, of a typical one."""
     dtype: QuantType = target.setting(config, "weight_type")
     per_channel = target.setting(config, "per_channel")
     is_conv = layer is not None and layer.kind is LayerKind.CONV
@@ -134,13 +133,12 @@ def _can_store(layer: Layer, target: Target) -> bool:
 
 
 def stored_only(layer: Layer, config: IntegerConfig, target: Target, reason: str = "") -> NodePlan:
-    """For a layer without an integer kernel: integer storage, and float arithmetic."""
+    """Plan a layer whose weight is stored as integers, and whose arithmetic stays float."""
     if not _can_store(layer, target):
         return stay_float(_UNSTORABLE)
     spec = integer_weight(None, config, target)
     spec = replace(spec, grid=replace(spec.grid, reduced=bool(config.reduce_range)))
-    has_experts = _has_nbits(8, target) and not is_newer(_EXPERTS_SINCE, target.min_runtime)
-    if not reason and has_experts and has_expert_kernel(layer, spec):
+    if not reason and has_expert_kernel(layer, spec, target):
         return NodePlan(Mode.WEIGHT_ONLY, spec, storage=WeightFormat.MatMulNBits)
     if layer.kind is LayerKind.TABLE:
         reason = _LOOKUP
@@ -151,6 +149,7 @@ def stored_only(layer: Layer, config: IntegerConfig, target: Target, reason: str
 
 
 def weight_only_plan(layer: Layer, config: WeightOnlyConfig, target: Target) -> NodePlan:
+    """Plan a layer as a weight-only config asks. ConfigError if the target refuses that."""
     bits = max(config.weight_bits, config.tied_bits) if layer.is_tied else config.weight_bits
     named = QuantType(config.storage_type) if config.storage_type else None
     signed = named.signed if named else config.weight_sym
@@ -190,7 +189,7 @@ def weight_only_plan(layer: Layer, config: WeightOnlyConfig, target: Target) -> 
 
 
 def _block_size(layer: Layer, config: WeightOnlyConfig, dtype: QuantType, target: Target) -> int:
-    """For a target that has blocks for 4-bit matrices only. -1 if this weight can have none."""
+    """Return the block size on a target that lists its own, or -1 if this weight can have none."""
     taken = target.block_sizes if dtype.bits < 8 else (-1,)
     size = config.weight_group_size
     if size == WeightOnlyConfig.weight_group_size and size not in taken:  # left unset
@@ -205,7 +204,7 @@ def _block_size(layer: Layer, config: WeightOnlyConfig, dtype: QuantType, target
 
 
 def _breaks_fusion(layer: Layer, target: Target) -> bool:
-    """onnxruntime fails to load a body whose MatMul dequantizes a weight of the outer graph."""
+    """Whether a DequantizeLinear would fail to load, as in a body that reads an outer weight."""
     return target.onnxruntime_cpu and layer.kind is not LayerKind.CONV and layer.in_subgraph
 
 
@@ -227,4 +226,6 @@ def _storage(layer: Layer, spec: WeightSpec, wanted: WeightFormat, target: Targe
     if wanted is WeightFormat.Auto and spec.grid.dtype.bits not in target.nbits_kernels:
         return WeightFormat.Cast
     fits = layer.kind is LayerKind.LINEAR and spec.group_size in (None, *NBITS_GROUP_SIZES)
-    return WeightFormat.MatMulNBits if fits or has_expert_kernel(layer, spec) else WeightFormat.Cast
+    if fits or has_expert_kernel(layer, spec, target):
+        return WeightFormat.MatMulNBits
+    return WeightFormat.Cast

@@ -11,6 +11,7 @@ from nc_onnx.config import QuantType, WeightFormat
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.traversal import all_nodes, nodes_of
 from nc_onnx.graph.values import MICROSOFT
+from nc_onnx.quantizer.layer_chains import separate_layers
 from nc_onnx.quantizer.pairs import PAIR
 from nc_onnx.quantizer.plan import Mode, Plan
 
@@ -20,7 +21,7 @@ _ONLY_GAINED_TYPES = {*PAIR, "Cast"}
 
 
 def required_opset(plan: Plan) -> int:
-    """The lowest opset whose QuantizeLinear and DequantizeLinear can express the plan."""
+    """Return the lowest opset whose QuantizeLinear and DequantizeLinear can express the plan."""
     grids = [scale.grid for scale in plan.activations.values()]
     opset = 0
     for node in plan.nodes.values():
@@ -37,6 +38,13 @@ def required_opset(plan: Plan) -> int:
 
 
 def keep_pairs_runnable(model: ir.Model, plan: Plan) -> None:
+    """Edit a quantized model where the target's runtime would refuse or miscompute its pairs."""
+    _keep_to_opset_with_kernels(model, plan)
+    if plan.target.separates_layers:
+        separate_layers(model)
+
+
+def _keep_to_opset_with_kernels(model: ir.Model, plan: Plan) -> None:
     """Step back to an opset with Q/DQ kernels, or else use onnxruntime's own Q/DQ operators."""
     opset = model.opset_imports[""]
     if opset <= _LAST_QDQ_OPSET or not (pairs := nodes_of(model, *PAIR)):
@@ -62,6 +70,7 @@ def keep_pairs_runnable(model: ir.Model, plan: Plan) -> None:
 
 
 def default_opset(model: ir.Model | onnx.ModelProto) -> int:
+    """Return the version at which the model imports the standard operators."""
     imports: Iterable[tuple[str, int]] = (
         model.opset_imports.items()
         if isinstance(model, ir.Model)

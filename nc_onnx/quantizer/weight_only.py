@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -17,9 +19,14 @@ from nc_onnx.quantizer.storage import Blocks, Storage, is_blocked, needs_matrix_
 
 NBITS_BLOCK_SIZES = (16, 32, 64, 128, 256)
 _FLOAT = int(ir.DataType.FLOAT)
+# The accuracy level at which a kernel rounds its input to int8.
+_INTEGER_LEVEL = 4
+# KleidiAI takes blocks whose size is a multiple of this.
+_KLEIDIAI_BLOCK = 32
 
 
 def write_weight_only(storage: Storage, layer: Layer, plan: NodePlan) -> None:
+    """Queue the nodes that give `layer` an integer weight, in the format that `plan` names."""
     assert plan.weight is not None
     if layer.kind is LayerKind.TABLE:
         _write_lookup(storage, layer, plan.weight, plan.storage)
@@ -55,10 +62,7 @@ def _write_matmul_nbits(storage: Storage, layer: Layer, spec: WeightSpec, level:
     shape = (layer.rows, blocks.count)
     if blocks.scale_shape != shape:
         scale = editor.add("Expand", [scale, storage.integers(*shape)], f"{scale}_expanded")
-    zero_point = ""
-    if (blocks.zero_point != 1 << blocks.bits - 1).any():
-        packed = pack_bits(np.broadcast_to(blocks.zero_point, shape), blocks.bits)
-        zero_point = editor.constant(f"{blocks.data}_zero_point", packed)
+    zero_point = packed_zero_points(storage, blocks, shape, level)
     chain = Chain(
         editor,
         node,
@@ -74,6 +78,32 @@ def _write_matmul_nbits(storage: Storage, layer: Layer, spec: WeightSpec, level:
     )
     chain.apply_gemm_terms()
     chain.finish()
+
+
+def packed_zero_points(storage: Storage, blocks: Blocks, shape: tuple[int, ...], level: int) -> str:
+    """Return the name of a kernel's input of zero points, or "" if it can do without.
+
+    Args:
+        storage: Where the constants and nodes go.
+        blocks: The weight.
+        shape: The shape of the kernel's scales, whose last axis counts the blocks of a row.
+        level: The kernel's accuracy level.
+    """
+    editor = storage.editor
+    name = f"{blocks.data}_zero_point"
+    centre = 1 << (blocks.bits - 1)
+    if (blocks.zero_point != centre).any():
+        packed = pack_bits(np.broadcast_to(blocks.zero_point, shape), blocks.bits)
+        return editor.constant(name, packed)
+    # On Arm, onnxruntime gives 4-bit weights without zero points to a KleidiAI kernel that rounds
+    # a whole input row with one scale, so that one outlier ruins the row. With zero points, each
+    # block has a scale of its own, as on x86.
+    if blocks.bits != 4 or level != _INTEGER_LEVEL or blocks.width % _KLEIDIAI_BLOCK:
+        return ""
+    # They are all equal, so the file holds one byte, which the runtime expands as it loads.
+    two_centres = editor.constant(name, np.uint8(centre << 4 | centre))
+    packed_shape = storage.integers(*shape[:-1], math.ceil(shape[-1] / 2))
+    return editor.add("Expand", [two_centres, packed_shape], f"{name}_expanded")
 
 
 def _write_lookup(storage: Storage, layer: Layer, spec: WeightSpec, form: WeightFormat) -> None:
@@ -173,7 +203,7 @@ def _zero(
 def _join_groups(
     storage: Storage, layer: Layer, real: str, blocks: Blocks | None, width: int, indices: str
 ) -> str:
-    """From [..., groups, padded width] to [..., columns]."""
+    """Queue the reshaping of `real` from [..., groups, padded width] to [..., columns]."""
     editor = storage.editor
 
     def reshape(tensor: str, *trailing: int) -> str:

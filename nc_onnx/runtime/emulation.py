@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
@@ -20,43 +21,53 @@ from nc_onnx.runtime.session import Optimization, RuntimeOptions, Session
 
 
 class Runtime:
-    """onnxruntime, set up to give a target's numbers. With no target, as users run it here.
+    """The place where models are run and measured. This base class emulates a target.
 
-    Without VNNI, the CPU provider's kernels saturate on full-range weights. A processor that was
-    promised such weights does not, and an accelerator runs no fused kernels of that provider.
-    That provider hides float16 overflow by computing in float32, so such results are rounded.
-    Every session draws the same random numbers.
+    It sets up onnxruntime to give the target's numbers, in four ways:
 
-    Searches all measure through this class, so that a model does not depend on what is installed.
-    A target's subclass gives the report its figures.
+    - Integer products do not saturate if the target's do not. On x86 without VNNI, the CPU
+      provider's kernels would, on weights of the full range.
+    - Q/DQ pairs are not fused into the CPU provider's kernels if another runtime will run them.
+    - The results of float16 operators are rounded. The CPU provider computes them in float32,
+      which would hide an overflow.
+    - Random operators draw the same numbers in every session.
+
+    Every search measures through this class, so that the quantized model does not depend on what
+    is installed. Only the report's figures come from the subclass that `Target.runtime` names.
+
+    Args:
+        options: How the user asked for models to be run: providers, threads and so on.
+        target: The target to emulate. With None, models run as they do for users of this machine.
     """
 
-    #: How the outputs that `open_float` adds are named.
+    #: The prefix of the outputs that `open_float` adds.
     WATCHED = "nc_onnx.condition."
+    #: What the report calls this runtime, without a version.
     product = "onnxruntime"
     #: How many times longer a run takes than the float model's. Verification takes fewer samples.
     slowness = 1
 
-    def __init__(
-        self,
-        options: RuntimeOptions,
-        target: Target | None = None,
-    ) -> None:
-        #: `plain` is how the user asked for models to be run.
+    def __init__(self, options: RuntimeOptions, target: Target | None = None) -> None:
+        provider = provider_name(options.providers[0])
+        #: The options as the user gave them, with nothing emulated.
         self.plain = options
         self.target = target
-        provider = provider_name(options.providers[0])
-        #: Where the figures come from, for the report.
+        #: What the report calls this runtime, with its version and device.
         self.name = f"onnxruntime {ort.__version__} on {provider}"
-        self._on_cpu = on_cpu = provider == CPU
-        is_foreign = on_cpu and target is not None and not target.onnxruntime_cpu
-        is_exact = on_cpu and target is not None and not target.setting(None, "reduce_range")
-        self.options = replace(options, exact_products=is_exact)
-        self._level: Optimization = "basic" if is_foreign else "all"
+        self._on_cpu = provider == CPU
+        self._level: Optimization = "all"
+        never_saturates = False
+        if self._on_cpu and target is not None:
+            never_saturates = not target.setting(None, "reduce_range")
+            if not target.onnxruntime_cpu:
+                self._level = "basic"
+        #: The options under which onnxruntime gives the target's numbers.
+        self.options = replace(options, exact_products=never_saturates)
 
-    @property
-    def is_emulated(self) -> bool:
-        return self.options != self.plain or self._level != "all"
+    @classmethod
+    def runs_here(cls) -> bool:
+        """Whether this runtime can run models on this kind of machine, once it is installed."""
+        return True
 
     @property
     def stands_in(self) -> bool:
@@ -65,78 +76,125 @@ class Runtime:
 
     @property
     def has_speed(self) -> bool:
+        """Whether times measured here say anything about the target."""
         return not self.stands_in
 
     def of_target(self) -> Runtime:
-        """The target's own, unless the user named providers. ImportError if it is not installed."""
-        own = self.target.runtime if self.target and self._on_cpu else None
-        if own is None:
+        """Return the target's own runtime, or this one if the user named another provider.
+
+        Raises:
+            ImportError: The target's runtime is not installed.
+        """
+        named = self.target.runtime if self.target and self._on_cpu else None
+        if named is None:
             return self
-        cls = pkgutil.resolve_name(own) if isinstance(own, str) else own
-        runtime: Runtime = cls(self.plain, self.target)
-        return runtime
+        subclass: type[Runtime] = pkgutil.resolve_name(named) if isinstance(named, str) else named
+        return subclass(self.plain, self.target) if subclass.runs_here() else self
 
     def to_time(self, models: Sequence[ir.Model], opened: Sequence[Session]) -> Sequence[Session]:
-        """Sessions of the float and the quantized model, given those that are judged."""
-        is_altered = self.is_emulated or self._hides_half(models[1])
-        return (opened[0], self.open_plain(models[1])) if is_altered else opened
+        """Return the sessions to time, of the float model and then of the quantized one.
+
+        Args:
+            models: The float model and the quantized one.
+            opened: Their sessions from `open_float` and `open`, which may be used again.
+        """
+        is_emulated = self.options != self.plain or self._level != "all"
+        if is_emulated or self._hides_half(models[1]):
+            return opened[0], self.open_plain(models[1])
+        return opened
 
     def _hides_half(self, model: ir.Model) -> bool:
         return self._on_cpu and computes_in_half(model)
 
     def kernels(self, model: ir.Model) -> dict[str, Kernel]:
-        """What runs each weighted node, by its name, as far as that is known."""
-        return {} if self.stands_in else layer_kernels(model, self.plain)
+        """Return the kernel that runs each weighted node of the quantized `model`, by node name.
+
+        A node whose kernel is not known is left out.
+        """
+        if self.stands_in:
+            return {}
+        kernels = layer_kernels(model, self.plain)
+        if self._on_cpu and _is_arm_without_dot_products():
+            for name, kernel in kernels.items():
+                if kernel.op_type in ("MatMulNBits", "QMoE"):
+                    kernels[name] = replace(kernel, integer=False)
+        return kernels
 
     def warnings(self, model: ir.Model) -> list[str]:
+        """Return sentences for the report about what this runtime does badly with `model`."""
         return []
 
     def open(self, model: ir.Model) -> Session:
-        model = with_true_half(model) if self._hides_half(model) else model
+        """Return a session that gives the target's numbers for the quantized `model`.
+
+        Raises:
+            ModelError: This runtime cannot run the model.
+        """
+        if self._hides_half(model):
+            model = with_true_half(model)
         return Session(seeded(model), self.options, optimization=self._level)
 
     def open_plain(self, model: ir.Model) -> Session:
+        """Return an onnxruntime session of `model` with nothing emulated."""
         return Session(seeded(model), self.plain)
 
     def open_float(self, model: ir.Model) -> Session:
-        """The float model, which also gives the condition of each of its `weighted_branches`."""
+        """Return a session of the float `model` that also outputs which branches it takes.
+
+        The condition of each of its `weighted_branches` is named `WATCHED` and its number.
+        """
         if weighted_branches(model):
             model = copy_model(model)
             for number, (node, _) in enumerate(weighted_branches(model)):
-                seen = ir.Value(
-                    name=f"{self.WATCHED}{number}", type=ir.TensorType(ir.DataType.BOOL)
-                )
-                model.graph.append(ir.node("Identity", node.inputs, outputs=[seen]))
-                model.graph.outputs.append(seen)
+                name = f"{self.WATCHED}{number}"
+                condition = ir.Value(name=name, type=ir.TensorType(ir.DataType.BOOL))
+                model.graph.append(ir.node("Identity", node.inputs, outputs=[condition]))
+                model.graph.outputs.append(condition)
         return self.open_plain(model)
 
 
+def _is_arm_without_dot_products() -> bool:
+    """Whether this processor lacks what onnxruntime's integer kernels for blocks need on Arm."""
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    return "ASIMDDP" in extensions.get("not found", ())
+
+
 def weighted_branches(model: ir.Model) -> list[tuple[ir.Node, set[bool]]]:
-    """The main graph's If nodes, each with the conditions under which it runs any layer."""
+    """Return the main graph's If nodes, each with the conditions under which it runs any layer."""
+    found = []
+    for node in model.graph:
+        if is_op(node, "If"):
+            conditions = {condition for condition in (True, False) if _has_layers(node, condition)}
+            if conditions:
+                found.append((node, conditions))
+    return found
 
-    def has_layers(node: ir.Node, side: bool) -> bool:
-        body = node.attributes["then_branch" if side else "else_branch"].as_graph()
-        return any(operator_of(inner).role is Role.WEIGHTED for inner in body.all_nodes())
 
-    choices = (node for node in model.graph if is_op(node, "If"))
-    found = ((node, {side for side in (True, False) if has_layers(node, side)}) for node in choices)
-    return [(node, sides) for node, sides in found if sides]
+def _has_layers(if_node: ir.Node, condition: bool) -> bool:
+    body = if_node.attributes["then_branch" if condition else "else_branch"].as_graph()
+    return any(operator_of(node).role is Role.WEIGHTED for node in body.all_nodes())
 
 
 def seeded(model: ir.Model) -> ir.Model:
-    """The model, or a copy if its random operators need a seed.
+    """Return the model, or a copy in which its random operators have a seed.
 
     All get the same one, because neither their names nor their order survives every quantizer.
     """
-
-    def unseeded(model: ir.Model) -> list[ir.Node]:
-        graphs = (model.graph, *(function.graph for function in model.functions.values()))
-        nodes = (node for graph in graphs for node in graph.all_nodes())
-        may_draw = (n for n in nodes if is_random(n) or (is_op(n, "Dropout") and len(n.inputs) > 2))
-        return [node for node in may_draw if not node.domain and "seed" not in node.attributes]
-
-    if unseeded(model):
-        for node in unseeded(model := copy_model(model)):
-            kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
-            node.attributes.add(kind("seed", 1))
+    if not _unseeded_nodes(model):
+        return model
+    model = copy_model(model)
+    for node in _unseeded_nodes(model):
+        attribute_type = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
+        node.attributes.add(attribute_type("seed", 1))
     return model
+
+
+def _unseeded_nodes(model: ir.Model) -> list[ir.Node]:
+    found = []
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in graph.all_nodes():
+            # Dropout's third input can switch training on.
+            may_draw = is_random(node) or (is_op(node, "Dropout") and len(node.inputs) > 2)
+            if may_draw and not node.domain and "seed" not in node.attributes:
+                found.append(node)
+    return found

@@ -1,5 +1,6 @@
 """The target `openvino`, run on OpenVINO."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -15,10 +16,10 @@ from tests.paths import ROOT
 from tests.targets.models import branches, decibels, feed_forward
 
 
-def compiled(model):
+def compiled(model, **settings):
     core = pytest.importorskip("openvino").Core()
     read = core.read_model(model.SerializeToString(), b"")
-    return core.compile_model(read, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return core.compile_model(read, "CPU", {"INFERENCE_PRECISION_HINT": "f32", **settings})
 
 
 def precisions(model, *kinds):
@@ -130,3 +131,54 @@ def test_products_limit_pairs_and_do_not_saturate_without_vnni():
     command = [sys.executable, "-c", WITHOUT_VNNI]
     emulated, sqnr_db = subprocess.check_output(command, env=environment, cwd=ROOT).split()
     assert emulated == b"False" and float(sqnr_db) > 36
+
+
+def small_network(seed):
+    """Two to four products on a few rows, with or without biases and activation functions."""
+    g = GraphBuilder(seed)
+    rows = int(g.rng.integers(1, 9))
+    widths = g.rng.integers(8, 65, g.rng.integers(3, 6)).tolist()
+    last = "x"
+    for index, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+        if g.rng.random() < 0.5:
+            last = g.linear(last, f"h{index}", inputs, outputs)
+        else:
+            weight = g.const(f"w{index}", g.matrix(inputs, outputs).T)
+            last = g.op("Gemm", [last, weight], f"h{index}", transB=1)
+        if g.rng.random() < 0.3:
+            last = g.op("Add", [last, g.const(f"b{index}", g.normal(outputs))], f"biased{index}")
+        gate = str(g.rng.choice(["Relu", "Relu", "Identity", "Tanh", "Mish"]))
+        last = g.op(gate, [last], f"gated{index}")
+    return g.case([rows, widths[0]], {last: [rows, widths[-1]]}, opset=18), len(widths) - 1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_small_products_are_not_fused_into_the_kernel_that_gives_noise(seed):
+    (model, samples), layers = small_network(seed)
+    config = {"static_quant": {"per_channel": seed % 2 == 0, "quantize_all": seed % 4 == 3}}
+    result = nc_onnx.quantize(model, None, config, data=samples, target="openvino", verify=False)
+    found = compiled(result.model, INFERENCE_NUM_THREADS=1)(samples[0])[0]
+    assert decibels(run(model, samples[0])[0], found) > 20
+    assert len(precisions(result.model, "FullyConnected")) == layers
+    assert set(precisions(result.model, "FullyConnected")) <= {"u8", "i8"}
+    # Only processors with VNNI fuse, so on others the form is all that shows the fix.
+    pairs = Pairs(result.model)
+    ends = [node for node in pairs.of("QuantizeLinear") if pairs.source(node) == "LeakyRelu"]
+    assert len(ends) >= layers - 1
+
+
+def test_a_result_is_verified_at_the_default_precision(monkeypatch):
+    openvino = pytest.importorskip("openvino")
+    compile_model = openvino.Core.compile_model
+    settings = set()
+
+    def noting(core, model, device, config):
+        settings.update(config)
+        return compile_model(core, model, device, config)
+
+    monkeypatch.setattr(openvino.Core, "compile_model", noting)
+    model, samples = feed_forward()
+    report = nc_onnx.quantize(model, None, "static_quant", data=samples, target="openvino").report
+    default = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    assert settings and "INFERENCE_PRECISION_HINT" not in settings
+    assert report.runtime.endswith(default)

@@ -122,3 +122,12 @@ def test_axes_that_vary_stay_free_with_a_warning():
     assert dimensions(result.model.graph.input[0]) == [1, "tokens", 256]
     assert any("axes={'tokens'" in text for text in result.report.warnings)
     assert result.report.worst_sqnr_db > 35
+
+
+def test_windows_on_x86_has_no_simulator_and_emulates(monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Windows")
+    monkeypatch.setattr("platform.machine", lambda: "AMD64")
+    model, samples = branches()
+    report = nc_onnx.quantize(model, None, "static_quant", data=samples, target="qnn").report
+    assert report.emulated and report.runtime.startswith("onnxruntime ")
+    assert report.worst_sqnr_db > 30 and "does not run" not in str(report)

@@ -3,12 +3,17 @@
 import json
 
 import onnx
+import onnx_ir as ir
+import onnxruntime
 import pytest
 
 import nc_onnx
 from nc_onnx.cli import main
+from nc_onnx.ops.releases import is_newer, oldest_runtime
 from tests.models import networks
 from tests.models.builder import op_types, sqnr
+from tests.models.written import written
+from tests.targets.forms import experts
 from tests.targets.models import feed_forward
 
 
@@ -75,3 +80,28 @@ def test_the_commands_flags(tmp_path, capsys, monkeypatch):
     report = json.loads(capsys.readouterr().out)
     assert report["min_runtime"] == "1.17" and list(report["integer_io"]) == ["x"]
     assert onnx.load("q.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_value == 4
+
+
+@pytest.mark.skipif(is_newer("1.31", onnxruntime.__version__), reason="its QMoE has no level")
+@pytest.mark.parametrize("config", [None, "dynamic_quant", "rtn", {"rtn": {"weight_bits": 8}}])
+@pytest.mark.parametrize(("release", "has_kernel"), [("1.24", 0), ("1.30", 0), ("1.31", 1)])
+def test_experts_get_their_kernel_only_from_the_release_that_loads_it(config, release, has_kernel):
+    model, samples = experts()
+    result = nc_onnx.quantize(model, None, config, min_runtime=release)
+    assert op_types(result.model)["QMoE"] == has_kernel
+    assert result.report.min_runtime == ("1.31" if has_kernel else "1.24")
+    assert result.report.shrink > 3 and sqnr(model, result.model, samples)[0] > 14
+
+
+@pytest.mark.parametrize(
+    ("node", "release", "cause"),
+    [
+        ("QMoE <block_size=32> (x)", "1.24", "block_size of com.microsoft.QMoE"),
+        ("MatMulNBits (x, x, x, x, x, x)", "1.19", "input 5 of com.microsoft.MatMulNBits"),
+        ("GroupQueryAttention <softcap=1.0> (x)", "1.20", "softcap of"),
+    ],
+)
+def test_attributes_and_inputs_that_came_later_count(node, release, cause):
+    model, _ = written(f"(float[1] x) => (float[1] y) {{ y = com.microsoft.{node} }}")
+    found, why = oldest_runtime(ir.from_proto(model))
+    assert found == release and cause in why

@@ -95,3 +95,10 @@ def test_two_bits_are_reported_as_integer_only_where_they_are(size):
     is_same = np.array_equal(run(plain.model, samples[0])[0], run(fast.model, samples[0])[0])
     assert is_same or size == 32
     assert fast.report.integer_layers == (2 if size == 32 else 0)
+
+
+def test_webgpu_takes_eight_bit_blocks():
+    config = {"rtn": {"weight_bits": 8, "weight_format": "matmul_nbits"}}
+    result = nc_onnx.quantize(feed_forward()[0], None, config, target="web")
+    assert not any("WebGPU" in warning for warning in result.report.warnings)
+    assert any("CoreML" in warning for warning in result.report.warnings)

@@ -1,4 +1,4 @@
-"""Intel's OpenVINO, on this machine's processor."""
+"""Measure the target `openvino` with Intel's OpenVINO, on this machine's processor."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from nc_onnx.errors import ModelError
 from nc_onnx.graph.saving import EXTERNAL_DATA_BYTES, save_model, serialized_size, to_proto
 from nc_onnx.graph.values import is_op, name_of, stored_constant
 from nc_onnx.ops.integer_ops import DECODING
+from nc_onnx.ops.targets import Target
 from nc_onnx.runtime.emulation import Runtime, seeded
 from nc_onnx.runtime.kernels import Kernel
 from nc_onnx.runtime.session import RuntimeOptions, Session, private_folder
@@ -24,7 +25,7 @@ _WEIGHTED_LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 
 
 def _import_openvino() -> Any:
-    """Importing it sends a usage event, unless it cannot import its telemetry package."""
+    """Import OpenVINO with its telemetry package hidden, so that it sends no usage event."""
     is_hidden = _TELEMETRY not in sys.modules
     modules: dict[str, Any] = sys.modules
     modules.setdefault(_TELEMETRY, None)
@@ -37,6 +38,7 @@ def _import_openvino() -> Any:
 
 @contextlib.contextmanager
 def _errors(action: str) -> Iterator[None]:
+    """Turn OpenVINO's errors into ModelError, without their lines of C++ locations."""
     try:
         yield
     except RuntimeError as error:
@@ -46,11 +48,11 @@ def _errors(action: str) -> Iterator[None]:
 
 
 class _Compiled(Session):
+    """A model that OpenVINO has compiled at its default precision, which is what users get."""
+
     def __init__(self, model: ir.Model, options: RuntimeOptions) -> None:
         core = _import_openvino().Core()
-        # Without the hint, a processor with bfloat16 computes the float parts in it.
-        config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": options.threads}
-        config["ENABLE_CPU_PINNING"] = False
+        config = {"INFERENCE_NUM_THREADS": options.threads, "ENABLE_CPU_PINNING": False}
         if serialized_size(model) < EXTERNAL_DATA_BYTES:
             with _errors("load"):
                 read = core.read_model(to_proto(model).SerializeToString(), b"")
@@ -63,7 +65,7 @@ class _Compiled(Session):
                 config["ENABLE_MMAP"] = False
                 self.compiled = core.compile_model(folder / "model.onnx", "CPU", config)
         self.output_names = [name_of(value) for value in model.graph.outputs]
-        # It drops the inputs that nothing reads.
+        # OpenVINO drops the inputs that nothing reads.
         self._input_names = {name for port in self.compiled.inputs for name in port.get_names()}
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
@@ -74,11 +76,17 @@ class _Compiled(Session):
 
 
 class OpenVINO(Runtime):
+    """OpenVINO's CPU device. The arguments are those of `Runtime`."""
+
     product = "OpenVINO"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.name = f"OpenVINO {_import_openvino().get_version().partition('-')[0]} on the CPU"
+    def __init__(self, options: RuntimeOptions, target: Target | None = None) -> None:
+        super().__init__(options, target)
+        openvino = _import_openvino()
+        release = openvino.get_version().partition("-")[0]
+        # It is bf16 or f16 on processors that have them, and the verdict includes that rounding.
+        precision = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT")
+        self.name = f"OpenVINO {release} on the CPU, with floats in {precision.get_type_name()}"
 
     @property
     def stands_in(self) -> bool:
@@ -88,28 +96,36 @@ class OpenVINO(Runtime):
         return _Compiled(seeded(model), self.plain)
 
     def to_time(self, models: Sequence[ir.Model], opened: Sequence[Session]) -> Sequence[Session]:
+        # The float model was judged on onnxruntime, but its speed must be OpenVINO's too.
         return self.open(models[0]), opened[1]
 
     def kernels(self, model: ir.Model) -> dict[str, Kernel]:
-        found = {}
-        for layer in _Compiled(model, self.plain).compiled.get_runtime_model().get_ops():
-            facts = layer.get_rt_info()
-            kind, precision, names = (
-                facts[key].astype(str)
-                for key in ("layerType", "runtimePrecision", "originalLayersNames")
-            )
-            if kind in _WEIGHTED_LAYERS:
-                kernel = Kernel(kind, precision in ("u8", "i8"))
-                weight = layer.input_value(1)
-                while weight.get_node().get_input_size():
-                    weight = weight.get_node().input_value(0)
-                for name in (*names.split(","), weight.get_node().get_friendly_name()):
-                    found[name.removesuffix("/WithoutBiases")] = kernel
-        # A layer keeps the name of its node or of the model's output, or only that of its weight.
-        return {
-            name_of(node): found[name]
-            for node in model.graph
-            if is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
-            for item in (stored_constant(node.inputs[1], DECODING), node.outputs[0], node)
-            if (name := name_of(item)) in found
-        }
+        compiled = _kernels_by_name(_Compiled(model, self.plain).compiled)
+        kernels = {}
+        for node in model.graph:
+            if not is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+                continue
+            # A compiled layer keeps the name of its node, of the model's output, or of its weight.
+            for item in (node, node.outputs[0], stored_constant(node.inputs[1], DECODING)):
+                if name_of(item) in compiled:
+                    kernels[name_of(node)] = compiled[name_of(item)]
+                    break
+        return kernels
+
+
+def _kernels_by_name(compiled: Any) -> dict[str, Kernel]:
+    """Return the kernel of each weighted layer of a compiled model, under every name it has."""
+    kernels = {}
+    for layer in compiled.get_runtime_model().get_ops():
+        facts = layer.get_rt_info()
+        layer_type = facts["layerType"].astype(str)
+        if layer_type not in _WEIGHTED_LAYERS:
+            continue
+        is_integer = facts["runtimePrecision"].astype(str) in ("u8", "i8")
+        weight = layer.input_value(1).get_node()
+        while weight.get_input_size():
+            weight = weight.input_value(0).get_node()
+        names = facts["originalLayersNames"].astype(str).split(",")
+        for name in (*names, weight.get_friendly_name()):
+            kernels[name.removesuffix("/WithoutBiases")] = Kernel(layer_type, is_integer)
+    return kernels

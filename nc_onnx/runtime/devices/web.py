@@ -1,4 +1,4 @@
-"""onnxruntime-web, whose WebAssembly build has the CPU provider's fusions and fewer kernels."""
+"""Measure the target `web`, which is onnxruntime-web on WebAssembly."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from nc_onnx.runtime.emulation import Runtime
 
 
 class Browser(Runtime):
-    """This machine's onnxruntime gives the same numbers, at a speed that says nothing."""
+    """This machine's onnxruntime, standing in for the WebAssembly build.
+
+    That build has the CPU provider's fusions, so the numbers are the same. The speed is not.
+    """
 
     @property
     def stands_in(self) -> bool:
