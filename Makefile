@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install test floor integration lint demo benchmark benchmark-targets data-folder
+.PHONY: install test test-arm floor integration lint demo benchmark benchmark-targets data-folder
 
 # One stamp per extra, so that a target installs only what it needs, and only once.
 $(VENV)/installed-%: setup.py
@@ -18,6 +18,14 @@ install: $(VENV)/installed-dev
 
 test: install
 	$(BIN)/python -m pytest -n auto
+
+# One small result of each form, on Arm processors that QEMU emulates. It needs Debian 12.
+build/arm/installed: tests/arm/install.sh $(VENV)/installed-dev
+	sh $< $(@D) $(BIN)/python
+	touch $@
+
+test-arm: build/arm/installed
+	$(BIN)/python -m pytest tests/arm $(ARGS)
 
 # The oldest numpy, onnx and onnxruntime that setup.py accepts, in an environment of their own.
 # The tests left out need a newer onnxruntime: for opset 23, or for a kernel that it lacks.

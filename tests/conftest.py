@@ -9,4 +9,4 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
 
 # These need large libraries or downloads, and run only when their folder is named.
-collect_ignore = ["integration"]
+collect_ignore = ["arm", "integration"]
