@@ -19,14 +19,13 @@ import onnx_ir as ir
 from scipy.optimize import nnls
 
 from nc_onnx.config import as_config
-from nc_onnx.fitting.fit import fit
-from nc_onnx.fitting.settings import Arguments, Settings
+from nc_onnx.fitting.settings import Arguments
 from nc_onnx.fitting.stages import jobs_for
-from nc_onnx.graph.model import read_any
 from nc_onnx.ops.cost_tables import costs_of
 from nc_onnx.ops.targets import get_target
 from nc_onnx.precision.costs import Work
 from nc_onnx.quantizer.plan import Plan
+from nc_onnx.run.application import Application
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 Feed = dict[str, np.ndarray]
@@ -53,9 +52,11 @@ def variants(
     amounts, sessions = [], []
     for name in plans:
         config = as_config(PLANS[name])
-        settings = Settings([config], Arguments("cpu-vnni", None, (), None, False, 1))
+        arguments = Arguments(target="cpu-vnni", threads=1)
         data = [sample] if name == "static" else None
-        fitted = fit(jobs_for(config), *read_any(source), settings, data)
+        app = Application.open(source, arguments, configs=config, data=data)
+        fitted = app.only_run("the benchmark").fit(jobs_for(config))
+        settings = fitted.settings
         model = fitted.context.model
         if not amounts:
             work = Work(model, settings.target, sample)

@@ -5,13 +5,13 @@ from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.rows import input_rows
 from nc_onnx.calibration.statistics import Need
 from nc_onnx.calibration.sweep import Sweep
+from nc_onnx.choosing.pricing import faster_on_integers
 from nc_onnx.config import IntegerConfig, LayerConfig, WeightOnlyConfig
 from nc_onnx.errors import suggest
 from nc_onnx.fitting.context import Claim, Context
 from nc_onnx.fitting.meter import OutputMeter
 from nc_onnx.fitting.moments import fittable, layer_moments
 from nc_onnx.fitting.planning import plan_nodes, plan_weight_only
-from nc_onnx.fitting.searches import faster_on_integers
 from nc_onnx.fitting.stages import Stage
 from nc_onnx.fitting.sums import is_alone, require_effect, require_followed
 from nc_onnx.graph.editor import GraphEditor

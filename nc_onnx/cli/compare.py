@@ -6,6 +6,7 @@ import argparse
 
 import nc_onnx
 from nc_onnx.cli import judging, options
+from nc_onnx.cli.deployment import add_deployment_options, deployment_arguments
 from nc_onnx.cli.output import show
 
 
@@ -14,7 +15,9 @@ def register(commands: options.Commands) -> None:
     parser = options.add_command(commands, "compare", summary)
     parser.add_argument("float_model", metavar="FLOAT")
     parser.add_argument("quantized_model", metavar="QUANTIZED")
+    parser.add_argument("--target", default="cpu", metavar="NAME", help="the runtime to measure as")
     options.add_report_option(parser)
+    add_deployment_options(parser, integer_io=False)
     options.add_data_options(parser)
     judging.add_judging_options(parser)
     options.add_runtime_options(parser)
@@ -25,7 +28,10 @@ def run(args: argparse.Namespace) -> int:
     report = nc_onnx.compare(
         args.float_model,
         args.quantized_model,
+        target=args.target,
         data=options.data_source(args),
+        tolerance=judging.tolerance_argument(args),
+        **deployment_arguments(args),
         **judging.judging_arguments(args),
         **options.runtime_arguments(args),
     )

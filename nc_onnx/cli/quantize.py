@@ -1,4 +1,4 @@
-"""nc-onnx quantize"""
+"""The command `nc-onnx quantize`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import nc_onnx
 from nc_onnx.cli import judging, options
+from nc_onnx.cli.deployment import add_deployment_options, deployment_arguments
 from nc_onnx.cli.output import show
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
 from nc_onnx.errors import ConfigError
@@ -16,19 +17,12 @@ def register(commands: options.Commands) -> None:
     parser = options.add_command(commands, "quantize", "Quantize a model and measure the result.")
     options.add_model_options(parser)
     parser.add_argument("--no-verify", action="store_true", help="do not run the result")
-    parser.add_argument("--in-memory", action="store_true", help="write no temporary files")
     parser.add_argument("--work-dir", metavar="FOLDER", help="keeps fitted weights, to resume from")
     parser.add_argument("--statistics", metavar="FILE", help="reuse saved calibration statistics")
     parser.add_argument("--save-statistics", metavar="FILE", help="save calibration statistics")
-    parser.add_argument("--min-runtime", metavar="RELEASE", help="the oldest onnxruntime to run on")
-    parser.add_argument(
-        "--axis", action="append", type=_axis, metavar="NAME=SIZE", help="fix a free input axis"
-    )
-    parser.add_argument(
-        "--integer-io", choices=("inputs", "outputs", "both"), help="take or give integers"
-    )
     options.add_report_option(parser)
     add_recipe_options(parser)
+    add_deployment_options(parser)
     options.add_data_options(parser)
     judging.add_judging_options(parser)
     options.add_runtime_options(parser)
@@ -37,20 +31,13 @@ def register(commands: options.Commands) -> None:
 
 def _folder_recipe(args: argparse.Namespace) -> Any:
     """--config may give each file a recipe of its own, as `tune` saves them."""
-    from nc_onnx.run.quantizing import configs_by_file
+    from nc_onnx.run.application import read_configs
 
-    if (named := configs_by_file(args.config, args.model)) is None:
+    if not isinstance(named := read_configs(args.config, args.model), dict):
         return recipe_from(args)
     if recipe_from(argparse.Namespace(**{**vars(args), "config": None})) is not None:
         raise ConfigError(f"{args.config} has a recipe for each file. Change those, not by flags.")
     return named
-
-
-def _axis(text: str) -> tuple[str, int]:
-    name, _, size = text.rpartition("=")
-    if not name or not size.strip().isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not like batch=1")
-    return name.strip(), int(size)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -66,14 +53,12 @@ def run(args: argparse.Namespace) -> int:
         _folder_recipe(args) if is_folder(args.model) else recipe_from(args),
         data=options.data_source(args),
         target=args.target,
-        axes=dict(args.axis or ()),
-        integer_io=args.integer_io or False,
-        min_runtime=args.min_runtime,
         verify=not args.no_verify,
         statistics=args.statistics,
         external_data=args.external_data,
-        in_memory=args.in_memory,
         work_dir=args.work_dir,
+        tolerance=judging.tolerance_argument(args),
+        **deployment_arguments(args),
         **judging.judging_arguments(args),
         **options.runtime_arguments(args),
     )

@@ -14,6 +14,7 @@ from typing import Any
 
 import nc_onnx
 from nc_onnx.cli import options
+from nc_onnx.cli.deployment import add_deployment_options, deployment_arguments
 from nc_onnx.cli.output import complain, show
 from nc_onnx.errors import MissingFileError, NcOnnxError
 from nc_onnx.files import current_guard, existing
@@ -32,15 +33,12 @@ class Task:
     skip_existing: bool = False
     continue_on_error: bool = False
 
-    def paths_read(self) -> list[str | Path]:
-        is_path = isinstance(self.data, str | Path) and str(self.data).lower() != "random"
-        return [self.input, self.data] if is_path else [self.input]
-
 
 def add_task_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--skip-existing", action="store_true", help="keep outputs that exist")
     parser.add_argument("--continue-on-error", action="store_true", help="go on after a failure")
     parser.add_argument("--dry-run", action="store_true", help="check and list; write nothing")
+    add_deployment_options(parser)
     options.add_runtime_options(parser)
 
 
@@ -135,7 +133,10 @@ def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> st
         entry["status"] = "skipped"
         return " (exists)"
     if args.dry_run:
-        for path in task.paths_read():
+        from nc_onnx.data import sample_files
+
+        # The first of the samples' files is the one that the user named.
+        for path in (task.input, *sample_files(task.data)[:1]):
             existing(path)
         recipe = task.config.to_recipe() if task.config else {"auto": {}}
         entry.update(status="planned", recipe=recipe, target=task.target)
@@ -147,6 +148,7 @@ def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> st
         data=task.data,
         target=task.target,
         verify=task.verify,
+        **deployment_arguments(args),
         **options.runtime_arguments(args),
     ).report
     entry["status"] = "done"

@@ -7,6 +7,7 @@ from typing import Any
 
 import nc_onnx
 from nc_onnx.cli import judging, options
+from nc_onnx.cli.deployment import add_deployment_options, deployment_arguments
 from nc_onnx.cli.output import complain, show
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
 
@@ -53,6 +54,7 @@ def register(commands: options.Commands) -> None:
     add("--scheduler", metavar="ADDRESS", help="run the trials on this Dask cluster")
 
     add_recipe_options(parser, has_max_bytes=True)
+    add_deployment_options(parser)
     options.add_data_options(parser)
     judging.add_judging_options(parser, strict=False)
     options.add_runtime_options(parser)
@@ -85,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
         cluster=args.scheduler,
         recipe_path=args.save_recipe,
         **{name: getattr(args, name) for name in (*_GOAL, *_SEARCH)},
+        tolerance=judging.tolerance_argument(args),
+        **deployment_arguments(args),
         **judging.judging_arguments(args),
         **options.runtime_arguments(args),
     )

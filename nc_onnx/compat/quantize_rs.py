@@ -24,11 +24,10 @@ from nc_onnx.data import RandomData
 from nc_onnx.errors import ConfigError, NcOnnxError, NcOnnxWarning, suggest
 from nc_onnx.files import guarded
 from nc_onnx.fitting.settings import Arguments
-from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import load_model, read_model
 from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.values import is_op, name_of
-from nc_onnx.run.entry import run
+from nc_onnx.run.quantizing import run_quantization
 
 __all__ = ["ModelInfo", "model_info", "quantize", "quantize_with_calibration"]
 
@@ -208,6 +207,6 @@ def _write(
     for layer, count in local.items():
         for name in nodes[layer]:
             config.set_local(f"{re.escape(name)}$", width(count))
-    result = run(jobs_for(config), model, Arguments(), output, data=data)
+    result = run_quantization(model, output, config, Arguments(), data=data)
     for message in result.report.warnings if data is not None else ():
         warnings.warn(message, NcOnnxWarning, stacklevel=3)

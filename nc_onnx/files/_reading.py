@@ -14,6 +14,19 @@ from nc_onnx.errors import ConfigError, DataError, MissingFileError, NcOnnxError
 from nc_onnx.files._guard import INPUT, current_guard
 from nc_onnx.files._writing import PathLike, expanded, reason
 
+# File managers leave the first three in any folder, and file systems the others at their root.
+_LITTER = (
+    ".ds_store",
+    "thumbs.db",
+    "desktop.ini",
+    "lost+found",
+    "system volume information",
+    "$recycle.bin",
+    ".fseventsd",
+    ".spotlight-v100",
+    ".temporaryitems",
+    ".trashes",
+)
 DOCUMENT_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 # PyYAML follows YAML 1.1, where 1e-2 and 1.0e2 are text.
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
@@ -119,5 +132,5 @@ def upgraded(
 
 
 def is_system_litter(name: str) -> bool:
-    """Whether a file of this name is one that macOS or Windows leaves in the folders it shows."""
-    return name.lower() in (".ds_store", "thumbs.db", "desktop.ini") or name.startswith("._")
+    """Whether an entry of this name is one that the operating system leaves in a folder."""
+    return name.lower() in _LITTER or name.startswith("._")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
@@ -25,6 +26,7 @@ from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.weights import QuantizedWeight
 from nc_onnx.ops.layers import Layer, find_layers
+from nc_onnx.precision.budget import Budget
 from nc_onnx.precision.costs import Work
 from nc_onnx.quantizer.forms import Choice, named_form
 from nc_onnx.quantizer.placement import place_activations
@@ -33,6 +35,7 @@ from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.quantizer.ties import keep_tied
 
 _Config = TypeVar("_Config", bound=BaseConfig)
+OnSet = Callable[[Layer, QuantizedWeight], None]
 
 
 class Claim(IntEnum):
@@ -45,19 +48,15 @@ class Claim(IntEnum):
 
 
 @dataclass(frozen=True)
-class Limits:
-    """What the search for forms keeps to, and the layers that it may change."""
+class _Rounding:
+    """The arguments of the `Context.rounding` block that is open."""
 
-    scope: frozenset[str] = frozenset()
-    max_input_noise: float | None = None
-    max_share: float = 1.0
-    max_loss: float | None = None
-    max_bytes: int | None = None
-    weigh: bool = False
+    skipped: Container[str] = ()
+    on_set: OnSet | None = None
 
 
 class Context:
-    """One quantization run. `model` is a normalised private copy, and is float until the end."""
+    """What the steps of one fit share. `model` is a private, normalised float graph."""
 
     def __init__(
         self,
@@ -68,40 +67,44 @@ class Context:
         original_nodes: Mapping[str, str],
     ) -> None:
         self.model = model
+        self.settings = settings
         self.target = settings.target
         self.runtime = settings.options
         #: The samples to fit to. Those held out for verification are not among them.
         self.samples = samples
         self.calibrator = calibrator
         self.plan = Plan(self.target)
-        #: The configs of all the algorithms in this run.
+        #: The configs of all the algorithms in this fit.
         self.configs: list[BaseConfig] = []
-        #: Sentences for the report: what was chosen and why, and what the user must know.
+        #: Sentences for the report that say what was chosen, and why.
         self.notes: list[str] = []
+        #: Sentences for the report's warnings.
         self.warnings: list[str] = []
         #: Whether some algorithm will fit the weights' rounding to the samples.
         self.fits_rounding = False
         #: Whether other models of a folder are quantized with this one, and may share its weights.
-        self.has_siblings = bool(settings.siblings.nodes)
-        self._settings = settings
-        self._nodes = original_nodes
+        self.has_siblings = settings.siblings is not None
+        #: What the search for forms keeps to. `limit` sets it.
+        self.budget = Budget()
+        #: Operator types by node name, before normalising folded any node away.
+        self._original_nodes = original_nodes
+        #: The plan as it was before `settle`, once that has run.
         self._unsettled: Plan | None = None
         self._claims: dict[str, tuple[Claim, str]] = {}
         #: During the rewrites: how to plan a scratch context, and the one that was so planned.
         self._plan_all: Callable[[Context], None] | None = None
         self._preview: Context | None = None
-        #: While a new choice of forms is rounded, the layers that it changed.
-        self._only: Collection[str] | None = None
-        self._limits = Limits()
+        self._rounding = _Rounding()
 
     def scratch(self) -> Context:
-        """The same graph and samples with an empty plan, to try decisions out on."""
-        return Context(self.model, self._settings, self.samples, self.calibrator, self._nodes)
+        """A context with the same graph and samples and an empty plan, to try decisions out on."""
+        nodes = self._original_nodes
+        return Context(self.model, self.settings, self.samples, self.calibrator, nodes)
 
-    def _fork(self, model: ir.Model) -> Context:
-        """This context before it was settled, on a copy of its graph."""
-        fork = copy.copy(self)
+    def fork(self, model: ir.Model) -> Context:
+        """A copy of this context as it was before `settle`, on `model`: its graph or a copy."""
         plan = self._unsettled or self.plan
+        fork = copy.copy(self)
         fork.model = model
         fork._unsettled = None
         fork._claims = dict(self._claims)
@@ -113,9 +116,33 @@ class Context:
             activations=dict(plan.activations),
             activation_overrides=dict(plan.activation_overrides),
             bias_shifts=dict(plan.bias_shifts),
-            _weights=dict(plan._weights),
+            fitted_weights=dict(plan.fitted_weights),
         )
         return fork
+
+    @contextlib.contextmanager
+    def previewing(self, plan_all: Callable[[Context], None]) -> Iterator[None]:
+        """Inside this block, `form` answers from a scratch context that `plan_all` has planned."""
+        self._plan_all = plan_all
+        try:
+            yield
+        finally:
+            self._plan_all = None
+            self._preview = None
+
+    @contextlib.contextmanager
+    def rounding(self, skipped: Container[str], on_set: OnSet | None = None) -> Iterator[None]:
+        """Inside this block, `select` leaves out the layers whose weights are rounded already.
+
+        Args:
+            skipped: The names of those layers.
+            on_set: Called with each weight that a step sets.
+        """
+        self._rounding = _Rounding(skipped, on_set)
+        try:
+            yield
+        finally:
+            self._rounding = _Rounding()
 
     def layers(self) -> list[Layer]:
         """Every node with a constant weight, as the graph stands now."""
@@ -124,13 +151,13 @@ class Context:
     def resolve(self, config: _Config) -> dict[str, _Config | str]:
         """Each node that `config` covers: its own config, or "fp32", "fp16" or "bf16"."""
         present = {name_of(node): node.op_type for node in self.model.graph.all_nodes()}
-        chosen = config.resolve({**self._nodes, **present})
+        chosen = config.resolve({**self._original_nodes, **present})
         return {name: chosen[name] for name in present if name in chosen}
 
     def select(self, config: _Config) -> list[tuple[Layer, _Config]]:
         """The layers that `config` covers and does not exclude, each with its own config."""
         chosen = self.resolve(config)
-        layers = (x for x in self.layers() if self._only is None or x.name in self._only)
+        layers = (x for x in self.layers() if x.name not in self._rounding.skipped)
         pairs = ((layer, chosen.get(layer.name, "fp32")) for layer in layers)
         return [(layer, local) for layer, local in pairs if not isinstance(local, str)]
 
@@ -166,15 +193,23 @@ class Context:
         max_share: float = 1.0,
         max_loss: float | None = None,
         max_bytes: int | None = None,
+        max_float_share: float = Budget.max_float_share,
         weigh: bool = False,
     ) -> None:
         """Have the forms of `layers` searched, as the fields of mixed_precision describe."""
-        if max_input_noise is not None or max_loss is not None or weigh:
+        self.budget = Budget(
+            max_loss=max_loss,
+            max_bytes=max_bytes,
+            scope=frozenset(layer.name for layer in layers),
+            max_input_noise=max_input_noise,
+            max_share=max_share,
+            max_float_share=max_float_share,
+            weigh=weigh,
+        )
+        if self.budget.needs_samples:
             self.require_samples("mixed_precision")
-        scope = frozenset(layer.name for layer in layers)
-        self._limits = Limits(scope, max_input_noise, max_share, max_loss, max_bytes, weigh)
 
-    def _work(self) -> Work:
+    def work(self) -> Work:
         """The target's model of how long the graph takes under a plan. It reads no clock."""
         return Work(
             self.model, self.target, self.samples[0] if self.samples else None, self.runtime
@@ -199,6 +234,8 @@ class Context:
     def set_weight(self, layer: Layer, weight: QuantizedWeight) -> None:
         """Fix a layer's integers. A huge model's wait on disk."""
         self.plan.set_weight(layer, weight, partial(stash, self.model))
+        if self._rounding.on_set is not None:
+            self._rounding.on_set(layer, weight)
 
     def statistics(self, needs: Iterable[Need], at_most: int | None = None) -> dict[Need, Any]:
         """Summaries of float tensors. The model runs only for those not yet collected.
@@ -264,5 +301,5 @@ class Context:
             has_static = any(form.mode is Mode.STATIC for form in self.plan.nodes.values())
             if self._unsettled is None and has_static:
                 self.settle()
-            return Sweep(self.model, chosen, self._settings.runtime.options, quantize_piece)
+            return Sweep(self.model, chosen, self.settings.runtime.options, quantize_piece)
         return Sweep(self.model, chosen, self.runtime, None, None if samples else self.calibrator)

@@ -1,4 +1,4 @@
-"""Check the integers that a step has set, before they can corrupt a model."""
+"""Check the integer weights that an algorithm has set, before they can corrupt a model."""
 
 from __future__ import annotations
 
@@ -16,8 +16,15 @@ from nc_onnx.quantizer.plan import WeightKey
 def check_weights(
     context: Context, algorithm: str, before: Mapping[WeightKey, QuantizedWeight], *, planned: bool
 ) -> None:
-    """Check those that are new since `before`. Once all is `planned`, each must also be in use."""
-    fresh = {key: w for key, w in context.plan._weights.items() if before.get(key) is not w}
+    """Raise PluginError if a step has set a weight that cannot be written as it is.
+
+    Args:
+        context: The context that the step ran in.
+        algorithm: Its algorithm's name, for the message.
+        before: The plan's weights before the step. Only the others are checked.
+        planned: Whether the plan is complete, so that each weight must have the plan's spec.
+    """
+    fresh = {key: w for key, w in context.plan.fitted_weights.items() if before.get(key) is not w}
     sharers: dict[object, list[Layer]] = {}
     for layer in context.layers() if fresh else ():
         sharers.setdefault(layer.key, []).append(layer)
@@ -38,6 +45,7 @@ def check_weights(
 
 
 def _fault(layer: Layer, weight: QuantizedWeight) -> str:
+    """What is wrong with the weight, or "" if nothing is."""
     spec = weight.spec
     groups = -(-layer.columns // spec.group_width(layer.columns))
     parameters = (layer.rows if spec.per_channel else 1, groups)

@@ -1,35 +1,34 @@
-"""A fit as a value, from which any choice of forms is built without fitting again."""
+"""A fit, from which a model with any choice of forms is built without fitting again."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import onnx_ir as ir
 
-from nc_onnx.calibration.statistics import Statistics
+from nc_onnx.calibration.cache import need_for
 from nc_onnx.config import BaseConfig, ComposableConfig
 from nc_onnx.data import Samples
 from nc_onnx.fitting.context import Context
 from nc_onnx.fitting.garbage import collector_paused
-from nc_onnx.fitting.inputs import Inputs, weighted_nodes
+from nc_onnx.fitting.integer_io import Grids, use_integer_io
+from nc_onnx.fitting.layer_reports import weighted_nodes, with_form
 from nc_onnx.fitting.plain import run_function
-from nc_onnx.fitting.searches import Search
 from nc_onnx.fitting.settings import Settings
-from nc_onnx.fitting.stages import Job, steps_of
-from nc_onnx.fitting.workbench import Workbench
-from nc_onnx.graph.loading import copy_model, model_fingerprint
+from nc_onnx.fitting.stages import Job, Stage, run_stage, stages_of
+from nc_onnx.fitting.weight_store import WeightStore
+from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import finalize
+from nc_onnx.graph.saving import serialized_size
 from nc_onnx.graph.spill import spilling
 from nc_onnx.measure.judge import Judge
 from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.ops.conformance import check_result, provider_warnings
-from nc_onnx.precision.ladder import remedy_for
-from nc_onnx.precision.ranking import MEASUREMENTS, LayerSensitivity
+from nc_onnx.precision.budget import OverBudgetError
+from nc_onnx.precision.costs import Work
 from nc_onnx.quantizer.forms import Choice
-from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.report.model import LayerReport
 from nc_onnx.runtime.providers import provider_name
@@ -41,114 +40,168 @@ class Built:
 
     model: ir.Model
     layers: list[LayerReport]
+    #: The names of the layers that got a safer form than their config asks for.
     raised: list[str]
-    #: The float graph's name for each node that was renamed. None if no plan tells them all.
+    #: The float graph's name for each node that was renamed. None if a plain function built it.
     origins: dict[str, str] | None
     notes: list[str]
     warnings: list[str]
     #: How each static activation is quantized, by its name in the float graph.
     activations: dict[str, TensorScale] = field(default_factory=dict)
+    integer_io: Grids = field(default_factory=dict)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Fitted:
-    """The rewritten float graph, and all that was learnt from the data."""
+    """The rewritten float graph, its plan, and all that was learnt from the data.
+
+    It starts as a draft, whose models have their weights rounded to nearest. `round_weights` gives
+    the real fit. Building a model never searches, and does not change what is built next.
+    """
 
     context: Context
     #: The staged algorithms, and the plain functions that were written after the first of them.
     jobs: list[Job]
-    inputs: Inputs
-    settings: Settings
-    #: What the model had before any algorithm ran.
+    #: All of the user's samples, including those that are held out of fitting.
+    samples: Samples | None
+    #: The custom operators and the layers that the model had before any algorithm ran.
     custom_operators: set[str]
     layers: list[LayerReport]
-    search: Search
+    #: Whether the weights will be saved in a file of their own, which takes a few more bytes.
+    has_external_data: bool
+    #: The fitted weights. A draft has none.
+    store: WeightStore | None = None
+    #: The multiply-adds of one batch, once a search has counted them.
+    work_per_batch: float = 0.0
+    _judges: dict[int, Judge] = field(default_factory=dict, init=False)
+    _latest_trial: tuple[Choice, Built] | None = field(default=None, init=False)
 
     @property
     def model(self) -> ir.Model:
         return self.context.model
 
     @property
-    def recipe(self) -> BaseConfig:
-        return ComposableConfig(self.context.configs)
+    def settings(self) -> Settings:
+        return self.context.settings
 
     @property
-    def statistics(self) -> Statistics:
-        return Statistics(self._fingerprint, self.context.calibrator.summaries)
+    def recipe(self) -> BaseConfig:
+        """The config that ran, with any automatic choices made."""
+        return ComposableConfig(self.context.configs)
 
     @cached_property
-    def _fingerprint(self) -> str:
-        return "" if self.inputs.reference is None else model_fingerprint(self.inputs.reference)
+    def work(self) -> Work:
+        """The target's estimate of the time that the graph takes under any plan."""
+        return self.context.work()
+
+    def judge(self, batches: int) -> Judge:
+        """A judge on at most this many of the batches that were fitted to."""
+        if batches not in self._judges:
+            samples = self.context.few_samples("mixed_precision", batches)
+            settings = self.settings
+            self._judges[batches] = Judge(self.model, samples, settings.runtime, settings.criteria)
+        return self._judges[batches]
+
+    def round_weights(self, forms: Choice, store: WeightStore) -> Fitted:
+        """Run the ROUND stage on a draft, which must not be used afterwards.
+
+        Args:
+            forms: The layers that are to start in another form than the plan's.
+            store: Where fitted weights are looked up and kept.
+        """
+        context = self.context
+        if self.jobs:
+            context.choose(forms)
+            # Rounding sweeps over the samples, and can collect the activations' ranges on its way.
+            specs = activation_specs(context.model, context.plan)
+            context.calibrator.declare(need_for(*item) for item in specs.items())
+            store.round_all(context, self.jobs)
+        return replace(self, store=store)
+
+    def planned(self, choice: Choice) -> Context:
+        """A context on the fit's own graph with these forms in its plan. It is only for reading."""
+        context = self.context.fork(self.model)
+        context.choose(choice)
+        return context
+
+    def settled(self, choice: Choice, in_place: bool = False) -> Context:
+        """A context with these forms and a complete plan, on a copy of the graph."""
+        with collector_paused():
+            context = self.context.fork(self.model if in_place else copy_model(self.model))
+        if choice:
+            context.choose(choice)
+            if self.store is not None:
+                self.store.round_changed(context, self.context.plan, self.jobs)
+        context.settle()
+        if self.store is not None:
+            run_stage(context, self.jobs, Stage.CORRECT)
+        return context
+
+    def trial(self, choice: Choice) -> ir.Model:
+        """An unfinished model with these forms, for a search to measure."""
+        self._latest_trial = None  # This frees its weights before the next model's are made.
+        built = self._write(choice)
+        self._latest_trial = dict(choice), built
+        return built.model
 
     def build(self, choice: Choice | None = None, *, last: bool = False) -> Built:
-        """The model with some layers in other forms. The `last` build may use the fit up."""
+        """The finished model, checked against its budget and its target. Nothing may edit it.
+
+        Args:
+            choice: The layers that take another form than the plan's.
+            last: Whether the fit may be used up, which saves a copy of the graph.
+        """
         choice = choice or {}
         settings = self.settings
+        latest = self._latest_trial
+        self._latest_trial = None
         with spilling(settings.spill):
-            built = self._emit(choice, last and self.context.samples is None)
-            more, notes = self.search.after(self._bench, choice, built.model)
-            if more:
-                named = {name: form for name, form in more.items() if isinstance(form, str)}
-                built = self._emit({**more, **choice, **named})
-            built.notes.extend(notes)
-            for function, config in (job for job in self.jobs if not steps_of(job[0])):
-                built.model = run_function(self.context, built.model, function, config)
+            # A search often ends on the model that it measured last.
+            built = latest[1] if latest and latest[0] == choice else self._write(choice, last)
+            for algorithm, config in self.jobs:
+                if not stages_of(algorithm):
+                    built.model = run_function(self.context, built.model, algorithm, config)
             finalize(built.model)
-        self.search.check_size(built.model)
+            if settings.integer_io:
+                built.integer_io = use_integer_io(
+                    built.model,
+                    settings.integer_io,
+                    self.samples,
+                    settings.target,
+                    settings.options,
+                )
+        self._check_size(built.model)
         check_result(built.model, settings.target, self.custom_operators)
         providers = list(map(provider_name, settings.options.providers))
         built.warnings.extend(provider_warnings(built.model, providers))
         return built
 
-    @cached_property
-    def _bench(self) -> Workbench:
-        return Workbench(self.context, self.jobs)
-
-    def _emit(self, choice: Choice, in_place: bool = False) -> Built:
+    def _write(self, choice: Choice, in_place: bool = False) -> Built:
+        """Have `Quantizer` write the plan's nodes."""
         if not self.jobs:
             model = self.model if in_place else copy_model(self.model)
-            return Built(
-                model, [*self.layers], [], None, [*self.context.notes], [*self.context.warnings]
-            )
-        context = self._bench.settled(choice, in_place)
+            context = self.context
+            return Built(model, [*self.layers], [], None, [*context.notes], [*context.warnings])
+        context = self.settled(choice, in_place)
         plan = context.plan
         layers = weighted_nodes(context.model)
         raised = [x.name for x in layers if x.name in plan.nodes and plan.nodes[x.name].raised]
         with collector_paused():
             origins = apply_plan(context.model, plan, self.settings.options.threads)
-        layers = [_describe(layer, plan) for layer in layers]
-        told = context.notes, context.warnings
-        return Built(context.model, layers, raised, origins, *told, plan.activations)
+        layers = [with_form(layer, plan) for layer in layers]
+        notes = context.notes
+        return Built(
+            context.model, layers, raised, origins, notes, context.warnings, plan.activations
+        )
 
-    def rank(
-        self,
-        judge: Judge,
-        choice: Choice,
-        only: Collection[str] | None = None,
-        limit: int = MEASUREMENTS,
-        deadline: float = math.inf,
-    ) -> list[LayerSensitivity]:
-        """The quantized layers, the most harmful first, as `judge` finds with each one alone."""
-        with spilling(self.settings.spill):
-            context = self._bench.settled(choice)
-            bench = self._bench
-            ranking = bench.priced(context, bench.estimates(context, only, samples=judge.samples))
-            return bench.measured(
-                context, ranking, lambda m: judge.verdict(m).loss, limit, deadline
-            )
-
-    def remedies(self, names: Collection[str], samples: Samples) -> dict[str, str]:
-        """The form that the ladder would give each of these layers."""
-        context = self._bench.planned({})
-        bench = self._bench
-        ranking = bench.priced(context, bench.estimates(context, names, samples=samples))
-        return {layer.name: remedy_for(layer) for layer in ranking}
-
-
-def _describe(layer: LayerReport, plan: Plan) -> LayerReport:
-    entry = plan.nodes.get(layer.name, NodePlan(Mode.FLOAT, reason="the config does not select it"))
-    if entry.weight is None:
-        return replace(layer, form=entry.mode.value, reason=entry.reason)
-    form = f"{entry.mode.value} {entry.weight.grid.dtype.value}"
-    groups = f", groups of {entry.weight.group_size}" if entry.weight.group_size else ""
-    return replace(layer, form=form + groups, reason=entry.reason)
+    def _check_size(self, model: ir.Model) -> None:
+        """Trained integers, named layers and plain functions are beyond the size search's reach."""
+        allowed = self.context.budget.max_bytes
+        if allowed is None or (size := serialized_size(model, self.has_external_data)) <= allowed:
+            return
+        error = OverBudgetError(
+            f"The model takes {size:,} bytes where {allowed:,} are allowed, since not all of it "
+            "is the budget's to choose. Raise the budget, or combine it with less."
+        )
+        error.excess = size - allowed
+        raise error

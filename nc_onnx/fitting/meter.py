@@ -11,12 +11,17 @@ from nc_onnx.quantizer.quantizer import apply_plan
 
 
 class OutputMeter:
-    """Runs the float model once, and the planned one each time it is asked."""
+    """Measures how close a context's plan comes to the float model, which runs only once.
+
+    Args:
+        context: The context whose plan is measured, as it stands at each call.
+        samples: The samples to measure on.
+    """
 
     def __init__(self, context: Context, samples: Samples) -> None:
         self._context = context
         self._judge = Judge(
-            context.model, samples, context._settings.runtime, context._settings.criteria
+            context.model, samples, context.settings.runtime, context.settings.criteria
         )
 
     def sqnr_db(self) -> float:

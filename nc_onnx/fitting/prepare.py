@@ -1,21 +1,21 @@
-"""From the model as it was given to the float graph that algorithms work on."""
+"""Turn the user's model into the normalised float graph that algorithms work on."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 
 from nc_onnx.config import BaseConfig, LayerConfig
+from nc_onnx.data import Samples
 from nc_onnx.fitting.refusals import check_integers, layout_notices
 from nc_onnx.fitting.settings import Settings
-from nc_onnx.graph.axes import with_axes
+from nc_onnx.graph.axes import fix_axes, free_axes, sizes_in
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.fused import split_fused_convs
-from nc_onnx.graph.interface import use_channels_last, use_float32
-from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.narrowing import float32_nodes
 from nc_onnx.graph.normalize import (
     FROM_FLOAT16,
@@ -28,46 +28,43 @@ from nc_onnx.graph.normalize import (
 from nc_onnx.graph.regions import Regions
 from nc_onnx.graph.sharing import share_constants
 from nc_onnx.graph.traversal import nodes_of
+from nc_onnx.ops.conformance import check_source
 from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.ops.loose import mark_loose_weights
 from nc_onnx.ops.releases import lower_ir_version
+from nc_onnx.ops.targets import Target
 
 _GELU_OPSET = 20
 
 
 @dataclass
 class Prepared:
-    """`working` is a normalised copy of `reference`: `source` with the interface asked for."""
+    """What `prepare` found out about a model."""
 
-    source: ir.Model
-    reference: ir.Model
-    working: ir.Model
-    #: The inputs that became NHWC.
-    transposed: list[str]
-    #: The run's configs, with what they exclude by place or size now excluded by name.
+    #: The run's configs. What they exclude by place or size is now excluded by name.
     configs: list[BaseConfig]
+    #: Warnings for the report.
     notices: list[str]
-    #: Operator types by node name, those that normalising folded away included.
+    #: Operator types by node name, including the nodes that normalising folded away.
     nodes: dict[str, str]
     #: Whether fake-quantized weights became integers, which is a result even if no layer is left.
     has_trained_integers: bool
-    #: Of a model that is to stay float16, the nodes that it keeps in float32.
+    #: For a model that is to stay float16, the nodes that it keeps in float32.
     float32_nodes: frozenset[str] | None
 
 
 def prepare(
-    source: ir.Model, configs: list[BaseConfig], settings: Settings, *, keep_source: bool
+    working: ir.Model, configs: list[BaseConfig], settings: Settings, samples: Samples | None
 ) -> Prepared:
-    """Without `keep_source` nothing is copied, and the three models are one."""
-    float32 = settings.float32
-    nhwc = settings.channels_last
-    source = with_axes(source, settings.axes)
-    reference = copy_model(source) if keep_source and (float32 or nhwc) else source
-    if float32:
-        use_float32(reference)
-    transposed = use_channels_last(reference) if nhwc else []
+    """Normalise a float model in place, and refuse it if it is quantized already.
 
-    working = copy_model(reference) if keep_source else reference
+    Args:
+        working: A private copy of the float model.
+        configs: The parts of the run's config.
+        settings: The run's settings.
+        samples: Their shapes fix the free axes, if the target needs that.
+    """
+    float32 = settings.float32
     # Before normalising, because a selector may name a node that is about to be folded away.
     outside = [_outside_regions(working, config) for config in configs]
     kept = None
@@ -97,16 +94,33 @@ def prepare(
 
     layers = find_layers(working)
     notices = check_integers(working, layers, trained) + layout_notices(working)
+    notices += check_source(working, settings.target)
+    notices += _settle_axes(working, samples, settings.target)
     narrowed = [
         _excluding(config, names | _too_small(layers, config))
         for config, names in zip(configs, outside, strict=True)
     ]
-    return Prepared(
-        source, reference, working, transposed, narrowed, notices, nodes, trained > 0, kept
-    )
+    return Prepared(narrowed, notices, nodes, trained > 0, kept)
+
+
+def _settle_axes(model: ir.Model, samples: Samples | None, target: Target) -> list[str]:
+    """If the target needs fixed shapes, take those of all the samples, or return a warning."""
+    if not target.fixed_shapes or not (free := free_axes(model)):
+        return []
+    shapes = ({name: np.shape(value) for name, value in feed.items()} for feed in samples or ())
+    seen = {tuple(sizes_in(model, each).items()) for each in shapes}
+    if len(seen) == 1:
+        fix_axes(model, dict(seen.pop()))
+        return []
+    example = ", ".join(f"{name!r}: ..." for name in free)
+    return [
+        f"The target {target.name!r} runs fixed shapes only, and the samples do not settle them. "
+        f"Pass axes={{{example}}} (--axis), or override the free dimensions when loading the model."
+    ]
 
 
 def _outside_regions(model: ir.Model, config: BaseConfig) -> set[str]:
+    """The nodes that the config excludes by their place in the graph."""
     if not isinstance(config, LayerConfig) or not (
         config.input_nodes or config.output_nodes or config.subgraphs_to_exclude
     ):
@@ -126,6 +140,7 @@ def _too_small(layers: list[Layer], config: BaseConfig) -> set[str]:
 
 
 def _excluding(config: BaseConfig, names: set[str]) -> BaseConfig:
+    """A copy of the config that also excludes these nodes, whatever its overrides say."""
     if not names or not isinstance(config, LayerConfig):
         return config
     excluded = list(dict.fromkeys([*(config.nodes_to_exclude or ()), *sorted(names)]))

@@ -1,41 +1,26 @@
-"""The settings of a whole run, which arguments and any of its configs may give."""
+"""The settings of a run, from the caller's arguments and the fields of its configs."""
 
 from __future__ import annotations
 
-import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError
-from nc_onnx.fitting.deployment import checked_sides
+from nc_onnx.fitting.integer_io import checked_sides
 from nc_onnx.graph.spill import Spill
 from nc_onnx.measure.criteria import AgreementFunction, Criteria
+from nc_onnx.measure.rules.base import TOLERANCE
 from nc_onnx.ops.targets import Target, get_target
 from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.session import Provider, RuntimeOptions
 
-_COSTLY_BYTES = 250_000_000
 
-
-@dataclass(frozen=True)
-class Siblings:
-    """What a model's run takes from the other models of its folder."""
-
-    #: Operator types by node name. A selector need match in only one of the models.
-    nodes: Mapping[str, str] = field(default_factory=dict)
-    #: Given the run's Context, what its ROUND stage runs in.
-    rounding: Callable[[Any], AbstractContextManager[Any]] = nullcontext
-    #: Runs what follows the saving, or keeps it until the folder is in its place.
-    finishing: Callable[[Callable[[], None]], object] = operator.call
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """What a caller says of a run beside its configs."""
+    """What a caller says of a run beside its configs. `quantize` describes all but the last."""
 
     target: str | Target = "cpu"
     providers: Sequence[Provider] | None = None
@@ -45,19 +30,47 @@ class Arguments:
     threads: int = 0
     output_kinds: Mapping[str, str] | None = None
     agreement_fn: AgreementFunction | None = None
-    siblings: Siblings = field(default_factory=Siblings)
+    tolerance: float | None = None
     min_runtime: str | None = None
     axes: Mapping[str, int] | None = None
     integer_io: bool | str = False
     work_dir: str | os.PathLike[str] | None = None
+    #: Whether some samples may be kept from fitting, to verify on.
+    holds_out: bool = True
+
+    @classmethod
+    def among(cls, given: Mapping[str, Any], work_dir: Any = None) -> Arguments:
+        """Pick these arguments from all those of an entry point, so that none can be forgotten.
+
+        `work_dir` is apart, because that of `tune` keeps trials and not weights.
+        """
+        known = {each.name for each in fields(cls)} - {"work_dir"}
+        return cls(**{name: given[name] for name in known & given.keys()}, work_dir=work_dir)
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """The names in all models of a folder. A name in a config need be found in only one."""
+
+    #: Operator types by node name.
+    nodes: Mapping[str, str]
+    outputs: frozenset[str]
 
 
 class Settings:
-    """The arguments and the configs' fields about the whole run, reconciled once."""
+    """The arguments and the configs' fields about the whole run, checked and reconciled.
 
-    def __init__(self, configs: Sequence[BaseConfig], arguments: Arguments) -> None:
+    Args:
+        configs: The parts of the run's config.
+        arguments: The caller's other arguments.
+        siblings: None unless the model is one of several in a folder.
+    """
+
+    def __init__(
+        self, configs: Sequence[BaseConfig], arguments: Arguments, siblings: Siblings | None = None
+    ) -> None:
         self._configs = configs
-        self.siblings = arguments.siblings
+        self.siblings = siblings
         self.target = get_target(arguments.target).since(arguments.min_runtime)
         if not isinstance(arguments.axes, Mapping | None):
             raise ConfigError(f"axes maps the names of axes to sizes, unlike {arguments.axes!r}.")
@@ -69,9 +82,11 @@ class Settings:
             arguments.threads,
             arguments.in_memory,
         )
-        kinds = self._agreed("output_kinds", arguments.output_kinds)
-        self.criteria = Criteria(kinds or {}, arguments.agreement_fn)
         self.runtime = Runtime(self.options, self.target)
+        kinds = self._agreed("output_kinds", arguments.output_kinds)
+        tolerance = self._agreed("tolerance", arguments.tolerance)
+        tolerance = TOLERANCE if tolerance is None else tolerance
+        self.criteria = Criteria(kinds or {}, arguments.agreement_fn, tolerance)
         self.external_data = self._agreed("use_external_data_format", arguments.external_data)
         self.spill = self._spill(arguments.in_memory)
         self.work_dir = arguments.work_dir
@@ -80,15 +95,12 @@ class Settings:
         if self.work_dir is not None and arguments.in_memory:
             raise ConfigError("work_dir keeps weights on disk, which in_memory forbids. Drop one.")
         self.sampling_size: int | None = self._agreed("calibration_sampling_size")
-        self.holds_out = any(config.holds_out_samples for config in configs)
+        #: Whether some algorithm fits the weights to the samples, and so may overfit them.
+        self.fits_to_samples = any(config.holds_out_samples for config in configs)
         self.float32 = bool(self._agreed("convert_fp16_to_fp32"))
         self.channels_last = bool(self._agreed("convert_nchw_to_nhwc"))
         self.fold_batch_norm = self._agreed("fold_batch_norm") is not False
         self.merge_duplicates = bool(self._agreed("merge_duplicate_nodes"))
-
-    def saves_first(self, output: str | os.PathLike[str] | None, float_bytes: int) -> bool:
-        """Whether to save before verifying. A quick run rather leaves nothing if it fails."""
-        return output is not None and (self.work_dir is not None or float_bytes > _COSTLY_BYTES)
 
     def _agreed(self, field: str, argument: Any = None) -> Any:
         """The one value that an argument and the configs' fields of the same meaning give."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,41 +21,40 @@ _BALANCING_ROUNDS = 12
 
 @dataclass(frozen=True)
 class _Settled:
+    """A weight of an earlier file, and how it was quantized there."""
+
     kind: LayerKind
     form: NodePlan
     matrix: Array
-    #: None where the nearest integers were taken, which are found again.
+    #: None if it was rounded to nearest, which is cheaper to do again than to keep.
     fitted: QuantizedWeight | None
 
 
 class SharedWeights:
-    """The weights of the models that were fitted so far."""
+    """The weights of the files of a folder that have been fitted so far."""
 
     def __init__(self) -> None:
         self._settled: dict[tuple[object, ...], _Settled] = {}
 
-    @contextlib.contextmanager
-    def rounding(self, context: Context) -> Iterator[None]:
-        """The block rounds only the weights that are new. They are then kept for later models."""
-        readers: dict[object, list[Layer]] = {}
-        for layer in filter(context.plan.weight_spec, context.layers()):
-            readers.setdefault(layer.key, []).append(layer)
-        fresh = [layers for layers in readers.values() if not self._adopt(context, layers)]
-        if len(fresh) < len(readers):
-            count = len(readers) - len(fresh)
-            context.notes.append(f"{count} weight(s) have the integers of an earlier file.")
-            context._only = {layer.name for layers in fresh for layer in layers}
-        yield
-        context._only = None
+    def adopt(self, context: Context) -> set[str]:
+        """Give layers the form and integers of an earlier file's weight. Returns their names."""
+        adopted = [layers for layers in _by_weight(context) if self._adopt(context, layers)]
+        if adopted:
+            context.notes.append(f"{len(adopted)} weight(s) have the integers of an earlier file.")
+        return {layer.name for layers in adopted for layer in layers}
+
+    def keep(self, context: Context, adopted: set[str]) -> None:
+        """Remember a file's rounded weights for later files, except those that it `adopted`."""
         plan = context.plan
-        for layers in fresh:
+        for layers in _by_weight(context):
             layer = min(layers, key=lambda each: each.kind is LayerKind.TABLE)
-            if (spec := plan.weight_spec(layer)) is not None:
+            if layer.name not in adopted and (spec := plan.weight_spec(layer)) is not None:
                 fitted = plan.weight(layer) if plan.has_weight(layer, spec) else None
                 settled = _Settled(layer.kind, plan.nodes[layer.name], layer.matrix(), fitted)
                 self._settled[_signs(layer)] = settled
 
     def _adopt(self, context: Context, layers: list[Layer]) -> bool:
+        """Do so for the layers that read one matrix. Returns whether that was possible."""
         first = self._settled.get(_signs(layers[0]))
         if first is None or not {x.kind for x in layers} <= {first.kind, LayerKind.TABLE}:
             return False
@@ -80,8 +77,16 @@ class SharedWeights:
         return True
 
 
+def _by_weight(context: Context) -> list[list[Layer]]:
+    """The quantized layers, grouped by the matrix that they read."""
+    readers: dict[object, list[Layer]] = {}
+    for layer in filter(context.plan.weight_spec, context.layers()):
+        readers.setdefault(layer.key, []).append(layer)
+    return list(readers.values())
+
+
 def _signs(layer: Layer) -> tuple[object, ...]:
-    """What rescaling channels, as SmoothQuant and AWQ do, leaves as it was."""
+    """A key to look a weight up by: its signs, which SmoothQuant's and AWQ's rescaling keep."""
     matrix = layer.matrix()
     rows, columns = (max(1, size // _CORNER) for size in matrix.shape)
     return matrix.shape, np.packbits(matrix[::rows, ::columns] > 0).tobytes()
@@ -101,7 +106,8 @@ def _rescaling(own: Array, other: Array) -> tuple[Array | None, Array | None] | 
         rows = rows * columns[0]
         columns = np.ones_like(columns)
     elif np.allclose(rows, rows[0], 1e-4):
-        rows, columns = np.ones_like(rows), columns * rows[0]
+        columns = columns * rows[0]
+        rows = np.ones_like(rows)
     if not np.allclose(own * rows[:, None] * columns, other, 1e-3, 0):
         return None
     return None if (rows == 1).all() else rows, None if (columns == 1).all() else columns
@@ -113,7 +119,7 @@ def _ratio(above: Array, below: Array) -> Array:
 
 
 def _rescale_inputs(context: Context, layers: list[Layer], factors: Array) -> bool:
-    """Multiply the weight's columns, and make up for that in front of each reader."""
+    """Multiply the weight's columns, and divide each layer's input. False if that cannot be."""
     layer = layers[0]
     nodes = {each.node for each in layers}
     takes_rows = all(each.kind is LayerKind.LINEAR and each.input_axis == -1 for each in layers)
@@ -130,6 +136,7 @@ def _rescale_inputs(context: Context, layers: list[Layer], factors: Array) -> bo
 
 
 def _form(context: Context, layer: Layer, first: _Settled) -> NodePlan:
+    """The form in which `layer` reads the integers of an earlier file's weight."""
     if layer.kind is not first.kind:
         return table_form(context.plan.nodes[layer.name], first.form)
     if first.form.mode is Mode.STATIC and context.samples is None:

@@ -24,8 +24,6 @@ from nc_onnx.runtime.session import RuntimeOptions
 
 # How many nodes around a layer are placed anew to price a change of its form.
 _NEIGHBOURS = 48
-# About 0.2 ms.
-_TOO_QUICK_TO_MATTER = 1e7
 
 
 def bytes_of(layer: Layer, form: NodePlan) -> float:
@@ -66,11 +64,6 @@ class Work:
     def in_float(self) -> dict[ir.Node, float]:
         """Each node's time with nothing quantized."""
         return self.by_node(Plan(self._target))
-
-    @property
-    def is_tiny(self) -> bool:
-        """Whether the float model is so quick that its time decides nothing."""
-        return sum(self.in_float.values()) < _TOO_QUICK_TO_MATTER
 
     def total(self, plan: Plan) -> float:
         return sum(self.by_node(plan).values())

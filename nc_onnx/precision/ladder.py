@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from nc_onnx.precision.budget import Budget
 from nc_onnx.precision.ranking import LayerSensitivity
 
 # A form is a step of its own only where it removes at least half of what error is left.
@@ -15,8 +15,6 @@ _WORTHWHILE = 0.5
 _USUAL_REMAINDER = 0.1
 # The search ends when it could spare only this share of the moves, and they remove little error.
 _CLOSE_ENOUGH = 1 / 8
-# 1 - 0.99 is a little over 0.01 in floating point.
-_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -35,19 +33,6 @@ class Point:
     choice: Mapping[str, str]
     loss: float | None
     bytes: int | None = 0
-
-
-@dataclass(frozen=True)
-class Budget:
-    max_loss: float | None = None
-    max_bytes: float | None = None
-
-    def fits(self, size: int | None) -> bool:
-        return size is not None and (self.max_bytes is None or size <= self.max_bytes)
-
-    def is_met(self, loss: float | None, size: int | None) -> bool:
-        limit = math.inf if self.max_loss is None else self.max_loss
-        return loss is not None and self.fits(size) and bool(loss <= limit + _ROUNDING * abs(limit))
 
 
 def steps_of(layer: LayerSensitivity, worthwhile: float = _WORTHWHILE) -> list[Move]:

@@ -29,8 +29,6 @@ class LayerSensitivity:
     #: The loss of the model with this layer alone quantized.
     error: float
     weights: int
-    #: Whether its 8-bit weights are all that is quantized.
-    weight_only_8_bit: bool = False
     #: For each safer form: the share of the error that it leaves, and what it adds to the model's
     #: size and work, as shares of those.
     safer: Mapping[str, Sequence[float]] = field(default_factory=dict, compare=False)
@@ -50,15 +48,13 @@ def estimated(
     for layer, found in estimates.items():
         now = plan.nodes[layer.name]
         safer = {}
-        assert now.weight is not None
         for name, noise in found.safer.items():
             left = fitting * noise / found.noise if found.noise else 0.0
             if name in ("float_compute", "wide") and now.mode is not Mode.WEIGHT_ONLY:
                 # No estimate sees the output's rounding, which is as large, or its clipping.
                 left = min(left / 2, 0.5)
             safer[name] = left, price(layer, named_form(layer, name, plan.target))
-        is_stored = now.mode is Mode.WEIGHT_ONLY and now.weight.grid.dtype.bits >= 8
-        ranking.append(LayerSensitivity(layer.name, found.noise, layer.size, is_stored, safer))
+        ranking.append(LayerSensitivity(layer.name, found.noise, layer.size, safer))
     return sorted(ranking, key=lambda layer: -layer.error)
 
 

@@ -35,7 +35,4 @@ def regions_that_pay(work: Work, plan: Plan) -> set[str]:
         if node in owners:
             gains[owners[node]] += floats[node] - planned[node]
     layers = {name_of(node): regions[node] for node in placement.nodes if layers_of(node)}
-    # A tiny model that can be one region of integers is made one, whatever it gains.
-    if len(set(layers.values())) == 1 and work.is_tiny:
-        return set(layers)
     return {name for name, region in layers.items() if gains[region] > 0}

@@ -16,7 +16,7 @@ from nc_onnx.graph.normalize import infer_shapes
 from nc_onnx.graph.pieces import extract
 from nc_onnx.graph.traversal import all_nodes, all_values
 from nc_onnx.graph.values import attribute, is_op, name_of
-from nc_onnx.ops.layers import LayerKind, layers_of
+from nc_onnx.ops.layers import LayerKind, find_layers, layers_of
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 Dims = tuple[int, ...]
@@ -33,7 +33,12 @@ class Sizes:
     """
 
     def __init__(
-        self, model: ir.Model, sample: Mapping[str, Any] | None, options: RuntimeOptions | None
+        self,
+        model: ir.Model,
+        sample: Mapping[str, Any] | None,
+        options: RuntimeOptions | None,
+        *,
+        may_run: bool = True,
     ) -> None:
         fixed = copy_model(model)
         for value in fixed.graph.inputs:
@@ -48,7 +53,7 @@ class Sizes:
             for value in all_values(fixed)
             if (shape := _declared(value)) is not None and shape.is_static()
         }
-        if sample is not None:
+        if sample is not None and may_run:
             with contextlib.suppress(ModelError):  # calibration reports it, with the sample
                 self._dims.update(self._measured(model, sample, options))
         for node in all_nodes(model):
@@ -116,3 +121,10 @@ def _input_shape(value: ir.Value, given: Any) -> ir.Shape | None:
         size if isinstance(size, int) and size > 0 else free if axis else 1
         for axis, size in enumerate(value.shape)
     )
+
+
+def multiply_adds(model: ir.Model, sample: Mapping[str, Any]) -> float:
+    """The multiply-adds of a normalised model's layers on one batch, without running it."""
+    sizes = Sizes(model, sample, None, may_run=False)
+    layers = (layer for layer in find_layers(model) if layer.kind is not LayerKind.TABLE)
+    return sum(layer.size * max(1, sizes.count(layer.output) / layer.rows) for layer in layers)

@@ -76,14 +76,12 @@ class Plan:
     dedicated_pairs: bool = False
     #: If set, every other node of the result computes in float16, as the float model did.
     float32_nodes: frozenset[str] | None = None
-    _weights: dict[WeightKey, QuantizedWeight] = field(default_factory=dict, repr=False)
+    #: The integers that algorithms have set. Every other weight is rounded to nearest.
+    fitted_weights: dict[WeightKey, QuantizedWeight] = field(default_factory=dict, repr=False)
     _latest: tuple[WeightKey, QuantizedWeight] | None = field(default=None, repr=False)
     _rounded_ahead: Callable[[WeightKey], QuantizedWeight | None] | None = field(
         default=None, repr=False
     )
-
-    #: Told of each weight that is set.
-    _watcher: Callable[[Layer, QuantizedWeight], None] | None = field(default=None, repr=False)
 
     def weight_spec(self, layer: Layer) -> WeightSpec | None:
         node = self.nodes.get(layer.name)
@@ -94,8 +92,8 @@ class Plan:
         spec = spec or self.weight_spec(layer)
         assert spec is not None, f"{layer.name} has no quantized weight"
         key = layer.key, spec
-        if key in self._weights:
-            return self._weights[key]
+        if key in self.fitted_weights:
+            return self.fitted_weights[key]
         # Nearest rounding is redone on demand, so that a large model's integers are not all held.
         if self._latest is None or self._latest[0] != key:
             ready = self._rounded_ahead(key) if self._rounded_ahead else None
@@ -103,7 +101,7 @@ class Plan:
         return self._latest[1]
 
     def has_weight(self, layer: Layer, spec: WeightSpec) -> bool:
-        return (layer.key, spec) in self._weights
+        return (layer.key, spec) in self.fitted_weights
 
     def set_weight(
         self, layer: Layer, weight: QuantizedWeight, store: Callable[[Array], Array] = np.asarray
@@ -113,7 +111,5 @@ class Plan:
             raise ConfigError(
                 "float8 weights are rounded to the nearest value. Use static_quant alone."
             )
-        if self._watcher is not None:
-            self._watcher(layer, weight)
         levels = store(within_pair_limit(weight).levels)
-        self._weights[layer.key, weight.spec] = replace(weight, levels=levels)
+        self.fitted_weights[layer.key, weight.spec] = replace(weight, levels=levels)

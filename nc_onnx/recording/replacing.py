@@ -29,16 +29,6 @@ from nc_onnx.recording.tap.store import IN_PROGRESS, PRIVATE_FOLDER, open_privat
 
 _LOCK = "recording.lock"
 _DRAFT = "recording.json.new"
-# A mount point that looks empty still holds what its file system keeps there.
-_VOLUME_FOLDERS = {
-    "lost+found",
-    "System Volume Information",
-    "$RECYCLE.BIN",
-    ".fseventsd",
-    ".Spotlight-V100",
-    ".TemporaryItems",
-    ".Trashes",
-}
 
 if sys.platform == "win32":
     import msvcrt
@@ -104,7 +94,7 @@ def _check_replaceable(recording: Path) -> None:
             f"{recording} has a {MANIFEST} that this release of nc-onnx did not write, so it is no "
             "recording to replace. Name a new folder."
         )
-    others = set(os.listdir(recording)) - ours - _VOLUME_FOLDERS - {MANIFEST, _LOCK}
+    others = set(os.listdir(recording)) - ours - {MANIFEST, _LOCK}
     if not (is_recording and ours) and not all(map(is_system_litter, others)):
         raise OutputError(f"{recording} has other files, and is no recording. Name a new folder.")
 

@@ -1,9 +1,10 @@
-"""Judge a report: whether the model is accurate, which layers hurt, and what to try next."""
+"""Advice on a report: which layers hurt, and what to try next."""
 
 from __future__ import annotations
 
 import json
 import statistics
+from collections.abc import Iterator
 from typing import Any
 
 from nc_onnx.config import as_config
@@ -81,8 +82,7 @@ def _next_step(report: Evidence) -> str:
     named = ", ".join(f"{entry.name!r} ({entry.own_sqnr_db:.1f} dB)" for entry in blamed)
     raised = {"mixed_precision": remedy(report)["mixed_precision"]}
     return (
-        f"The most error arises in {named}. Use tune, or raise the precision there "
-        f"{PASTE}{json.dumps(raised)}"
+        f"The most error arises in {named}. Raise the precision there {PASTE}{json.dumps(raised)}"
     )
 
 
@@ -91,20 +91,19 @@ def is_slower(report: Evidence) -> bool:
     return report.speedup is not None and max(report.speedup, report.decode_speedup or 0) < _SLOWER
 
 
-def add_warnings(report: Evidence) -> None:
-    """Say plainly if the result is inaccurate, slower or no smaller."""
-    # After tuning, the goal says what is accurate enough.
-    if report.goal_met is None and report.verdict == "inaccurate":
+def advice(report: Evidence) -> Iterator[str]:
+    """Warnings that say plainly if the result is inaccurate, slower or no smaller."""
+    if report.verdict == "inaccurate":
         fault = f"The quantized model is inaccurate: {report.reason}."
         sentences = fault, unexplained_drop(report), _next_step(report)
-        report.warnings.append(" ".join(filter(None, sentences)))
+        yield " ".join(filter(None, sentences))
     if is_slower(report):
-        report.warnings.append(
+        yield (
             f"The quantized model is slower on this machine: {report.speedup:.2f} of float's "
             "speed. Measure it on the hardware that will run it."
         )
     if report.shrink <= 1:
-        report.warnings.append(
+        yield (
             "The quantized file is no smaller than the float one: it has too few weights, or "
             "keeps them in float."
         )

@@ -116,6 +116,8 @@ class Evidence:
     min_runtime: str = ""
     #: The "type", "scale" and "zero_point" of each input and output that became integer.
     integer_io: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: For a folder: the input's files and subfolders that the output lacks, each with the reason.
+    left_out: dict[str, str] = field(default_factory=dict)
     #: For a folder: the report of each model in it, by file name.
     parts: dict[str, Self] = field(default_factory=dict)
 

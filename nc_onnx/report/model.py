@@ -24,7 +24,7 @@ from nc_onnx.report.page import render
 from nc_onnx.report.text import summarize
 
 __all__ = ["Analysis", "LayerReport", "Report", "TrialReport"]
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Report(Evidence):
@@ -37,19 +37,10 @@ class Report(Evidence):
         """The JSON form. Layer errors are in it if they are asked for or already measured."""
         content = dataclasses.asdict(dataclasses.replace(self, _analysis=Analysis(), parts={}))
         del content["_analysis"], content["parts"]
-        if parts := self.parts.items():
-            content["parts"] = {name: p.to_dict(layer_errors=layer_errors) for name, p in parts}
+        parts = self.parts.items()
+        content["parts"] = {name: part.to_dict(layer_errors=layer_errors) for name, part in parts}
         errors = self.layer_errors if layer_errors else self._analysis.known
         content["layer_errors"] = [dataclasses.asdict(entry) for entry in errors or ()]
-        for output in content["outputs"]:
-            if not output["is_cache"]:  # an optional key of format version 1
-                del output["is_cache"]
-        for entry in content["layer_errors"]:
-            if entry["safer_form"] == LayerErrorReport.safer_form:  # optional too
-                del entry["safer_form"]
-        for key in ("runtime", "emulated", "min_runtime", "integer_io"):
-            if not content[key] and not (key == "emulated" and self.runtime):  # and these
-                del content[key]
         for trial in content["trials"]:
             trial.update((key, None) for key, value in trial.items() if _is_not_finite(value))
         derived = {name: getattr(self, name) for name in _DERIVED}
@@ -57,7 +48,7 @@ class Report(Evidence):
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> Report:
-        stored = upgraded(document, "a report", DataError, [_from_version_1])
+        stored = upgraded(document, "a report", DataError, [_from_version_1, _from_version_2])
         fields = {key: value for key, value in stored.items() if key not in _DERIVED}
         try:
             fields["outputs"] = [OutputReport(**entry) for entry in fields["outputs"]]
@@ -99,10 +90,15 @@ _DERIVED = ("shrink", "speedup", "decode_speedup", "integer_layers")
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
-    """It has no verdict. Its warning still counts, but its silence does not."""
+    """Version 1 has no verdict. A warning of inaccuracy still counts, but its absence does not."""
     has_warned = "model is inaccurate" in str(content.get("warnings"))
     reason = "this report is from a release that measured only SQNR; compare the models again"
     return {**content, "verdict": "inaccurate" if has_warned else "unverified", "reason": reason}
+
+
+def _from_version_2(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 only adds fields, and their defaults are true of an older report."""
+    return content
 
 
 def _check(entry: dict[str, Any]) -> Check:

@@ -1,147 +1,211 @@
-"""Run a quantized model beside its float original, and fill in the report."""
+"""The one place that reaches a verdict and finishes a report, for a file or a folder."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-import onnx_ir as ir
-import onnxruntime as ort
+from packaging.version import Version
 
 from nc_onnx.errors import ModelError
-from nc_onnx.fitting.fitted import Fitted
-from nc_onnx.fitting.inputs import Inputs, held_out_places, weighted_nodes
-from nc_onnx.graph.loading import copy_model
-from nc_onnx.graph.normalize import name_everything, normalize
-from nc_onnx.graph.spill import spilling
-from nc_onnx.graph.values import name_of
-from nc_onnx.measure.blind_spots import float_constants
-from nc_onnx.measure.figures import LayerErrorReport, worst_layers
-from nc_onnx.measure.layer_errors import measure_layers
-from nc_onnx.measure.matching import first_layers, match_layers
-from nc_onnx.ops.releases import checked_release, is_newer, oldest_runtime
-from nc_onnx.precision.estimate import FEW_SAMPLES
-from nc_onnx.report.model import Analysis, Report
-from nc_onnx.run.examination import gather
-from nc_onnx.runtime.emulation import Runtime
-from nc_onnx.runtime.kernels import Kernel
+from nc_onnx.files import current_guard
+from nc_onnx.measure.doubts import GRAVITY, Doubt, conclude
+from nc_onnx.measure.figures import Check, OutputReport, Word
+from nc_onnx.progress import announce, log
+from nc_onnx.report.advice import advice
+from nc_onnx.report.model import Report
+from nc_onnx.report.text import counted
+from nc_onnx.run.application import ALONE, Application, about
+from nc_onnx.run.candidate import Candidate
+from nc_onnx.run.chain import Chain
+from nc_onnx.run.examination import Examination, examine
+
+Examinations = Mapping[str, Examination]
+_CHAINED = "as a chain"
 
 
-def examine(
-    report: Report,
-    quantized: ir.Model,
-    origins: Mapping[str, str] | None,
-    inputs: Inputs,
-    runtime: Runtime,
-    fit: Callable[[], Fitted] | None = None,
-    *,
-    verify: bool = True,
-) -> None:
-    """Fill in the verdict, latencies and kernels, and let `report` measure its layers if asked.
+@dataclass
+class ChainEvidence:
+    """What was measured with each model fed the outputs of the quantized models before it."""
 
-    `origins` and `fit` are known for a model that we built from a plan.
+    findings: list[tuple[Word, str]]
+    doubts: list[Doubt]
+    warnings: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    outputs: list[OutputReport] = field(default_factory=list)
+    calls: int = 0
+    latencies: list[float] | None = None
+
+
+def verify(
+    app: Application, candidates: Mapping[str, Candidate], *, measure: bool = True
+) -> Report:
+    """Measure quantized models against the float ones, and write the report.
+
+    Args:
+        app: The float models and their samples.
+        candidates: The quantized model for each of them.
+        measure: False runs no model, and leaves the verdict "unverified".
     """
-    reference = inputs.reference
-    samples = inputs.unseen or inputs.samples
+    if measure:
+        announce("Verifying")
+    examined = {}
+    for name, candidate in candidates.items():
+        with about(name):
+            examined[name] = examine(candidate, measure=measure)
+    chain = _run_as_chain(app, examined) if measure else None
+    report = _report(app, examined, chain)
+    if report.recipe:
+        done = f"Quantized {'the folder.' if report.parts else f'with {report.description}'}"
+        log(logging.INFO, f"{done} It is {report.shrink:.2f}x smaller.")
+    for message in report.warnings:
+        log(logging.WARNING, message)
+    return report
 
-    @functools.cache
-    def normalized() -> ir.Model:
-        assert reference is not None
-        normalize(model := copy_model(reference))
-        return model
 
-    @spilling("never" if runtime.plain.in_memory else "huge models")
-    def analyse() -> list[LayerErrorReport]:
-        assert samples is not None
-        few = samples.spread(FEW_SAMPLES)
-        if fit is None:
-            return measure_layers(normalized(), quantized, few, runtime, None)
-        errors = measure_layers((fitted := fit()).model, quantized, few, runtime, origins)
-        names = {entry.name for entry in worst_layers(errors)} - set(report.raised_layers)
-        forms = fitted.remedies(names, few)
-        return [replace(e, safer_form=forms[e.name]) if e.name in forms else e for e in errors]
+def _alone(found: Examination) -> tuple[Word, str]:
+    """The verdict on one model by its own checks."""
+    if found.candidate.is_unchanged:
+        return "accurate", "it is unchanged"
+    return conclude(found.findings or [("unverified", Report.reason)], found.doubts)
 
-    if samples is not None:
-        report._analysis = Analysis(analyse)
-    report.float_constants = float_constants(reference, quantized)
-    report.min_runtime, cause = oldest_runtime(quantized)
-    if not verify:
-        return
-    if is_newer(report.min_runtime, installed := checked_release(ort.__version__)):
-        raise ModelError(
-            f"The model needs onnxruntime {report.min_runtime} for {cause}, and {installed} is "
-            f"installed. Upgrade it, or quantize with min_runtime={installed!r}."
-        )
-    names = dict(origins or {})
-    if origins is None and reference is not None:
-        report.layers = report.layers or weighted_nodes(normalized())
-        name_everything(quantized)
-        names = {
-            name_of(n): x for x, n in match_layers(first_layers(normalized()), quantized).items()
-        }
+
+def _named(name: str, text: str) -> str:
+    return text if name == ALONE else f"{name}: {text}"
+
+
+def _verdict(
+    app: Application, examined: Examinations, chain: ChainEvidence | None
+) -> tuple[Word, str]:
+    """The gravest of the chain's verdict and those of the models outside the chain.
+
+    A model that the application was seen not to run has no say.
+    """
+    feeding = app.feeding
+    findings = [] if chain is None else [conclude(chain.findings, chain.doubts)]
+    for name, found in examined.items():
+        is_chained = chain is not None and name in feeding.files.values()
+        if not (is_chained or name in feeding.unused or found.candidate.is_unchanged):
+            verdict, reason = _alone(found)
+            findings.append((verdict, _named(name, reason)))
+    missing = [name for name in app.runs if name not in examined and name not in feeding.unused]
+    doubts = [Doubt(f"the quantized folder has no {name}") for name in missing]
+    return conclude(findings or [("unverified", "the samples reach no quantized model")], doubts)
+
+
+def _run_as_chain(app: Application, examined: Examinations) -> ChainEvidence | None:
+    """Replay the application's calls. None if no call is fed the output of another."""
+    feeding = app.feeding
+    files = {name: examined[name] for name in feeding.files.values()}
+    is_converted = any(
+        feeding.models[key] is not app.runs[n].model for key, n in feeding.files.items()
+    )
+    # With other inputs than were recorded, one model's own checks carry its state along.
+    if not feeding.is_chained or (is_converted and len(files) == 1):
+        return None
+    doubts = [
+        doubt if len(app.runs) == 1 else replace(doubt, reason=f"for {name}, {doubt.reason}")
+        for name, found in files.items()
+        for doubt in found.doubts
+    ]
+    settings = {name: found.candidate.settings for name, found in files.items()}
+    rooms = {name: found.room for name, found in files.items() if found.room}
+    chain = Chain(feeding, settings, rooms)
+    quantized = {name: found.candidate.judged for name, found in files.items()}
     try:
-        own = runtime.of_target()
-    except ImportError as error:
-        own = runtime
-        report.unchecked.append(
-            f"The target's own runtime is not installed ({error}). Install it to measure there."
+        verdicts = chain.verdicts(quantized)
+        is_timed = chain.runtime.has_speed and len(app.runs) > 1
+        latencies = chain.latencies(quantized) if is_timed else None
+    except ModelError as error:  # A length that depends on the data may have changed.
+        alone = [(_alone(found)[0], _named(n, _alone(found)[1])) for n, found in files.items()]
+        doubts = [Doubt("the files could not run as a chain")]
+        warning = f"The quantized models cannot follow the float ones' calls. {error}"
+        return ChainEvidence(alone, doubts, [warning])
+
+    checks = [(name, verdict.check(_CHAINED)) for name, verdict in verdicts]
+    checks.sort(key=lambda pair: -GRAVITY[pair[1].verdict])
+    name, worst = checks[0]
+    calls = len(chain.calls)
+    extent = f"{counted(calls, 'call')} {_CHAINED}, in {counted(chain.runs, 'run')}"
+    reason = f"{worst.reason}{'' if name == ALONE else f' of {name}'}; {extent}"
+    findings = [(worst.verdict, reason)]
+    # The chain has only some of the samples, and does not tell the held-out ones apart. So a model
+    # whose outputs leave the application can still fail on its own checks.
+    for end in dict.fromkeys(name for name, _ in checks):
+        failures = (text for verdict, text in files[end].findings if verdict == "inaccurate")
+        findings += [("inaccurate", _named(end, text)) for text in failures]
+    outputs = [replace(o, name=_named(n, o.name)) for n, v in verdicts for o in v.outputs]
+    details = [replace(f, output=_named(n, f.output)) for n, c in checks for f in c.findings]
+    warnings = [
+        _named(
+            name,
+            f"the input {state!r} looks like state, but was never an earlier output unchanged. It "
+            "kept float's values, so error that builds up in it was not measured.",
         )
-    try:
-        _measure(report, quantized, names, inputs, own)
-    except ModelError as error:
-        if own is runtime or own.stands_in:
-            raise
-        _measure(report, quantized, names, inputs, runtime)
-        report.warnings.append(f"The result does not run on {own.name}. {error}")
-        if report.verdict == "accurate":
-            report.verdict = "unverified"
-            report.reason += f", but only in emulation: {own.product} does not run the model"
+        for name, state in (chain.unfollowed_state().items() if len(app.runs) > 1 else ())
+    ]
+    check = Check(_CHAINED, worst.samples, worst.verdict, reason, details)
+    return ChainEvidence(findings, doubts, warnings, [check], outputs, calls, latencies)
 
 
-def _measure(
-    report: Report, quantized: ir.Model, names: Mapping[str, str], inputs: Inputs, runtime: Runtime
-) -> None:
-    """`report` changes only once nothing can fail any more."""
-    found = None
-    if inputs.reference is None or inputs.samples is None:
-        runtime.open(quantized)
+def _report(app: Application, examined: Examinations, chain: ChainEvidence | None) -> Report:
+    verdict, reason = _verdict(app, examined, chain)
+    parts = {name: current_guard().adopt(found.report) for name, found in examined.items()}
+    notices = [f"{name}: {text}" for name, part in parts.items() for text in part.warnings]
+    for name, part in parts.items():
+        part.verdict, part.reason = _alone(examined[name])
+        if len(app.runs) == 1 and chain is not None:  # The chain is one more check of this model.
+            part.verdict, part.reason = conclude(chain.findings, chain.doubts)
+            part.checks += chain.checks
+            part.warnings += chain.warnings
+        if not examined[name].candidate.is_unchanged:
+            part.warnings = list(dict.fromkeys([*part.warnings, *advice(part)]))
+    if app.layout is None:
+        return parts[ALONE]
+
+    report = current_guard().adopt(_of_folder(app, parts))
+    report.verdict = verdict
+    report.reason = reason
+    if chain is not None and chain.checks:
+        first = parts[next(iter(app.feeding.files.values()))]
+        report.runtime = first.runtime
+        report.emulated = first.emulated
+        report.checks = chain.checks
+        report.outputs = chain.outputs
+        report.samples = chain.calls
+        report.float_latency_ms, report.quantized_latency_ms = chain.latencies or (None, None)
+    if len(app.runs) == 1:
+        report.warnings = [text for part in parts.values() for text in part.warnings]
     else:
-        held_out = _held_out(report, inputs)
-        use_all = inputs.verifies_all
-        models = inputs.reference, quantized
-        found = gather(*models, inputs.samples, runtime, inputs.criteria, held_out, use_all=use_all)
-    kernels = runtime.kernels(quantized)
-    warnings = runtime.warnings(quantized)
-    if found is None:
-        report.warnings.append(
-            "The result loads, but its accuracy and speed were not measured: that needs data "
-            "(--data)."
-        )
-    else:
-        found.warnings[:0] = report.warnings
-        found.unchecked[:0] = report.unchecked
-        vars(report).update(vars(found))
-    report.warnings.extend(warnings)
-    report.runtime = runtime.name
-    report.emulated = runtime.stands_in
-    _record_kernels(report, {names.get(n, n): k for n, k in kernels.items()}, runtime.product)
+        changed = [name for name, found in examined.items() if not found.candidate.is_unchanged]
+        report.warnings = _lacking_samples(app, changed) + (chain.warnings if chain else [])
+        report.warnings += [*notices, *advice(report)]
+    return report
 
 
-def _held_out(report: Report, inputs: Inputs) -> list[int] | None:
-    """The batches that fitting did not see, or None if it took no samples."""
-    if inputs.samples is not None and inputs.unseen is not None:
-        return held_out_places(len(inputs.samples))
-    return [] if any(layer.form.startswith("static") for layer in report.layers) else None
+def _of_folder(app: Application, parts: dict[str, Report]) -> Report:
+    """A folder's report, with what it takes from those of its files."""
+    runtimes = (part.min_runtime for part in parts.values() if part.min_runtime)
+    missing = [f"{name} is not in the quantized folder." for name in app.runs if name not in parts]
+    return Report(
+        sum(part.float_bytes for part in parts.values()),
+        sum(part.quantized_bytes for part in parts.values()),
+        {name: part.recipe for name, part in parts.items() if part.recipe},
+        target=next((part.target for part in parts.values() if part.target), ""),
+        unchecked=[*app.feeding.notes, *missing],
+        min_runtime=max(runtimes, key=Version, default=""),
+        parts=dict(parts),
+    )
 
 
-def _record_kernels(report: Report, kernels: Mapping[str, Kernel], product: str) -> None:
-    for index, layer in enumerate(report.layers):
-        if (kernel := kernels.get(layer.name)) is not None:
-            reason = layer.reason or f"{product} runs it as a float {kernel.op_type}"
-            report.layers[index] = replace(
-                layer,
-                kernel=kernel.op_type,
-                integer=kernel.integer,
-                reason="" if kernel.integer else reason,
-            )
+def _lacking_samples(app: Application, changed: list[str]) -> list[str]:
+    """A warning for each cause for which quantized files got none of the data."""
+    by_cause: dict[str, list[str]] = {}
+    for name in changed:
+        if name in app.feeding.lacking:
+            by_cause.setdefault(app.feeding.lacking[name], []).append(name)
+    return [
+        f"{', '.join(names)} got no samples, and went unchecked. {cause}"
+        for cause, names in by_cause.items()
+    ]

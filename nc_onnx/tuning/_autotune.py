@@ -11,12 +11,15 @@ import onnx
 
 from nc_onnx.config import ConfigLike
 from nc_onnx.errors import ConfigError, NcOnnxWarning, check_positive
-from nc_onnx.graph.loading import ModelSource, load_model
+from nc_onnx.files import guarded
+from nc_onnx.fitting.settings import Arguments
+from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.saving import to_proto
+from nc_onnx.tuning.folders import tune_each
 from nc_onnx.tuning.goal import Goal
+from nc_onnx.tuning.problem import Problem
 from nc_onnx.tuning.recipes import given_configs
-from nc_onnx.tuning.session import Problem, explore
 
 
 class SequentialSampler:
@@ -61,6 +64,13 @@ def autotune(
 
     A missed goal always warns. The result is then the best model if `max_trials` was reached, and
     None if the configs ran out first. `tune` returns the best model and the history in any case.
+
+    Args:
+        model_input: A path or a ModelProto. It is never changed.
+        tune_config: The configs to try, and when to stop.
+        eval_fn: Takes a model's path, followed by `eval_args`, and returns its score.
+        eval_args: One further argument for `eval_fn`, or a tuple of them.
+        calibration_data_reader: Samples, in any form that `quantize` takes.
     """
     if not isinstance(tune_config, TuningConfig):
         raise ConfigError(f"tune_config must be a TuningConfig, not {tune_config!r}.")
@@ -72,19 +82,21 @@ def autotune(
         expanded = given_configs(tune_config.config_set)
         configs = [expanded[position] for position in tune_config.sampler(expanded)]
     problem = Problem(
-        model_input,
-        configs,
-        Goal(tune_config.tolerable_loss),
-        data=calibration_data_reader,
-        eval_fn=eval_fn if eval_args is None else lambda path: eval_fn(path, *arguments),
+        configs=configs,
+        goal=Goal(tune_config.tolerable_loss),
         strategy="mixed_precision" if configs is None else "grid",
         max_trials=tune_config.max_trials,
+        eval_fn=eval_fn if eval_args is None else lambda path: eval_fn(path, *arguments),
+        thorough=False,
     )
-    with explore(problem, thorough=False) as ending:
-        if ending.interrupted:  # a ModelProto could not say so
-            raise KeyboardInterrupt
-        for message in ending.warnings:
-            warnings.warn(message, NcOnnxWarning, stacklevel=2)
-        if ending.winner.met or len(ending.trials) >= tune_config.max_trials:
-            return to_proto(load_model(ending.path, check_weights=False))
+    with guarded():
+        app = problem.open(model_input, Arguments(), calibration_data_reader)
+        app.only_run("autotune")
+        (outcome,) = tune_each(app, problem, model_input)[1].values()
+    if outcome.interrupted:  # A ModelProto could not say so.
+        raise KeyboardInterrupt
+    for message in outcome.warnings:
+        warnings.warn(message, NcOnnxWarning, stacklevel=2)
+    if outcome.best.met or len(outcome.trials) >= tune_config.max_trials:
+        return to_proto(outcome.candidate.model)
     return None

@@ -1,70 +1,85 @@
-"""tune(): search for a quantized model that meets a goal."""
+"""The entry point `tune`, which searches for a quantized model that meets a goal."""
 
 from __future__ import annotations
 
+import json
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar
 
-import onnx_ir as ir
-
-from nc_onnx.config import BaseConfig, ConfigLike
-from nc_onnx.errors import ConfigError, NcOnnxWarning
-from nc_onnx.files import expanded, guarded
-from nc_onnx.fitting.inputs import Inputs
+from nc_onnx.config import BaseConfig, ConfigLike, as_config
+from nc_onnx.files import atomic_write, expanded, guarded
 from nc_onnx.fitting.settings import Arguments
-from nc_onnx.fitting.stages import jobs_for
-from nc_onnx.graph.loading import ModelSource, load_model
+from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.measure.criteria import AgreementFunction
-from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.ops.targets import Target
-from nc_onnx.precision.recipes import raised_layers
-from nc_onnx.progress import Progress, reporting
-from nc_onnx.quantizer.plan import Mode
-from nc_onnx.report.advice import add_warnings
+from nc_onnx.progress import Progress, announce, reporting
 from nc_onnx.report.model import Report, TrialReport
-from nc_onnx.run.folder import is_folder
-from nc_onnx.run.result import PathLike, QuantizationResult
-from nc_onnx.run.verify import examine
+from nc_onnx.run.folder import PathLike, is_folder
+from nc_onnx.run.quantizing import deliver, warn
+from nc_onnx.run.result import OneModel, QuantizationResult, WholeFolder
 from nc_onnx.runtime.session import Provider
-from nc_onnx.tuning.ending import Ending
-from nc_onnx.tuning.folders import tune_folder
+from nc_onnx.tuning.exploring import Outcome
+from nc_onnx.tuning.folders import is_scored_together, tune_each
 from nc_onnx.tuning.goal import Goal, LossKind, Objective, Trial, pareto_front
-from nc_onnx.tuning.metrics import Evaluate
-from nc_onnx.tuning.recipes import given_configs, is_staged
-from nc_onnx.tuning.session import Problem, explore
+from nc_onnx.tuning.problem import Problem
+from nc_onnx.tuning.recipes import given_configs
+from nc_onnx.tuning.scorers import Evaluate
 from nc_onnx.tuning.strategies import Strategy
-from nc_onnx.tuning.workload import Workload
+
+_Trial = TypeVar("_Trial", Trial, TrialReport)
 
 
 class TuningResult(QuantizationResult):
-    """The best model that was found, whether or not it meets the goal."""
+    """The best model or folder that was found, whether or not it meets the goal.
 
-    def __init__(self, model: ir.Model, report: Report, ending: Ending, workload: Workload) -> None:
-        statistics = ending.statistics
-        is_static = any(layer.form.startswith(Mode.STATIC) for layer in report.layers)
-        activations = partial(_activations, workload, ending.config) if is_static else dict
-        super().__init__(model, report, lambda: statistics, workload.source, activations)
-        self.goal_met: bool = ending.winner.met
-        #: The float model's score.
-        self.baseline: float = ending.baseline
-        #: All of the float model's figures, if `eval_fn` names them.
-        self.baseline_figures: dict[str, float | None] = ending.baseline_figures
-        self.best: Trial = ending.winner
-        self.trials: list[Trial] = ending.trials
-        #: The trials that no other beats on loss, size and speed, the most accurate first.
-        self.pareto: list[Trial] = pareto_front(ending.trials)
-        #: Whether Ctrl-C ended the search.
-        self.interrupted: bool = ending.interrupted
-        #: The config from which `quantize` makes this model again.
-        self.config: BaseConfig = ending.config
-        #: Where that config was saved as JSON.
+    Attributes:
+        goal_met: Whether it meets the goal.
+        baseline: The float model's score.
+        baseline_figures: All of the float model's figures, if `eval_fn` names them.
+        best: Its trial.
+        trials: All trials, in the order in which they ran.
+        pareto: The trials that no other beats on loss, size and speed, the most accurate first.
+            It is empty for a folder of several models.
+        interrupted: Whether Ctrl-C ended the search.
+        config: The config from which `quantize` makes it again. A folder has one for each file.
+        recipe_path: Where that config was saved as JSON.
+    """
+
+    def __init__(
+        self,
+        content: OneModel | WholeFolder,
+        report: Report,
+        outcomes: Mapping[str, Outcome],
+        lead: Outcome,
+    ) -> None:
+        super().__init__(content, report)
+        self.goal_met = lead.best.met
+        self.baseline = lead.baseline
+        self.baseline_figures = lead.baseline_figures
+        self.best = lead.best
+        self.trials = lead.trials
+        self.pareto = pareto_front(lead.trials) if len(report.parts) <= 1 else []
+        self.interrupted = lead.interrupted
+        self.config: BaseConfig | dict[str, BaseConfig] = lead.config
         self.recipe_path: Path | None = None
+        if isinstance(content, WholeFolder):
+            self.best = replace(lead.best, recipe=report.recipe, bytes=report.quantized_bytes)
+            self.trials = _in_one_list({name: each.trials for name, each in outcomes.items()})
+            self.config = {name: as_config(recipe) for name, recipe in report.recipe.items()}
+            report.goal_met = self.goal_met
+            report.trials = _in_one_list({name: report.parts[name].trials for name in outcomes})
+
+
+def _in_one_list(trials: Mapping[str, list[_Trial]]) -> list[_Trial]:
+    named = ((name, trial) for name, own in trials.items() for trial in own)
+    return [
+        replace(trial, number=number, description=f"{name}: {trial.description}")
+        for number, (name, trial) in enumerate(named, 1)
+    ]
 
 
 def tune(
@@ -91,9 +106,14 @@ def tune(
     providers: Sequence[Provider] | None = None,
     custom_op_libraries: Sequence[PathLike] = (),
     external_data: bool | None = None,
+    min_runtime: str | None = None,
+    axes: Mapping[str, int] | None = None,
+    integer_io: bool | str = False,
+    in_memory: bool = False,
     threads: int = 0,
     output_kinds: Mapping[str, str] | None = None,
     agreement_fn: AgreementFunction | None = None,
+    tolerance: float | None = None,
     min_speedup: float | None = None,
     score: str | None = None,
     progress: Progress | None = None,
@@ -125,84 +145,48 @@ def tune(
         cluster: A Dask client, or a scheduler's address, to run the trials on.
         recipe_path: Where to save the best config. By default, OUTPUT's name with .recipe.json.
         target, providers, custom_op_libraries, external_data, threads, progress: As for `quantize`.
+        min_runtime, axes: As for `quantize`.
+        integer_io: As for `quantize`. Trials are scored through a wrapper that takes and gives
+            floats, so that `eval_fn` can run them as it runs the float model.
+        in_memory: As for `quantize`. It rules out `eval_fn`, `work_dir` and `cluster`.
         output_kinds, agreement_fn: As for `quantize`. "closeness" follows them.
+        tolerance: As for `quantize`. It sets the verdict and the automatic recipe, not the goal.
     """
-    given = dict(locals())
-    if output is not None and not isinstance(output, str | os.PathLike):
-        raise ConfigError(f"output must be a path, not {output!r}. Pass configs as config=.")
-    goal = Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes, min_speedup)
-    running = target, providers, custom_op_libraries, external_data, False, threads
-    arguments = Arguments(*running, output_kinds, agreement_fn)
-    if is_folder(model):
-        with reporting(progress):
-            return cast(TuningResult, tune_folder(tune, arguments, **given))
-    if output is not None and not recipe_path:
-        recipe_path = os.path.splitext(output)[0] + ".recipe.json"
-    with reporting(progress), guarded(model=output, recipe=recipe_path) as guard:
-        configs = None if config is None else given_configs(config)
-        problem = Problem(
-            model,
-            configs,
-            goal,
-            data,
-            eval_fn,
-            strategy,
-            max_trials,
-            eval_data,
-            metric,
-            time_budget,
-            arguments,
-            score,
+    arguments = Arguments.among(locals())
+    if not recipe_path and isinstance(output, str | os.PathLike):
+        stem = (
+            os.path.abspath(expanded(output)) if is_folder(model) else os.path.splitext(output)[0]
         )
-        with explore(problem, work_dir, cluster, thorough=True) as ending:
-            best = load_model(ending.path, check_weights=False)
-            report = Report.from_dict(ending.entry.report)
-            result = TuningResult(best, report, ending, problem.workload)
-            if output is not None:
-                result.save(output, external_data=any(ending.path.parent.glob("*.data")))
-            if recipe_path is not None:
-                with guard.writing("recipe", recipe_path):
+        recipe_path = f"{stem}.recipe.json"
+    with reporting(progress), guarded(recipe=recipe_path) as guard:
+        problem = Problem(
+            configs=None if config is None else given_configs(config),
+            goal=Goal(tolerable_loss, loss, higher_is_better, objective, max_bytes, min_speedup),
+            strategy=strategy,
+            max_trials=max_trials,
+            eval_fn=eval_fn,
+            score=score,
+            metric=metric,
+            time_budget=time_budget,
+            work_dir=work_dir,
+            cluster=cluster,
+        )
+        app = problem.open(model, arguments, data, eval_data, output)
+        candidates, outcomes = tune_each(app, problem, model)
+        # Scored together, the last file's best trial is the folder's. Otherwise the worst is.
+        searches = list(outcomes.values())
+        worst = max(searches, key=lambda each: (not each.best.met, each.best.loss or 0))
+        lead = searches[-1] if is_scored_together(app, problem) else worst
+        result = TuningResult(*deliver(app, candidates), outcomes, lead)
+        if output is not None:
+            announce("Saving")
+            result.save(output)
+        if recipe_path is not None:
+            with guard.writing("recipe", recipe_path):
+                if isinstance(result.config, BaseConfig):
                     result.config.to_json_file(recipe_path)
-                result.recipe_path = expanded(recipe_path)
-            _complete(result.report, problem.workload, best, ending)
-    for message in result.report.warnings:
-        warnings.warn(message, NcOnnxWarning, stacklevel=2)
+                else:
+                    atomic_write(recipe_path, json.dumps(result.report.recipe, indent=2) + "\n")
+            result.recipe_path = expanded(recipe_path)
+    warn(result.report)
     return result
-
-
-def _activations(workload: Workload, config: BaseConfig) -> dict[str, TensorScale]:
-    """The winner may come from a work folder or a cluster, so it is built once more."""
-    jobs = jobs_for(config)
-    fitted = workload.earlier_fit(jobs) or workload.fit(jobs)
-    return fitted.build(raised_layers(config.to_recipe())).activations
-
-
-def _reported(trial: Trial, pareto: bool) -> TrialReport:
-    shared = {f.name: getattr(trial, f.name) for f in fields(TrialReport) if f.name != "pareto"}
-    shared["recipe"] = trial.recipe if pareto else {}
-    return TrialReport(**shared, pareto=pareto)
-
-
-def _complete(report: Report, workload: Workload, best: ir.Model, ending: Ending) -> None:
-    """Verify the winner, and add that and the trials to its report as it was built."""
-    jobs = jobs_for(ending.config)
-    built = report.warnings
-    report.warnings = []
-    fitted = workload.earlier_fit(jobs)
-    fit = (lambda: fitted or workload.fit(jobs)) if is_staged(ending.config) else None
-    inputs = Inputs(
-        workload.source,
-        workload.model,
-        workload.real_samples,
-        workload.settings(ending.config).criteria,
-    )
-    examine(
-        report, best, ending.entry.origins, inputs, workload.settings(ending.config).runtime, fit
-    )
-    report.warnings.clear()  # without samples, `eval_fn` has measured it
-    front = pareto_front(ending.trials)
-    report.trials = [_reported(trial, trial in front) for trial in ending.trials]
-    report.goal_met = ending.winner.met
-    report.raised_layers = list(dict.fromkeys([*ending.raised_layers, *report.raised_layers]))
-    add_warnings(report)
-    report.warnings = list(dict.fromkeys([*ending.warnings, *built, *report.warnings]))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import tempfile
 import time
 import uuid
 import warnings
@@ -14,16 +13,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from nc_onnx.config import BaseConfig
 from nc_onnx.data import Samples
 from nc_onnx.errors import ConfigError, MissingExtraError
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.saving import save_model
 from nc_onnx.graph.source import Source
+from nc_onnx.run.run import Run
 from nc_onnx.runtime.session import private_folder
 from nc_onnx.tuning.goal import TuningError
-from nc_onnx.tuning.metrics import Scored
-from nc_onnx.tuning.runner import MODEL_FILE, Attempt, Entry, Order, Runner, explain
+from nc_onnx.tuning.runner import Attempt, Entry, Order, Runner, explain
+from nc_onnx.tuning.scorers import MODEL_FILE, Scored
 from nc_onnx.tuning.workload import Workload
 
 _WAIT_FOR_WORKERS_SECONDS = 120
@@ -32,15 +34,20 @@ _POLL_SECONDS = 1.0
 Files = dict[str, bytes]
 
 
-def _read(folder: Path) -> Files:
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+def _packed(model: ir.Model) -> Files:
+    """A model's files, by name. A model of over 2 GB has two."""
+    with private_folder() as folder:
+        save_model(model, folder / MODEL_FILE)
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def _write(files: Files, scratch: Path) -> Path:
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    for name, content in files.items():
-        (folder / Path(name).name).write_bytes(content)
-    return folder
+def _unpacked(files: Files) -> ir.Model:
+    if len(files) == 1:
+        return load_model(files[MODEL_FILE], check_weights=False)
+    with private_folder() as folder:  # The weights stay mapped when their file is deleted.
+        for name, content in files.items():
+            (folder / Path(name).name).write_bytes(content)
+        return load_model(folder / MODEL_FILE, check_weights=False)
 
 
 def _in_memory(samples: Samples | None) -> Samples | None:
@@ -56,47 +63,42 @@ class _Shipment:
     """A runner in a form that can be sent. Not a dataclass, since Dask would take it apart."""
 
     def __init__(self, runner: Runner) -> None:
-        work = runner.workload
-        with private_folder() as folder:
-            save_model(work.model, folder / MODEL_FILE)
-            self.files = _read(folder)
-        self.samples = _in_memory(work.samples)
-        is_same = work.eval_samples is work.samples
-        self.eval_samples = self.samples if is_same else _in_memory(work.eval_samples)
-        self.settings = (
-            Source(work.source.size),
-            replace(work.arguments, target=work.settings().target),
-        )
-        self.evaluate = runner.evaluate
+        workload = runner.workload
+        run = workload.run
+        self.files = _packed(run.model)
+        self.float_bytes = run.source.size
+        # The target goes as an object, because the workers may not have it registered.
+        self.arguments = replace(run.arguments, target=run.settings().target)
+        self.samples = _in_memory(run.samples)
+        self.folder = run.siblings, run.keeps_external_data
+        self.eval_samples = _in_memory(workload.eval_samples)
+        self.scorer = runner.scorer
 
     def arrive(self) -> _Shipment:
         return self
 
-    @contextlib.contextmanager
-    def unpacked(self) -> Iterator[Runner]:
-        with private_folder() as scratch:
-            path = _write(self.files, scratch) / MODEL_FILE
-            workload = Workload(load_model(path), *self.settings, self.samples, self.eval_samples)
-            yield Runner(workload, self.evaluate, scratch, str(path))
+    def runner(self) -> Runner:
+        """A runner for one task on a worker."""
+        model = _unpacked(self.files)
+        run = Run(model, Source(self.float_bytes), self.arguments, self.samples, *self.folder)
+        return Runner(Workload(run, self.eval_samples), self.scorer)
 
 
-def _baseline(configs: Sequence[BaseConfig], shipment: _Shipment) -> Scored:
-    with shipment.unpacked() as runner:
-        return runner.baseline(configs)
+def _score(files: Files | None, configs: Sequence[BaseConfig], shipment: _Shipment) -> Scored:
+    return shipment.runner().score(None if files is None else _unpacked(files), configs)
 
 
 def _attempt(order: Order, shipment: _Shipment) -> tuple[Attempt, Files]:
-    with shipment.unpacked() as runner:
-        attempt = runner.attempt(order)
-        files = _read(attempt.folder) if attempt.folder and attempt.entry.score is not None else {}
-        return replace(attempt, folder=None), files
+    attempt = shipment.runner().attempt(order)
+    files = _packed(attempt.model) if attempt.model and attempt.entry.score is not None else {}
+    return replace(attempt, model=None), files
 
 
 class Cluster(Runner):
     """Runs trials with Dask. Dask itself moves a trial to another worker if its own dies."""
 
     def __init__(self, client: Any, runner: Runner) -> None:
-        super().__init__(runner.workload, runner.evaluate, runner.scratch)
+        super().__init__(runner.workload, runner.scorer)
         self._client = client
         self._runner = runner
         self._shipment = self._ship()
@@ -137,7 +139,7 @@ class Cluster(Runner):
         return future.result()
 
     def _outcome(self, future: Any, deadline: float) -> tuple[Attempt, Files] | None:
-        """None if a worker died. Dask then forgets the task, and so can never run it again."""
+        """A task's result, or None if its worker died. It is released, so it cannot run again."""
         from distributed import KilledWorker
 
         try:
@@ -149,7 +151,7 @@ class Cluster(Runner):
         return outcome
 
     def _alone(self, order: Order, deadline: float) -> tuple[Attempt, Files]:
-        """Dask blames every task on a dead worker: those that only waited, and the shipment."""
+        """Run an order again by itself, since Dask blames all tasks that a dead worker had."""
         start = time.monotonic()
         self._shipment = self._ship()
         outcome = self._outcome(self._submit(partial(_attempt, order), self._shipment), deadline)
@@ -159,8 +161,9 @@ class Cluster(Runner):
         error = "Every worker that ran this trial died. It may need more memory."
         return Attempt(Entry(error=error, seconds=time.monotonic() - start)), {}
 
-    def baseline(self, configs: Sequence[BaseConfig]) -> Scored:
-        future = self._submit(partial(_baseline, configs), self._shipment)
+    def score(self, model: ir.Model | None, configs: Sequence[BaseConfig]) -> Scored:
+        files = None if model is None else _packed(model)
+        future = self._submit(partial(_score, files, configs), self._shipment)
         scored: Scored = self._result(future, math.inf)
         return scored
 
@@ -175,7 +178,8 @@ class Cluster(Runner):
                     # A result that stayed on a worker would die with it, and be computed again.
                     fetched.extend(outcomes)
                     outcome = self._alone(order, deadline)
-                yield replace(outcome[0], folder=_write(outcome[1], self.scratch))
+                attempt, files = outcome
+                yield replace(attempt, model=_unpacked(files) if files else None)
         except TimeoutError:
             return
         except TuningError:

@@ -1,4 +1,4 @@
-"""Experiment: build and judge configs on one model, for a search loop that is not ours."""
+"""Build and judge configs on one model or folder, for a search loop of the user's own."""
 
 from __future__ import annotations
 
@@ -8,27 +8,32 @@ from functools import cached_property
 from typing import Any
 
 from nc_onnx.calibration.statistics import Statistics
-from nc_onnx.config import BaseConfig, ConfigLike, WeightOnlyConfig, as_config
-from nc_onnx.data import load_samples
+from nc_onnx.config import BaseConfig, ConfigLike, WeightOnlyConfig
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.files import guarded
+from nc_onnx.fitting.drafting import check_single
 from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.fitting.settings import Arguments
-from nc_onnx.fitting.stages import Job, Stage, jobs_for, run_stage, steps_of
-from nc_onnx.graph.loading import ModelSource, load_model
-from nc_onnx.graph.model import ONNXModel, read_any
+from nc_onnx.fitting.stages import Job, Stage, jobs_for, run_stage, stages_of
+from nc_onnx.graph.loading import ModelSource
+from nc_onnx.graph.model import ONNXModel
 from nc_onnx.measure.criteria import AgreementFunction
-from nc_onnx.measure.judge import Judge
 from nc_onnx.ops.targets import Target
-from nc_onnx.precision.recipes import MIXED, raised_layers
+from nc_onnx.precision.recipes import MIXED
 from nc_onnx.progress import Progress, reporting
 from nc_onnx.quantizer.forms import Choice
-from nc_onnx.run.entry import conclude
-from nc_onnx.run.result import PathLike, QuantizationResult
+from nc_onnx.run.application import Application, config_for, read_configs
+from nc_onnx.run.candidate import Candidate
+from nc_onnx.run.chain import Chain, chain_of
+from nc_onnx.run.counterparts import judged_models
+from nc_onnx.run.folder import PathLike, is_folder
+from nc_onnx.run.quantizing import deliver, make_each, quantize_all
+from nc_onnx.run.result import QuantizationResult
 from nc_onnx.runtime.session import Provider
+from nc_onnx.tuning.recipes import check_same_interface
 from nc_onnx.tuning.workload import Workload
 
-# These only say which grid a weight is rounded to.
+# These fields only say which grid a weight is rounded to.
 _GRID_FIELDS = ("weight_bits", "weight_group_size", "weight_sym")
 
 
@@ -36,10 +41,12 @@ class Experiment:
     """Reads a model and its samples once, and keeps what one config learnt for the next.
 
     Args:
-        model: A path, a ModelProto or its bytes. It is never changed.
+        model: A file or folder, a ModelProto or its bytes. It is never changed. The files of a
+            folder of several models are fitted anew for each config.
         data: Samples for calibration, and for `judge`.
         eval_data: Samples for `judge`, in place of `data`.
         target, providers, custom_op_libraries, threads, progress: As for `quantize`.
+        min_runtime, axes, integer_io, in_memory, tolerance: As for `quantize`.
         output_kinds, agreement_fn: As for `quantize`. `judge` follows them.
     """
 
@@ -52,80 +59,105 @@ class Experiment:
         target: str | Target = "cpu",
         providers: Sequence[Provider] | None = None,
         custom_op_libraries: Sequence[PathLike] = (),
+        min_runtime: str | None = None,
+        axes: Mapping[str, int] | None = None,
+        integer_io: bool | str = False,
+        in_memory: bool = False,
         threads: int = 0,
         progress: Progress | None = None,
         output_kinds: Mapping[str, str] | None = None,
         agreement_fn: AgreementFunction | None = None,
+        tolerance: float | None = None,
     ) -> None:
-        judging: dict[str, Any] = {"output_kinds": output_kinds, "agreement_fn": agreement_fn}
-        arguments = Arguments(target, providers, custom_op_libraries, threads=threads, **judging)
+        arguments = Arguments.among(locals())
         with reporting(progress), guarded():
-            loaded, source = read_any(model)
-            fit, judged = (
-                None if x is None else load_samples(x, loaded) for x in (data, eval_data)
-            )
-        self._work = Workload(loaded, source, arguments, fit, judged)
-        self._runtime = self._work.settings().runtime
+            self._app = Application.open(model, arguments, data=data, eval_data=eval_data)
+        self._folder = model if is_folder(model) else None
         self._progress = progress
-        self._work.settings().criteria.check_names(loaded)
+        self._scored = self._app.eval_feeding or self._app.feeding
+        self._workloads = {
+            name: Workload(run, self._scored.samples.get(name))
+            for name, run in self._app.runs.items()
+        }
         self._statistics: Statistics | None = None
 
     def build(
         self, config: ConfigLike | None = None, *, verify: bool = False
     ) -> QuantizationResult:
-        """The model that `config` gives. With `verify`, its report is as full as `quantize`'s."""
-        config = as_config("auto" if config is None else config)
-        _check(config)
-        jobs = jobs_for(config)
+        """Build the model that a config gives.
+
+        Args:
+            config: As for `quantize`.
+            verify: Whether to measure the model, which gives the report that `quantize` gives.
+        """
+        app = self._app
+        configs = read_configs(config, self._folder)
+        for name in app.runs:
+            _check(config_for(configs, name))
         with reporting(self._progress):
-            if earlier := self._work.earlier_fit(jobs):
-                choice: Choice = raised_layers(config.to_recipe())
-            elif earlier := self._fit_on_other_grids(config):
-                choice = _forms(earlier, jobs)
+            if len(app.runs) > 1:
+                candidates = quantize_all(app, configs)
             else:
-                fitted = self._work.fit(jobs, self._statistics)
-                result = conclude(fitted, fitted.build(), None, verify=verify)
-                if self._work.samples is not None:
-                    self._statistics = fitted.statistics
-                return result
-            return conclude(earlier, earlier.build(choice), None, verify=verify, recipe=config)
+                candidates = make_each(
+                    app, app.runs, lambda n: self._build(n, config_for(configs, n))
+                )
+            return QuantizationResult(*deliver(app, candidates, measure=verify))
 
     def judge(self, result: QuantizationResult | ModelSource) -> float:
-        """The loss that `tune` goes by: 0 for a model that equals the float one."""
+        """The loss that `tune` goes by, which is 0 for a model that equals the float one.
+
+        Args:
+            result: What `build` returned, or a quantized model or folder from elsewhere.
+        """
+        if not self._scored.samples:
+            raise DataError("Judging needs samples: give the Experiment data or eval_data.")
         with reporting(self._progress):
-            if isinstance(result, QuantizationResult):
-                return self._judge.verdict(result._model).loss
-            return self._judge.verdict(load_model(result, check_weights=False)).loss
+            models = judged_models(self._app, result)
+            chained = self._scored.files.values() if self._chain else ()
+            alone = (name for name in self._scored.samples if name not in chained)
+            losses = [self._workloads[name].judge().verdict(models[name]).loss for name in alone]
+            return max([*losses, self._chain.loss(models)] if self._chain else losses)
 
     @cached_property
-    def _judge(self) -> Judge:
-        if (samples := self._work.eval_samples or self._work.samples) is None:
-            raise DataError("Judging needs samples: give the Experiment data or eval_data.")
-        return Judge(self._work.model, samples, self._runtime, self._work.settings().criteria)
+    def _chain(self) -> Chain | None:
+        is_chain = len(self._app.runs) > 1 and self._scored.is_chained
+        return chain_of(self._scored, self._app.runs) if is_chain else None
 
-    def _fit_on_other_grids(self, config: BaseConfig) -> Fitted | None:
+    def _build(self, name: str, config: BaseConfig) -> Candidate:
+        """Build from an earlier fit if one can serve, and otherwise from a new one."""
+        workload = self._workloads[name]
+        jobs = jobs_for(config)
+        if candidate := workload.rebuild(jobs):
+            return candidate
         wanted = _apart_from_grids(config)
-        fits = (fitted for fitted in reversed(self._work._fits) if fitted.jobs)
-        return next((x for x in fits if wanted and _apart_from_grids(x.recipe) == wanted), None)
+        for fitted in reversed(workload.fits):
+            if wanted and fitted.jobs and _apart_from_grids(fitted.recipe) == wanted:
+                return workload.run.build(fitted, _forms(fitted, jobs), config)
+        candidate = workload.build(jobs, self._statistics)
+        if workload.run.samples is not None:
+            self._statistics = candidate.statistics()
+        return candidate
 
 
 def _check(config: BaseConfig) -> None:
-    if config.expand()[0].to_recipe() != config.to_recipe():
-        raise ConfigError("The config lists alternatives. Build each of its expand() in turn.")
+    check_same_interface(config)
     for part in config.parts:
-        for name in ("calibration_data_reader", "convert_nchw_to_nhwc", "convert_fp16_to_fp32"):
-            if (value := getattr(part, name, None)) is not None and value is not False:
-                raise ConfigError(
-                    f"{name} cannot be set here: all the configs of an Experiment share its "
-                    "samples and its model's inputs."
-                )
+        check_single(part)
+        if getattr(part, "calibration_data_reader", None) is not None:
+            raise ConfigError(
+                "calibration_data_reader cannot be set here: all the configs of an Experiment "
+                "share its samples."
+            )
 
 
 def _apart_from_grids(config: BaseConfig) -> str:
-    """Equal for configs that can share a fit and its integers. "" if the grids steer more."""
+    """A key that is equal for configs which differ only in their grids, and so can share a fit.
+
+    It is "" for a config whose grids steer a rewrite or a search too.
+    """
     remainder = []
     for algorithm, part in jobs_for(config):
-        stages = steps_of(algorithm).keys()
+        stages = stages_of(algorithm).keys()
         if not stages or {Stage.RECIPE, Stage.REWRITE} & stages or part.name == MIXED:
             return ""
         ignored = _GRID_FIELDS if isinstance(part, WeightOnlyConfig) else ()
@@ -143,7 +175,7 @@ def _apart_from_grids(config: BaseConfig) -> str:
 
 
 def _forms(fitted: Fitted, jobs: list[Job]) -> Choice:
-    """The layers that these jobs plan otherwise than the fit did."""
+    """The forms that these jobs plan for the layers, where they differ from the fit's."""
     context = fitted.context.scratch()
     context.configs = [config for _, config in jobs]
     for stage in (Stage.PLAN, Stage.ADJUST):

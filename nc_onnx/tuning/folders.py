@@ -1,218 +1,188 @@
-"""Tune a folder: one file after another, each with those before it already in place."""
+"""Tune an application: one model after another, each with those before it already quantized."""
 
 from __future__ import annotations
 
-import json
+import abc
+import contextlib
+import functools
 import os
-import shutil
-import warnings
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
-from nc_onnx.config import as_config
-from nc_onnx.errors import ConfigError, NcOnnxWarning, NothingToQuantizeError
-from nc_onnx.files import atomic_write, expanded, guarded
-from nc_onnx.fitting.settings import Arguments, Settings
-from nc_onnx.graph.loading import copy_model, load_model
-from nc_onnx.graph.normalize import normalize
+from nc_onnx.config import BaseConfig
+from nc_onnx.errors import ConfigError, NothingToQuantizeError
+from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.saving import save_model
 from nc_onnx.ops.layers import find_layers
 from nc_onnx.ops.roles import integer_weight_count
-from nc_onnx.report.advice import add_warnings
-from nc_onnx.run.chain import Chain
-from nc_onnx.run.entry import run
-from nc_onnx.run.feeding import share_out
-from nc_onnx.run.folder import copy_files
-from nc_onnx.run.folder_result import FolderResult
-from nc_onnx.run.quantizing import quantize_part
-from nc_onnx.run.reporting import all_warnings
-from nc_onnx.run.result import PathLike, QuantizationResult
-from nc_onnx.run.whole import Application
+from nc_onnx.run.application import Application
+from nc_onnx.run.candidate import Candidate
+from nc_onnx.run.chain import Chain, chain_of
+from nc_onnx.run.folder import Folder
+from nc_onnx.run.folder_output import copy_files
+from nc_onnx.run.quantizing import Candidates, make_each, without_samples
+from nc_onnx.run.run import Run
 from nc_onnx.runtime.session import private_folder
-from nc_onnx.tuning.goal import Trial
-from nc_onnx.tuning.recipes import given_configs
-
-#: `tune`, which is called again for each file.
-Tune = Callable[..., Any]
-
-
-class TunedFolder(FolderResult):
-    """Has the attributes of a TuningResult. `config` maps each file's name to its config."""
-
-    def __init__(self, result: FolderResult, tuned: Mapping[str, Any], is_joint: bool) -> None:
-        """Scored together, the last file's best trial is the folder's. Otherwise the worst is."""
-        vars(self).update(vars(result))
-        report = self.report
-        searches = list(tuned.values())
-        worst = max(searches, key=lambda each: (not each.goal_met, each.best.loss))
-        lead = searches[-1] if is_joint else worst
-        self.goal_met = report.goal_met = lead.goal_met
-        self.baseline = lead.baseline
-        self.interrupted = False
-        self.pareto = list[Trial]()
-        self.best = replace(lead.best, recipe=report.recipe, bytes=report.quantized_bytes)
-        self.trials = _in_one_list({name: search.trials for name, search in tuned.items()})
-        self.config = {name: as_config(recipe) for name, recipe in report.recipe.items()}
-        self.recipe_path: Path | None = None
-        report.trials = _in_one_list({name: each.report.trials for name, each in tuned.items()})
-        if not self.goal_met:
-            report.warnings.insert(0, "The goal was not met. Each part says how near it came.")
-        add_warnings(report)
+from nc_onnx.tuning.exploring import Outcome, explore
+from nc_onnx.tuning.problem import Problem
+from nc_onnx.tuning.scorers import Evaluation, Scored, Scorer
+from nc_onnx.tuning.workload import Workload
 
 
-def _in_one_list(trials: Mapping[str, list[Any]]) -> list[Any]:
-    named = ((name, trial) for name, own in trials.items() for trial in own)
-    return [
-        replace(trial, number=number, description=f"{name}: {trial.description}")
-        for number, (name, trial) in enumerate(named, 1)
-    ]
+class _Together(Scorer):
+    """Scores a whole folder, with the model in the place of the file that is being tuned."""
+
+    #: The file that is being tuned.
+    file = ""
+
+    @abc.abstractmethod
+    def settle(self, name: str, model: ir.Model) -> None:
+        """Have later scores take this model for the file `name`."""
 
 
-def tune_folder(
-    tune: Tune,
-    arguments: Arguments,
-    model: PathLike,
-    output: PathLike | None,
-    recipe_path: PathLike | None,
-    data: Any,
-    **given: Any,
-) -> TunedFolder:
-    """`given` has the other arguments of `tune`."""
-    if output is not None and not recipe_path:
-        recipe_path = f"{os.path.abspath(expanded(output))}.recipe.json"
-    with guarded(recipe=recipe_path) as guard, private_folder() as scratch:
-        app = Application(
-            model, output, data, Settings([], arguments).runtime, Settings([], arguments).criteria
-        )
-        tuner = _Tuner(tune, app, arguments, given, scratch)
-        if not tuner.waiting:
-            raise NothingToQuantizeError("No model that the data reach has float weights to tune.")
-        assembled = app.assemble([*tuner.others, *tuner.waiting], tuner.make, verify=True)
-        result = TunedFolder(assembled, tuner.tuned, tuner.is_joint)
-        if recipe_path is not None:
-            with guard.writing("recipe", recipe_path):
-                atomic_write(recipe_path, json.dumps(result.report.recipe, indent=2) + "\n")
-            result.recipe_path = expanded(recipe_path)
-    for message in all_warnings(result.report):
-        warnings.warn(message, NcOnnxWarning, stacklevel=3)
-    return result
+class _FolderByFunction(_Together):
+    """The user's function, called on `stage`: a temporary copy of the folder."""
+
+    def __init__(self, evaluation: Evaluation, folder: Folder, stage: Path) -> None:
+        self.name = evaluation.name
+        self.function = evaluation.function
+        self._evaluation = evaluation
+        self._float_score = functools.cache(lambda: evaluation(str(folder.path)))
+        self._stage = stage
+        copy_files(folder, folder.files, stage)
+
+    def settle(self, name: str, model: ir.Model) -> None:
+        (self._stage / name).chmod(0o600)  # The input's file may be read-only.
+        save_model(model, self._stage / name)
+
+    def score(self, workload: Workload, model: ir.Model, configs: Sequence[BaseConfig]) -> Scored:
+        self.settle(self.file, model)
+        return self._evaluation(str(self._stage))
+
+    def baseline(self, workload: Workload, configs: Sequence[BaseConfig]) -> Scored:
+        return self._float_score()
 
 
-def _has_float_layers(model: ir.Model) -> bool:
-    normalize(model := copy_model(model))
+class _ChainByCloseness(_Together):
+    """One minus the judge's loss at the outputs that leave the application."""
+
+    # This is the name under which work folders hold a chain's scores.
+    name = "eval_fn"
+
+    def __init__(self, chain: Chain, models: dict[str, ir.Model]) -> None:
+        self._chain = chain
+        self._models = models
+
+    def settle(self, name: str, model: ir.Model) -> None:
+        self._models[name] = model
+
+    def score(self, workload: Workload, model: ir.Model, configs: Sequence[BaseConfig]) -> Scored:
+        return 1 - self._chain.loss({**self._models, self.file: model}), {}
+
+    def baseline(self, workload: Workload, configs: Sequence[BaseConfig]) -> Scored:
+        return 1.0, {}
+
+
+def is_scored_together(app: Application, problem: Problem) -> bool:
+    """Whether a score is that of the whole folder, and not of one model by itself."""
+    feeding = app.eval_feeding or app.feeding
+    return app.layout is not None and (problem.eval_fn is not None or feeding.is_chained)
+
+
+def tune_each(
+    app: Application, problem: Problem, given: object
+) -> tuple[Candidates, dict[str, Outcome]]:
+    """Search each model in turn, the largest first. Files without samples get the default recipe.
+
+    Args:
+        app: The models and their samples.
+        problem: Its loss, size and time are shared out among the models.
+        given: The model as the user gave it. If it is a file, `eval_fn` gets its path.
+
+    Returns:
+        Each model's quantized counterpart, and how each search ended.
+    """
+    is_file = app.layout is None and isinstance(given, str | os.PathLike)
+    float_path = app.only_run("tune").source.path if is_file else None
+    scored = app.eval_feeding or app.feeding
+    fed = {**app.feeding.samples, **scored.samples} or app.runs
+    tuned = app.largest_first(n for n in fed if app.layout is None or _has_work(app.runs[n]))
+    if not tuned:
+        raise NothingToQuantizeError("No model that the data reach has float weights to tune.")
+    others = [name for name in app.runs if name not in tuned]
+    outcomes: dict[str, Outcome] = {}
+    sizes: dict[str, int] = {}
+
+    def search(name: str) -> Candidate:
+        eval_samples = app.eval_feeding.samples.get(name) if app.eval_feeding else None
+        workload = Workload(app.runs[name], eval_samples, float_path)
+        own = problem if app.layout is None else _share(problem, app, name, tuned, sizes)
+        if together is not None:
+            together.file = name
+        outcome = explore(own, workload, together or problem.scorer(workload.scored_samples))
+        if outcome.interrupted and len(app.runs) > 1:  # Half a folder is no result.
+            raise KeyboardInterrupt
+        outcomes[name] = outcome
+        return outcome.candidate
+
+    def make(name: str) -> Candidate:
+        run = app.runs[name]
+        sizes[name] = run.source.size  # That is what it takes if it is refused, and copied.
+        if name in tuned:
+            candidate = search(name)
+        else:
+            candidate = without_samples(lambda config: run.quantize(jobs_for(config)))
+        sizes[name] = candidate.report.quantized_bytes
+        if together is not None:
+            together.settle(name, candidate.judged)
+        return candidate
+
+    with contextlib.ExitStack() as stack:
+        together = _joint_scorer(app, problem, stack) if is_scored_together(app, problem) else None
+        return make_each(app, [*others, *tuned], make), outcomes
+
+
+def _has_work(run: Run) -> bool:
+    model = run.normalized
     return sum(layer.size for layer in find_layers(model)) > integer_weight_count(model)
 
 
-class _Tuner:
-    """Files that work together are scored together, and the tolerable loss is shared out."""
+def _joint_scorer(app: Application, problem: Problem, stack: contextlib.ExitStack) -> _Together:
+    assert app.layout is not None
+    if problem.cluster is not None:
+        raise ConfigError("A folder that is scored as a whole cannot be tuned on a cluster.")
+    if (evaluation := problem.evaluation) is not None:
+        folder = app.layout.folder
+        stage = stack.enter_context(private_folder()) / folder.path.name
+        return _FolderByFunction(evaluation, folder, stage)
+    if problem.metric not in (None, "auto", "closeness"):
+        raise ConfigError("A chain is scored by closeness to float, or by an eval_fn.")
+    chain = chain_of(app.eval_feeding or app.feeding, app.runs)
+    return _ChainByCloseness(chain, {name: run.model for name, run in app.runs.items()})
 
-    def __init__(
-        self,
-        tune: Tune,
-        app: Application,
-        arguments: Arguments,
-        given: dict[str, Any],
-        scratch: Path,
-    ) -> None:
-        self._tune = tune
-        self._app = app
-        self._arguments = arguments
-        self._given = given
-        if given["config"] is not None:  # it may be an iterator
-            given["config"] = given_configs(given["config"])
-        self._scored = app.feeding
-        if given["eval_data"] is not None:
-            self._scored = share_out(given["eval_data"], app.folder, app.models, app.runtime.plain)
-        fed = {**app.feeding.samples, **self._scored.samples} or app.models
-        self.waiting = app.largest_first(n for n in fed if _has_float_layers(app.models[n]))
-        self.others = [name for name in app.models if name not in self.waiting]
-        self.tuned: dict[str, Any] = {}
-        self._count = len(self.waiting)
-        self._spent_bytes = 0
-        self._current = dict(app.models)
-        self._stage = scratch / app.folder.path.name
-        self._baseline = None
-        self._chain = None
-        self.is_joint = given["eval_fn"] is not None or self._scored.is_chained
-        if self.is_joint and given["cluster"] is not None:
-            raise ConfigError("A folder that is scored as a whole cannot be tuned on a cluster.")
-        if given["eval_fn"] is not None:
-            copy_files(app.folder, app.folder.files, self._stage)
-        elif self.is_joint:
-            if given["metric"] not in (None, "auto", "closeness") or not given["higher_is_better"]:
-                raise ConfigError("A chain is scored by closeness to float, or by an eval_fn.")
-            self._chain = Chain(self._scored, app.models, app.runtime, app.criteria)
 
-    def make(self, name: str, output: Path | None) -> QuantizationResult:
-        size = self._app.sources[name].size
-        try:
-            if name in self.others:
-                auto = as_config("auto")
-                result = quantize_part(run, self._app, name, output, auto, self._arguments, True)
-            else:
-                result = self.tuned[name] = self._search(name, output)
-            size = result.report.quantized_bytes
-            self._current[name] = result._model
-        finally:
-            self._spent_bytes += size
-            self.waiting = [other for other in self.waiting if other != name]
-        if self._given["eval_fn"] is not None:
-            save_model(result._model, self._stage / name)
-        return result
-
-    def _search(self, name: str, output: Path | None) -> Any:
-        app = self._app
-        given = dict(self._given)
-        path = self._app.folder.path / name
-        given["data"] = app.feeding.samples.get(name)
-        if self.is_joint:
-            given["eval_fn"] = lambda candidate: self._score(name, Path(candidate))
-            if self._chain is not None:
-                given["metric"] = given["eval_data"] = None
-            if given["tolerable_loss"] is not None:  # counted from the float folder's score
-                given["tolerable_loss"] *= (self._count - len(self.waiting) + 1) / self._count
-        elif given["eval_data"] is not None:
-            given["eval_data"] = self._scored.samples.get(name)
-        if given.get("output_kinds"):
-            given["output_kinds"] = app.kinds_of(name)
-        if given["max_bytes"] is not None:
-            share = app.sources[name].size / sum(app.sources[n].size for n in self.waiting)
-            given["max_bytes"] = max(1, int(share * (given["max_bytes"] - self._spent_bytes)))
-        if given["time_budget"] is not None:
-            given["time_budget"] /= self._count
-        if given["work_dir"] is not None:
-            given["work_dir"] = Path(given["work_dir"], name)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", NcOnnxWarning)  # the folder's report has them
-            result = self._tune(path, None, **{**given, "external_data": None})
-        if getattr(result, "interrupted", False):  # half a folder is no result
-            raise KeyboardInterrupt
-        if output is not None:
-            wanted = self._arguments.external_data or bool(app.data_files[name])
-            result.save(output, external_data=wanted or None)
-        return result
-
-    def _score(self, name: str, candidate: Path) -> Any:
-        """The whole folder's, with `candidate` as this file. The float file gets the baseline."""
-        is_float = candidate == self._app.folder.path / name
-        if self._chain is not None:
-            if is_float:
-                return 1.0
-            models = {**self._current, name: load_model(candidate, check_weights=False)}
-            return 1 - max(verdict.loss for _, verdict in self._chain.verdicts(models))
-        if is_float:
-            if self._baseline is None:
-                self._baseline = self._given["eval_fn"](str(self._app.folder.path))
-            return self._baseline
-        place = self._stage / name
-        data = [shutil.copy(file, place.parent) for file in candidate.parent.glob("*.data")]
-        try:
-            shutil.copyfile(candidate, place)
-            return self._given["eval_fn"](str(self._stage))
-        finally:
-            for file in data:
-                Path(file).unlink()
+def _share(
+    problem: Problem, app: Application, name: str, tuned: list[str], sizes: dict[str, int]
+) -> Problem:
+    """One file's part of a folder's problem. `sizes` has the bytes of the files before it."""
+    goal = problem.goal
+    place = tuned.index(name)
+    if goal.tolerable_loss is not None and is_scored_together(app, problem):
+        # The loss counts from the float folder's score, so it includes that of the earlier files.
+        goal = replace(goal, tolerable_loss=goal.tolerable_loss * (place + 1) / len(tuned))
+    if goal.max_bytes is not None:
+        spent = sum(size for other, size in sizes.items() if other != name)
+        waiting = sum(app.runs[other].source.size for other in tuned[place:])
+        share = app.runs[name].source.size / waiting
+        goal = replace(goal, max_bytes=max(1, int(share * (goal.max_bytes - spent))))
+    return replace(
+        problem,
+        goal=goal,
+        started=time.monotonic(),
+        time_budget=problem.time_budget and problem.time_budget / len(tuned),
+        work_dir=problem.work_dir and Path(problem.work_dir, name),
+    )

@@ -10,13 +10,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from nc_onnx.errors import ConfigError, NcOnnxError, check_choice, check_positive
-from nc_onnx.precision.ladder import Budget
+from nc_onnx.precision.budget import Budget
 from nc_onnx.tuning.recipes import precision_cost
 
 Objective = Literal["first", "smallest", "most_accurate", "fastest"]
 LossKind = Literal["relative", "absolute"]
 #: Speeds within this ratio count as equal: two sessions of one model can differ by as much.
 SAME_SPEED = 1.03
+# An evaluation may vary from run to run by this share of the tolerable loss...
+_SCORE_NOISE = 0.1
+# ...and from machine to machine by this share of the score.
+_SCORE_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,13 @@ class Goal:
         """How much worse `score` is. Against a baseline of zero the loss is always absolute."""
         worse_by = baseline - score if self.higher_is_better else score - baseline
         return worse_by / abs(baseline) if self.loss == "relative" and baseline else worse_by
+
+    def is_same_score(self, first: float, second: float, baseline: float) -> bool:
+        """Whether two scores of one model differ by too little to matter to this goal."""
+        difference = abs(self.loss_of(first, baseline) - self.loss_of(second, baseline))
+        tolerable = Goal.tolerable_loss if self.tolerable_loss is None else self.tolerable_loss
+        is_rounding = math.isclose(first, second, rel_tol=_SCORE_ROUNDING)
+        return is_rounding or difference <= _SCORE_NOISE * abs(tolerable or 0)
 
     @property
     def _budget(self) -> Budget:

@@ -1,4 +1,4 @@
-"""The work folder: what a run has finished, so that a later run can take it up."""
+"""The journal of a search: its finished trials, which a work folder keeps for a later run."""
 
 from __future__ import annotations
 
@@ -9,30 +9,34 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import as_config
 from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.files import atomic_write, current_guard, output_errors, read_text, upgraded
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.saving import save_model
 from nc_onnx.precision.ranking import LayerSensitivity
-from nc_onnx.tuning.metrics import Figures
 from nc_onnx.tuning.recipes import key_of
-from nc_onnx.tuning.runner import MODEL_FILE, Entry
+from nc_onnx.tuning.runner import Entry
+from nc_onnx.tuning.scorers import MODEL_FILE, Figures
 from nc_onnx.tuning.speed import Timing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_FILE = "tuning.json"
-_OPTIONAL = ("origins", "safer", "figures", "timing")
+_OPTIONAL = ("origins", "safer", "figures", "timing", "too_large")
 _ROLE = "tuning state"
 
 
 def _plain(item: Any) -> dict[str, Any]:
-    """Without the keys that the format may leave out."""
+    """A dataclass as JSON, without the empty fields that the format may leave out."""
     fields = dataclasses.asdict(item).items()
     return {key: value for key, value in fields if value or key not in _OPTIONAL}
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It has no named figures, and no timings.
+    """Version 1 has no named figures, and no timings.
 
     Its closeness came from the pooled SQNR, and so did its rankings' harm. Such scores cannot
     stand beside the judge's, so those trials run again.
@@ -40,6 +44,24 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     outdated: dict[str, Any] = {"trials": {}, "rankings": {}}
     is_outdated = state["made_for"]["metric"] == "closeness"
     return {**state, "baseline_figures": {}, **(outdated if is_outdated else {})}
+
+
+def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 ran without the options that change a model's interface or its forms.
+
+    For a folder's file it does not say whether there was external data, and only its error says
+    that a trial was too large to be scored. Its rankings have a field that nothing reads.
+    """
+    made_for = {**state["made_for"], "options": "", "external_data": None}
+    trials = {
+        key: {**entry, "too_large": entry["error"].startswith("Not evaluated")}
+        for key, entry in state["trials"].items()
+    }
+    rankings = {
+        key: [{k: v for k, v in layer.items() if k != "weight_only_8_bit"} for layer in ranking]
+        for key, ranking in state["rankings"].items()
+    }
+    return {**state, "made_for": made_for, "trials": trials, "rankings": rankings}
 
 
 def _entry(stored: dict[str, Any]) -> Entry:
@@ -57,11 +79,15 @@ def _respelled(key: str) -> str:
 
 
 class Journal:
-    """Without a folder of the user's, nothing is written but the best model, under `scratch`."""
+    """Holds the baseline, the trials, the rankings, the statistics and the best model.
 
-    def __init__(self, folder: Path | None, scratch: Path, identity: dict[str, str]) -> None:
-        self._is_kept = folder is not None
-        self._folder = folder or scratch
+    Args:
+        folder: The work folder. Without one, nothing is written.
+        identity: All that a score depends on. A folder that was made for another is refused.
+    """
+
+    def __init__(self, folder: Path | None, identity: dict[str, str]) -> None:
+        self._folder = folder
         self._identity = identity
         self.baseline: float | None = None
         self.baseline_figures: Figures = {}
@@ -69,15 +95,26 @@ class Journal:
         self.entries: dict[str, Entry] = {}
         self.rankings: dict[str, list[LayerSensitivity]] = {}
         self._statistics: dict[str, Statistics] = {}
-        current_guard().will_write(_ROLE, self._folder / STATE_FILE)
-        if (self._folder / STATE_FILE).exists():
-            self._load(self._folder / STATE_FILE)
+        self._models: dict[str, ir.Model] = {}
+        if folder is not None:
+            current_guard().will_write(_ROLE, folder / STATE_FILE)
+            if (folder / STATE_FILE).exists():
+                self._load(folder / STATE_FILE)
+
+    def refusal(self, differences: Iterable[str]) -> ConfigError:
+        """The error for a work folder whose scores do not hold for this run."""
+        return ConfigError(
+            f"The work folder {self._folder} belongs to a run with different "
+            f"{' and '.join(differences)}. Choose another folder, or empty this one."
+        )
 
     def _load(self, path: Path) -> None:
         text = read_text(path, _ROLE)
         try:
-            state = upgraded(json.loads(text), "a tuning state", DataError, [_from_version_1])
-            other = [k for k, v in self._identity.items() if state["made_for"][k] != v]
+            upgrades = [_from_version_1, _from_version_2]
+            state = upgraded(json.loads(text), "a tuning state", DataError, upgrades)
+            made_for = state["made_for"]
+            other = [k for k, value in self._identity.items() if made_for[k] not in (value, None)]
             self.baseline = float(state["baseline"])
             self.baseline_figures = dict(state["baseline_figures"])
             self.entries = {
@@ -93,13 +130,10 @@ class Journal:
                 f"{path} is not the state of a tuning run ({error!r}). Choose another work folder."
             ) from error
         if other:
-            raise ConfigError(
-                f"The work folder {path.parent} belongs to a run with different "
-                f"{' and '.join(other)}. Choose another folder, or empty this one."
-            )
+            raise self.refusal(other)
 
     def save(self) -> None:
-        if self._is_kept:
+        if self._folder is not None:
             state = {
                 "version": FORMAT_VERSION,
                 "made_for": self._identity,
@@ -112,40 +146,51 @@ class Journal:
             atomic_write(self._folder / STATE_FILE, text + "\n")
 
     def statistics(self, scope: str) -> Statistics | None:
-        path = self._folder / f"statistics-{scope}.json"
+        path = self._folder and self._folder / f"statistics-{scope}.json"
         # Statistics without a finished trial may be left over from another run.
-        if scope not in self._statistics and self.entries and path.exists():
+        if scope not in self._statistics and self.entries and path and path.exists():
             self._statistics[scope] = Statistics.load(path)
         return self._statistics.get(scope)
 
     def keep_statistics(self, scope: str, statistics: Statistics | None) -> None:
         if statistics and len(statistics) > len(self._statistics.get(scope, ())):
             self._statistics[scope] = statistics
-            if self._is_kept:
+            if self._folder is not None:
                 statistics.save(self._folder / f"statistics-{scope}.json")
 
     def start(self, baseline: float, figures: Figures) -> None:
         """Begin a new run in this folder."""
-        with output_errors(self._folder):
-            for stale in self._folder.glob(f"statistics-{'[0-9a-f]' * 16}.json"):
-                stale.unlink()
+        if self._folder is not None:
+            with output_errors(self._folder):
+                for stale in self._folder.glob(f"statistics-{'[0-9a-f]' * 16}.json"):
+                    stale.unlink()
         self.baseline = baseline
         self.baseline_figures = figures
         self.save()
 
-    def model_path(self, digest: str) -> Path:
-        return self._folder / f"model-{digest[:16]}" / MODEL_FILE
+    def forget_trials(self) -> None:
+        """Drop all scores, so that each trial runs again."""
+        self.drop_models([entry.digest for entry in self.entries.values()])
+        self.entries = {}
+        self.rankings = {}
 
-    def keep_model(self, digest: str, built: Path) -> None:
-        """Move a model's files in. The model goes last, so that it is never there without data."""
-        target = self.model_path(digest)
-        with output_errors(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            for file in sorted(built.iterdir(), key=lambda file: file.name == MODEL_FILE):
-                draft = target.with_name("draft")
-                shutil.move(file, draft)
-                draft.replace(target.with_name(file.name))
+    def model(self, digest: str) -> ir.Model | None:
+        """A trial's model, if it was kept."""
+        if digest not in self._models and self._folder and self._model_path(digest).exists():
+            self._models[digest] = load_model(self._model_path(digest), check_weights=False)
+        return self._models.get(digest)
+
+    def keep_model(self, digest: str, model: ir.Model) -> None:
+        self._models[digest] = model
+        if self._folder is not None:
+            save_model(model, self._model_path(digest))
 
     def drop_models(self, digests: Iterable[str]) -> None:
         for digest in filter(None, digests):
-            shutil.rmtree(self.model_path(digest).parent, ignore_errors=True)
+            self._models.pop(digest, None)
+            if self._folder is not None:
+                shutil.rmtree(self._model_path(digest).parent, ignore_errors=True)
+
+    def _model_path(self, digest: str) -> Path:
+        assert self._folder is not None
+        return self._folder / f"model-{digest[:16]}" / MODEL_FILE

@@ -10,7 +10,7 @@ from typing import Any
 
 from nc_onnx.config import BaseConfig, as_config, compose, fields_of, to_plain
 from nc_onnx.errors import ConfigError
-from nc_onnx.fitting.stages import jobs_for, steps_of
+from nc_onnx.fitting.stages import jobs_for, stages_of
 from nc_onnx.precision.recipes import MIXED, raised_layers, raising
 
 
@@ -34,7 +34,18 @@ def without_readers(config: BaseConfig) -> BaseConfig:
     )
 
 
+def check_same_interface(config: BaseConfig) -> None:
+    """Refuse a config that changes the model's inputs, which all the trials on it share."""
+    for name in ("convert_nchw_to_nhwc", "convert_fp16_to_fp32"):
+        if any(getattr(part, name, False) for part in config.parts):
+            raise ConfigError(
+                f"{name} changes the model's inputs, so one evaluation cannot score both it and "
+                "the float model. Tune without it, and add it to the saved recipe."
+            )
+
+
 def key_of(config: BaseConfig) -> str:
+    """The config as JSON, by which a journal knows its trial."""
     try:
         return json.dumps(config.to_recipe())
     except TypeError as error:
@@ -46,7 +57,7 @@ def key_of(config: BaseConfig) -> str:
 
 def is_staged(config: BaseConfig) -> bool:
     """Whether every part fills the plan, as opposed to being a function from model to model."""
-    return all(steps_of(algorithm) for algorithm, _ in jobs_for(config))
+    return all(stages_of(algorithm) for algorithm, _ in jobs_for(config))
 
 
 def precision_cost(recipe: Mapping[str, Any]) -> int:

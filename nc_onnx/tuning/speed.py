@@ -9,18 +9,16 @@ import platform
 import statistics
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import onnxruntime as ort
 from scipy.special import bdtr
 
 from nc_onnx.config import BaseConfig
 from nc_onnx.data import load_samples
 from nc_onnx.errors import ConfigError
-from nc_onnx.graph.loading import load_model
 from nc_onnx.measure.timing import latencies
-from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.tuning.goal import SAME_SPEED, Goal
 from nc_onnx.tuning.workload import Workload
 
@@ -67,18 +65,22 @@ class Timing:
 
 
 class Timer:
-    """Always runs in the process that searches: a cluster's workers need not be alike."""
+    """Times trials in the process that searches, because a cluster's workers need not be alike."""
 
     def __init__(self, workload: Workload, goal: Goal) -> None:
         self._workload = workload
         self._goal = goal
-        setup = *platform.uname(), os.cpu_count(), ort.__version__, workload.arguments.threads
+        setup = *platform.uname(), os.cpu_count(), ort.__version__, workload.run.arguments.threads
         self._machine = hashlib.sha256(repr(setup).encode()).hexdigest()[:16]
 
     @cached_property
     def feed(self) -> Any:
-        work = self._workload
-        return (work.real_samples or load_samples("random", work.model))[-1]
+        """The batch that all models are timed on."""
+        run = self._workload.run
+        in_memory = run.arguments.in_memory
+        return (
+            self._workload.real_samples or load_samples("random", run.model, in_memory=in_memory)
+        )[-1]
 
     def is_local(self, timing: Timing | None) -> bool:
         return timing is not None and timing.machine == self._machine
@@ -86,15 +88,17 @@ class Timer:
     def can_use(self, timing: Timing | None) -> bool:
         return timing is not None and self.is_local(timing) and timing.is_enough_for(self._goal)
 
-    def time(self, path: Path, config: BaseConfig) -> Timing:
-        runtime = self._workload.settings(config).runtime
-        models = self._workload.model, load_model(path, check_weights=False)
+    def time(self, model: ir.Model, config: BaseConfig) -> Timing:
+        """Let the float model and this one take turns, until the goal has rounds enough."""
+        run = self._workload.run
+        runtime = run.settings(config).runtime
+        models = run.model, model
         if runtime.stands_in:
             own = runtime.of_target()
             sessions = own.to_time(models, (own.open_plain(models[0]), own.open(models[1])))
         else:
-            sessions = [runtime.open_plain(model) for model in models]
-        for session in sessions:  # a first run allocates
+            sessions = [runtime.open_plain(each) for each in models]
+        for session in sessions:  # A first run allocates its memory.
             session.run(self.feed)
         rounds: list[list[float]] = []
         while True:
@@ -105,8 +109,9 @@ class Timer:
                 return timing
 
 
-def timer_for(workload: Workload, goal: Goal, runtime: Runtime) -> Timer | None:
-    """None where nothing on this machine has the target's speed."""
+def timer_for(workload: Workload, goal: Goal) -> Timer | None:
+    """A timer, or None where nothing on this machine has the target's speed."""
+    runtime = workload.run.settings().runtime
     with contextlib.suppress(ImportError):
         runtime = runtime.of_target()
     if runtime.has_speed:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from nc_onnx.config import ConfigLike
-from nc_onnx.precision.ladder import Budget, Ladder, Point, moves_of
+from nc_onnx.precision.budget import Budget
+from nc_onnx.precision.ladder import Ladder, Point, moves_of
 from nc_onnx.precision.recipes import MIXED
 from nc_onnx.registry import Registry, registrar
 from nc_onnx.tuning.goal import Trial, is_faster
@@ -21,7 +22,22 @@ strategies: Registry[Strategy] = Registry("strategy")
 
 
 def register_strategy(name: str) -> Callable[[_Function], _Function]:
-    """Register `fn(search)` as a value for `strategy`, replacing any other of that name."""
+    """Register `fn(search)` as a value for the argument `strategy` of `tune`.
+
+    For example, this tries static quantization, and then its worst layer in float32:
+
+        @register_strategy("worst_in_float")
+        def worst_in_float(search):
+            first = search.run("static_quant")
+            if not first.met:
+                worst = search.rank(search.config_of(first))[0]
+                search.run(search.raised(first, {worst.name: "fp32"}))
+
+        nc_onnx.tune("model.onnx", data=samples, strategy="worst_in_float")
+
+    Args:
+        name: The strategy's name. It replaces any other of that name.
+    """
     return registrar(strategies, name, "register_strategy")
 
 
@@ -52,11 +68,10 @@ def _variations(search: Search, first: Trial) -> Iterator[dict[str, Any]]:
         if search.has_data:
             yield {"static_quant": {}}
         yield {"dynamic_quant": {}}
-    if (
-        wants_speed
-        or goal.objective == "smallest"
-        or (goal.max_bytes and not goal.fits(first.bytes))
-    ):
+    is_too_large = goal.max_bytes is not None and not goal.fits(first.bytes)
+    if is_too_large:
+        yield {"auto": {"max_bytes": int(goal.max_bytes or 0)}}
+    if wants_speed or goal.objective == "smallest" or is_too_large:
         yield {"rtn": {}}
         if search.has_data:
             yield {"gptq": {}}

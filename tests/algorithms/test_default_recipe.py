@@ -11,7 +11,7 @@ from tests.models.builder import GraphBuilder, sqnr
 
 @pytest.mark.parametrize(
     ("build", "quantizer", "plain"),
-    [(networks.resnet, "static_quant", 4), (networks.encoder, "dynamic_quant", 3)],
+    [(networks.wide_resnet, "static_quant", 4), (networks.encoder, "dynamic_quant", 3)],
 )
 def test_it_beats_the_plain_algorithm_on_integer_kernels(build, quantizer, plain):
     model, samples = build()
@@ -76,7 +76,7 @@ def test_without_data_it_says_that_nothing_was_measured():
 
 @pytest.mark.parametrize("target", ["cpu", "tensorrt"])
 def test_statistics_stand_in_for_data(target):
-    model, samples = networks.resnet()
+    model, samples = networks.wide_resnet()
     options = {"target": target, "verify": False}
     earlier = nc_onnx.quantize(model, None, "static_quant", data=samples, **options)
     result = nc_onnx.quantize(model, statistics=earlier.statistics, **options)

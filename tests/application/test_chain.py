@@ -94,7 +94,7 @@ def test_one_clip_is_too_little_for_a_verdict(app):
     with nc_onnx.record(calls := out.with_name("one")):
         apps.transcribe(source, clips(1), steps=300)
     report = nc_onnx.compare(source, out, data=calls)
-    assert report.verdict == "unverified" and f"{ENCODER} had 1 sample" in report.reason
+    assert report.verdict == "unverified" and f"for {ENCODER}, only 1 of them" in report.reason
 
 
 def test_a_cache_that_the_program_alters_is_named_as_unmeasured(app, monkeypatch):

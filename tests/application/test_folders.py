@@ -10,7 +10,7 @@ import pytest
 
 import nc_onnx
 from nc_onnx.cli import main
-from nc_onnx.run import folder as folders
+from nc_onnx.run import folder_output as folders
 from tests.models import applications as apps
 from tests.models.applications import build, linear, normal, session, weight
 

@@ -110,7 +110,7 @@ def test_of_two_weights_with_one_name_a_file_gives_the_same_as_its_proto(tmp_pat
 def test_a_run_frees_the_models_of_earlier_ones(monkeypatch):
     monkeypatch.setattr(garbage, "_WORTH_COLLECTING", 1)
     result = nc_onnx.quantize(wide_model(), None, "rtn", verify=False)
-    weights = result._model.graph.initializers.values()
+    weights = result.one_model().model.graph.initializers.values()
     largest = weakref.ref(max((v.const_value.raw for v in weights), key=lambda array: array.size))
     gc.collect()  # which makes the survivors old, and so unlikely to be collected by chance
     del result, weights

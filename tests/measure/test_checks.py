@@ -7,7 +7,7 @@ import pytest
 
 import nc_onnx
 from nc_onnx.report.advice import is_slower
-from nc_onnx.run import examination
+from nc_onnx.run import sampling
 from nc_onnx.runtime.session import Session
 from tests.models import judged, networks
 from tests.models.builder import run, run_all, sqnr
@@ -48,7 +48,7 @@ def test_a_figure_that_hangs_on_rare_rows_takes_all_the_samples():
 
 
 def test_the_budget_limits_verification_but_not_compare(monkeypatch):
-    monkeypatch.setattr(examination, "WORK_BUDGET", 20 * examination._WORK_OF_ANY_BATCH)
+    monkeypatch.setattr(sampling, "WORK_BUDGET", 20 * sampling._WORK_OF_ANY_BATCH)
     model, data = mlp(*PLAIN), batches(64, 1, 64)
     result = nc_onnx.quantize(model, None, {"gptq": {"weight_bits": 8}}, data=data)
     assert groups(result.report) == {"all": 20, "held out": 4, "seen in fitting": 16}

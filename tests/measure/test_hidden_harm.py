@@ -118,7 +118,8 @@ def test_copies_of_a_sample_are_no_more_evidence(rows):
     model = mlp("float[N,10] y", "y = Softmax(l)")
     data = [{"x": np.repeat(x, rows, 0)} for x in normal(3, 1, 64)] * 20
     report = nc_onnx.compare(model, noisy(model, 0.003), data=data)
-    assert report.verdict == "unverified" and "only 3 of them differ" in report.reason
+    assert report.verdict == "unverified" and "it takes 8" in report.reason
+    assert report.unchecked == ["57 of 60 batches only repeat other samples."]
 
 
 def test_a_step_counter_does_not_vouch_for_the_state_beside_it():

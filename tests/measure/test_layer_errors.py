@@ -11,7 +11,7 @@ from onnx.numpy_helper import from_array, to_array
 
 import nc_onnx
 from nc_onnx.report import advice
-from nc_onnx.run import verify
+from nc_onnx.run import analysis
 from tests.models import networks, traps
 from tests.models.builder import GraphBuilder
 from tests.models.random_graphs import graphs
@@ -189,9 +189,9 @@ def test_a_loss_between_layers_is_located():
 
 
 def test_nothing_is_measured_until_it_is_asked_for(monkeypatch):
-    calls, measure = [], verify.measure_layers
+    calls, measure = [], analysis.measure_layers
     monkeypatch.setattr(
-        verify, "measure_layers", lambda *a, **k: calls.append(1) or measure(*a, **k)
+        analysis, "measure_layers", lambda *a, **k: calls.append(1) or measure(*a, **k)
     )
     model, samples = chain()
     report = nc_onnx.quantize(model, None, STATIC, data=samples).report

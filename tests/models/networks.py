@@ -37,26 +37,32 @@ def _gemm(g, source, name, inputs, outputs) -> str:
     return g.op("Gemm", [source, weight, bias], name, transB=1)
 
 
-def _classifier(g, features, channels) -> Case:
+def _classifier(g, features, channels, side=16) -> Case:
     pooled = g.op("GlobalAveragePool", [features], "pooled")
     _gemm(g, g.op("Flatten", [pooled], "flat"), "y", channels, 10)
-    model = g.model([value("x", ["N", 3, 16, 16])], [value("y", ["N", 10])])
-    return model, g.samples((2, 3, 16, 16))
+    model = g.model([value("x", ["N", 3, side, side])], [value("y", ["N", 10])])
+    return model, g.samples((2, 3, side, side))
 
 
-def resnet() -> Case:
+def resnet(side=16, width=16) -> Case:
     """A stem and two residual blocks, with their BatchNormalization unfolded."""
     g = GraphBuilder(1)
-    x = g.op("Relu", [_conv_bn(g, "x", "stem", 3, 16)], "stem_relu")
+    x = g.op("Relu", [_conv_bn(g, "x", "stem", 3, width)], "stem_relu")
     x = g.op("MaxPool", [x], "stem_pool", kernel_shape=[2, 2], strides=[2, 2])
-    for name, inputs, outputs, stride in [("block1", 16, 16, 1), ("block2", 16, 32, 2)]:
+    blocks = [("block1", width, width, 1), ("block2", width, 2 * width, 2)]
+    for name, inputs, outputs, stride in blocks:
         inner = _conv_bn(g, x, f"{name}_conv1", inputs, outputs, stride=stride)
         inner = g.op("Relu", [inner], f"{name}_relu1")
         inner = _conv_bn(g, inner, f"{name}_conv2", outputs, outputs)
         if stride > 1:
             x = _conv_bn(g, x, f"{name}_shortcut", inputs, outputs, 1, stride)
         x = g.op("Relu", [g.op("Add", [inner, x], f"{name}_sum")], f"{name}_relu2")
-    return _classifier(g, x, 32)
+    return _classifier(g, x, 2 * width, side)
+
+
+def wide_resnet() -> Case:
+    """One with enough channels that integer convolutions are faster than float ones."""
+    return resnet(side=32, width=64)
 
 
 def _squeeze_excite(g, source, name, channels) -> str:

@@ -78,3 +78,10 @@ class Clock:
 
         monkeypatch.setattr(Runtime, "open_plain", opened)
         monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: self.now))
+
+
+def as_stored(path):
+    """The eval_fn of the stored tuning states: 1 for float, 0.5 at 2 bits, and otherwise 0.995."""
+    nodes = onnx.load(path).graph.node
+    bits = {field.i for node in nodes for field in node.attribute if field.name == "bits"}
+    return 1 if not bits else 0.5 if bits == {2} else 0.995

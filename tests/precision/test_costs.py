@@ -7,10 +7,8 @@ import pytest
 
 import nc_onnx
 from nc_onnx.config import as_config
-from nc_onnx.fitting.fit import fit
-from nc_onnx.fitting.settings import Arguments, Settings
+from nc_onnx.fitting.settings import Arguments
 from nc_onnx.fitting.stages import jobs_for
-from nc_onnx.graph.model import read_any
 from nc_onnx.ops.cost_tables import costs_of
 from nc_onnx.ops.layers import find_layers
 from nc_onnx.ops.targets import get_target
@@ -18,6 +16,7 @@ from nc_onnx.precision.costs import Work
 from nc_onnx.precision.regions import regions_that_pay
 from nc_onnx.quantizer.forms import named_form
 from nc_onnx.quantizer.plan import Plan
+from nc_onnx.run.application import Application
 from tests.models import awkward, networks, traps
 from tests.models.kernels import optimized_op_types
 from tests.models.written import written
@@ -25,8 +24,8 @@ from tests.models.written import written
 
 def fitted(case, config="static_quant", target="cpu"):
     config = as_config(config)
-    settings = Settings([config], Arguments(target))
-    return fit(jobs_for(config), *read_any(case[0]), settings, case[1][:1])
+    app = Application.open(case[0], Arguments(target=target), configs=config, data=case[1][:1])
+    return app.only_run("the test").fit(jobs_for(config))
 
 
 def planned(case, config="static_quant", target="cpu"):

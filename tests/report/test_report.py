@@ -17,6 +17,7 @@ from tests.measure.test_layer_errors import STATIC, chain, with_weights
 from tests.models import networks, traps
 from tests.models.builder import GraphBuilder, value
 from tests.paths import FIXTURES
+from tests.report.test_formats import holds
 
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.errors.NcOnnxWarning")
 
@@ -53,25 +54,15 @@ def test_a_report_of_version_1_loads_whole_and_claims_nothing():
     assert report.trials[1].error == "out of memory"
     assert report.layer_errors[0].input.clip_high == 2.55
     written = report.to_dict(layer_errors=True)
-    added = {"figures": {}, "speedup": None, "latency_ms": None, "pareto": False, "recipe": {}}
-    trials = [{**trial, **added} for trial in stored["trials"]]
-    assert {key: written[key] for key in stored} == {**stored, "version": 2, "trials": trials}
+    assert holds(written, {**stored, "version": 3})
     assert report.verdict == "unverified" and "only SQNR" in str(report)
     warned = {**stored, "warnings": ["The quantized model is inaccurate: output 'y' has..."]}
     assert Report.from_dict(warned).verdict == "inaccurate"
 
 
-def test_the_stored_format_is_read_and_written_unchanged(tmp_path):
-    newest = FIXTURES / "report_v2.json"
-    report = Report.load(newest)
-    assert [check.group for check in report.checks][:2] == ["all", "held out"]
-    assert report.checks[0].findings[0].figures["loss"].high > 0
-    report.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(newest.read_text())
-
-
 @pytest.mark.parametrize(
-    "damage", [{"version": 3}, {"layer_errors": [{}]}, {"trials": 3}, {"checks": [{"findings": 1}]}]
+    "damage",
+    [{"version": 99}, {"layer_errors": [{}]}, {"trials": 3}, {"checks": [{"findings": 1}]}],
 )
 def test_a_damaged_report_is_refused(damage):
     with pytest.raises(nc_onnx.NcOnnxError, match="report"):

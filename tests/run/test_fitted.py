@@ -14,7 +14,8 @@ import nc_onnx
 from nc_onnx import ConfigError, GPTQConfig, ONNXRTAugment
 from nc_onnx.ops.targets import TARGETS
 from nc_onnx.plugin import Stage, Target, register_stage, register_target
-from nc_onnx.precision.ladder import Budget, Ladder, Move, Point
+from nc_onnx.precision.budget import Budget
+from nc_onnx.precision.ladder import Ladder, Move, Point
 from tests.models import networks
 from tests.models.builder import GraphBuilder, sqnr
 from tests.models.processors import without_vnni

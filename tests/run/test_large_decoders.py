@@ -74,20 +74,6 @@ def test_a_work_folder_that_cannot_serve_is_refused_at_once(tmp_path, capsys):
     assert "model.onnx" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["", "model.onnx"])
-def test_the_result_is_on_disk_before_it_is_verified(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("nc_onnx.fitting.settings._COSTLY_BYTES", 10**5)
-    (tmp_path / "in").mkdir()
-    onnx.save(built_decoder(), tmp_path / "in/model.onnx")
-    paths = tmp_path / "in" / name, tmp_path / "out" / name
-    with pytest.raises(KilledError):
-        nc_onnx.quantize(*paths, "rtn", data=token_ids(), progress=killed_at(("Verifying", 0)))
-    saved = (tmp_path / "out/model.onnx").read_bytes()
-    report = nc_onnx.quantize(*paths, "rtn", data=token_ids()).report
-    assert report.verdict == "inaccurate" and report.quantized_bytes == len(saved)
-    assert (tmp_path / "out/model.onnx").read_bytes() == saved
-
-
 def test_progress_shows_the_time_left(monkeypatch):
     import tqdm
 

@@ -72,14 +72,14 @@ def test_a_trial_that_kills_every_worker_is_recorded(cluster):
 def test_a_dead_shipment_condemns_no_trial(cluster, monkeypatch):
     """Dask fails the task that carries the model, too, if it was on a worker that died."""
     model, _ = planted(2, ())
-    baseline = Cluster.baseline
+    baseline = Cluster.score
 
-    def then_lose_the_shipment(self, configs):
-        scored = baseline(self, configs)
+    def then_lose_the_shipment(self, model, configs):
+        scored = baseline(self, model, configs)
         self._shipment = self._submit(os._exit, 1)
         return scored
 
-    monkeypatch.setattr(Cluster, "baseline", then_lose_the_shipment)
+    monkeypatch.setattr(Cluster, "score", then_lose_the_shipment)
     options = {"objective": "smallest", "cluster": cluster.scheduler_address}
     space = {"rtn": {"weight_bits": [2, 4]}}
     result = nc_onnx.tune(model, None, space, eval_fn=lambda path: 1, **options)

@@ -15,7 +15,7 @@ from nc_onnx.cli import main
 from nc_onnx.tuning import Goal, Trial
 from nc_onnx.tuning.goal import pareto_front
 from nc_onnx.tuning.speed import Timing
-from tests.models.tuning_models import Clock, planted, scripted
+from tests.models.tuning_models import Clock, as_stored, planted, scripted
 from tests.paths import ROOT
 
 WIDTHS = RTNConfig(weight_bits=[2, 4, 8])
@@ -153,7 +153,7 @@ def test_named_figures(model, tmp_path):
     result = grid(model, *figures, score="top1", work_dir=tmp_path)
     assert result.best.figures == {"top1": 0.995, "ms": 2, "odd": None}
     assert result.baseline_figures["top1"] == 1 and "top1 0.995" in result.report.to_html()
-    resumed = grid(model, score="top1", work_dir=tmp_path)
+    resumed = grid(model, figures[0], figures[2], score="top1", work_dir=tmp_path)
     assert (resumed.trials, resumed.baseline_figures) == (result.trials, result.baseline_figures)
     with pytest.raises(ConfigError, match="different metric"):
         grid(model, score="ms", work_dir=tmp_path)
@@ -200,16 +200,16 @@ def test_a_resumed_run_times_again_only_on_another_machine(model, monkeypatch, t
     clock, options = Clock(monkeypatch, ms), {"objective": "fastest", "work_dir": tmp_path}
     first = grid(model, 1, 1, 1, 1, **options)
     ms[8], clock.runs = 1, 0
-    assert grid(model, **options).trials == first.trials and not clock.runs
+    assert grid(model, 1, 1, **options).trials == first.trials and not clock.runs
     monkeypatch.setattr(platform, "uname", lambda: ("elsewhere",))
-    assert grid(model, **options).best.number == 3
+    assert grid(model, 1, 1, **options).best.number == 3
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_runs_resume_with_a_goal_about_speed(version, monkeypatch, tmp_path):
     Clock(monkeypatch, {2: 2, 4: 4, 8: 5})
     shutil.copy(FIXTURES / f"tuning_v{version}.json", tmp_path / "tuning.json")
-    options = {"eval_fn": lambda path: 0.995, "objective": "fastest", "strategy": "grid"}
+    options = {"eval_fn": as_stored, "objective": "fastest", "strategy": "grid"}
     result = tune(FIXTURES / "tuning_v1.onnx", None, WIDTHS, work_dir=tmp_path, **options)
     assert result.baseline == 1 and all(trial.speedup for trial in result.trials)
     state = json.loads((tmp_path / "tuning.json").read_text())

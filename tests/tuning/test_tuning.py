@@ -33,8 +33,9 @@ from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.strategies import strategies
 from tests.models import networks
 from tests.models.builder import op_types, run_all, sqnr
-from tests.models.tuning_models import Fidelity, planted, scripted
+from tests.models.tuning_models import Fidelity, as_stored, planted, scripted
 from tests.paths import ROOT
+from tests.report.test_formats import holds
 
 PLAIN = {"static_quant": {"per_channel": False}}
 WIDTHS = RTNConfig(weight_bits=[2, 4, 8])
@@ -303,7 +304,7 @@ def test_a_killed_run_resumes(small, tmp_path):
     assert len(whole.trials) > 2
     script = f"""
 import os, nc_onnx
-from tests.models.tuning_models import Fidelity, planted
+from tests.models.tuning_models import Fidelity, as_stored, planted
 model, samples = planted(5, (2,))
 score = Fidelity(model, samples)
 nc_onnx.tune(model, None, {PLAIN}, data=samples, tolerable_loss=1e-4, work_dir={str(tmp_path)!r},
@@ -311,9 +312,9 @@ nc_onnx.tune(model, None, {PLAIN}, data=samples, tolerable_loss=1e-4, work_dir={
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 9
     evaluate = Fidelity(*small)
-    for _ in range(2):
+    for resumes in (1, 2):  # Each scores the float model and the best one again.
         resumed = tune(model, None, PLAIN, eval_fn=evaluate, work_dir=tmp_path, **options)
-        assert evaluate.calls == uninterrupted.calls - 3
+        assert evaluate.calls == uninterrupted.calls - 3 + 2 * resumes
         assert resumed.model == whole.model
         assert [t.score for t in resumed.trials] == [t.score for t in whole.trials]
     assert len(list(tmp_path.glob("model-*"))) == 1
@@ -325,7 +326,9 @@ nc_onnx.tune(model, None, {PLAIN}, data=samples, tolerable_loss=1e-4, work_dir={
 
 def test_a_resumed_run_takes_a_new_goal(small, tmp_path):
     tune(small[0], None, WIDTHS, eval_fn=scripted(1, 0.8, 0.9, 1), work_dir=tmp_path)
-    result = tune(small[0], None, WIDTHS, eval_fn=scripted(), work_dir=tmp_path, tolerable_loss=0.1)
+    evaluate = scripted(1, 1, 0.9)  # The float model, the earlier best, and the new best.
+    result = tune(small[0], None, WIDTHS, eval_fn=evaluate, work_dir=tmp_path, tolerable_loss=0.1)
+    assert not evaluate.remaining
     assert result.model == nc_onnx.quantize(small[0], None, RTNConfig()).model
 
 
@@ -335,21 +338,22 @@ def test_the_stored_form_of_a_run(tmp_path):
 
     def resume(**changes):
         (tmp_path / "tuning.json").write_text(json.dumps({**state, **changes}))
-        return tune(model, None, WIDTHS, eval_fn=lambda path: 0.995, work_dir=tmp_path)
+        return tune(model, None, WIDTHS, eval_fn=as_stored, work_dir=tmp_path)
 
     result = resume()
     assert result.baseline == 1 and result.trials[0].score == 0.5
     (tmp_path / "tuning.json").write_text(json.dumps(state))
-    Journal(tmp_path, tmp_path, state["made_for"]).save()
+    Journal(tmp_path, state["made_for"]).save()
     saved = json.loads((tmp_path / "tuning.json").read_text())
-    for part in ("trials", "rankings"):  # whose keys gain the fields that configs have gained
-        assert list(saved[part].values()) == list(state[part].values())
-    upgraded = {**state, "version": 2, "baseline_figures": {}}
+    # The keys of trials and rankings gain the fields that configs have gained.
+    assert list(saved["trials"].values()) == list(state["trials"].values())
+    assert holds(list(state["rankings"].values()), list(saved["rankings"].values()))
+    upgraded = {**state, "version": 3, "baseline_figures": {}}
     assert {**saved, "trials": state["trials"], "rankings": state["rankings"]} == upgraded
     assert WIDTHS.expand()[0].to_recipe() == json.loads(next(iter(saved["trials"])))
     assert result.trials[0].seconds == next(iter(state["trials"].values()))["seconds"]
-    with pytest.raises(DataError, match="version 3"):
-        resume(version=3)
+    with pytest.raises(DataError, match="version 99"):
+        resume(version=99)
     with pytest.raises(DataError, match="not the state"):
         resume(trials={"{}": {"digest": "../elsewhere"}})
 
@@ -432,11 +436,12 @@ def test_layers_that_a_recipe_raises_by_itself_are_reported(small, measure):
     assert len(tuned.trials) == 1 and tuned.report.raised_layers == ["layer2"]
 
 
-def test_a_met_goal_comes_with_no_warning_about_size_or_accuracy(small):
+def test_a_met_goal_does_not_hide_that_the_model_is_inaccurate(small):
     model, samples = small
     report = tune(model, None, RTNConfig(weight_bits=2), data=samples, tolerable_loss=100).report
     assert report.goal_met and report.shrink > 3 and report.worst_sqnr_db < 15
-    assert [text for text in report.warnings if "slower" not in text] == []
+    (warning,) = (text for text in report.warnings if "slower" not in text)
+    assert "is inaccurate" in warning
 
 
 def test_layers_are_ranked_on_real_samples_if_there_are_any(small):
@@ -449,3 +454,39 @@ def test_layers_are_ranked_on_real_samples_if_there_are_any(small):
     assert not any("random" in text for text in report.warnings)
     with pytest.warns(NcOnnxWarning, match="random data"):
         nc_onnx.rank_layers(model, "rtn", data="random")
+
+
+@pytest.mark.parametrize("kind", ["eval_fn", "agreement_fn"])
+def test_stored_scores_serve_only_a_function_that_gives_them_again(small, tmp_path, kind):
+    """The function is one object in both runs. Only a value that it reads has changed."""
+    model, samples = small
+    limit, fidelity = [10.0], Fidelity(*small)
+    functions = {
+        "eval_fn": lambda path: float(1 - fidelity(path) < limit[0]),
+        "agreement_fn": lambda want, got: np.mean(abs(want[0] - got[0]) < limit[0]),
+    }
+    options = {"data": samples, "work_dir": tmp_path, "strategy": "grid", kind: functions[kind]}
+    assert tune(model, None, "rtn", **options).goal_met
+    stored = (tmp_path / "tuning.json").read_bytes()
+    limit[0] = 1e-6
+    with pytest.raises(ConfigError, match="scoring function was another"):
+        tune(model, None, "rtn", **options)
+    assert (tmp_path / "tuning.json").read_bytes() == stored
+
+
+def test_trials_run_again_if_our_own_metric_has_changed(small, tmp_path):
+    options = {"data": small[1], "work_dir": tmp_path, "strategy": "grid"}
+    first = tune(small[0], None, "rtn", **options)
+    state = json.loads((tmp_path / "tuning.json").read_text())
+    next(iter(state["trials"].values()))["score"] = 1.0
+    (tmp_path / "tuning.json").write_text(json.dumps(state))
+    again = tune(small[0], None, "rtn", **options)
+    assert again.best.score == first.best.score and not again.goal_met
+
+
+def test_a_size_goal_gets_the_size_search():
+    model, samples = planted(5, ())
+    size = nc_onnx.quantize(model, None, "rtn", verify=False).report.quantized_bytes - 1000
+    goal = {"max_bytes": size, "tolerable_loss": None, "objective": "most_accurate"}
+    result = tune(model, data=samples, **goal)
+    assert result.goal_met and result.model.ByteSize() <= size

@@ -17,7 +17,8 @@ from nc_onnx.errors import ConfigError, DataError
 from nc_onnx.files import expanded, guarded
 from nc_onnx.fitting.settings import Arguments
 from nc_onnx.graph.loading import ModelSource
-from nc_onnx.run.result import PathLike, QuantizationResult
+from nc_onnx.run.folder import PathLike
+from nc_onnx.run.result import QuantizationResult
 from nc_onnx.runtime.session import Provider
 
 Fields = dict[str, Any]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -15,15 +16,15 @@ from nc_onnx.config import as_config
 from nc_onnx.config.selectors import OP_TYPE_PREFIX
 from nc_onnx.errors import NcOnnxWarning, NothingToQuantizeError, suggest
 from nc_onnx.fitting.settings import Arguments
-from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import ModelSource, load_model
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.normalize import inline_functions, name_everything
 from nc_onnx.graph.saving import save_model
 from nc_onnx.graph.values import name_of
 from nc_onnx.progress import reporting
-from nc_onnx.run.entry import run
-from nc_onnx.run.result import PathLike, QuantizationResult
+from nc_onnx.run.folder import PathLike
+from nc_onnx.run.quantizing import run_quantization
+from nc_onnx.run.result import QuantizationResult
 
 
 def listed(given: Any, argument: str) -> list[str]:
@@ -85,12 +86,11 @@ class Selection:
         self, recipe: Mapping[str, Any], arguments: Arguments, output: PathLike | None, **known: Any
     ) -> QuantizationResult | None:
         """None if there is nothing to quantize. onnxruntime then writes the model as it is."""
-        jobs = jobs_for(as_config(recipe))
-        for _, config in jobs:  # a script counts on ranges that cover every one of its samples
-            vars(config)["holds_out_samples"] = False
+        # A script counts on ranges that cover every one of its samples.
+        arguments = replace(arguments, holds_out=False)
         try:
             with reporting():
-                result = run(jobs, self.model, arguments, output, **known)
+                result = run_quantization(self.model, output, as_config(recipe), arguments, **known)
         except NothingToQuantizeError as error:
             self.notices.append(f"The model stays float. {error}")
             if output is not None:

@@ -18,7 +18,7 @@ from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.saving import save_model
 from nc_onnx.graph.values import input_at, is_op
-from nc_onnx.run.result import PathLike
+from nc_onnx.run.folder import PathLike
 
 __all__ = [
     "DefaultWeightOnlyQuantConfig",
@@ -137,7 +137,7 @@ class MatMulNBitsQuantizer:
         recipe = self._recipe(selection)
         data = getattr(self.algo_config, "calibration_data_reader", None)
         if recipe and (result := selection.quantize(recipe, Arguments(), None, data=data)):
-            quantized = _Model(result._model)
+            quantized = _Model(result.one_model().model)
             quantized._source = self.model._source
             self.model = quantized
         selection.warn()

@@ -13,7 +13,7 @@ from nc_onnx.files import expanded, guarded, output_errors
 from nc_onnx.graph.loading import ModelSource, read_model
 from nc_onnx.graph.normalize import finalize, infer_shapes, normalize
 from nc_onnx.graph.saving import save_model
-from nc_onnx.run.result import PathLike
+from nc_onnx.run.folder import PathLike
 
 __all__ = ["quant_pre_process"]
 

@@ -16,15 +16,15 @@ from nc_onnx.compat._options import Options
 from nc_onnx.compat.quark._config import Config, QuantizationConfig
 from nc_onnx.compat.quark._options import SCHEMA
 from nc_onnx.compat.quark._translate import Translation, translate
-from nc_onnx.compat.quark._two_precisions import quantize_mixed
+from nc_onnx.compat.quark._two_precisions import mix_precisions
 from nc_onnx.errors import ConfigError, DataError, NcOnnxWarning
 from nc_onnx.files import guarded
 from nc_onnx.fitting.settings import Arguments
-from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.report.model import Report
 from nc_onnx.report.text import printable
-from nc_onnx.run.entry import run
+from nc_onnx.run.application import Application
+from nc_onnx.run.quantizing import deliver, run_quantization
 from nc_onnx.run.result import QuantizationResult
 
 _Path = str | os.PathLike[str]
@@ -81,18 +81,22 @@ class ModelQuantizer:
         self, translation: Translation, model: ModelSource, output: _Path | None, data: Any
     ) -> QuantizationResult:
         quark = self.config
-        config = translation.config
-        external = quark.use_external_data_format or None
-        providers = quark.execution_providers
         arguments = Arguments(
-            translation.target, providers or None, (), external, quark.crypto_mode
+            target=translation.target,
+            providers=quark.execution_providers or None,
+            external_data=quark.use_external_data_format or None,
+            in_memory=quark.crypto_mode,
         )
+        config = translation.config
         if translation.search is None:
-            return run(jobs_for(config), model, arguments, output, data=data)
-        with guarded(model=output):
-            result = quantize_mixed(model, config, translation.search, data, arguments)
-        if output is not None:
-            result.save(output, external_data=external)
+            return run_quantization(model, output, config, arguments, data=data)
+        with guarded():
+            app = Application.open(model, arguments, configs=config, data=data, output=output)
+            run = app.only_run("include_auto_mp")
+            candidates = dict.fromkeys(app.runs, mix_precisions(run, config, translation.search))
+            result = QuantizationResult(*deliver(app, candidates))
+            if output is not None:
+                result.save(output)
         return result
 
     def _tell(self, report: Report, log: logging.Logger) -> None:

@@ -1,0 +1,72 @@
+"""Read the quantized models that `compare` is given, and pair them with the float ones."""
+
+from __future__ import annotations
+
+import filecmp
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from nc_onnx.errors import ModelError
+from nc_onnx.fitting.integer_io import with_float_io
+from nc_onnx.graph.loading import ModelSource, read_model
+from nc_onnx.ops.roles import integer_weight_count
+from nc_onnx.report.model import Report
+from nc_onnx.run.application import ALONE, Application, about
+from nc_onnx.run.candidate import Candidate
+from nc_onnx.run.folder import is_folder, read_folder
+from nc_onnx.run.result import QuantizationResult
+from nc_onnx.run.run import Run
+
+
+def read_counterparts(app: Application, quantized: ModelSource) -> dict[str, Candidate]:
+    """The counterpart of each float model. A folder may lack some that its program never ran."""
+    if app.layout is None:
+        return {ALONE: _read(app.runs[ALONE], quantized)}
+    if not is_folder(quantized):
+        raise ModelError("The float model is a folder, so the quantized one must be a folder too.")
+    other = read_folder(quantized)
+    missing = [name for name in app.runs if name not in other.models]
+    needed = [name for name in missing if name in app.feeding.files.values()]
+    if needed or len(missing) == len(app.runs):
+        raise ModelError(
+            f"{quantized} has no {(needed or missing)[0]}. Files are paired by name: rename "
+            "them, or compare one pair of files at a time."
+        )
+    candidates = {}
+    for name in (name for name in app.runs if name not in missing):
+        with about(name):
+            candidates[name] = _read(app.runs[name], other.path / name)
+    # A file that was only copied needs no samples. Its weights may lie in another file, though.
+    copies = [
+        name
+        for name in candidates
+        if len(app.runs[name].source.files) == 1
+        and filecmp.cmp(app.layout.folder.path / name, other.path / name, shallow=False)
+    ]
+    if len(copies) < len(candidates):
+        candidates |= {name: replace(candidates[name], is_unchanged=True) for name in copies}
+    return candidates
+
+
+def _read(run: Run, quantized: ModelSource) -> Candidate:
+    model, source = read_model(quantized, check_weights=False)
+    if integer_weight_count(run.model) and not integer_weight_count(model):
+        raise ModelError(
+            "The first model has integer weights and the second has none. Give the float model "
+            "first, and the quantized one second."
+        )
+    target = run.settings().target.name
+    return run.given(model, Report(run.source.size, source.size, target=target))
+
+
+def judged_models(app: Application, given: QuantizationResult | ModelSource) -> dict[str, ir.Model]:
+    """Each float model's counterpart in a result or elsewhere, with float inputs and outputs."""
+    models = {name: run.model for name, run in app.runs.items()}
+    if not isinstance(given, QuantizationResult):
+        return models | {name: each.model for name, each in read_counterparts(app, given).items()}
+    for name, part in (given.parts or {ALONE: given}).items():
+        if name not in models:
+            raise ModelError("The result was made from another file or folder. Judge it with that.")
+        models[name] = with_float_io(part.one_model().model, part.report.integer_io, models[name])
+    return models

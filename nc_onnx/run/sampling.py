@@ -1,0 +1,120 @@
+"""Pick the samples that a model is verified on, and say when they are too weak to rely on."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from nc_onnx.data import Samples, evenly
+from nc_onnx.interface.signature import Signature
+from nc_onnx.measure.doubts import Doubt
+from nc_onnx.measure.parts import samples_in
+from nc_onnx.measure.verdict import FEWEST_SAMPLES
+from nc_onnx.precision.sizes import multiply_adds
+from nc_onnx.run.holding_out import Split
+
+#: Verification takes as many batches as this many multiply-adds allow.
+WORK_BUDGET = 2e11
+# Comparing the outputs of a batch takes about as long as this, however small the model is.
+_WORK_OF_ANY_BATCH = 2e8
+# Repeated rows make an interval look narrower than it is. From this many distinct ones, the
+# verdict hardly depends on that.
+_ENOUGH_AMONG_REPEATS = 32
+
+
+def affordable_batches(
+    normalized: ir.Model, samples: Samples, signature: Signature, slowness: int = 1
+) -> int:
+    """How many batches verification can afford. Work is counted, not timed, so a verdict repeats.
+
+    Args:
+        normalized: The float model, in its normalised form.
+        samples: All of the samples.
+        signature: The float model's.
+        slowness: How many times slower than onnxruntime the target's runtime is on this machine.
+    """
+    feeds = [samples[index] for index in sorted({0, len(samples) // 2, len(samples) - 1})]
+    needed = math.ceil(FEWEST_SAMPLES / min(samples_in(feed, signature) for feed in feeds))
+    if len(samples) <= needed:
+        return needed
+    typical = sorted(feeds, key=lambda feed: sum(map(np.size, _arrays(feed))))[len(feeds) // 2]
+    work = max(_WORK_OF_ANY_BATCH, multiply_adds(normalized, typical) * slowness)
+    return max(int(WORK_BUDGET // work), needed)
+
+
+def _arrays(feed: Mapping[str, Any]) -> list[np.ndarray]:
+    return [value for value in feed.values() if isinstance(value, np.ndarray)]
+
+
+def row_keys(feed: Mapping[str, Any], signature: Signature) -> list[int]:
+    """A hash for each row of a batch, which is equal for equal rows."""
+    count = samples_in(feed, signature)
+    along_rows = []
+    shared = []
+    for name, value in sorted(feed.items()):
+        spec = signature.inputs.get(name)
+        axis = spec.batch_axis if spec else 0
+        if isinstance(value, np.ndarray) and value.shape[axis : axis + 1] == (count,):
+            along_rows.append(np.moveaxis(value, axis, 0))
+        else:
+            shared.append(value)
+    common = hash(pickle.dumps(shared))
+    return [hash((common, *(_content(each[row]) for each in along_rows))) for row in range(count)]
+
+
+def _content(row: Any) -> bytes:
+    array = np.asarray(row)
+    return pickle.dumps(array.tolist()) if array.dtype.hasobject else array.tobytes()
+
+
+class Rows:
+    """The rows of a model's samples, told apart by their values."""
+
+    def __init__(self, split: Split, signature: Signature) -> None:
+        self._split = split
+        self._keys = [row_keys(feed, signature) for feed in split.samples]
+        held_out = set(split.held_out)
+        seen_batches = [n for n in range(len(self._keys)) if n not in held_out]
+        seen = {key for number in seen_batches for key in self._keys[number]}
+        #: The held-out batches that are not mostly repeats of rows that fitting saw.
+        self.unseen = [
+            number
+            for number in split.held_out
+            if 2 * sum(key in seen for key in self._keys[number]) < len(self._keys[number])
+        ]
+        #: The batches with some row that no earlier one has. Those that fitting saw count first.
+        self.fresh: set[int] = set()
+        known: set[int] = set()
+        for number in (*seen_batches, *split.held_out):
+            if not known.issuperset(self._keys[number]):
+                self.fresh.add(number)
+                known.update(self._keys[number])
+
+    def choose(self, room: int) -> list[int]:
+        """At most `room` batches, each with some row that the others lack.
+
+        Held-out batches come first, but some seen ones are always taken, to show the difference.
+        """
+        unseen = evenly([n for n in self.unseen if n in self.fresh], room - room // 4)
+        seen = sorted(self.fresh.difference(self.unseen))
+        return sorted(unseen + evenly(seen, room - len(unseen)))
+
+    def doubts(self, chosen: Collection[int]) -> Iterator[Doubt]:
+        """Why figures on these batches would say little of other inputs."""
+        if self._split.samples.synthetic:
+            # Noise lies outside the ranges that real data calibrated, so a good model can fail.
+            yield Doubt("they are random and say little of real inputs", voids_failure=True)
+        keys = [key for number in chosen for key in self._keys[number]]
+        distinct = len(set(keys))
+        has_repeats = distinct < sum(map(len, self._keys))
+        is_mostly_repeats = FEWEST_SAMPLES <= distinct < len(keys) / 2
+        needed = _ENOUGH_AMONG_REPEATS if is_mostly_repeats else FEWEST_SAMPLES
+        if distinct < needed:
+            verb = "differs" if distinct == 1 else "differ"
+            reason = f"only {distinct} of them {verb}, and it takes {needed} to tell"
+            yield Doubt(reason, voids_failure=has_repeats and distinct < FEWEST_SAMPLES)
