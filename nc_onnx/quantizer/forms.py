@@ -121,7 +121,10 @@ def integer_weight(layer: Layer | None, config: IntegerConfig, target: Target) -
     if config.weight_range_bits is not None:
         grid = replace(grid, reduced=False, steps=2**config.weight_range_bits - 1)
     is_linear = layer is not None and layer.kind is LayerKind.LINEAR
-    if getattr(config, "safe_pairs", False) and reduced and layer and (is_linear or is_conv):
+    # A target that limits pairs by itself is known to pair only the weights of matrix products as
+    # onnxruntime does. OpenVINO's Conv of three input channels does not, and would saturate.
+    has_pairs = is_linear or (is_conv and not target.limits_pairs)
+    if getattr(config, "safe_pairs", False) and reduced and layer and has_pairs:
         positions = math.prod(layer.shape[2:])
         return WeightSpec(replace(grid, reduced=False), safe_pairs=True, positions=positions)
     return WeightSpec(grid, per_channel and not stacked)

@@ -182,3 +182,13 @@ def test_a_result_is_verified_at_the_default_precision(monkeypatch):
     default = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
     assert settings and "INFERENCE_PRECISION_HINT" not in settings
     assert report.runtime.endswith(default)
+
+
+def test_safe_pairs_leaves_convolutions_within_the_range_that_cannot_saturate():
+    model, samples = branches()
+    config = {"static_quant": {"safe_pairs": True}}
+    pairs = Pairs(nc_onnx.quantize(model, None, config, data=samples, target="openvino").model)
+    assert all(
+        np.abs(pairs.behind(conv, 1)[0].astype(int)).max() <= 64 for conv in pairs.of("Conv")
+    )
+    assert np.abs(pairs.behind(pairs.of("Gemm")[0], 1)[0].astype(int)).max() > 64
