@@ -17,7 +17,11 @@ setup(
     version="0.1.0",
     description="Post-training quantization of ONNX models, with measured evidence",
     python_requires=">=3.11",
-    packages=[*find_packages(include=["nc_onnx", "nc_onnx.*"]), "nc_onnx_algorithms"],
+    packages=[
+        *find_packages(include=["nc_onnx", "nc_onnx.*"]),
+        "nc_onnx_algorithms",
+        "nc_onnx_algorithms.rewrites",
+    ],
     # The name "algorithms" is taken on PyPI, so the folder installs under another.
     package_dir={"nc_onnx_algorithms": "algorithms"},
     package_data={"": ["py.typed", "templates/*", "releases.json"]},

@@ -10,15 +10,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nc_onnx.plugin import Array, ChannelSummary
+from nc_onnx.plugin import Array, ChannelSummary, constants
 
 # The p of the p-norm that stands in for a maximum. WeightNoise computes this power by squaring.
 _NORM = 12
 _LOG_LIMIT = 3.0  # keeps s ** _NORM within float32
 _ITERATIONS = 60
 _ACTIVATION_STEPS = 255
-# A channel whose peak is this many times its root mean square gets twice its range as headroom.
-_CREST_THAT_DOUBLES = 8
 
 #: A value, and its gradient with respect to log s.
 Term = tuple[float, Array]
@@ -49,7 +47,7 @@ class ActivationNoise:
     def __init__(self, summary: ChannelSummary, gains: Array, caution: float) -> None:
         self.gains = gains
         crest = summary.peak / (np.sqrt(summary.mean_square) + 1e-30)
-        headroom = 1 + caution * crest / _CREST_THAT_DOUBLES
+        headroom = 1 + caution * crest / constants.CREST_THAT_DOUBLES
         # A channel that was quiet in calibration may be loud later.
         floor = np.median(summary.peak) / 2
         self._sides = [

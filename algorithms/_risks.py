@@ -5,22 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.plugin import Layer, LayerKind, array_of, is_op, layers_of
+from nc_onnx.plugin import Layer, array_of, constants, is_op, layers_of
 
-_SMALLEST_VOCABULARY = 1000
 _GELUS = ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")
 _CURVES = ("Erf", "Tanh", "Sigmoid")
 _PLAIN = ("Identity", "Cast", "Reshape", "Flatten", "Concat", "Slice", "Squeeze", "Unsqueeze")
-# Inputs this far apart leave the weights of the largest 4 levels or fewer.
-_UNIT_SPREAD = 32
-
-
-def predicts_tokens(layers: list[Layer]) -> bool:
-    vocabularies = {layer.rows for layer in layers if layer.kind is LayerKind.TABLE}
-    products = [layer for layer in layers if layer.kind is LayerKind.LINEAR]
-    # A hidden width, which some layer reads, may equal the length of a position table by chance.
-    widths = {layer.rows for layer in products} - {layer.columns for layer in products}
-    return max(vocabularies & widths, default=0) >= _SMALLEST_VOCABULARY
 
 
 def follows_gelu(layer: Layer) -> bool:
@@ -61,4 +50,8 @@ def reads_mixed_units(layer: Layer) -> bool:
         )
     sizes = np.linalg.norm(layer.matrix(), axis=0)
     live = sizes[sizes > 0]
-    return layer.rows >= 4 and live.size > 1 and bool(live.max() > _UNIT_SPREAD * live.min())
+    return (
+        layer.rows >= 4
+        and live.size > 1
+        and bool(live.max() > constants.MIXED_UNITS_SPREAD * live.min())
+    )

@@ -7,13 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from nc_onnx.plugin import Array, Context, GraphEditor, Layer, name_of
+from nc_onnx.plugin import Array, Context, GraphEditor, Layer, constants, name_of
 
 # The two ways of scaling are compared on this many batches.
 _SAMPLES = 4
-# Token scaling costs one more pass than a Mul by channel factors, so it must leave less than this
-# share of the noise that those would.
-_WORTH_IT = 0.5
 
 
 def _span(array: Array) -> float:
@@ -29,7 +26,7 @@ def _is_better(layer: Layer, arrays: list[Array], factors: Array, floor: float) 
         peaks = np.maximum(array.max(axis=-1, keepdims=True), floor)
         by_channel += _span(array / factors) ** 2 * float(gains @ factors**2)
         by_token += (_span(array / peaks) * float(np.median(peaks))) ** 2 * float(gains.sum())
-    return by_token < _WORTH_IT * by_channel
+    return by_token < constants.TOKEN_SCALING_NOISE * by_channel
 
 
 def scale_tokens(context: Context, proposals: dict[Layer, tuple[Array, float]]) -> set[Layer]:

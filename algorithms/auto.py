@@ -28,31 +28,27 @@ from nc_onnx.plugin import (
     LayerKind,
     Stage,
     array_of,
+    constants,
     faster_on_integers,
+    is_language_model,
     is_listed,
     is_op,
     operator_of,
     register_stage,
 )
 
-from ._risks import follows_gelu, predicts_tokens, reads_mixed_units
+from ._risks import follows_gelu, reads_mixed_units
 from .gptq import GPTQConfig
 from .hadamard import HadamardConfig, mixable
 from .mixed_precision import MixedPrecisionConfig
+from .rewrites.gelu import GeluTanhForm
+from .rewrites.masks import ExpandMaskOnce
 from .smooth_quant import SmoothQuantConfig
 from .static_quant import plan_static
-from .streamline import StreamlineConfig, has_effect
+from .streamline import StreamlineConfig
 
 _Config = TypeVar("_Config", bound=LayerConfig)
 
-# The judge's loss at which about one answer in forty changes. Raising layers costs speed, so the
-# default goes no further than that.
-_OUTPUT_FLOOR_DB = 18.0
-# Another model may read the output and amplify its error, so it gets a tenth of that loss.
-_CHAINED_FLOOR_DB = 28.0
-_LAYER_FLOOR_DB = 25.0
-# Fixed scales add error, so they must save this share of the time.
-_WORTH_FIXED_SCALES = 0.03
 _BUDGET_FIELDS = ("max_bytes", "bits_per_weight")
 
 
@@ -165,7 +161,7 @@ def _static_recipe(task: _Task) -> list[BaseConfig]:
 
 def _is_language_model(task: _Task) -> bool:
     target = task.context.target
-    return target.dynamic and target.contrib_ops and predicts_tokens(task.layers)
+    return target.dynamic and target.contrib_ops and is_language_model(task.context.model)
 
 
 def _language_model_recipe(task: _Task) -> list[BaseConfig]:
@@ -221,7 +217,7 @@ def _gaining_from_fixed_scales(task: _Task) -> list[Layer]:
         return []
     scratch = task.context.scratch()
     plan_static(scratch, task.config.derive(StaticQuantConfig))
-    paying = faster_on_integers(scratch, convs, _WORTH_FIXED_SCALES)
+    paying = faster_on_integers(scratch, convs, constants.WORTH_FIXED_SCALES)
     on_integers = {layer.node for layer in paying}
     # A region goes on through each integer operator that reads nothing from outside it.
     for node in task.context.model.graph.all_nodes():
@@ -264,10 +260,11 @@ def _refined(task: _Task, quantizers: list[BaseConfig]) -> list[BaseConfig]:
         return quantizers if is_static else [*quantizers, *_precautions(task)]
     op_types = ("Conv", "MatMul", "Gemm") if is_static else ("MatMul", "Gemm")
     smoothing = config.derive(SmoothQuantConfig, alpha="per_channel", op_types=op_types)
+    floor = constants.CHAINED_FLOOR_DB if context.has_siblings else constants.OUTPUT_FLOOR_DB
     search = MixedPrecisionConfig(
         layers=(_in_mixed_units(task.layers) or None) if context.target.dynamic else None,
-        min_layer_sqnr_db=_LAYER_FLOOR_DB,
-        min_output_sqnr_db=_CHAINED_FLOOR_DB if context.has_siblings else _OUTPUT_FLOOR_DB,
+        min_layer_sqnr_db=constants.LAYER_FLOOR_DB,
+        min_output_sqnr_db=floor,
         weigh=True,
     )
     rounding = config.derive(GPTQConfig)
@@ -276,12 +273,16 @@ def _refined(task: _Task, quantizers: list[BaseConfig]) -> list[BaseConfig]:
 
 def _streamlining(task: _Task, is_static: bool) -> list[BaseConfig]:
     """The rewrites that win back the time that smoothing's Muls, or odd channel counts, cost."""
-    target = task.context.target
+    context = task.context
+    if not (context.target.onnxruntime_cpu and context.target.contrib_ops):
+        return []
     streamline = task.config.derive(StreamlineConfig)
-    if is_static:
-        streamline = streamline.replace(channels=True, gelu=False, masks=False)
-    helps = target.onnxruntime_cpu and target.contrib_ops
-    return [streamline] if helps and has_effect(task.context, streamline) else []
+    if not is_static:
+        return [streamline]
+    # So far, only a static network with transformer blocks has its channels widened by default.
+    if any(rule.matches(context, streamline) for rule in (GeluTanhForm(), ExpandMaskOnce())):
+        return [streamline.replace(channels=True, gelu=False, masks=False)]
+    return []
 
 
 def _precautions(task: _Task) -> list[BaseConfig]:

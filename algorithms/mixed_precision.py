@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from nc_onnx import BaseConfig, register_config
-from nc_onnx.plugin import Context, Stage, register_stage
+from nc_onnx.plugin import Context, Stage, constants, originals_of, register_stage
 
 from .static_quant import plan_static_if_alone
 
 Form = Literal["wide", "blockwise", "float_compute", "fp32"]
-
-_DEFAULT_LAYER_SQNR_DB = 30.0
 
 
 @register_config(algo_name="mixed_precision", priority=10)
@@ -53,7 +51,7 @@ class MixedPrecisionConfig(BaseConfig):
         others = self.layers, self.min_output_sqnr_db, self.max_bytes, self.weigh or None
         is_bare = all(field is None for field in others)
         unset = self.min_layer_sqnr_db is None
-        return _DEFAULT_LAYER_SQNR_DB if is_bare and unset else self.min_layer_sqnr_db
+        return constants.BARE_LAYER_FLOOR_DB if is_bare and unset else self.min_layer_sqnr_db
 
 
 register_stage("mixed_precision", Stage.PLAN)(plan_static_if_alone)
@@ -61,10 +59,17 @@ register_stage("mixed_precision", Stage.PLAN)(plan_static_if_alone)
 
 @register_stage("mixed_precision", Stage.ADJUST)
 def raise_layers(context: Context, config: MixedPrecisionConfig) -> None:
+    """Give the named layers their forms, and set the limits of the search over the others."""
     named = config.layers or {}
     context.choose(named)
+    searched = [
+        layer
+        for layer, _ in context.select(config)
+        if layer.name not in named
+        and not any(original.name in named for original in originals_of(layer.node))
+    ]
     context.limit(
-        [layer for layer, _ in context.select(config) if layer.name not in named],
+        searched,
         max_input_noise=_as_power(config.layer_floor),
         max_share=config.max_share,
         max_loss=_as_power(config.min_output_sqnr_db),

@@ -19,6 +19,7 @@ from nc_onnx.plugin import (
     Mode,
     Need,
     Stage,
+    constants,
     integer_weight,
     is_alone,
     is_listed,
@@ -32,7 +33,6 @@ from nc_onnx.plugin import (
 from nc_onnx.utility import PRIORITY_SMOOTH_QUANT
 
 from ._balancing import ActivationNoise, WeightNoise, balance, total_noise
-from ._gelu import join_gelus
 from ._regions import Region, RegionFinder, is_private
 from ._rescaling import (
     Proposal,
@@ -43,6 +43,7 @@ from ._rescaling import (
     tamed,
 )
 from ._token_scaling import scale_tokens
+from .rewrites.gelu import join_gelus
 from .static_quant import plan_static
 
 _SEARCH: dict[str, Any] = {
@@ -53,19 +54,6 @@ _SEARCH: dict[str, Any] = {
 }
 _COMBINE: dict[str, Callable[[Array], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
 _OP_TYPES = ("Gemm", "Conv", "MatMul", "FusedConv")
-# A Mul costs time in every run, so it must remove this share of a layer's noise.
-_WORTH_A_MUL = 0.5
-# A row's largest weight typically lands near level 105 when pairs are limited to 128.
-_STEPS_WITH_SAFE_PAIRS = 210
-# Balancing leaves headroom for the peaks that more samples would show.
-_SAMPLES_FOR_BALANCING = 24
-# With this many examples, the usual headroom is enough. The most still tames a true outlier.
-_ENOUGH_EXAMPLES = 90
-_MOST_CAUTION = 16
-# Smaller predicted gains are within the error of the prediction.
-_WORTH_FOLDING = 0.1
-# The share of nearest rounding's noise that is left after rounding fitted to data.
-_NOISE_AFTER_FITTING = 0.5
 
 
 @register_config(algo_name="smooth_quant", priority=PRIORITY_SMOOTH_QUANT)
@@ -142,13 +130,17 @@ def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
 
 
 def _caution(context: Context, layer: Layer) -> float:
-    """Few pictures do not show how far a feature map goes that they left quiet."""
+    """The factor on the headroom of a layer's channels, which grows as examples get fewer.
+
+    A few pictures leave many feature maps quiet, and do not show how far those can go.
+    """
     if layer.kind is not LayerKind.CONV:
         return 1.0
     examples = 1
     if samples := context.samples:
         examples = len(samples) * max([1, *(len(np.atleast_1d(x)) for x in samples[0].values())])
-    return float(np.clip((_ENOUGH_EXAMPLES / examples) ** 3, 1, _MOST_CAUTION))
+    shortage = (constants.ENOUGH_PICTURES / examples) ** constants.CAUTION_EXPONENT
+    return float(np.clip(shortage, 1, constants.MOST_CAUTION))
 
 
 def _noise_sources(
@@ -163,12 +155,13 @@ def _noise_sources(
     signal = float(gains @ variance) + 1e-30
     energy = summary.mean_square
     if context.fits_rounding:
-        energy = variance * _NOISE_AFTER_FITTING  # fitting cancels a constant input's share
+        # Fitting cancels the share of the noise that a constant input causes.
+        energy = variance * constants.NOISE_AFTER_FITTING
     peaks = functools.reduce(np.maximum, np.moveaxis(np.abs(weight), 3, 0))
     if not spec.per_channel:  # one step for all rows, of all groups
         energy = energy * peaks.shape[1]
         peaks = peaks.max(axis=1).reshape(1, 1, -1)
-    steps = _STEPS_WITH_SAFE_PAIRS if spec.safe_pairs else spec.grid.span
+    steps = constants.STEPS_WITH_SAFE_PAIRS if spec.safe_pairs else spec.grid.span
     from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, steps)
     caution = 0.0 if form.mode is Mode.DYNAMIC else _caution(context, layer)
     return ActivationNoise(summary, gains / signal, caution), from_weights
@@ -195,9 +188,9 @@ def _shared_needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
 def smooth(context: Context, config: SmoothQuantConfig) -> None:
     """Choose factors for each layer's input channels, and apply those that are worth their cost."""
     if "Gelu" in context.target.integer_ops:  # a Mul after its parts would hide it from the runtime
-        join_gelus(context.model)
+        join_gelus(context)
     chosen = _layers(context, config)
-    at_most = _SAMPLES_FOR_BALANCING if config.alpha == "per_channel" else None
+    at_most = constants.BATCHES_FOR_BALANCING if config.alpha == "per_channel" else None
     summaries = context.statistics(_needs(context, config), at_most)
 
     def choose(layers: list[Layer], region: Region | None) -> Array | None:
@@ -226,7 +219,7 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             best = balance(sources, len(gains))
         before = total_noise(sources, np.ones(len(best)))
         after = total_noise(sources, best)
-        least_gain = _WORTH_A_MUL if adds_mul else _WORTH_FOLDING
+        least_gain = constants.WORTH_A_MUL if adds_mul else constants.WORTH_FOLDING
         return best if after < before * (1 - least_gain) else None
 
     def try_tokens(proposed: list[Proposal]) -> list[Proposal]:

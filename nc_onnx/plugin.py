@@ -12,9 +12,11 @@ from nc_onnx.fitting.context import Claim, Context
 from nc_onnx.fitting.meter import OutputMeter
 from nc_onnx.fitting.moments import fittable, layer_moments
 from nc_onnx.fitting.planning import plan_nodes, plan_weight_only
+from nc_onnx.fitting.rules import Match, RewriteRule, apply_rules
 from nc_onnx.fitting.stages import Stage
 from nc_onnx.fitting.sums import is_alone, require_effect, require_followed
 from nc_onnx.graph.editor import GraphEditor
+from nc_onnx.graph.provenance import originals_of
 from nc_onnx.graph.values import (
     array_of,
     clamp_bounds,
@@ -24,6 +26,7 @@ from nc_onnx.graph.values import (
     sole_consumer,
     subgraphs_of,
 )
+from nc_onnx.interface.vocabulary import is_language_model
 from nc_onnx.measure.rules import Output, OutputRule, Pair, register_output_rule
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
@@ -39,6 +42,7 @@ from nc_onnx.ops.roles import (
 )
 from nc_onnx.ops.table import Operator, Role, is_listed, operator_of, register_operator
 from nc_onnx.ops.targets import Target, register_target
+from nc_onnx.precision import constants
 from nc_onnx.progress import track
 from nc_onnx.quantizer.forms import integer_weight, stored_only
 from nc_onnx.quantizer.placement import activation_specs
@@ -63,6 +67,7 @@ __all__ = [
     "Layer",
     "LayerConfig",
     "LayerKind",
+    "Match",
     "Mode",
     "Need",
     "NodePlan",
@@ -74,6 +79,7 @@ __all__ = [
     "Plan",
     "QuantizedWeight",
     "Range",
+    "RewriteRule",
     "Role",
     "Runtime",
     "Session",
@@ -84,15 +90,18 @@ __all__ = [
     "WeightOnlyConfig",
     "WeightSpec",
     "activation_specs",
+    "apply_rules",
     "array_of",
     "before_last_layer",
     "clamp_bounds",
+    "constants",
     "faster_on_integers",
     "fit_scales",
     "fittable",
     "input_rows",
     "integer_weight",
     "is_alone",
+    "is_language_model",
     "is_listed",
     "is_op",
     "layer_moments",
@@ -102,6 +111,7 @@ __all__ = [
     "name_of",
     "need_for",
     "operator_of",
+    "originals_of",
     "plan_nodes",
     "plan_weight_only",
     "reads",

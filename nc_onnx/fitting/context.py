@@ -19,10 +19,12 @@ from nc_onnx.calibration.sweep import Sweep
 from nc_onnx.config import BaseConfig
 from nc_onnx.data import Samples
 from nc_onnx.errors import ConfigError, DataError, suggest
+from nc_onnx.fitting import user_names
 from nc_onnx.fitting.settings import Settings
+from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.edits import set_input_constant
+from nc_onnx.graph.provenance import forget_originals
 from nc_onnx.graph.spill import stash
-from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.weights import QuantizedWeight
 from nc_onnx.ops.layers import Layer, find_layers
@@ -56,7 +58,16 @@ class _Rounding:
 
 
 class Context:
-    """What the steps of one fit share. `model` is a private, normalised float graph."""
+    """What the steps of one fit share. Each step gets it as its first argument.
+
+    Args:
+        model: A private, normalised copy of the float graph.
+        settings: The run's target, runtime and options.
+        samples: The samples to fit to, if there are any.
+        calibrator: Collects and keeps the statistics of the model's tensors.
+        original_nodes: The operator type of each node that a selector may name, by name.
+        is_scratch: Whether it is made by `scratch`, on the graph of a fit that has begun.
+    """
 
     def __init__(
         self,
@@ -65,7 +76,12 @@ class Context:
         samples: Samples | None,
         calibrator: Calibrator,
         original_nodes: Mapping[str, str],
+        *,
+        is_scratch: bool = False,
     ) -> None:
+        if not is_scratch:
+            # The user's names are those that the model has now, whatever edited it before.
+            forget_originals(model)
         self.model = model
         self.settings = settings
         self.target = settings.target
@@ -99,7 +115,9 @@ class Context:
     def scratch(self) -> Context:
         """A context with the same graph and samples and an empty plan, to try decisions out on."""
         nodes = self._original_nodes
-        return Context(self.model, self.settings, self.samples, self.calibrator, nodes)
+        return Context(
+            self.model, self.settings, self.samples, self.calibrator, nodes, is_scratch=True
+        )
 
     def fork(self, model: ir.Model) -> Context:
         """A copy of this context as it was before `settle`, on `model`: its graph or a copy."""
@@ -144,15 +162,31 @@ class Context:
         finally:
             self._rounding = _Rounding()
 
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[GraphEditor]:
+        """Give an editor of the float graph, for a REWRITE step that replaces nodes.
+
+        When the block ends, its edits are committed and unused nodes are removed. A new layer that
+        stands for the user's layers then takes the name of the first.
+        """
+        user_names.count_weights(self.model)
+        editor = GraphEditor(self.model)
+        yield editor
+        editor.commit()
+        editor.prune()
+        user_names.restore_layer_names(editor)
+
+    def withdraw(self, config: BaseConfig) -> None:
+        """Leave `config`, a rewrite that changed nothing, out of the recipe, unless it is all."""
+        self.configs = [other for other in self.configs if other is not config] or self.configs
+
     def layers(self) -> list[Layer]:
         """Every node with a constant weight, as the graph stands now."""
         return find_layers(self.model)
 
     def resolve(self, config: _Config) -> dict[str, _Config | str]:
         """Each node that `config` covers: its own config, or "fp32", "fp16" or "bf16"."""
-        present = {name_of(node): node.op_type for node in self.model.graph.all_nodes()}
-        chosen = config.resolve({**self._original_nodes, **present})
-        return {name: chosen[name] for name in present if name in chosen}
+        return user_names.resolve(self.model, config, self._original_nodes)
 
     def select(self, config: _Config) -> list[tuple[Layer, _Config]]:
         """The layers that `config` covers and does not exclude, each with its own config."""
@@ -175,9 +209,13 @@ class Context:
         return (self._preview or self).plan.nodes.get(layer.name, NodePlan(Mode.FLOAT))
 
     def choose(self, choice: Choice) -> None:
-        """Give layers other forms: "blockwise", "float_compute", "fp32", or plans of your own."""
+        """Give layers other forms.
+
+        Args:
+            choice: For each layer's name, "blockwise", "float_compute", "fp32" or a NodePlan.
+        """
         layers = {layer.name: layer for layer in self.layers()}
-        for name, form in choice.items():
+        for name, form in user_names.choice_by_node(list(layers.values()), choice).items():
             if name not in layers and (isinstance(form, str) or name not in self.plan.nodes):
                 hint = suggest(name, layers)
                 raise ConfigError(f"The model has no weighted node {name!r}. {hint}")
@@ -196,7 +234,17 @@ class Context:
         max_float_share: float = Budget.max_float_share,
         weigh: bool = False,
     ) -> None:
-        """Have the forms of `layers` searched, as the fields of mixed_precision describe."""
+        """Have the forms of some layers searched, as `mixed_precision` does.
+
+        Args:
+            layers: The layers whose forms the search may change.
+            max_input_noise: Raise a layer if rounding its input adds more than this share of noise.
+            max_share: The most that the layers so raised may hold of the multiply-adds.
+            max_loss: Raise layers until the loss at the outputs, a ratio of powers, is under this.
+            max_bytes: Choose each layer's width for the least loss within this size.
+            max_float_share: The most that may return to float32, as a share of the weights.
+            weigh: Also take the precision that costs next to nothing.
+        """
         self.budget = Budget(
             max_loss=max_loss,
             max_bytes=max_bytes,
@@ -218,21 +266,28 @@ class Context:
     def assign(
         self, name: str, plan: NodePlan, config: BaseConfig, claim: Claim = Claim.ORDINARY
     ) -> None:
-        """Plan the node `name` on behalf of `config`, unless another has an equal claim or more."""
+        """Plan a node, unless another config has claimed it as strongly.
+
+        Args:
+            name: The node's name.
+            plan: How it is to be quantized.
+            config: The config that asks for this.
+            claim: How strongly it asks.
+        """
         if name not in self._claims or claim > self._claims[name][0]:
             self._claims[name] = claim, config.name
             self.plan.nodes[name] = plan
 
     def owner(self, name: str) -> str | None:
-        """The algorithm whose plan for this node won."""
+        """The name of the algorithm whose plan for the node `name` won, if there is one."""
         return self._claims[name][1] if name in self._claims else None
 
     def set_constant(self, node: ir.Node, index: int, array: Array) -> None:
-        """Give a float constant of the graph new values, for this one input only."""
+        """Have input `index` of `node`, a float constant, hold `array`, for this reader only."""
         set_input_constant(self.model, node, index, array)
 
     def set_weight(self, layer: Layer, weight: QuantizedWeight) -> None:
-        """Fix a layer's integers. A huge model's wait on disk."""
+        """Give `layer` the integers and scales of `weight`. For a huge model they wait on disk."""
         self.plan.set_weight(layer, weight, partial(stash, self.model))
         if self._rounding.on_set is not None:
             self._rounding.on_set(layer, weight)
@@ -240,19 +295,22 @@ class Context:
     def statistics(self, needs: Iterable[Need], at_most: int | None = None) -> dict[Need, Any]:
         """Summaries of float tensors. The model runs only for those not yet collected.
 
-        `at_most` limits the samples, for summaries that need not be exact.
+        Args:
+            needs: The tensors, each with the kind of summary. They are the result's keys.
+            at_most: A limit on the batches, for summaries that need not be exact.
         """
         if at_most is not None and self.samples is not None and len(self.samples) > at_most:
             return self.calibrator.on_fewer(self.few_samples("statistics", at_most)).get(needs)
         return self.calibrator.get(needs)
 
     def require_samples(self, algorithm: str) -> Samples:
+        """The samples. Without any, a DataError says that `algorithm` needs them."""
         if self.samples is None:
             raise DataError(f"{algorithm} needs calibration samples: pass data= (--data).")
         return self.samples
 
     def few_samples(self, algorithm: str, count: int) -> Samples:
-        """At most `count` of the samples, evenly spaced."""
+        """At most `count` of the batches that `algorithm` needs, evenly spaced."""
         samples = self.require_samples(algorithm)
         count = min(count, len(samples))
         return samples.subset([index * len(samples) // count for index in range(count)])
@@ -278,7 +336,13 @@ class Context:
     def blocks(
         self, algorithm: str, layers: Iterable[Layer], *, at_most: int | None = None
     ) -> Walk:
-        """The layers in blocks, each with its float inputs for one sample after another."""
+        """The layers in blocks, each with its float inputs for one sample after another.
+
+        Args:
+            algorithm: The name to show in progress and errors.
+            layers: The layers whose inputs are wanted.
+            at_most: A limit on the batches.
+        """
         samples = None if at_most is None else self.few_samples(algorithm, at_most)
         sweep = self.sweep(algorithm, samples=samples)
         return walk(by_memory(list(layers), second_order=False), [sweep], algorithm)
@@ -286,9 +350,12 @@ class Context:
     def sweep(
         self, algorithm: str, *, quantized: bool = False, samples: Samples | None = None
     ) -> Sweep:
-        """A block-by-block pass over the samples.
+        """Begin a block-by-block pass over the samples.
 
-        With `quantized`, each block runs as the plan says at the time that block is reached.
+        Args:
+            algorithm: The name to show if there are no samples.
+            quantized: Run each block as the plan says at the time that the block is reached.
+            samples: Other samples than the context's.
         """
 
         def quantize_piece(piece: ir.Model) -> None:

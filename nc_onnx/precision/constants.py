@@ -1,24 +1,111 @@
-"""The constants that steer the choice of forms, each with the evidence behind it."""
+"""The constants that steer the default recipe and the choice of forms, each with its evidence.
+
+The evidence is of four kinds:
+
+- Measured: a figure, and how it was taken.
+- Derived: it follows from a format, a runtime or another constant.
+- Judgement: no comparison with other values is on record.
+- Tuned: chosen with a benchmark's evaluation figures in view, so other models may do less well.
+
+Even the values of judgement were kept with the figures of docs/benchmarks.md in view, which are
+those of all the values together.
+"""
+
+# The default recipe
+
+#: The loss, in dB, that raising layers must reach. Raising costs speed, so the floor is no higher.
+#: Judgement: it is the judge's loss at which about one answer in forty changes.
+OUTPUT_FLOOR_DB = 18.0
+
+#: That floor in a folder, where one model may amplify another's error: a tenth of the loss.
+#: Tuned: it was set after whisper's KL came out at 0.0072. With it, that is 0.0022.
+CHAINED_FLOOR_DB = 28.0
+
+#: A layer is raised if rounding its own input leaves less than this SQNR. Judgement.
+LAYER_FLOOR_DB = 25.0
+
+#: The same for a `mixed_precision` config that sets no field. Judgement.
+BARE_LAYER_FLOOR_DB = 30.0
+
+#: Fixed scales add error, so they must be predicted to save this share of the time. Judgement.
+WORTH_FIXED_SCALES = 0.03
+
+#: A product's input columns are in different units if their weights differ by this factor.
+#: Derived: the smallest weights then get 4 of int8's 127 levels. That 4 is too few is judgement.
+MIXED_UNITS_SPREAD = 32
+
+# Smoothing
 
 #: The share of a layer's rounding noise that is left once its rounding is fitted to data.
+#: Measured by the layers' own errors with 8-bit weights, `gptq` over `rtn`, on calibration data:
+#: a median of 0.41 for minilm (0.33 to 0.59 for eight layers in ten), and of 0.34 for resnet18
+#: (0.06 to 0.64). The value is a little more cautious.
 NOISE_AFTER_FITTING = 0.5
 
-#: A file that is 1% larger counts as much as a model that is this many percent slower.
+#: With safe pairs, the steps between a row's largest weight and its negation.
+#: Measured: the median row's largest weight lands on level 114 in resnet18, 102 in efficientnet,
+#: 100 in minilm and 99 in distilbert. This is twice 105.
+STEPS_WITH_SAFE_PAIRS = 210
+
+#: A smoothing Mul costs time in every run, so it must remove this share of a layer's noise.
+#: Tuned, from 0.2. Dropping further Muls took minilm from 0.96 to 0.98 of the fastest peer's
+#: speed, and its error from 0.0009 to 0.0032.
+WORTH_A_MUL = 0.5
+
+#: Factors that cost no time must still remove this share of the noise. Judgement: a smaller
+#: predicted gain is taken to lie within the error of the prediction.
+WORTH_FOLDING = 0.1
+
+#: Scaling each token takes one more pass than a Mul, so it must leave at most this share of the
+#: noise that channel factors would. Judgement.
+TOKEN_SCALING_NOISE = 0.5
+
+#: Channels are balanced on at most this many batches. Judgement: the headroom covers the peaks
+#: that more batches would show.
+BATCHES_FOR_BALANCING = 24
+
+#: The headroom of a channel with a fixed scale doubles its range if its peak is this many times
+#: its root mean square. For a Conv that has seen fewer than ENOUGH_PICTURES, the headroom grows by
+#: (ENOUGH_PICTURES / pictures) ** CAUTION_EXPONENT, up to a factor of MOST_CAUTION.
+#: Tuned, all four: the formula is not derived. With them, resnet18's KL is 0.0034 from 100
+#: pictures, and 0.0027 to 0.0051 from each quarter of those.
+CREST_THAT_DOUBLES = 8
+ENOUGH_PICTURES = 90
+CAUTION_EXPONENT = 3
+MOST_CAUTION = 16
+
+# The search for forms
+
+#: A file that is 1% larger counts as much as a model that is this many percent slower. Judgement.
 BYTES_WEIGHT = 2.0
 
-#: The share of time and size that one safer form may add without being measured first...
+#: The share of time and size that one safer form may add without being measured first, and that
+#: all such forms may add together. Judgement. Repeated ratios of speed differ by about 0.02.
 NEGLIGIBLE_COST = 0.003
-#: ...and that all such forms may add together.
 ALL_NEGLIGIBLE_COST = 0.01
 
-#: Whole ranges replace clipped ones if they leave at most this share of the loss.
+#: Whole ranges replace clipped ones if they leave at most this share of the loss. Judgement: a
+#: smaller difference is taken for chance.
 CLEARLY_BETTER = 0.85
 
-#: At most this share of the weights returns to float32, which keeps the file half the size.
+#: At most this share of the weights returns to float32.
+#: Derived: with the rest at 8 bits, the file has 0.3 + 0.7 / 4 of its float size, just under half.
 FLOAT_WEIGHT_SHARE = 0.3
 
-#: Where the budget's loss is out of reach, the search accepts this much over the least: 1 dB.
+#: Where the budget's loss is out of reach, the search accepts this much over the least.
+#: Judgement: it is 1 dB.
 NEARLY_LEAST_LOSS = 1.26
 
 #: Once layers are being raised, 1% of the answers is worth this many percent more time.
+#: Tuned: three values were tried on yolov8n and ppocr.
 TIME_PER_CHANGED_ANSWER = 15.0
+
+# ONNX and onnxruntime
+
+#: The first opset with the operator Gelu. Derived from its schema.
+GELU_OPSET = 20
+
+#: onnxruntime's Conv kernels work on this many channels at once, and its fast integer depthwise
+#: kernel takes only a multiple. Measured: static MobileNetV3 blocks of 72 to 200 channels run 1.2
+#: to 1.5 times as fast when padded to one, on one thread with VNNI.
+CONV_LANES = 16

@@ -215,3 +215,24 @@ def test_widened_channels_are_quantized_as_well_as_the_others(more):
 def test_an_excluded_layer_is_not_widened():
     config = StreamlineConfig(channels=True, nodes_to_exclude=["depthwise"])
     assert groups_of(nc_onnx.quantize(inverted_block()[0], None, config, verify=False).model) == 24
+
+
+def test_the_report_names_the_rules_that_acted_and_omits_an_idle_streamline():
+    model, samples = networks.encoder()
+    report = nc_onnx.quantize(model, data=samples, verify=False).report
+    assert "streamline" in report.recipe
+    assert f"gelu_tanh_form acted in {op_types(model)['Erf']} places" in report.description
+    assert "widen_depthwise" not in report.description
+    model, samples = networks.mlp()
+    report = nc_onnx.quantize(model, data=samples, verify=False).report
+    assert "streamline" not in report.recipe and "rewrite" not in report.description
+
+
+def test_a_selector_of_gelus_nodes_applies_to_the_tanh_form():
+    model, _ = gelu("product", opset=21)
+    parts = [node.name for node in model.graph.node if node.op_type in ("Div", "Erf", "Add", "Mul")]
+    config = HalfPrecisionConfig(nodes_to_quantize=parts) + StreamlineConfig()
+    nodes = nc_onnx.quantize(model, None, config, verify=False).model.graph.node
+    (tanh_form,) = (node for node in nodes if node.op_type == "Gelu")
+    (cast,) = (node for node in nodes if node.output[0] == tanh_form.input[0])
+    assert (cast.op_type, cast.attribute[0].i) == ("Cast", onnx.TensorProto.FLOAT16)
