@@ -1,0 +1,126 @@
+"""A folder's verdict has the doubts of its files, and the checks of those beside its chain."""
+
+import numpy as np
+import onnx
+import pytest
+
+import nc_onnx
+from nc_onnx.plugin import Target
+from nc_onnx.tuning import Experiment
+from tests.models.applications import build, normal, session, weight
+from tests.run.test_entry_points import Refusing
+
+
+def dense(source, result, seed):
+    text = "g (float[b, 64] {0}) => (float[b, 64] {1}) {{ p = MatMul({0}, W) {1} = Tanh(p) }}"
+    model = build(text.format(source, result), W=weight(seed))
+    for node in model.graph.node:
+        node.name = ""
+    return model
+
+
+@pytest.fixture
+def pair(tmp_path):
+    """A folder of two models, and a function that records the second reading the first."""
+    (folder := tmp_path / "app").mkdir()
+    onnx.save(dense("x", "hidden", 1), folder / "first.onnx")
+    onnx.save(dense("hidden", "y", 2), folder / "second.onnx")
+
+    def recorded(samples):
+        with nc_onnx.record(tmp_path / "calls"):
+            first, second = session(folder / "first.onnx"), session(folder / "second.onnx")
+            for x in samples:
+                second.run(None, {"hidden": first.run(None, {"x": x[None]})[0]})
+        return tmp_path / "calls"
+
+    return folder, recorded
+
+
+@pytest.mark.parametrize("bits", [8, 2])
+def test_one_repeated_input_neither_passes_nor_condemns_a_chain(pair, bits):
+    folder, recorded = pair
+    calls = recorded(np.repeat(normal(0, 1, 64), 16, 0))
+    report = nc_onnx.quantize(folder, None, {"rtn": {"weight_bits": bits}}, data=calls).report
+    assert report.verdict == "unverified" and "only 1 of them differs" in report.reason
+
+
+def test_a_chain_that_its_target_refuses_is_unverified(pair):
+    folder, recorded = pair
+    target = Target("refusing", "runs nothing", {"reduce_range": True}, runtime=Refusing)
+    calls = recorded(normal(0, 16, 64))
+    report = nc_onnx.quantize(folder, None, "dynamic_quant", data=calls, target=target).report
+    assert report.verdict == "unverified" and "does not run the model" in report.reason
+    assert sum("no kernel" in text for text in report.warnings) == 2
+
+
+def test_a_file_beside_the_chain_has_a_say(tmp_path):
+    onnx.save(dense("x", "last_hidden_state", 1), tmp_path / "encoder.onnx")
+    onnx.save(dense("encoder_hidden_states", "y", 2), tmp_path / "decoder.onnx")
+    onnx.save(dense("z", "score", 3), tmp_path / "other.onnx")
+    data = {"encoder.onnx": normal(0, 16, 64), "other.onnx": normal(1, 16, 64)}
+    config = {"other.onnx": {"rtn": {"weight_bits": 2}}}
+    report = nc_onnx.quantize(tmp_path, None, config, data=data).report
+    assert report.checks[0].verdict == "accurate"
+    assert report.verdict == "inaccurate" and report.reason.startswith("other.onnx")
+    # Our own generation says nothing of whether the user's program runs that file.
+    del data["other.onnx"]
+    assert nc_onnx.quantize(tmp_path, None, config, data=data).report.verdict == "unverified"
+
+
+@pytest.mark.parametrize("config", [None, {"first.onnx": "auto"}], ids=["one config", "by file"])
+def test_several_models_get_the_higher_floor_whatever_their_nodes_are_called(pair, config):
+    folder, recorded = pair
+    calls = recorded(normal(0, 16, 64))
+    recipe = nc_onnx.quantize(folder, None, config, data=calls, verify=False).report.recipe
+    assert recipe["first.onnx"]["mixed_precision"]["min_output_sqnr_db"] == 28
+
+
+def test_kinds_that_a_recipe_states_reach_the_chain(pair):
+    folder, recorded = pair
+    calls = recorded(normal(0, 16, 64))
+    config = {"dynamic_quant": {}, "judge": {"output_kinds": {"y": "logits"}}}
+    first = nc_onnx.quantize(folder, None, config, data=calls).report
+    again = nc_onnx.quantize(folder, None, first.recipe, data=calls).report
+    assert {report.checks[0].findings[0].kind for report in (first, again)} == {"logits"}
+
+
+def test_a_tuned_folder_is_a_tuning_result(pair):
+    folder, recorded = pair
+    figures = {"top1": 1.0, "top5": 2.0}
+    options = {"eval_fn": lambda path: figures, "score": "top1"}
+    result = nc_onnx.tune(
+        folder, None, "dynamic_quant", data=recorded(normal(0, 16, 64)), **options
+    )
+    assert isinstance(result, nc_onnx.TuningResult) and result.baseline_figures == figures
+
+
+def test_an_experiment_judges_a_folder_as_a_chain(pair, tmp_path):
+    folder, recorded = pair
+    experiment = Experiment(folder, recorded(normal(0, 16, 64)))
+    good, bad = (experiment.build({"rtn": {"weight_bits": bits}}) for bits in (8, 2))
+    good.save(tmp_path / "good")
+    assert experiment.judge(tmp_path / "good") == experiment.judge(good)
+    assert 0 < 100 * experiment.judge(good) < experiment.judge(bad)
+
+
+def test_a_quantized_folder_that_lacks_a_model_is_unverified(pair, tmp_path):
+    folder, _ = pair
+    samples = normal(0, 16, 64)
+    nc_onnx.quantize(folder, out := tmp_path / "out", "dynamic_quant")
+    assert nc_onnx.compare(folder, out, data=samples).verdict == "accurate"
+    (out / "second.onnx").unlink()
+    report = nc_onnx.compare(folder, out, data=samples)
+    assert report.verdict == "unverified" and "has no second.onnx" in report.reason
+
+
+def test_an_axis_need_be_in_one_file_only(pair):
+    folder, _ = pair
+    other = dense("z", "score", 3)
+    for value in (*other.graph.input, *other.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "rows"
+    onnx.save(other, folder / "other.onnx")
+    parts = nc_onnx.quantize(folder, None, "rtn", axes={"rows": 4}).parts
+    sizes = {n: p.model.graph.input[0].type.tensor_type.shape.dim[0] for n, p in parts.items()}
+    assert sizes["other.onnx"].dim_value == 4 and sizes["first.onnx"].dim_param == "b"
+    with pytest.raises(nc_onnx.ConfigError, match="no free axis"):
+        nc_onnx.quantize(folder, None, "rtn", axes={"nowhere": 4})
