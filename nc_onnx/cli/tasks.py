@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import nc_onnx
-from nc_onnx.cli import options
+from nc_onnx.cli import judging, options
 from nc_onnx.cli.deployment import add_deployment_options, deployment_arguments
 from nc_onnx.cli.output import complain, show
 from nc_onnx.errors import MissingFileError, NcOnnxError
@@ -39,6 +39,7 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--continue-on-error", action="store_true", help="go on after a failure")
     parser.add_argument("--dry-run", action="store_true", help="check and list; write nothing")
     add_deployment_options(parser)
+    judging.add_judging_options(parser, strict=False)
     options.add_runtime_options(parser)
 
 
@@ -83,7 +84,8 @@ def run_tasks(tasks: Sequence[Task], args: argparse.Namespace) -> int:
     """Run or list the tasks. The exit status is 1 if any failed."""
     from nc_onnx.runtime.session import RuntimeOptions
 
-    RuntimeOptions(**options.runtime_arguments(args))  # a wrong provider is not one model's fault
+    RuntimeOptions(**options.runtime_arguments(args))  # A wrong provider is no model's fault.
+    judging.judging_arguments(args)  # Nor is a function that cannot be imported.
     _guard_files(tasks, args)
     entries: list[dict[str, Any]] = []
     for task in tasks:
@@ -148,7 +150,9 @@ def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> st
         data=task.data,
         target=task.target,
         verify=task.verify,
+        tolerance=judging.tolerance_argument(args),
         **deployment_arguments(args),
+        **judging.judging_arguments(args),
         **options.runtime_arguments(args),
     ).report
     entry["status"] = "done"
