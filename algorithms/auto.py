@@ -260,7 +260,7 @@ def _refined(task: _Task, quantizers: list[BaseConfig]) -> list[BaseConfig]:
         return quantizers if is_static else [*quantizers, *_precautions(task)]
     op_types = ("Conv", "MatMul", "Gemm") if is_static else ("MatMul", "Gemm")
     smoothing = config.derive(SmoothQuantConfig, alpha="per_channel", op_types=op_types)
-    floor = constants.CHAINED_FLOOR_DB if context.has_siblings else constants.OUTPUT_FLOOR_DB
+    floor = context.accurate_db + (constants.CHAINED_MARGIN_DB if context.has_siblings else 0)
     search = MixedPrecisionConfig(
         layers=(_in_mixed_units(task.layers) or None) if context.target.dynamic else None,
         min_layer_sqnr_db=constants.LAYER_FLOOR_DB,

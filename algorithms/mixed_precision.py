@@ -21,7 +21,7 @@ class MixedPrecisionConfig(BaseConfig):
 
     model_level_fields: ClassVar[tuple[str, ...]] = (
         *("white_list", "layers", "min_layer_sqnr_db", "max_share", "min_output_sqnr_db"),
-        *("weigh", "max_bytes"),
+        *("max_float_share", "weigh", "max_bytes"),
     )
 
     #: By exact node name. With no other field set, only these layers change.
@@ -32,6 +32,8 @@ class MixedPrecisionConfig(BaseConfig):
     max_share: float = 0.03
     #: If an output ends up under this, layers are raised, whatever their share, until it is not.
     min_output_sqnr_db: float | None = None
+    #: The share of the weights that may return to float32 for that.
+    max_float_share: float = constants.FLOAT_WEIGHT_SHARE
     #: Raise layers where that costs next to nothing, and keep ranges whole where that is better.
     weigh: bool = False
     #: Choose each layer's width and group size for the least loss within this size.
@@ -39,6 +41,10 @@ class MixedPrecisionConfig(BaseConfig):
 
     def validate(self) -> None:
         self.require(0 <= self.max_share <= 1, "max_share", "within 0..1")
+        self.require(0 <= self.max_float_share <= 1, "max_float_share", "within 0..1")
+        is_unset = self.max_float_share == MixedPrecisionConfig.max_float_share
+        has_floor = self.min_output_sqnr_db is not None
+        self.require(is_unset or has_floor, "min_output_sqnr_db", "set when max_float_share is")
         self.require(self.max_bytes is None or self.max_bytes > 0, "max_bytes", "positive")
         is_free = self.max_bytes is None or self.min_output_sqnr_db is None
         self.require(is_free, "min_output_sqnr_db", "unset with max_bytes, which spends all it has")
@@ -74,6 +80,7 @@ def raise_layers(context: Context, config: MixedPrecisionConfig) -> None:
         max_share=config.max_share,
         max_loss=_as_power(config.min_output_sqnr_db),
         max_bytes=config.max_bytes,
+        max_float_share=config.max_float_share,
         weigh=config.weigh,
     )
 

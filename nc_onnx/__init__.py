@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     )
     from nc_onnx.data import CalibrationDataReader, ImageFolder, RandomData, TextFile
     from nc_onnx.errors import (
+        AccuracyError,
         AlreadyQuantizedError,
         ConfigError,
         DataError,
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AccuracyError",
     "AlreadyQuantizedError",
     "BaseConfig",
     "CalibrationDataReader",

@@ -30,6 +30,10 @@ class NothingToQuantizeError(ModelError):
     """The model has no weight that the config applies to."""
 
 
+class AccuracyError(ModelError):
+    """The default recipe found no model that is both accurate and worth having."""
+
+
 class DataError(NcOnnxError, ValueError):
     """Samples are missing, unreadable or do not fit the model."""
 

@@ -112,6 +112,11 @@ class Context:
         self._preview: Context | None = None
         self._rounding = _Rounding()
 
+    @property
+    def accurate_db(self) -> float:
+        """The loss, in dB, at which a model can be expected to meet the run's tolerance."""
+        return self.settings.accurate_db
+
     def scratch(self) -> Context:
         """A context with the same graph and samples and an empty plan, to try decisions out on."""
         nodes = self._original_nodes

@@ -13,7 +13,7 @@ from nc_onnx.data import Samples
 from nc_onnx.fitting.context import Context
 from nc_onnx.fitting.garbage import collector_paused
 from nc_onnx.fitting.integer_io import Grids, use_integer_io
-from nc_onnx.fitting.layer_reports import weighted_nodes, with_form
+from nc_onnx.fitting.layer_reports import raised_layers, weighted_nodes, with_form
 from nc_onnx.fitting.plain import run_function
 from nc_onnx.fitting.settings import Settings
 from nc_onnx.fitting.stages import Job, Stage, run_stage, stages_of
@@ -185,7 +185,7 @@ class Fitted:
         context = self.settled(choice, in_place)
         plan = context.plan
         layers = weighted_nodes(context.model)
-        raised = [x.name for x in layers if x.name in plan.nodes and plan.nodes[x.name].raised]
+        raised = raised_layers(layers, plan)
         with collector_paused():
             origins = apply_plan(context.model, plan, self.settings.options.threads)
         layers = [with_form(layer, plan) for layer in layers]

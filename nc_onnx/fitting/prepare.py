@@ -33,8 +33,7 @@ from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.ops.loose import mark_loose_weights
 from nc_onnx.ops.releases import lower_ir_version
 from nc_onnx.ops.targets import Target
-
-_GELU_OPSET = 20
+from nc_onnx.precision.constants import GELU_OPSET
 
 
 @dataclass
@@ -76,7 +75,7 @@ def prepare(
         lower_ir_version(working)
     nodes = normalize(working, fold_batch_norm=settings.fold_batch_norm)
     if "Gelu" in settings.target.integer_ops and nodes_of(working, "Erf"):
-        convert_opset(working, _GELU_OPSET)
+        convert_opset(working, GELU_OPSET)
     split_fused_convs(GraphEditor(working))
     if settings.merge_duplicates:
         CommonSubexpressionEliminationPass()(working)

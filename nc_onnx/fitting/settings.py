@@ -11,6 +11,7 @@ from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError
 from nc_onnx.fitting.integer_io import checked_sides
 from nc_onnx.graph.spill import Spill
+from nc_onnx.measure.closeness import decibels
 from nc_onnx.measure.criteria import AgreementFunction, Criteria
 from nc_onnx.measure.rules.base import TOLERANCE
 from nc_onnx.ops.targets import Target, get_target
@@ -57,6 +58,11 @@ class Siblings:
     outputs: frozenset[str]
 
 
+def fits_to_samples(configs: Sequence[BaseConfig]) -> bool:
+    """Whether some config may fit the weights to the samples, and so overfit them."""
+    return any(config.holds_out_samples for config in configs)
+
+
 class Settings:
     """The arguments and the configs' fields about the whole run, checked and reconciled.
 
@@ -87,6 +93,8 @@ class Settings:
         tolerance = self._agreed("tolerance", arguments.tolerance)
         tolerance = TOLERANCE if tolerance is None else tolerance
         self.criteria = Criteria(kinds or {}, arguments.agreement_fn, tolerance)
+        #: The loss, in dB, at which a model can be expected to meet the tolerance.
+        self.accurate_db = round(decibels(1, self.criteria.max_loss), 2)
         self.external_data = self._agreed("use_external_data_format", arguments.external_data)
         self.spill = self._spill(arguments.in_memory)
         self.work_dir = arguments.work_dir
@@ -95,8 +103,7 @@ class Settings:
         if self.work_dir is not None and arguments.in_memory:
             raise ConfigError("work_dir keeps weights on disk, which in_memory forbids. Drop one.")
         self.sampling_size: int | None = self._agreed("calibration_sampling_size")
-        #: Whether some algorithm fits the weights to the samples, and so may overfit them.
-        self.fits_to_samples = any(config.holds_out_samples for config in configs)
+        self.fits_to_samples = fits_to_samples(configs)
         self.float32 = bool(self._agreed("convert_fp16_to_fp32"))
         self.channels_last = bool(self._agreed("convert_nchw_to_nhwc"))
         self.fold_batch_norm = self._agreed("fold_batch_norm") is not False

@@ -19,6 +19,8 @@ class Doubt:
     reason: str
     #: Whether bad figures prove nothing either, as when the samples are random.
     voids_failure: bool = False
+    #: Whether it is about the model's error, so that a more precise model may be free of it.
+    is_imprecision: bool = False
 
 
 def conclude(findings: Sequence[tuple[Word, str]], doubts: Iterable[Doubt]) -> tuple[Word, str]:

@@ -13,13 +13,20 @@ those of all the values together.
 
 # The default recipe
 
-#: The loss, in dB, that raising layers must reach. Raising costs speed, so the floor is no higher.
-#: Judgement: it is the judge's loss at which about one answer in forty changes.
-OUTPUT_FLOOR_DB = 18.0
+#: In a folder, one model may amplify another's error. So each must stay this far below the loss
+#: that the tolerance allows. Tuned: it was set after whisper's KL came out at 0.0072. With it,
+#: that is 0.0022.
+CHAINED_MARGIN_DB = 10.0
 
-#: That floor in a folder, where one model may amplify another's error: a tenth of the loss.
-#: Tuned: it was set after whisper's KL came out at 0.0072. With it, that is 0.0022.
-CHAINED_FLOOR_DB = 28.0
+#: If verification does not find the default's model accurate, the search runs again up to this
+#: many times, each time for half the error. Judgement.
+RAISING_ATTEMPTS = 3
+RAISING_STEP_DB = 6.0
+
+#: Those searches may return this share of the weights to float32, and a result must be this many
+#: times smaller to be worth having. Judgement. That share alone leaves a model 1.18 times smaller.
+MOST_FLOAT_WEIGHT_SHARE = 0.8
+LEAST_SHRINK = 1.15
 
 #: A layer is raised if rounding its own input leaves less than this SQNR. Judgement.
 LAYER_FLOOR_DB = 25.0

@@ -12,14 +12,13 @@ from nc_onnx.graph.gates import hard_gate
 from nc_onnx.graph.values import attribute, input_at, is_op, name_of, sole_consumer
 from nc_onnx.ops.layers import Layer, LayerKind, layers_of
 from nc_onnx.ops.table import Role, operator_of
+from nc_onnx.precision.constants import CONV_LANES
 from nc_onnx.precision.sizes import Sizes
 from nc_onnx.quantizer.placement import Placement
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
 Amounts = Iterator[tuple[str, float]]
 
-# Kernels work on this many channels at once.
-_LANES = 16
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Shape", "Size")
 _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 _CURVES = (
@@ -83,11 +82,14 @@ class Operations:
         if how == "float" and _dequantizes(form):
             how = "unpacked"  # only a constant weight is laid out for the fast kernels
         if layer.is_depthwise:
-            is_odd = how == "static" and layer.rows % _LANES
+            is_odd = how == "static" and layer.rows % CONV_LANES
             yield f"{how}_depthwise{'_odd' if is_odd else ''}", results * layer.columns
         else:
             rows = layer.rows // layer.groups
-            yield f"{how}_conv", results / rows * -(-rows // _LANES) * _LANES * layer.columns
+            yield (
+                f"{how}_conv",
+                results / rows * -(-rows // CONV_LANES) * CONV_LANES * layer.columns,
+            )
             is_pointwise = layer.columns == layer.shape[1]
             if how == "static" and not is_pointwise and (layer.shape[1] % 4 or layer.groups > 1):
                 yield "static_patches", results / rows * layer.columns

@@ -30,6 +30,13 @@ class LayerReport:
     integer: bool = False
     #: Why the layer has no integer kernel.
     reason: str = ""
+    #: If a rewrite merged it with other layers, the name that the merged layer goes by.
+    merged_into: str = ""
+
+    @property
+    def node(self) -> str:
+        """The name of the node that does the layer's work."""
+        return self.merged_into or self.name
 
 
 class Analysis:

@@ -38,6 +38,10 @@ class Candidate:
     #: These give what a result offers, and are called only if the user asks for that.
     statistics: Callable[[], Statistics] = Statistics
     activations: Callable[[], Mapping[str, TensorScale]] = dict
+    #: Whether its weights were fitted to samples, on which it then looks better than it is.
+    is_fitted: bool = False
+    #: False if the search for its forms could not reach the loss that its recipe asks for.
+    meets_budget: bool = True
     #: Whether the samples were given only for verification, so that all of them are used.
     verifies_all: bool = False
     #: Whether it is the float model itself, as for a folder's file with nothing to quantize.

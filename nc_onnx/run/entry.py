@@ -20,7 +20,7 @@ from nc_onnx.run.counterparts import read_counterparts
 from nc_onnx.run.folder import PathLike
 from nc_onnx.run.quantizing import run_quantization, warn
 from nc_onnx.run.result import QuantizationResult
-from nc_onnx.run.verify import verify as verify_models
+from nc_onnx.run.verify import Verification
 from nc_onnx.runtime.session import Provider
 
 
@@ -53,8 +53,9 @@ def quantize(
         model: A file or folder, a ModelProto or its bytes. It is never changed.
         output: Where to save the result, if anywhere.
         config: A config, a sum of configs, their dict form, an algorithm's name or a file.
-            By default a recipe is chosen from the graph and the data. For a folder, `config` and
-            `data` may also be mappings from the names of its files.
+            By default a recipe is chosen from the graph and the data, and AccuracyError is raised
+            if that cannot be made accurate. For a folder, `config` and `data` may also be mappings
+            from the names of its files.
         data: Samples for calibration and verification, a recording, a text file, "random", or
             "generated" for what a language model writes by itself.
         target: The runtime or device to quantize for.
@@ -121,4 +122,4 @@ def compare(
     with reporting(progress), guarded():
         app = Application.open(float_model, arguments, data=data)
         app.require_samples_to_judge()
-        return verify_models(app, read_counterparts(app, quantized_model))
+        return Verification(app, read_counterparts(app, quantized_model)).report()

@@ -53,6 +53,8 @@ class Examination:
     #: The verdict and reason of each check that counts. It is empty if nothing was measured.
     findings: list[tuple[Word, str]] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
+    #: The judge's loss on the group of samples where it is highest.
+    loss: float = 0.0
     #: How many batches verification could afford.
     room: int = 0
 
@@ -156,7 +158,7 @@ def _float_names(found: Examination) -> Mapping[str, str]:
 
 def _record_kernels(report: Report, kernels: Mapping[str, Kernel], product: str) -> None:
     for index, layer in enumerate(report.layers):
-        if (kernel := kernels.get(layer.name)) is not None:
+        if (kernel := kernels.get(layer.node)) is not None:
             reason = layer.reason or f"{product} runs it as a float {kernel.op_type}"
             report.layers[index] = replace(
                 layer,
@@ -197,12 +199,15 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> None:
     together = sessions and in_one_batch(judge, sessions, candidate.model, found.room)
     if together is not None:
         groups[_ONE_BATCH] = together
-    report.checks = [verdict.check(group, chosen) for group, verdict in groups.items()]
+    places = [split.origins[number] for number in chosen] if split.origins else chosen
+    report.checks = [verdict.check(group, places) for group, verdict in groups.items()]
     report.held_out = bool(unseen) and groups[_HELD_OUT].is_steady
     pooled = groups[_HELD_OUT] if report.held_out else whole
     report.outputs = pooled.outputs
     report.samples = len(pooled.sizes)
     found.doubts += rows.doubts(chosen)
+    if candidate.is_fitted and not unseen:
+        found.doubts.append(Doubt("it was fitted to all of them: give more, in several batches"))
     _weigh_checks(found, groups)
 
     report.warnings.extend(untaken_branches(reference, judge.watched))
@@ -229,6 +234,7 @@ def _weigh_checks(found: Examination, groups: Mapping[str, Verdict]) -> None:
     """All samples decide, unless enough are held out. The other checks can only object."""
     checks = {check.group: check for check in found.report.checks}
     max_loss = found.candidate.settings.criteria.max_loss
+    found.loss = max(verdict.loss for verdict in groups.values())
     lead = found.report.checks[0]
     unseen = checks.get(_HELD_OUT)
     if unseen and unseen.samples >= _ENOUGH_HELD_OUT and unseen.verdict != "unverified":
@@ -241,7 +247,9 @@ def _weigh_checks(found: Examination, groups: Mapping[str, Verdict]) -> None:
             other is unseen and _has_overfitted(groups, max_loss)
         ):
             worse = f"{counted(other.samples, 'sample')} {other.group}"
-            found.doubts.append(Doubt(f"on {worse}, {other.findings[0].summary}"))
+            found.doubts.append(
+                Doubt(f"on {worse}, {other.findings[0].summary}", is_imprecision=True)
+            )
 
 
 def _has_overfitted(groups: Mapping[str, Verdict], max_loss: float) -> bool:

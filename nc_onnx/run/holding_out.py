@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
 
 from nc_onnx.data import Samples
+from nc_onnx.errors import ModelError
+from nc_onnx.interface.signature import Signature
+from nc_onnx.measure.judge import runs_by_block
+from nc_onnx.measure.parts import samples_in
+from nc_onnx.measure.verdict import FEWEST_SAMPLES
+from nc_onnx.runtime.session import RuntimeOptions, Session
 
 _HOLD_OUT_ONE_IN = 16
 _MOST_HELD_OUT = 64
+# With fewer batches than this, a whole one would be too great a loss to the fit.
 _FEWEST_BATCHES = 4
 
 
@@ -18,6 +31,8 @@ class Split:
     samples: Samples
     #: The places in `samples` of the batches that no algorithm sees.
     held_out: tuple[int, ...] = ()
+    #: If the user's batches were divided, the number of the one that each of `samples` is from.
+    origins: tuple[int, ...] | None = None
 
     @property
     def seen(self) -> Samples:
@@ -31,10 +46,60 @@ class Split:
         return self.samples.subset(self.held_out) if self.held_out else None
 
 
-def hold_out(samples: Samples) -> Split:
-    """Keep one batch in 16 from fitting, evenly spaced."""
+def hold_out(samples: Samples, model: ir.Model, options: RuntimeOptions) -> Split:
+    """Keep about one row in 16 from fitting: whole batches if there are enough, and else rows.
+
+    Args:
+        samples: All of the user's samples.
+        model: The float model.
+        options: How to run it, to see whether it takes a part of a batch.
+    """
     batches = len(samples)
-    if batches < _FEWEST_BATCHES:
+    if batches >= _FEWEST_BATCHES:
+        count = max(1, min(_MOST_HELD_OUT, batches // _HOLD_OUT_ONE_IN))
+        return Split(samples, tuple((2 * n + 1) * batches // (2 * count) for n in range(count)))
+    signature = Signature(model)
+    rows = [samples_in(feed, signature) for feed in samples]
+    if sum(rows) < FEWEST_SAMPLES:  # No verdict can come of so few, so the fit may have them all.
         return Split(samples)
-    count = max(1, min(_MOST_HELD_OUT, batches // _HOLD_OUT_ONE_IN))
-    return Split(samples, tuple((2 * n + 1) * batches // (2 * count) for n in range(count)))
+    split = _by_rows(samples, signature, rows)
+    if split is not None and split.unseen is not None:
+        # An axis may be declared free and not be, as when other inputs index its rows.
+        with contextlib.suppress(ModelError):
+            if not runs_by_block(model):
+                session = Session(model, options)
+                for feed in split.samples:
+                    session.run(feed)
+            return split
+    return Split(samples, (batches - 1,) if batches > 1 else ())
+
+
+def _by_rows(samples: Samples, signature: Signature, rows: list[int]) -> Split | None:
+    """Cut the last rows off each batch, or return None if the model takes only whole batches."""
+    if signature.lead is None or signature.batch_size is not None:
+        return None
+    total = sum(rows)
+    # Up to a quarter of the rows go, if that makes enough of them for a verdict of their own.
+    wanted = max(total // _HOLD_OUT_ONE_IN, min(FEWEST_SAMPLES, total // _FEWEST_BATCHES))
+    seen = []
+    unseen = {}
+    for number, (feed, count) in enumerate(zip(samples, rows, strict=True)):
+        kept = max(1, count * (total - wanted) // total)
+        seen.append(_part(feed, signature, count, slice(kept)))
+        if kept < count:
+            unseen[number] = _part(feed, signature, count, slice(kept, None))
+    feeds = [*seen, *unseen.values()]
+    divided = Samples(feeds, notices=samples.notices, synthetic=samples.synthetic)
+    return Split(divided, tuple(range(len(seen), len(feeds))), (*range(len(seen)), *unseen))
+
+
+def _part(feed: Mapping[str, Any], signature: Signature, count: int, rows: slice) -> dict[str, Any]:
+    """These rows of a batch of `count`. An input that all rows share stays whole."""
+    part = dict(feed)
+    for name, value in feed.items():
+        spec = signature.inputs.get(name)
+        if spec and signature.has_rows(spec) and isinstance(value, np.ndarray):
+            axis = spec.batch_axis
+            if value.shape[axis : axis + 1] == (count,):
+                part[name] = np.ascontiguousarray(value[(*[slice(None)] * axis, rows)])
+    return part

@@ -26,9 +26,10 @@ from nc_onnx.report.model import Report
 from nc_onnx.run.application import ALONE, Application, Configs, about, config_for
 from nc_onnx.run.candidate import Candidate
 from nc_onnx.run.folder import PathLike
+from nc_onnx.run.raising import is_default, make_accurate
 from nc_onnx.run.result import OneModel, QuantizationResult, WholeFolder
 from nc_onnx.run.run import StatisticsSource
-from nc_onnx.run.verify import verify
+from nc_onnx.run.verify import Verification
 
 #: Each model's quantized counterpart, by the model's name.
 Candidates = dict[str, Candidate]
@@ -59,7 +60,8 @@ def run_quantization(
         nodes = max(len(run.model.graph) for run in app.runs.values())
         with collector_paced(nodes, sum(run.source.size for run in app.runs.values())):
             candidates = quantize_all(app, configs, statistics, last=app.layout is None)
-            result = QuantizationResult(*deliver(app, candidates, measure=measure))
+            verified = verify_quantized(app, candidates, configs, measure=measure)
+            result = QuantizationResult(*deliver(app, verified))
         if output is not None:
             announce("Saving")
             result.save(output)
@@ -140,11 +142,24 @@ def make_each(
     return {name: made[name] for name in app.runs}
 
 
-def deliver(
-    app: Application, candidates: Candidates, *, measure: bool = True
-) -> tuple[OneModel | WholeFolder, Report]:
-    """Verify the quantized models. Returns what a result is made from."""
-    report = verify(app, candidates, measure=measure)
+def verify_quantized(
+    app: Application, candidates: Candidates, configs: Configs, *, measure: bool
+) -> Verification:
+    """Verify the models that these configs gave, and make the default recipe's accurate.
+
+    Without `measure`, they are still measured if a search has already seen that they fall short.
+    """
+    own = [name for name in candidates if is_default(config_for(configs, name))]
+    if not measure and all(candidates[name].meets_budget for name in own):
+        return Verification(app, candidates, measure=False)
+    verified = make_accurate(app, Verification(app, candidates), own)
+    return verified if measure else Verification(app, verified.candidates, measure=False)
+
+
+def deliver(app: Application, verified: Verification) -> tuple[OneModel | WholeFolder, Report]:
+    """What a result is made from: the verified models, and their report."""
+    report = verified.report()
+    candidates = verified.candidates
 
     def content(name: str) -> OneModel:
         made = candidates[name]

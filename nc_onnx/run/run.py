@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.fitting.drafting import draft
 from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.fitting.garbage import free_earlier_models
-from nc_onnx.fitting.settings import Arguments, Settings, Siblings
+from nc_onnx.fitting.settings import Arguments, Settings, Siblings, fits_to_samples
 from nc_onnx.fitting.shared_weights import SharedWeights
 from nc_onnx.fitting.stages import JUDGE, Job
 from nc_onnx.fitting.weight_store import WeightStore
@@ -30,7 +30,7 @@ from nc_onnx.graph.source import Source
 from nc_onnx.graph.spill import spilling
 from nc_onnx.measure.criteria import Criteria
 from nc_onnx.measure.rules.base import TOLERANCE
-from nc_onnx.precision.budget import OverBudgetError
+from nc_onnx.precision.budget import Budget, OverBudgetError
 from nc_onnx.progress import announce
 from nc_onnx.quantizer.forms import Choice
 from nc_onnx.report.model import Report
@@ -56,6 +56,7 @@ class Run:
     siblings: Siblings | None = None
     #: Whether the result has external data unless the user says otherwise, as its source has.
     keeps_external_data: bool = False
+    _splits: dict[int | None, Split] = field(default_factory=dict, init=False)
 
     @cached_property
     def normalized(self) -> ir.Model:
@@ -82,10 +83,13 @@ class Run:
         """The samples that a fit with these settings uses, and those that it holds out."""
         if self.samples is None:
             return None
-        samples = self.samples[: settings.sampling_size] if settings.sampling_size else self.samples
-        if settings.fits_to_samples and self.arguments.holds_out:
-            return hold_out(samples)
-        return Split(samples)
+        limit = settings.sampling_size
+        samples = self.samples[:limit] if limit else self.samples
+        if not (settings.fits_to_samples and self.arguments.holds_out):
+            return Split(samples)
+        if limit not in self._splits:
+            self._splits[limit] = hold_out(samples, self.model, settings.options)
+        return self._splits[limit]
 
     def fit(
         self,
@@ -127,6 +131,7 @@ class Run:
         named: Choice | None = None,
         recipe: BaseConfig | None = None,
         *,
+        budget: Budget | None = None,
         last: bool = False,
     ) -> Candidate:
         """Choose the forms of a fit's layers within its budget, and build that model.
@@ -135,9 +140,10 @@ class Run:
             fitted: One of this run's fits.
             named: The layers that take another form than the fit's own.
             recipe: The config from which `quantize` would make this model, if not the fit's.
+            budget: The limits on the loss, if not the fit's.
             last: Whether the fit may be used up.
         """
-        chosen = choose(fitted, named or {}, fitted.context.budget)
+        chosen = choose(fitted, named or {}, budget or fitted.context.budget)
         announce("Building the quantized model")
         built = fitted.build(chosen.forms, last=last)
         settings = fitted.settings
@@ -168,6 +174,8 @@ class Run:
             # This must not refer to the fit, which a result would then keep alive.
             statistics=partial(_statistics, reference, fitted.context.calibrator.summaries),
             activations=built.activations.copy,
+            is_fitted=fits_to_samples(recipe.parts),
+            meets_budget=chosen.is_met,
         )
 
     def quantize(

@@ -23,6 +23,8 @@ from nc_onnx.run.examination import Examination, examine
 
 Examinations = Mapping[str, Examination]
 _CHAINED = "as a chain"
+# This share of the loss that is allowed is a third of the tolerance.
+_NEAR_THE_LIMIT = 0.1
 
 
 @dataclass
@@ -36,32 +38,71 @@ class ChainEvidence:
     outputs: list[OutputReport] = field(default_factory=list)
     calls: int = 0
     latencies: list[float] | None = None
+    loss: float = 0.0
 
 
-def verify(
-    app: Application, candidates: Mapping[str, Candidate], *, measure: bool = True
-) -> Report:
-    """Measure quantized models against the float ones, and write the report.
+class Verification:
+    """The evidence on one set of quantized models, and what follows from it.
 
     Args:
         app: The float models and their samples.
         candidates: The quantized model for each of them.
         measure: False runs no model, and leaves the verdict "unverified".
+        earlier: A verification of some of the same candidates, which are not examined again.
     """
-    if measure:
-        announce("Verifying")
-    examined = {}
-    for name, candidate in candidates.items():
-        with about(name):
-            examined[name] = examine(candidate, measure=measure)
-    chain = _run_as_chain(app, examined) if measure else None
-    report = _report(app, examined, chain)
-    if report.recipe:
-        done = f"Quantized {'the folder.' if report.parts else f'with {report.description}'}"
-        log(logging.INFO, f"{done} It is {report.shrink:.2f}x smaller.")
-    for message in report.warnings:
-        log(logging.WARNING, message)
-    return report
+
+    def __init__(
+        self,
+        app: Application,
+        candidates: Mapping[str, Candidate],
+        *,
+        measure: bool = True,
+        earlier: Verification | None = None,
+    ) -> None:
+        if measure:
+            announce("Verifying")
+        self._app = app
+        self.candidates = dict(candidates)
+        self._examined: dict[str, Examination] = {}
+        for name, candidate in candidates.items():
+            if earlier is not None and earlier.candidates[name] is candidate:
+                self._examined[name] = earlier._examined[name]
+            else:
+                with about(name):
+                    self._examined[name] = examine(candidate, measure=measure)
+        self._chain = _run_as_chain(app, self._examined) if measure else None
+        self.verdict, self.reason = _verdict(app, self._examined, self._chain)
+
+    def imprecise(self) -> dict[str, Word]:
+        """The models whose error keeps the verdict from "accurate", the one with most loss first.
+
+        Each has the verdict that it leads to. A weakness of the samples is no model's fault.
+        """
+        chained = self._app.feeding.files.values() if self._chain else ()
+        found: dict[str, Word] = {}
+        for name, own in sorted(self._examined.items(), key=lambda item: -item[1].loss):
+            evidence = self._chain if self._chain and name in chained else own
+            if own.candidate.is_unchanged or not evidence.findings:
+                continue
+            verdict = conclude(evidence.findings, evidence.doubts)[0]
+            # Far below the limit, only more samples can settle an open verdict.
+            is_near = evidence.loss > _NEAR_THE_LIMIT * own.candidate.settings.criteria.max_loss
+            can_pass = is_near and all(doubt.is_imprecision for doubt in evidence.doubts)
+            if verdict == "inaccurate" or (verdict == "unverified" and can_pass):
+                found[name] = verdict
+        return found
+
+    def report(self) -> Report:
+        """Write the report, and log its warnings."""
+        report = _report(self._app, self._examined, self._chain)
+        report.verdict = self.verdict
+        report.reason = self.reason
+        if report.recipe:
+            done = f"Quantized {'the folder.' if report.parts else f'with {report.description}'}"
+            log(logging.INFO, f"{done} It is {report.shrink:.2f}x smaller.")
+        for message in report.warnings:
+            log(logging.WARNING, message)
+        return report
 
 
 def _alone(found: Examination) -> tuple[Word, str]:
@@ -146,11 +187,11 @@ def _run_as_chain(app: Application, examined: Examinations) -> ChainEvidence | N
         for name, state in (chain.unfollowed_state().items() if len(app.runs) > 1 else ())
     ]
     check = Check(_CHAINED, worst.samples, worst.verdict, reason, details)
-    return ChainEvidence(findings, doubts, warnings, [check], outputs, calls, latencies)
+    loss = max(verdict.loss for _, verdict in verdicts)
+    return ChainEvidence(findings, doubts, warnings, [check], outputs, calls, latencies, loss)
 
 
 def _report(app: Application, examined: Examinations, chain: ChainEvidence | None) -> Report:
-    verdict, reason = _verdict(app, examined, chain)
     parts = {name: current_guard().adopt(found.report) for name, found in examined.items()}
     notices = [f"{name}: {text}" for name, part in parts.items() for text in part.warnings]
     for name, part in parts.items():
@@ -165,8 +206,6 @@ def _report(app: Application, examined: Examinations, chain: ChainEvidence | Non
         return parts[ALONE]
 
     report = current_guard().adopt(_of_folder(app, parts))
-    report.verdict = verdict
-    report.reason = reason
     if chain is not None and chain.checks:
         first = parts[next(iter(app.feeding.files.values()))]
         report.runtime = first.runtime

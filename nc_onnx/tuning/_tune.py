@@ -21,6 +21,7 @@ from nc_onnx.report.model import Report, TrialReport
 from nc_onnx.run.folder import PathLike, is_folder
 from nc_onnx.run.quantizing import deliver, warn
 from nc_onnx.run.result import OneModel, QuantizationResult, WholeFolder
+from nc_onnx.run.verify import Verification
 from nc_onnx.runtime.session import Provider
 from nc_onnx.tuning.exploring import Outcome
 from nc_onnx.tuning.folders import is_scored_together, tune_each
@@ -177,7 +178,7 @@ def tune(
         searches = list(outcomes.values())
         worst = max(searches, key=lambda each: (not each.best.met, each.best.loss or 0))
         lead = searches[-1] if is_scored_together(app, problem) else worst
-        result = TuningResult(*deliver(app, candidates), outcomes, lead)
+        result = TuningResult(*deliver(app, Verification(app, candidates)), outcomes, lead)
         if output is not None:
             announce("Saving")
             result.save(output)

@@ -27,7 +27,7 @@ from nc_onnx.run.candidate import Candidate
 from nc_onnx.run.chain import Chain, chain_of
 from nc_onnx.run.counterparts import judged_models
 from nc_onnx.run.folder import PathLike, is_folder
-from nc_onnx.run.quantizing import deliver, make_each, quantize_all
+from nc_onnx.run.quantizing import deliver, make_each, quantize_all, verify_quantized
 from nc_onnx.run.result import QuantizationResult
 from nc_onnx.runtime.session import Provider
 from nc_onnx.tuning.recipes import check_same_interface
@@ -101,7 +101,8 @@ class Experiment:
                 candidates = make_each(
                     app, app.runs, lambda n: self._build(n, config_for(configs, n))
                 )
-            return QuantizationResult(*deliver(app, candidates, measure=verify))
+            verified = verify_quantized(app, candidates, configs, measure=verify)
+            return QuantizationResult(*deliver(app, verified))
 
     def judge(self, result: QuantizationResult | ModelSource) -> float:
         """The loss that `tune` goes by, which is 0 for a model that equals the float one.

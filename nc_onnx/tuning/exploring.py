@@ -10,6 +10,7 @@ from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig
 from nc_onnx.data import Samples
 from nc_onnx.files import expanded
+from nc_onnx.fitting.settings import fits_to_samples
 from nc_onnx.fitting.stages import config_of, jobs_for
 from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.measure.rules.base import TOLERANCE
@@ -136,6 +137,8 @@ def _candidate(search: Search, trials: Trials, winner: Winner, warnings: list[st
         fitted=lambda: workload.fit(jobs),
         statistics=lambda: statistics,
         activations=activations if is_static else dict,
+        # Samples that were given only for scoring are unseen.
+        is_fitted=run.samples is not None and fits_to_samples(config.parts),
     )
 
 

@@ -22,7 +22,7 @@ from nc_onnx.plugin import (
     originals_of,
     register_stage,
 )
-from tests.models.builder import run
+from tests.models.builder import op_types, run, sqnr
 from tests.models.written import written
 
 NAMES = ["query", "key", "head"]
@@ -126,6 +126,22 @@ RULES = {
 }
 
 
+@pytest.mark.parametrize("rules", RULES.values(), ids=RULES)
+@pytest.mark.parametrize("quantizer", ["dynamic_quant", "static_quant", "gptq"])
+def test_the_report_lists_the_users_layers(quantize, rules, quantizer):
+    model, samples = network()
+    plain = quantize([], {quantizer: {}})
+    result = quantize(rules, {quantizer: {}})
+    assert min(sqnr(model, result.model, samples)) > min(sqnr(model, plain.model, samples)) - 3
+    described = [
+        [(x.name, x.op_type, x.weights, x.form, x.integer) for x in each.report.layers]
+        for each in (result, plain)
+    ]
+    assert described[0] == described[1]
+    assert all(f"The rewrite {rule.name} acted" in result.report.description for rule in rules)
+    assert "rewrite" not in plain.report.description
+
+
 @pytest.mark.parametrize(("rules", "names"), [("merged", ["query", "head"]), ("renamed", NAMES)])
 def test_layer_errors_and_rankings_use_the_users_names(quantize, rules, names):
     model, samples = network()
@@ -134,6 +150,32 @@ def test_layer_errors_and_rankings_use_the_users_names(quantize, rules, names):
     assert all(25 < entry.own_sqnr_db < 60 for entry in result.report.layer_errors)
     ranking = nc_onnx.rank_layers(model, result.report.recipe, data=samples)
     assert sorted(layer.name for layer in ranking) == sorted(names)
+
+
+@pytest.mark.parametrize("rules", ["merged", "split", "all in turn"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"nodes_to_quantize": ["query", "key"]},
+        {"nodes_to_quantize": ["op_type:MatMul"]},
+        {"op_types_to_quantize": ["MatMul"]},
+        {"white_list": ["query|key"]},
+        {"nodes_to_exclude": ["head"]},
+    ],
+)
+def test_selectors_go_by_the_users_names_and_types(quantize, rules, fields):
+    result = quantize(RULES[rules], {"dynamic_quant": fields})
+    assert forms(result) == {"query": "dynamic int8", "key": "dynamic int8", "head": "fp32"}
+    (head,) = (node for node in result.model.graph.node if node.name == "head")
+    assert head.op_type in ("Gemm", "MatMul")
+
+
+@pytest.mark.parametrize("rules", RULES.values(), ids=RULES)
+def test_an_override_follows_its_layers(quantize, rules):
+    local = {"query|key": {"weight_bits": 8}, "op_type:Gemm": {"weight_group_size": 16}}
+    config = {"rtn": {"global": {}, "local": local}}
+    assert forms(quantize(rules, config)) == forms(quantize([], config))
+    assert len(set(forms(quantize(rules, config)).values())) == 2
 
 
 DISAGREEING = {
@@ -150,10 +192,40 @@ def test_a_rule_does_not_merge_layers_that_a_config_treats_differently(quantize,
     assert "rewrite" not in result.report.description
 
 
+def test_if_a_step_merges_regardless_an_exclusion_wins(quantize):
+    result = quantize(merge_regardless, DISAGREEING["excluded"])
+    assert op_types(result.model)["Split"] == 1
+    assert [name for name, form in forms(result).items() if form == "fp32"] == ["query", "key"]
+
+
 @pytest.mark.parametrize("case", ["not selected", "overridden"])
 def test_if_a_step_merges_regardless_other_differences_are_refused(quantize, case):
     with pytest.raises(ConfigError, match=r"merged 'query' and 'key'.*rtn treats"):
         quantize(merge_regardless, DISAGREEING[case])
+
+
+@pytest.mark.parametrize(
+    ("rules", "layers", "raised"),
+    [
+        ("merged", {"key": "fp32"}, ["query", "key"]),
+        ("merged", {"query": "fp32", "key": "blockwise"}, ["query", "key"]),
+        ("merged", {"query": "float_compute", "key": "fp32"}, ["query", "key"]),
+        ("renamed", {"head": "fp32"}, ["head"]),
+        ("split", {"key": "fp32"}, ["key"]),
+    ],
+)
+def test_raising_a_layer_raises_every_node_that_stands_for_it(quantize, rules, layers, raised):
+    result = quantize(RULES[rules], {"dynamic_quant": {}, "mixed_precision": {"layers": layers}})
+    assert result.report.raised_layers == raised
+    assert [name for name, form in forms(result).items() if form == "fp32"] == raised
+    assert op_types(result.model)["MatMul"] == (2 if rules == "split" else 1)
+
+
+def test_a_search_reports_the_users_names_and_its_recipe_repeats(quantize):
+    config = {"dynamic_quant": {}, "mixed_precision": {"min_layer_sqnr_db": 90, "max_share": 1}}
+    result = quantize(RULES["all in turn"], config)
+    assert result.report.raised_layers == NAMES
+    assert quantize(RULES["all in turn"], result.report.recipe).model == result.model
 
 
 def test_a_failed_check_leaves_the_graph_and_logs_its_reason(quantize, caplog):

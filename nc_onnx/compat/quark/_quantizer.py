@@ -26,6 +26,7 @@ from nc_onnx.report.text import printable
 from nc_onnx.run.application import Application
 from nc_onnx.run.quantizing import deliver, run_quantization
 from nc_onnx.run.result import QuantizationResult
+from nc_onnx.run.verify import Verification
 
 _Path = str | os.PathLike[str]
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
@@ -94,7 +95,7 @@ class ModelQuantizer:
             app = Application.open(model, arguments, configs=config, data=data, output=output)
             run = app.only_run("include_auto_mp")
             candidates = dict.fromkeys(app.runs, mix_precisions(run, config, translation.search))
-            result = QuantizationResult(*deliver(app, candidates))
+            result = QuantizationResult(*deliver(app, Verification(app, candidates)))
             if output is not None:
                 result.save(output)
         return result

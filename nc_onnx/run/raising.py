@@ -1,0 +1,116 @@
+"""Raise the precision of the default recipe's models until verification finds them accurate."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from nc_onnx.config import BaseConfig, as_config, compose
+from nc_onnx.errors import AccuracyError
+from nc_onnx.fitting.stages import JUDGE, jobs_for
+from nc_onnx.precision.constants import (
+    LEAST_SHRINK,
+    MOST_FLOAT_WEIGHT_SHARE,
+    RAISING_ATTEMPTS,
+    RAISING_STEP_DB,
+)
+from nc_onnx.precision.recipes import MIXED, raised_layers, raising
+from nc_onnx.run.application import Application, about
+from nc_onnx.run.candidate import Candidate
+from nc_onnx.run.run import Run
+from nc_onnx.run.verify import Verification
+
+
+def is_default(config: BaseConfig) -> bool:
+    """Whether a config leaves both the algorithms and the size to us."""
+    parts = [part for _, part in jobs_for(config) if part.name != JUDGE]
+    budgets = (getattr(parts[0], name, None) for name in ("max_bytes", "bits_per_weight"))
+    return [part.name for part in parts] == ["auto"] and not any(budgets)
+
+
+def make_accurate(app: Application, first: Verification, names: Collection[str]) -> Verification:
+    """Replace models by more precise ones, for as long as their error decides the verdict.
+
+    If no attempt is accurate, the smallest that is not inaccurate stands. If there is none of
+    those either, this raises AccuracyError.
+
+    Args:
+        app: The float models and their samples.
+        first: The verification of the models as the default recipe made them.
+        names: The models that may be changed.
+    """
+    fallback = None
+    for attempt in _attempts(app, first, names):
+        verdicts = [word for name, word in attempt.imprecise().items() if name in names]
+        if not verdicts:
+            return attempt
+        if fallback is None and "inaccurate" not in verdicts:
+            fallback = attempt
+    if fallback is not None:
+        return fallback
+    raise AccuracyError(
+        "The default recipe found no accurate model that is worth having, so nothing was written. "
+        f"At its most precise, {attempt.reason}. Check that the samples are real inputs, prepared "
+        "as in use. To accept more error, raise tolerance (--tolerance), or choose an algorithm "
+        "(--algo), whose result is written whatever its verdict."
+    )
+
+
+def _attempts(
+    app: Application, attempt: Verification, names: Collection[str]
+) -> Iterator[Verification]:
+    """Ever more precise sets of models, each verified. They start with the one given."""
+    yield attempt
+    for _ in range(RAISING_ATTEMPTS):
+        candidates = dict(attempt.candidates)
+        for name in (name for name in attempt.imprecise() if name in names):
+            with about(name):
+                candidates[name] = _more_precise(app.runs[name], candidates[name])
+        if not _is_worth_having(candidates.values()):
+            break
+        attempt = Verification(app, candidates, earlier=attempt)
+        yield attempt
+    # A folder can still gain from its other files, while the worst stays in float.
+    while failing := [
+        name for name, word in attempt.imprecise().items() if word == "inaccurate" and name in names
+    ]:
+        name = failing[0]
+        copy = app.runs[name].unchanged("Copied. No quantized form of it is accurate.")
+        candidates = {**attempt.candidates, name: copy}
+        if not _is_worth_having(candidates.values()):
+            return
+        attempt = Verification(app, candidates, earlier=attempt)
+        yield attempt
+
+
+def _is_worth_having(candidates: Collection[Candidate]) -> bool:
+    before = sum(each.report.float_bytes for each in candidates)
+    return before >= LEAST_SHRINK * sum(each.report.quantized_bytes for each in candidates)
+
+
+def _more_precise(run: Run, candidate: Candidate) -> Candidate:
+    """The model again, with more weights allowed in float32 and a higher floor.
+
+    The new recipe says both, so that `quantize` makes the same model from it.
+    """
+    recipe = candidate.report.recipe
+    search: Any = raising(recipe, raised_layers(recipe))
+    floor = search.min_output_sqnr_db
+    was_searched = floor is not None
+    # A floor that the cap on float32 kept out of reach may do, once the cap is lifted.
+    was_capped = not candidate.meets_budget and search.max_float_share < MOST_FLOAT_WEIGHT_SHARE
+    if not was_searched:
+        floor = candidate.settings.accurate_db
+    elif not was_capped:
+        floor += RAISING_STEP_DB
+    search = search.replace(min_output_sqnr_db=floor, max_float_share=MOST_FLOAT_WEIGHT_SHARE)
+    parts = [search if part.name == MIXED else part for part in as_config(recipe).parts]
+    config = compose(parts if MIXED in recipe else [*parts, search])
+    if not was_searched or candidate.fitted is None:
+        return run.quantize(jobs_for(config))
+    fitted = candidate.fitted()
+    budget = replace(
+        fitted.context.budget, max_loss=10 ** (-floor / 10), max_float_share=MOST_FLOAT_WEIGHT_SHARE
+    )
+    return run.build(fitted, recipe=config, budget=budget)

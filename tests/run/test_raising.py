@@ -1,0 +1,129 @@
+"""The default recipe writes an accurate model or none, and verifies on rows that it never saw."""
+
+import numpy as np
+import onnx
+import pytest
+
+import nc_onnx
+from nc_onnx.cli import main
+from tests.models.applications import build, normal, session, weight
+
+
+def layers(*matrices, between="Relu", batch="b"):
+    steps, last = [], "x"
+    for number in range(len(matrices) - 1):
+        steps.append(f"h{number} = MatMul({last}, W{number}) r{number} = {between}(h{number})")
+        last = f"r{number}"
+    steps.append(f"y = MatMul({last}, W{len(matrices) - 1})")
+    ends = f"(float[{batch}, {len(matrices[0])}] x) => (float[{batch}, {matrices[-1].shape[1]}] y)"
+    weights = {f"W{number}": np.float32(matrix) for number, matrix in enumerate(matrices)}
+    return build(f"g {ends} {{ {' '.join(steps)} }}", **weights)
+
+
+def error(model, quantized, x):
+    want, got = (session(each).run(None, {"x": x})[0] for each in (model, quantized))
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def rotation(seed, size=64):
+    return np.linalg.qr(normal(seed, size, size))[0]
+
+
+def whitening(seed=0):
+    """The first layer, over a third of the weights, undoes a mixing that no scale can balance."""
+    axes, sizes = rotation(seed), np.logspace(0, -3, 64)
+    model = layers(axes.T / sizes, normal(1, 64, 96) / 8, normal(2, 96, 8) / 8)
+    return model, np.float32((normal(3, 300, 64) * sizes) @ axes)
+
+
+def hopeless():
+    """The second layer undoes the first, so that rounding either of them ruins the result."""
+    matrix = (rotation(0) * np.geomspace(1, 0.0005, 64)) @ rotation(1)
+    return layers(0.2 * matrix, np.linalg.inv(matrix), between="Tanh"), normal(2, 64, 64)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_precision_is_raised_past_the_usual_cap_and_the_recipe_says_so(verify):
+    model, x = whitening()
+    result = nc_onnx.quantize(model, data=x[:200], verify=verify)
+    assert result.report.verdict == ("accurate" if verify else "unverified")
+    assert error(model, result.model, x[200:]) < 0.05 and result.report.shrink > 1.7
+    again = nc_onnx.quantize(model, None, result.report.recipe, data=x[:200], verify=False)
+    assert again.model == result.model
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_without_an_accurate_model_nothing_is_written(tmp_path, verify):
+    model, x = hopeless()
+    (output := tmp_path / "out.onnx").write_bytes(b"earlier")
+    with pytest.raises(nc_onnx.AccuracyError, match=r"nothing was written.*--tolerance"):
+        nc_onnx.quantize(model, output, data=x, verify=verify)
+    assert output.read_bytes() == b"earlier"
+
+
+@pytest.mark.parametrize("command", ["quantize", "batch"])
+def test_the_command_then_fails(tmp_path, command, capsys):
+    model, x = hopeless()
+    onnx.save(model, tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", x)
+    words = command, tmp_path / "m.onnx", "-o", tmp_path / "out", "--data", tmp_path / "x.npy"
+    assert main(list(map(str, words))) == 1
+    assert "no accurate model" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("config", ["dynamic_quant", {"auto": {"bits_per_weight": 9}}], ids=str)
+def test_the_users_own_choice_is_written_with_its_verdict(tmp_path, config):
+    model, x = hopeless()
+    result = nc_onnx.quantize(model, tmp_path / "out.onnx", config, data=x)
+    assert result.report.verdict == "inaccurate" and result.path.exists()
+
+
+def test_random_inputs_stop_no_model():
+    assert nc_onnx.quantize(hopeless()[0], data="random").report.verdict == "unverified"
+
+
+def test_a_folder_keeps_its_hopeless_file_in_float(tmp_path):
+    (source := tmp_path / "float").mkdir()
+    model, x = hopeless()
+    onnx.save(model, source / "hard.onnx")
+    onnx.save(layers(weight(0), weight(1), weight(2)), source / "easy.onnx")
+    report = nc_onnx.quantize(source, tmp_path / "out", data=x).report
+    assert report.verdict == "accurate" and report.parts["easy.onnx"].shrink > 2
+    assert (tmp_path / "out/hard.onnx").read_bytes() == (source / "hard.onnx").read_bytes()
+
+
+def test_a_tighter_tolerance_gives_a_closer_model():
+    model = layers(*(weight(seed) for seed in range(6)))
+    x, fresh = normal(0, 64, 64), normal(1, 200, 64)
+    usual, tight = (nc_onnx.quantize(model, data=x, tolerance=t) for t in (0.05, 0.015))
+    assert tight.report.recipe["judge"]["tolerance"] == 0.015
+    floors = (r.report.recipe["mixed_precision"]["min_output_sqnr_db"] for r in (usual, tight))
+    assert np.diff(list(floors)) > 10
+    assert error(model, tight.model, fresh) <= error(model, usual.model, fresh)
+
+
+@pytest.mark.parametrize("sizes", [[64], [32, 32], [40, 20, 4]], ids=str)
+def test_rows_are_held_out_of_a_few_large_batches(sizes):
+    model = layers(normal(0, 256, 256) / 16, normal(1, 256, 256) / 16)
+    data = [normal(seed, size, 256) for seed, size in enumerate(sizes, 2)]
+    result = nc_onnx.quantize(model, None, {"gptq": {"weight_bits": 3}}, data=data)
+    counts = {check.group: check.samples for check in result.report.checks}
+    assert counts["all"] == 64 and 8 <= counts["held out"] <= 10
+    assert error(model, result.model, normal(9, 200, 256)) > 0.2
+    assert result.report.verdict == "inaccurate"
+
+
+def test_a_model_that_was_fitted_to_all_its_samples_is_not_accurate():
+    model, config = layers(weight(0), batch=32), {"gptq": {"weight_bits": 8}}
+    report = nc_onnx.quantize(model, None, config, data=[normal(0, 32, 64)]).report
+    assert report.verdict == "unverified" and "fitted to all" in report.reason
+    data = [normal(seed, 32, 64) for seed in range(2)]
+    assert nc_onnx.quantize(model, None, config, data=data).report.verdict == "accurate"
+
+
+def test_a_repeat_of_a_fitted_row_is_not_held_out():
+    data = np.tile(normal(0, 15, 64), (4, 1))
+    report = nc_onnx.quantize(
+        layers(weight(0)), None, {"gptq": {"weight_bits": 8}}, data=data
+    ).report
+    assert report.verdict == "unverified" and "fitted to all" in report.reason
