@@ -89,8 +89,9 @@ class ONNXRTAugment:
 
     @statistics.setter
     def statistics(self, statistics: Statistics) -> None:
-        summaries = summaries_for(statistics, self.model_wrapper._snapshot())
-        self._statistics = Statistics(statistics._model, summaries)
+        model = self.model_wrapper._snapshot()
+        fingerprint = model_fingerprint(model) if statistics._model else ""
+        self._statistics = Statistics(fingerprint, summaries_for(statistics, model))
 
     def _augment_for_ranges(self) -> Taps:
         """Expose the tensors, and drop any statistics from before the model was last edited."""

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from nc_onnx.errors import DataError, check_choice
 from nc_onnx.files import atomic_write, guard_of, read_text, upgraded
-from nc_onnx.graph.loading import model_fingerprint
+from nc_onnx.graph.loading import known_fingerprints
 from nc_onnx.graph.padding import foldable_pads
 from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
@@ -93,7 +93,7 @@ class Statistics:
 
 def summaries_for(statistics: Statistics, model: ir.Model) -> dict[Key, Summary]:
     """Return a copy of the summaries, or raise DataError if they are of another model."""
-    if statistics._model and statistics._model != model_fingerprint(model):
+    if statistics._model and statistics._model not in known_fingerprints(model):
         raise DataError("The statistics were collected on another model. Calibrate this one.")
     summaries = dict(statistics._summaries)
     # Saved statistics may have a Conv's input only after a Pad, which is folded into the Conv

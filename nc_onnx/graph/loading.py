@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import os
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -17,7 +18,13 @@ from nc_onnx.graph.external_data import ExternalData, refuse_lfs_pointer
 from nc_onnx.graph.finite_weights import check_finite_weights
 from nc_onnx.graph.ownership import every_graph, own_contents, own_tensor
 from nc_onnx.graph.saving import EXTERNAL_DATA_BYTES, MAX_PROTO_BYTES, serialized_size
-from nc_onnx.graph.skeleton import make_skeleton, root_cause, tensor_bytes, without_maps
+from nc_onnx.graph.skeleton import (
+    body_protos,
+    make_skeleton,
+    root_cause,
+    tensor_bytes,
+    without_maps,
+)
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.sparse import without_sparse_tensors
 from nc_onnx.graph.traversal import sort_nodes
@@ -27,21 +34,28 @@ from nc_onnx.graph.validation import (
     check_tensor_size,
     invalid,
 )
+from nc_onnx.graph.values import name_of
 from nc_onnx.graph.wire import Weights, read_apart
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model | bytes
 
 # A file in the ORT format is a FlatBuffer, whose identifier follows a 4-byte offset.
 _ORT_FORMAT_IDENTIFIER = b"ORTM"
+_NAMES_ON_LOADING = "nc_onnx.names_on_loading"
 
 
 def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
-    """A checked model that shares nothing with `source` but read-only weight memory."""
+    """Return a checked model that shares nothing with `source` but read-only weight memory.
+
+    Args:
+        source: A path, a proto, its bytes or an IR model.
+        check_weights: Whether to refuse NaN and infinity in weights, which takes reading them all.
+    """
     return _load(source, check_weights)[0]
 
 
 def read_model(source: ModelSource, *, check_weights: bool = True) -> tuple[ir.Model, Source]:
-    """Like `load_model`, and also says what was read."""
+    """Load a model as `load_model` does, and also return its size and the files that were read."""
     model, files = _load(source, check_weights)
     if isinstance(source, str | os.PathLike):
         files[os.path.realpath(expanded(source))] = os.path.getsize(expanded(source))
@@ -88,23 +102,67 @@ def _load(source: ModelSource, check_weights: bool) -> tuple[ir.Model, dict[str,
     _check_generated_sizes(nodes)
     if check_weights:
         check_finite_weights(model, nodes)
+    # A model that was loaded before keeps its first names.
+    model.graph.meta.setdefault(_NAMES_ON_LOADING, _constant_tensor_names(nodes))
     return model, external.files
 
 
 def copy_model(model: ir.Model) -> ir.Model:
-    """Like `load_model`, without the checks, for a model that has passed them."""
+    """Return a copy of a loaded model that shares only read-only weight memory with it."""
     copied = _clone(model)
     own_contents(copied, ExternalData(None))
     return copied
 
 
 def model_fingerprint(model: ir.Model) -> str:
-    """A hash of the graph and weights that does not depend on how they were stored."""
+    """Return a hash of the graph and weights that does not depend on how they were stored.
+
+    Whenever the tensor of a Constant node is read, onnx-ir renames it after the node's output.
+    So that reading does not change the hash, the tensor counts under the name it had on loading.
+    """
+    return _fingerprint(model, model.graph.meta.get(_NAMES_ON_LOADING, {}))
+
+
+def known_fingerprints(model: ir.Model) -> set[str]:
+    """Return every fingerprint under which stored statistics may know this model.
+
+    Those of release 0.1 have the hash that the model had once all its constants had been read.
+    """
+    known = {model_fingerprint(model)}
+    if model.graph.meta.get(_NAMES_ON_LOADING):
+        known.add(_fingerprint(model, {}))
+    return known
+
+
+def _fingerprint(model: ir.Model, tensor_names: Mapping[str, str | None]) -> str:
+    """Hash the model, with each Constant's tensor named as `tensor_names` says for its output.
+
+    A tensor that is not listed takes the output's own name.
+    """
     skeleton = make_skeleton(model)
+    nodes = [node for body in body_protos(skeleton.proto) for node in body.node]
+    outputs = {value.name for value in skeleton.proto.graph.output}
+    used = outputs | {name for node in nodes for name in node.input}
+    for node in nodes:
+        if node.op_type == "Constant" and node.output and node.output[0] in used:
+            name = tensor_names.get(node.output[0], node.output[0])
+            for tensor in (item.t for item in node.attribute if item.HasField("t")):
+                tensor.ClearField("name")
+                tensor.MergeFrom(onnx.TensorProto(name=name))
     digest = hashlib.sha256(skeleton.proto.SerializeToString(deterministic=True))
-    for tensor in skeleton.weights:
-        digest.update(tensor_bytes(tensor).data)
+    for weight in skeleton.weights:
+        digest.update(tensor_bytes(weight).data)
     return digest.hexdigest()
+
+
+def _constant_tensor_names(nodes: list[ir.Node]) -> dict[str, str | None]:
+    """Return the name of each Constant node's tensor, by the name of the node's output."""
+    names = {}
+    for node in nodes:
+        value = node.attributes.get("value") if node.op_type == "Constant" else None
+        if value is not None and value.type == ir.AttributeType.TENSOR and not value.is_ref():
+            names[name_of(node.outputs[0])] = value.as_tensor().name or None
+    return names
 
 
 def _from_proto(proto: onnx.ModelProto, weights: Weights, external: ExternalData) -> ir.Model:
@@ -167,7 +225,7 @@ def _clone(source: ir.Model) -> ir.Model:
 
 
 def _check_generated_sizes(nodes: list[ir.Node]) -> None:
-    """These nodes declare a tensor as much as an initializer does, and runtimes fold them."""
+    """Refuse a ConstantOfShape or Expand whose result is too large, since runtimes fold them."""
     for node in nodes:
         if node.op_type in ("ConstantOfShape", "Expand") and node.domain == "" and node.inputs:
             value = node.inputs[-1]
