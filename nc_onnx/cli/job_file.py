@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nc_onnx.cli.options import described_data
 from nc_onnx.cli.recipe import build_recipe
 from nc_onnx.cli.tasks import Task, find_models, name_outputs
 from nc_onnx.config import as_config, coerce
@@ -22,13 +23,19 @@ _SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("per_channel", "verify", "skip_existing", "continue_on_error"), bool),
     **dict.fromkeys(("algo", "exclude"), str | list[str]),
     "recipe": dict,
+    **dict.fromkeys(("pixels", "tokenizer"), str),
+    **dict.fromkeys(("mean", "std"), float | list[float]),
+    **dict.fromkeys(("max_length", "batch_size"), int),
+    "resize": int | list[int],
+    "max_value": float,
+    "field": int | str,
     "set": dict,
 }
 _TOP = {**_SETTINGS, "version": int, "models": list, "batch": dict}
 
 
 def read_job(path: Path) -> list[Task]:
-    """The job's tasks, all checked. Relative paths start at the file's folder."""
+    """Return the checked tasks of the job file `path`. Relative paths start at its folder."""
     with naming(path, ConfigError):
         if path.suffix.lower() not in DOCUMENT_SUFFIXES:
             raise ConfigError("a job file's name ends in .toml, .yaml, .yml or .json.")
@@ -52,6 +59,7 @@ def read_job(path: Path) -> list[Task]:
 
 
 def _checked(table: Any, schema: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Return a table's values in the types that `schema` gives its keys, and refuse other keys."""
     if not isinstance(table, dict):
         raise ConfigError(f"{where} must hold keys and values, not {table!r:.40}.")
     values = {}
@@ -75,16 +83,26 @@ def _entry(table: Any, where: str, *paths: str) -> dict[str, Any]:
     return entry
 
 
+def _data(settings: Mapping[str, Any], base: Path) -> Any:
+    """Return the data that a task's settings describe. Its paths start at `base`."""
+    data = settings.get("data")
+    if data is not None and data.lower() not in ("random", "generated"):
+        data = base / os.path.expanduser(data)
+    options = dict(settings)
+    if "tokenizer" in options:
+        options["tokenizer"] = base / os.path.expanduser(options["tokenizer"])
+    return described_data(data, options)
+
+
 def _task(settings: dict[str, Any], base: Path, source: str, destination: str) -> Task:
     lists = {key: [v] for key in ("algo", "exclude") if isinstance(v := settings.get(key), str)}
     recipe = as_config(settings["recipe"]) if "recipe" in settings else None
-    data = settings.get("data")
     return Task(
         base / source,
         base / destination,
         build_recipe({**settings, **lists}, recipe, settings.get("set", {})),
         get_target(settings.get("target", "cpu")).name,
-        data if data is None or data.lower() == "random" else base / os.path.expanduser(data),
+        _data(settings, base),
         settings.get("verify", True),
         settings.get("skip_existing", False),
         settings.get("continue_on_error", False),

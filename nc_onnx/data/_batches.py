@@ -50,8 +50,12 @@ def checked_value(value: Any, spec: Input, reading: Reading) -> Any:
         array = with_batch_axis(array, spec)
     if not spec.fits(array.shape, any_batch=reading.signature.has_rows(spec)):
         refuse_shape(given.shape, spec)
-    if given.dtype == np.uint8 and array.dtype.kind == "f" and array.ndim > 2:
-        reading.notice(f"The uint8 values of {spec.name!r} were cast to {array.dtype}, not scaled.")
+    is_cast_image = given.dtype == np.uint8 and array.dtype.kind == "f" and array.ndim > 2
+    if is_cast_image and given.max(initial=0) > 1:
+        raise DataError(
+            f"{what} expects {array.dtype}, but found uint8 pixels, and nothing says how to scale "
+            "them. Prepare them as you do for inference, or use astype if the model takes 0..255."
+        )
     return array
 
 
@@ -88,7 +92,7 @@ def regroup(items: Iterable[Item], reading: Reading) -> Iterator[Item]:
         return
     waiting: list[Item] = []
     for item in items:
-        if not waiting and fits_as_it_is(item.values, signature):
+        if not waiting and _fits_as_it_is(item.values, signature):
             yield item
             continue
         for row in _rows(item, signature):
@@ -103,7 +107,7 @@ def regroup(items: Iterable[Item], reading: Reading) -> Iterator[Item]:
         yield _join(waiting, size, reading)
 
 
-def fits_as_it_is(values: Mapping[str, Any], signature: Signature) -> bool:
+def _fits_as_it_is(values: Mapping[str, Any], signature: Signature) -> bool:
     """Return whether each of `values` has a shape that its input takes, batch axis included."""
     specs = (signature.inputs[name] for name in values)
     return all(spec.is_sequence or spec.fits(values[spec.name].shape) for spec in specs)

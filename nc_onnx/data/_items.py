@@ -66,14 +66,14 @@ def name_values(batch: Any, reading: Reading) -> Item:
         return Item(name_values(batch[0], reading).values, batch[1])
     if len(batch) == 1 and isinstance(batch[0], Mapping):
         return _from_mapping(batch[0], reading)
-    count = len(signature.inputs)
+    count = len(signature.positional)
     if len(batch) > count + 1:
         raise DataError(
             f"The model expects {signature}, but found {len(batch)} unnamed values. Give a dict by "
             "input name."
         )
     label = batch[count] if len(batch) > count else None
-    return Item(dict(zip(signature.inputs, batch, strict=False)), label)
+    return Item(dict(zip(signature.positional, batch, strict=False)), label)
 
 
 def _from_mapping(batch: Mapping[Any, Any], reading: Reading) -> Item:
@@ -89,6 +89,9 @@ def _from_mapping(batch: Mapping[Any, Any], reading: Reading) -> Item:
         )
     label_key = next((key for key in unused if str(key).lower() in LABEL_KEYS), None)
     for key in unused:
+        meant = signature.meant_by(str(key))
+        if meant is not None and meant.name not in batch:
+            raise DataError(f"The key {key!r} is no model input. Did you mean {meant.name!r}?")
         if key != label_key:
             reading.notice(f"The key {key!r} in the samples is no model input and was ignored.")
     values = {name: batch[name] for name in signature.inputs if name in batch}
@@ -104,8 +107,8 @@ def _is_whole(data: Any, signature: Signature) -> bool:
     if isinstance(data, list) or len(data) < 2 or not all(map(is_array, data)):
         return False
     # A tuple holds an array for each input, or (inputs, labels).
-    if len(signature.inputs) > 1:
-        return len(data) <= len(signature.inputs) + 1
+    if len(signature.positional) > 1:
+        return len(data) <= len(signature.positional) + 1
     return len(data) == 2 and np.ndim(data[1]) == 1 < np.ndim(data[0])
 
 
@@ -131,7 +134,7 @@ def _is_pair(batch: Sequence[Any], signature: Signature) -> bool:
     if len(batch) != 2:
         return False
     first, second = batch
-    specs = list(signature.inputs.values())
+    specs = [signature.inputs[name] for name in signature.positional]
     if isinstance(first, Mapping) or len(specs) < 2:
         return True
     is_nested = isinstance(first, tuple | list) and all(is_array(x) and np.ndim(x) for x in first)

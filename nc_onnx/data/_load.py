@@ -20,6 +20,7 @@ from nc_onnx.errors import DataError, check_positive, naming
 from nc_onnx.files import current_guard
 from nc_onnx.graph.source import NO_SOURCE, Source
 from nc_onnx.interface.model_files import ModelFiles
+from nc_onnx.interface.signature import InputRole
 from nc_onnx.progress import track
 from nc_onnx.runtime.session import RuntimeOptions
 from nc_onnx.runtime.spool import Spool
@@ -72,11 +73,17 @@ def _collect(
     labels = Spool(in_memory)
     has_labels = False
     has_content = False
+    signature = reading.signature
+    takes_ids = any(spec.is_integer for spec in signature.essential)
+    masks = signature.with_role(InputRole.MASK) if takes_ids else []
     batches = regroup(checked(items, reading), reading)
     for batch in track(islice(batches, reading.limit), "Reading samples"):
+        # The model's files are read only if a mask has to be derived from token ids.
+        lacks_mask = any(mask.name not in batch.values for mask in masks)
+        pad = reading.pad_token if lacks_mask and kind.may_be_padded else None
         with naming(batch.origin, DataError):
-            feeds.append(complete(batch.values, reading.signature))
-        for notice in derivation_notices(batch.values, reading.signature):
+            feeds.append(complete(batch.values, signature, pad))
+        for notice in derivation_notices(batch.values, signature, pad):
             reading.notice(notice)
         labels.append({"label": batch.label})
         has_labels |= batch.label is not None

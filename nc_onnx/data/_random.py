@@ -10,7 +10,7 @@ import numpy as np
 from nc_onnx.data._reading import Item, Reading
 from nc_onnx.data._values import refuse_shape
 from nc_onnx.errors import ConfigError, DataError, check_positive, suggest
-from nc_onnx.interface.signature import Input, InputRole, check_size, shape_text
+from nc_onnx.interface.signature import PIXEL_MASK, Input, InputRole, check_size, shape_text
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _draw(spec: Input, shape: tuple[int, ...], random: np.random.Generator) -> o
     """Return random values that the model can run on, such as indices within their table."""
     kind = "f" if spec.dtype is None else spec.dtype.kind
     value: np.ndarray
-    if spec.role is InputRole.MASK:
+    if spec.role is InputRole.MASK or spec.name == PIXEL_MASK:
         value = np.ones(shape, bool)
     elif kind == "O":
         value = np.asarray(random.integers(0, 100, shape)).astype(str)

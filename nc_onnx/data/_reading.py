@@ -13,6 +13,7 @@ from nc_onnx.graph.pieces import leave_weights_in_place
 from nc_onnx.graph.spill import is_huge
 from nc_onnx.interface.model_files import ModelFiles
 from nc_onnx.interface.signature import Signature
+from nc_onnx.interface.tokens import PadToken, pad_token
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 #: The keys and column names that hold a sample's label.
@@ -48,6 +49,10 @@ class Reading:
     @cached_property
     def signature(self) -> Signature:
         return Signature(self.model)
+
+    @cached_property
+    def pad_token(self) -> PadToken | None:
+        return pad_token(self.model_files)
 
     def notice(self, text: str | None) -> None:
         """Tell the user `text` once, however often it comes up. An empty text is dropped."""

@@ -38,7 +38,6 @@ from nc_onnx.data._images import (
     ImageFolder,
     read_image_folder,
     read_images,
-    takes_images,
 )
 from nc_onnx.data._items import is_array, is_collection, read_batches, read_collection
 from nc_onnx.data._numbers import read_numbers
@@ -48,9 +47,10 @@ from nc_onnx.data._reading import Item, Reading
 from nc_onnx.data._recorded import recorded_samples
 from nc_onnx.data._samples import Samples
 from nc_onnx.data._tables import RECORD_NAMES, TABLE_NAMES
-from nc_onnx.data._text import is_text, read_tokens, text_files
+from nc_onnx.data._text import is_text, is_text_for_model, read_tokens, text_files
 from nc_onnx.errors import DataError
 from nc_onnx.files import existing, expanded
+from nc_onnx.interface.images import takes_images
 from nc_onnx.interface.signature import Signature
 from nc_onnx.recording.reading import is_recording, read_recording
 
@@ -82,6 +82,8 @@ class DataSource:
     suits: Callable[[Signature], bool] | None = None
     #: Whether the values are made up, so that they say nothing of a model's accuracy.
     is_synthetic: bool = False
+    #: Whether token ids from it may be padded. Otherwise a pad token is a token like any other.
+    may_be_padded: bool = True
 
 
 def source_of(data: Any) -> DataSource:
@@ -167,11 +169,17 @@ def _count_samples(source: DataSource, listing: Listing, reading: Reading, most:
     return 0
 
 
-def _file_by_file(
-    read: Callable[[Path, Reading], Iterator[Item]],
+def _text_or(
+    read_values: Callable[[Path, Reading], Iterator[Item]],
 ) -> Callable[[Listing, Reading], Iterator[Item]]:
-    """Turn a reader of one file into a reader of a listing."""
-    return lambda listing, reading: (item for f in listing.files for item in read(f, reading))
+    """Return a reader for a format that holds either text, or what `read_values` reads."""
+
+    def read(listing: Listing, reading: Reading) -> Iterator[Item]:
+        for file in listing.files:
+            read_file = read_tokens if is_text_for_model(file, reading) else read_values
+            yield from read_file(file, reading)
+
+    return read
 
 
 def _read_recording(path: str | os.PathLike[str], reading: Reading) -> Samples:
@@ -190,11 +198,13 @@ SOURCES = [
         read_random,
         recognizes=lambda data: isinstance(data, RandomData) or _is_word(data, "random"),
         is_synthetic=True,
+        may_be_padded=False,
     ),
     DataSource(
         "generated text",
         lambda _, reading: write_text(reading),
         recognizes=lambda data: _is_word(data, "generated"),
+        may_be_padded=False,
     ),
     DataSource("recording", _read_recording, recognizes=is_recording, files=_files_below),
     DataSource("text", read_tokens, recognizes=is_text, files=text_files),
@@ -218,8 +228,8 @@ SOURCES = [
         companions=r"output_\d+\.pb|.*\.onnx",
     ),
     DataSource("image", read_images, file_names=IMAGE_NAMES, suits=takes_images),
-    DataSource("table", _file_by_file(read_numbers), file_names=TABLE_NAMES),
-    DataSource("JSON Lines file", _file_by_file(read_records), file_names=RECORD_NAMES),
+    DataSource("table", _text_or(read_numbers), file_names=TABLE_NAMES),
+    DataSource("JSON Lines file", _text_or(read_records), file_names=RECORD_NAMES),
     DataSource(
         "reader",
         lambda reader, reading: read_batches(drain(reader), reading),

@@ -50,6 +50,7 @@ def split(whole: Item, reading: Reading) -> Iterator[Item]:
     if count is None:
         yield Item(arrays, whole.label, whole.origin)  # One sample, or a shape to refuse later.
         return
+    arrays, count = _with_single_rows_repeated(arrays, count, reading)
     cuts = {name: _cut(signature.inputs[name], arrays[name], count, reading) for name in arrays}
     labels = _labels(whole.label, count)
     step = 1 if _Cut.STACK in cuts.values() else signature.batch_size or 1
@@ -72,6 +73,37 @@ def _sample_count(spec: Input, array: np.ndarray, reading: Reading) -> int | Non
     if reading.signature.has_rows(spec) and array.ndim and spec.fits(array.shape, any_batch=True):
         return int(array.shape[spec.batch_axis])
     return None
+
+
+def _with_single_rows_repeated(
+    arrays: dict[str, np.ndarray], count: int, reading: Reading
+) -> tuple[dict[str, np.ndarray], int]:
+    """Give each sample the inputs that have one row only, such as one state for them all.
+
+    Args:
+        arrays: The values by input name.
+        count: The number of samples in the lead input, which may itself be such a state.
+        reading: The reading that they belong to.
+
+    Returns:
+        The arrays, and the number of samples.
+    """
+    signature = reading.signature
+    specs = [signature.inputs[name] for name in arrays]
+    counts = {spec: _sample_count(spec, arrays[spec.name], reading) for spec in specs}
+    if count == 1:
+        batched = [spec for spec in signature.essential if not signature.may_be_shared(spec)]
+        count = max(counts.get(spec) or 1 for spec in batched)
+    repeated = dict(arrays)
+    for spec, found in counts.items():
+        array = arrays[spec.name]
+        is_one_row = found == 1 and not _is_stack(array, spec)
+        if is_one_row and count > 1 and not signature.may_be_shared(spec):
+            shape = list(array.shape)
+            shape[spec.batch_axis] = count
+            repeated[spec.name] = np.broadcast_to(array, shape)
+            reading.notice(f"The one row of {spec.name!r} was given with each sample.")
+    return repeated, count
 
 
 def _is_stack(array: np.ndarray, spec: Input) -> bool:

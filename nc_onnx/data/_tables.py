@@ -17,30 +17,60 @@ from nc_onnx.files import parse_json, read_text
 #: Patterns for the names of the files.
 TABLE_NAMES = r".*\.(csv|tsv)"
 RECORD_NAMES = r".*\.(jsonl|ndjson)"
-#: The rows that decide how a table is laid out.
+#: The number of rows that decide how a table is laid out.
 HEAD_ROWS = 200
+#: Names of columns that often hold the labels, but may be features too.
+LIKELY_LABELS = ("target", "class", "y")
+#: How a cell says that it has no value, in lower case.
+MISSING_VALUES = ("", "na", "n/a", "#n/a", "null", "none", "?")
+#: A row's line number, and its cells.
 Row = tuple[int, list[str]]
+
+_HEAD_CHARACTERS = 1 << 20
+_LARGEST_FIELD_LIMIT = 2**31 - 1
+_NUMBER_SPELLING = str.maketrans({"\N{MINUS SIGN}": "-", **dict.fromkeys(" '\xa0\u202f", "")})
 
 
 def key_of(name: str) -> str:
-    """Equal for the spellings of one column's name."""
+    """Return a key that is equal for all the spellings of one column's `name`."""
     return re.sub(r"[\W_]+", "_", name.strip().casefold())
 
 
+def plain_number(cell: str) -> str:
+    """Return `cell` with an ASCII minus, and without spaces or apostrophes between thousands."""
+    return cell.translate(_NUMBER_SPELLING)
+
+
+def is_number(cell: str) -> bool:
+    """Return whether `cell` is a number, whichever of point and comma marks its decimals."""
+    try:
+        float(re.sub("[.,]", "", plain_number(cell)))
+    except ValueError:
+        return False
+    return True
+
+
 def table_rows(file: Path, separators: str = "\t;|,") -> Iterator[Row]:
-    """Each row that is not empty, with its line number. Of equally good separators, the first."""
+    """Yield each row of a table that is not empty.
+
+    Args:
+        file: A CSV or TSV file.
+        separators: The characters that may separate its cells. Of equally good ones, the first is
+            taken.
+    """
     text = read_text(file)
     skipped = 0
-    if stated := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the separator
+    if stated := re.match(r'"?sep=(.)"?\n', text):  # This is how Excel names the separator.
         separators = stated[1]
         text = text[stated.end() :]
         skipped = 1
-    separator = max(separators, key=lambda candidate: _evenness(text, candidate))
-    if not _evenness(text, separator):
-        separator = "\t"  # One column, in which a comma is part of the value.
+    evenness = {candidate: _evenness(text, candidate) for candidate in separators}
+    separator = max(evenness, key=evenness.__getitem__)
+    if not evenness[separator]:
+        separator = "\t"  # There is one column, in which a comma is part of the value.
     reader = _reader(text, separator, strict=separator != "\t")
     try:
-        for cells in reader:
+        for cells in _with_long_fields(reader):
             if any(stripped := [cell.strip() for cell in cells]):
                 yield reader.line_num + skipped, stripped
     except csv.Error as error:
@@ -51,22 +81,39 @@ def table_rows(file: Path, separators: str = "\t;|,") -> Iterator[Row]:
 
 
 def _reader(text: str, separator: str, *, strict: bool = False) -> Any:
-    # Tab-separated text mostly comes unquoted, and then a quote is a character like any other.
-    quotes = text.count('"')
-    at_edges = separator == "\t" and re.findall(r'(?:^|\t)"(?:[^"]|"")*"(?=\t|$)', text, re.M)
-    is_plain = at_edges is not False and sum(cell.count('"') for cell in at_edges) < quotes
+    quoting: Any = csv.QUOTE_MINIMAL
+    if separator == "\t":
+        # Tab-separated text mostly comes unquoted, and then a quote is a character like any other.
+        quoted_cells = re.findall(r'(?:^|\t)"(?:[^"]|"")*"(?=\t|$)', text, re.MULTILINE)
+        if sum(cell.count('"') for cell in quoted_cells) < text.count('"'):
+            quoting = csv.QUOTE_NONE
+    lines = io.StringIO(text)
     return csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        skipinitialspace=True,
-        quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
-        strict=strict,
+        lines, delimiter=separator, skipinitialspace=True, quoting=quoting, strict=strict
     )
 
 
+def _with_long_fields(reader: Iterator[list[str]]) -> Iterator[list[str]]:
+    """Yield a csv reader's rows, however long their cells are.
+
+    The module's limit of 131,072 characters holds for the whole process, so it is lifted only while
+    a row is read.
+    """
+    while True:
+        limit = csv.field_size_limit(_LARGEST_FIELD_LIMIT)
+        try:
+            cells = next(reader, None)
+        finally:
+            csv.field_size_limit(limit)
+        if cells is None:
+            return
+        yield cells
+
+
 def _evenness(text: str, separator: str) -> float:
-    """The share of rows that have the commonest number of cells, if that is more than one."""
-    rows = (row for row in _reader(text[: 1 << 20], separator) if any(row) and row[0] != "#")
+    """Return the share of rows that have the commonest number of cells, if that is over one."""
+    reader = _with_long_fields(_reader(text[:_HEAD_CHARACTERS], separator))
+    rows = (row for row in reader if any(row) and row[0] != "#")
     try:
         widths = Counter(map(len, islice(rows, HEAD_ROWS)))
     except csv.Error:
@@ -76,7 +123,10 @@ def _evenness(text: str, separator: str) -> float:
 
 
 def without_titles(head: list[Row]) -> list[Row]:
-    """`head` from the header or the first data on. A title or a comment fills few cells."""
+    """Return the first rows of a table, `head`, without the titles and comments above them.
+
+    A title or a comment fills fewer cells than the usual row does.
+    """
     filled = [sum(map(bool, cells)) for _, cells in head]
     plain = sorted(n for n, (_, cells) in zip(filled, head, strict=True) if cells[0][:1] != "#")
     usual = plain[len(plain) // 2] if plain else 0
@@ -89,7 +139,13 @@ def without_titles(head: list[Row]) -> list[Row]:
 
 
 def check_width(file: Path, row: Row, width: int) -> list[str]:
-    """The row's cells, of which there must be `width`, empty ones at the end aside."""
+    """Return a row's cells, and refuse a row that has too few or too many.
+
+    Args:
+        file: The table, for the message.
+        row: One of its rows.
+        width: The number of columns. Empty cells beyond them are dropped.
+    """
     line, cells = row
     if len(cells) < width or any(cells[width:]):
         raise DataError(
@@ -100,7 +156,7 @@ def check_width(file: Path, row: Row, width: int) -> list[str]:
 
 
 def json_records(file: Path) -> Iterator[tuple[str, Any]]:
-    """Each line's value, or each item of the file's one list, after where it was found."""
+    """Yield where each record of `file` is, and its value. The file may also be one JSON list."""
     text = read_text(file)
     is_list = re.match(r"\s*\[" if file.suffix.lower() == ".json" else r"\s*\[\s*\{", text)
     for number, line in enumerate([text] if is_list else text.split("\n"), 1):

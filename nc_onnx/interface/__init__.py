@@ -9,5 +9,7 @@
 | `state` | Which other inputs are fed from earlier outputs |
 | `vocabulary` | Whether a model predicts tokens, and how many there are |
 | `wiring` | Which files of a folder are an encoder and its decoder, and what passes between them |
+| `images` | Which input takes an image, and in what layout |
+| `tokens` | Which token pads a text, and how long a text may be |
 | `model_files` | What the settings files beside a model declare |
 """

@@ -9,15 +9,20 @@ from typing import Any
 import numpy as np
 
 from nc_onnx.interface.signature import Input, InputRole, Signature, check_size
+from nc_onnx.interface.tokens import PadToken
+from nc_onnx.interface.wiring import DECODER_INPUT
 
 
-def derive(spec: Input, given: Mapping[str, Any], signature: Signature) -> np.ndarray | None:
+def derive(
+    spec: Input, given: Mapping[str, Any], signature: Signature, pad: PadToken | None = None
+) -> np.ndarray | None:
     """Return the value of an input that a batch lacks, or None if it does not follow.
 
     Args:
         spec: The missing input.
         given: The batch's other inputs, by name.
         signature: The model's signature.
+        pad: The token that the ids may be padded with. Without one, a mask is all ones.
     """
     sequence = _sequence_of(spec, given, signature)
     if sequence is None or spec.is_sequence:
@@ -30,7 +35,11 @@ def derive(spec: Input, given: Mapping[str, Any], signature: Signature) -> np.nd
     if past is None:
         return None
     if spec.role is InputRole.MASK:
-        return np.ones((*tokens[:-1], past + tokens[-1]), np.int64)
+        mask = np.ones((*tokens[:-1], past + tokens[-1]), np.int64)
+        if pad is not None and sequence.dtype.kind in "iu" and sequence.shape == tokens:
+            of_decoder = spec.name.startswith("decoder_") or DECODER_INPUT in signature.inputs
+            mask[..., past:] = pad.real_tokens(sequence, of_decoder=of_decoder)
+        return mask
     if spec.role is InputRole.TOKEN_TYPES:
         return np.zeros(tokens, np.int64)
     if spec.role is InputRole.POSITIONS:
@@ -45,7 +54,7 @@ def derive(spec: Input, given: Mapping[str, Any], signature: Signature) -> np.nd
 def _sequence_of(spec: Input, given: Mapping[str, Any], signature: Signature) -> np.ndarray | None:
     """Return the ids, embeddings or features that `spec` goes with."""
     if spec.name.startswith("encoder_"):
-        names = ["encoder_input_ids", "encoder_hidden_states"]
+        names = ["encoder_input_ids", DECODER_INPUT]
     elif spec.name.startswith("decoder_"):
         names = ["decoder_input_ids", "decoder_inputs_embeds"]
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,12 +26,15 @@ class ModelFiles:
 
     def __init__(self, model_path: str | Path = "") -> None:
         self._folders = Path(model_path).parents[:2] if model_path else ()
+        self._tokenizer_folders = self._folders
         self._settings: dict[str, dict[str, Any]] = {}
 
     def find(self, name: str) -> Path | None:
         """Return the path of the model's file called `name`, or None if it has none."""
         folders = self._folders
-        if folders and folders[0].name.lower() != "onnx" and name not in _TOKENIZER_FILES:
+        if name in _TOKENIZER_FILES:
+            folders = self._tokenizer_folders
+        elif folders and folders[0].name.lower() != "onnx":
             folders = folders[:1]
         return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
@@ -39,6 +43,18 @@ class ModelFiles:
         if name not in self._settings:
             self._settings[name] = read_settings(self.find(name))
         return self._settings[name]
+
+    def with_tokenizer(self, file: Path, settings: dict[str, Any]) -> ModelFiles:
+        """Return the same files, but with a tokenizer that may lie elsewhere.
+
+        Args:
+            file: That tokenizer's file. Its other settings are sought beside it.
+            settings: The content of `file`.
+        """
+        files = copy.copy(self)
+        files._tokenizer_folders = (file.parent,)
+        files._settings = {"tokenizer.json": settings}
+        return files
 
 
 def read_settings(file: Path | None) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -13,12 +14,18 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import DataError
+from nc_onnx.graph.default_inputs import default_inputs
 from nc_onnx.interface.caches import cache_shape, is_cache
 
 MAX_GENERATED_BYTES = 2 << 30
+#: The name of the input that tells an image from its padding.
+PIXEL_MASK = "pixel_mask"
 _LISTED_INPUTS = 8
 _KEEPS_VALUES = {"Cast", "Identity", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Expand"}
 _SPREADS_NAN = {"MatMul", "Gemm", "Einsum", "Conv", "Softmax", "Shape", "Size"}
+_RECURRENT = ("RNN", "GRU", "LSTM")
+# Their inputs for the first hidden state and the first cell state.
+_INITIAL_STATES = (5, 6)
 _TOKEN_NAME = re.compile(r"(input_|token_|input_word_)ids|(input_)?tokens", re.IGNORECASE)
 _ANY_MASK_NAME = re.compile(r"mask|att(entio)?n_?bias", re.IGNORECASE)
 
@@ -35,8 +42,6 @@ class InputRole(Enum):
     #: The number of last tokens that get logits.
     LOGITS_KEPT = auto()
 
-
-Role = InputRole
 
 # The names that exporters give these inputs. `caches.is_cache` knows those of caches.
 _ROLE_NAMES = {
@@ -66,6 +71,7 @@ class Input:
     #: Whether it is a sequence or a map, rather than a single tensor.
     is_sequence: bool
     is_map: bool
+    #: Whether a feed may leave it out, because of its type or its default value.
     is_optional: bool
     #: The number of rows of the smallest constant table that the input indexes.
     table_rows: int | None
@@ -73,6 +79,8 @@ class Input:
     is_added: bool
     #: Whether the model looks for NaN in it, and fills the gaps.
     is_imputed: bool
+    #: Whether it is the first state of a recurrent operator.
+    is_initial_state: bool
     #: The axis along which the samples of a batch lie.
     batch_axis: int
 
@@ -124,10 +132,11 @@ class Input:
 
 
 class Signature:
-    """The inputs of a model that samples have to feed.
+    """The inputs of a model that samples can feed.
 
     Attributes:
-        inputs: Every input that has no default value, by name and in the model's order.
+        inputs: The inputs by name, in the model's order. Those with a default value come last.
+        positional: The names of the inputs that a tuple fills, which have no default value.
         essential: The inputs that samples must give. The others are optional, or can be derived.
         lead: The essential input whose batch axis counts the samples.
         batch_size: The number of samples that the model demands in a batch, if it is fixed.
@@ -137,41 +146,64 @@ class Signature:
     def __init__(self, model: ir.Model) -> None:
         graph = model.graph
         imputed = _imputed_values(graph)
+        fed = [value for value in graph.inputs if value.name not in graph.initializers]
         self.inputs = {
             value.name: _describe(value, graph, value in imputed)
-            for value in graph.inputs
-            if value.name and value.name not in graph.initializers
+            for value in [*fed, *default_inputs(model)]
+            if value.name
         }
+        self.positional = [value.name for value in fed if value.name]
         self._output_shapes = [tuple(map(_axis, v.shape)) for v in graph.outputs if v.shape]
-        required = [spec for spec in self.inputs.values() if not spec.is_optional]
-        self.essential = [spec for spec in required if spec.role is None] or required
         self.lead = self._find_lead()
+        if self.lead is not None:
+            self._align_batch_axes(self.lead)
+        self.essential = self._find_essential()
         self.batch_size = None
         if self.lead is not None and _rank(self.lead) > 1:
             self.batch_size = self.lead.fixed(self.lead.batch_axis)
         self.tokens = self._find_tokens()
 
+    def _find_essential(self) -> list[Input]:
+        required = [spec for spec in self.inputs.values() if not spec.is_optional]
+        return [spec for spec in required if spec.role is None] or required
+
     def _find_lead(self) -> Input | None:
-        """Prefer an input with a free batch axis, and otherwise the first of the highest rank."""
+        """Prefer data to state, then a free batch axis, then the first input of highest rank."""
         leading_axes = {shape[0] for shape in self._output_shapes} - {""}
 
         def merit(spec: Input) -> tuple[int, ...]:
             is_free = spec.fixed(spec.batch_axis) is None
             is_batch = "batch" in spec.batch_name.lower() or spec.batch_name in leading_axes
-            return _rank(spec) > 1, is_free, is_batch, _rank(spec)
+            return not spec.is_initial_state, _rank(spec) > 1, is_free, is_batch, _rank(spec)
 
-        tensors = [spec for spec in self.essential if not spec.is_sequence]
+        tensors = [spec for spec in self._find_essential() if not spec.is_sequence]
         return max(tensors, key=merit, default=None)
+
+    def _align_batch_axes(self, lead: Input) -> None:
+        """Give an input such as [layers, N, width] the batch axis N of the lead, wherever it is."""
+        for name, spec in self.inputs.items():
+            shape = spec.shape or ()
+            if lead.batch_name and lead.batch_name in shape and not spec.batch_name:
+                self.inputs[name] = replace(spec, batch_axis=shape.index(lead.batch_name))
 
     def _find_tokens(self) -> Input | None:
         integers = [spec for spec in self.essential if spec.is_integer and _rank(spec) > 0]
         named = [spec for spec in integers if _TOKEN_NAME.fullmatch(spec.name)]
-        candidates = named or integers
+        candidates = named or [spec for spec in integers if spec.name != PIXEL_MASK]
         return candidates[0] if len(candidates) == 1 else None
 
     def with_role(self, role: InputRole) -> list[Input]:
         """Return the inputs that have `role`, in the model's order."""
         return [spec for spec in self.inputs.values() if spec.role is role]
+
+    def meant_by(self, key: str) -> Input | None:
+        """Return the input that could be derived, and that a sample's `key` is another name for."""
+        role = InputRole.MASK if key.lower() in ("mask", "masks") else role_by_name(key)
+        derivable = {spec.name: spec for spec in self.inputs.values() if spec.role is not None}
+        near = difflib.get_close_matches(key.lower(), derivable, n=1, cutoff=0.9)
+        if near and derivable[near[0]].role is not InputRole.CACHE:
+            return derivable[near[0]]
+        return next(iter(self.with_role(role)), None) if role else None
 
     def has_rows(self, spec: Input) -> bool:
         """Return whether `spec` holds an entry for each sample, and no setting for the batch."""
@@ -226,7 +258,7 @@ def _rank(spec: Input) -> int:
 def _describe(value: ir.Value, graph: ir.Graph, is_imputed: bool) -> Input:
     name = value.name or ""
     kind = value.type
-    is_optional = isinstance(kind, ir.OptionalType)
+    is_optional = isinstance(kind, ir.OptionalType) or value.is_initializer()
     if isinstance(kind, ir.OptionalType):
         kind = kind.elem_type
     has_type = value.dtype not in (None, ir.DataType.UNDEFINED)
@@ -249,8 +281,21 @@ def _describe(value: ir.Value, graph: ir.Graph, is_imputed: bool) -> Input:
         table_rows=min((rows for rows in tables if rows), default=None),
         is_added=any(node.op_type == "Add" or "Attention" in node.op_type for node, _ in uses),
         is_imputed=is_imputed,
+        is_initial_state=_is_initial_state(value),
         batch_axis=next(batch_axes, 0),
     )
+
+
+def _is_initial_state(value: ir.Value) -> bool:
+    """Return whether a recurrent operator starts from `value`, or from one layer's part of it."""
+    for node, index in _final_uses(value):
+        if node.op_type in _RECURRENT and index in _INITIAL_STATES:
+            return True
+        is_part = node.op_type in ("Slice", "Split", "Gather") and index == 0
+        uses = (use for part in node.outputs for use in _final_uses(part)) if is_part else ()
+        if any(reader.op_type in _RECURRENT and at in _INITIAL_STATES for reader, at in uses):
+            return True
+    return False
 
 
 def _imputed_values(graph: ir.Graph) -> set[ir.Value]:

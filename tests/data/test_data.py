@@ -154,6 +154,26 @@ def test_settings_are_shared_and_a_named_batch_axis_is_used():
     assert (samples[3]["k"].tolist(), samples[3]["gain"].tolist()) == (0.5, [2])
 
 
+@pytest.mark.parametrize("batch", ["batch", "N", 1])
+def test_one_state_serves_all_samples_though_its_batch_axis_comes_second(batch):
+    text = f"""(float[{batch}, 4] x, float[2, {batch}, 3] h) => (float[1, 2, {batch}, 3] y) {{
+        zero = Constant<value_ints = [0]>()  steps = Unsqueeze(x, zero)
+        y = GRU<hidden_size = 3, direction = "bidirectional">(steps, w, r, , , h) }}"""
+    model = ir.from_proto(written(text, w=(2, 9, 4), r=(2, 9, 3))[0])
+    state = np.arange(6).reshape(2, 1, 3)
+    samples = load({"x": X[:, 0, :, 0], "h": state}, model)
+    np.testing.assert_allclose(joined(samples), X[:, 0, :, 0], rtol=1e-6)
+    assert all(feed["h"].tolist() == state.tolist() for feed in samples)
+
+
+@pytest.mark.parametrize("batch", ["batch", "N"])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_state_of_higher_rank_than_the_data_is_shared_or_split(batch, rows):
+    state = np.arange(6 * rows).reshape(2, rows, 3)
+    samples = load({"x": X[:, 0, 0], "h": state}, model_of({"x": [batch, 6], "h": [2, batch, 3]}))
+    assert len(samples) == 5 and samples[4]["h"].tolist() == state[:, -1:].tolist()
+
+
 @pytest.mark.parametrize(("axis", "rows"), [("classes", 3), (None, 3), ("classes", 5)])
 def test_an_input_without_a_batch_axis_is_given_once(axis, rows):
     model = model_of({"prompts": [axis, 2], "x": ["batch", 2]})
@@ -233,6 +253,7 @@ def test_fingerprint_follows_content():
         ([X[0], X[0] * np.nan], "Sample 2.*NaN"),
         (np.where(X > 0, 0, -np.inf), "infinity"),
         (X * 1e300, "cannot hold"),
+        (np.full(X.shape, 200, np.uint8), "uint8 pixels.*astype"),
         (X * 1j, "complex"),
         (["some text"], "TextFile"),
         ({"x": X, "label": [1, 2]}, "5 samples but 2 labels"),
@@ -252,6 +273,9 @@ def test_no_batch_axis_is_added_on_request():
     ("data", "message"),
     [
         (IDS + 0.5, "cannot hold"),
+        ({"input_ids": IDS, "mask": IDS % 2}, "Did you mean 'attention_mask'"),
+        ({"input_ids": IDS, "attention_masks": IDS % 2}, "Did you mean 'attention_mask'"),
+        ({"input_ids": IDS, "segment_ids": IDS % 2}, "Did you mean 'token_type_ids'"),
         (IDS + 10, "table of 20 rows"),
         ({"input_ids": IDS, "attention_mask": IDS[:2]}, "number of samples"),
     ],

@@ -86,9 +86,6 @@ def images(tmp_path):
 def test_images_are_resized_normalised_and_drawn_from_all_folders(images):
     rows = joined(load(ImageFolder(images, mean=0.5, std=(0.5, 0.25, 0.1)), IMAGE, limit=2))
     np.testing.assert_allclose(rows[:, :, 0, 0], [[1, -2, -3], [1, 2, 5]], atol=1e-5)
-    bare = load(images, IMAGE)
-    assert bare[0]["x"][0, 0, 0, 0] == pytest.approx((1 - 0.485) / 0.229)
-    assert any("ImageNet" in notice for notice in bare.notices)
 
 
 def test_the_model_sets_layout_and_type(images):
@@ -97,21 +94,23 @@ def test_the_model_sets_layout_and_type(images):
     assert pixels.shape == (1, 2, 5, 3) and pixels[0, 0, 0].tolist() == [255, 0, 51]
 
 
-def test_sixteen_bit_images_are_scaled(tmp_path):
-    Image.fromarray(np.full((4, 4), 51 * 257, np.uint16)).save(tmp_path / "deep.png")
-    np.testing.assert_allclose(joined(load(tmp_path, model_of({"x": [1, 1, 2, 2]}))), 0.2)
-
-
 def test_bad_images_and_options_are_explained(images):
-    for options in ({"size": 0}, {"size": (1, 2, 3)}, {"std": 0}, {"mean": "high"}):
+    wrong = [{"size": 0}, {"size": (1, 2, 3)}, {"std": 0}, {"mean": "high"}, {"pixels": "0..2"}]
+    for options in [*wrong, {"pixels": "0..1", "mean": 0}]:
         with pytest.raises(ConfigError):
             ImageFolder(images, **options)
-    for options, message in [({"size": 9}, "size"), ({"mean": 127}, "255"), ({"std": (1, 1)}, "3")]:
+    for options, message in [
+        ({"size": 9}, "size"),
+        ({"mean": 127}, "255"),
+        ({"mean": 0, "std": 255}, "255"),
+        ({"std": (1, 1)}, "3"),
+        ({"mean": 0.5}, "both mean and std"),
+    ]:
         with pytest.raises(DataError, match=message):
             load(ImageFolder(images, **options), IMAGE)
     (images / "broken.jpg").write_text("no image")
     with pytest.raises(DataError, match=r"broken\.jpg"):
-        load(images, IMAGE)
+        load(ImageFolder(images, pixels="0..1"), IMAGE)
 
 
 @pytest.fixture
@@ -157,6 +156,7 @@ def test_each_window_gets_the_special_tokens(text):
     [
         ("a.jsonl", None, '{"id": "x", "Text": "one two three"}\n\n{"Text": "two", "id": "y"}'),
         ("a.jsonl", None, '{"review": "one two three", "stars": 1}\n{"review": "two"}'),
+        ("a.jsonl", None, '{"id": "x", "review": "one two three"}\n{"id": "y", "review": "two"}'),
         ("a.txt", "b", '{"a": "one", "b": "one two three"}\n{"a": "one", "b": "two"}'),
         ("a.json", None, '[\n"one two three",\n"two"]'),
         ("a.csv", None, 'Reviews;\n\nlabel;Sentence\n1;"one two\nthree"\n;\n0;two\n'),
@@ -179,6 +179,10 @@ def test_structured_text_gives_its_bare_sentences(text, name, field, content):
         ("a.jsonl", "txt", '{"text": "one"}', "Did you mean 'text'"),
         ("a.jsonl", None, '{"text": "one"}\n{"text": [1]}', "line 2.*not text"),
         ("a.jsonl", None, '{"text": "one"}\n{"text"', "line 2 is not valid JSON"),
+        ("a.jsonl", None, '{"id": "a1", "messages": [{"content": "one"}]}', "as in a chat"),
+        ("a.jsonl", None, '{"name": "a1", "turns": ["one"]}', "as in a chat"),
+        ("a.jsonl", None, '{"doc_id": "a1", "review": null}', "fields doc_id, review"),
+        ("a.csv", None, "id,stars\na1,5\na2,4", "columns id, stars"),
         ("a.csv", None, "question,answer\none,two", "columns question, answer.*--field"),
         ("a.csv", None, "id,text\n1,one\n2,one,two\n3,two", "line 3: expected 2 columns"),
         ("a.csv", None, 'id,text\n1,one\n2,two\n3,"two\n4,one', "quotes"),
@@ -213,6 +217,6 @@ def test_missing_extras_are_named(images, text, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(MissingExtraError, match="images extra"):
-        load(images, IMAGE)
+        load(ImageFolder(images, pixels="0..1"), IMAGE)
     with pytest.raises(MissingExtraError, match="text extra"):
         load(TextFile(text, text.parent), ENCODER)

@@ -1,11 +1,14 @@
 """Samples in CSV and JSON Lines files."""
 
+import csv
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto as T
 
+from nc_onnx.data import load_samples
 from nc_onnx.errors import DataError
 from tests.data.test_data import joined, load, model_of
 
@@ -73,6 +76,38 @@ def test_an_ambiguous_or_broken_table_is_explained(tmp_path, content, message):
     (tmp_path / "rows.csv").write_text(content)
     with pytest.raises(DataError, match=message):
         load(tmp_path / "rows.csv", ROWS)
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["1,2,3", "2019,2020,2021", "400.5,410.5,420.5", "7157,672,1956", "1100.2,900.7,1450.1"],
+)
+def test_a_header_of_numbers_is_no_sample(tmp_path, header):
+    values = np.random.default_rng(0).normal(size=(12, 3)).astype("f")
+    np.savetxt(tmp_path / "rows.csv", values, delimiter=",", header=header, comments="")
+    samples = load(tmp_path / "rows.csv", ROWS)
+    assert (joined(samples) == values).all() and "header" in samples.notices[0]
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3, 8])
+def test_the_first_of_ordinary_samples_is_hardly_ever_taken_for_a_header(tmp_path, columns):
+    model = model_of({"x": ["N", columns]})
+    for seed in range(25):
+        random = np.random.default_rng(seed)
+        values = (
+            random.normal(size=(20, columns)) if seed % 2 else random.poisson(50, (20, columns))
+        )
+        np.savetxt(tmp_path / "rows.csv", values, delimiter=",")
+        assert len(load_samples(tmp_path / "rows.csv", model)) == 20
+
+
+def test_a_cell_may_be_of_any_length(tmp_path):
+    limit = csv.field_size_limit()
+    long = "word, " * limit + "end"
+    (tmp_path / "rows.csv").write_text(f'note,age\n"{long}",31\nshort,45\n')
+    model = model_of({"age": (T.INT64, [None, 1]), "note": (T.STRING, [None, 1])})
+    assert joined(load(tmp_path / "rows.csv", model), "note").tolist() == [[long], ["short"]]
+    assert csv.field_size_limit() == limit
 
 
 def test_json_lines_of_feeds(tmp_path):
