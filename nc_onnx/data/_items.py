@@ -78,6 +78,7 @@ def name_values(batch: Any, reading: Reading) -> Item:
 
 def _from_mapping(batch: Mapping[Any, Any], reading: Reading) -> Item:
     signature = reading.signature
+    signature.refuse_listed_weights(batch)
     unused = [key for key in batch if key not in signature.inputs]
     missing = [spec.name for spec in signature.essential if spec.name not in batch]
     if missing:

@@ -59,6 +59,7 @@ def recorded_samples(recording: Recording, model: ir.Model, options: RuntimeOpti
 
 def _checked_feed(feed: Mapping[str, Any], reading: Reading) -> dict[str, Any]:
     """Check a call like any other batch. It gets no derived inputs and no other batch size."""
+    reading.signature.refuse_listed_weights(feed)
     checked = {}
     for name, spec in reading.signature.inputs.items():
         if feed.get(name) is not None:

@@ -31,6 +31,14 @@ def default_inputs(model: ir.Model) -> list[ir.Value]:
     return listed
 
 
+def feedable_weights(model: ir.Model) -> set[str]:
+    """Return the names of the weights that can be fed to this model, and not to its result."""
+    if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
+        return set()
+    listed = {value for value in model.graph.inputs if value.is_initializer()}
+    return set(map(name_of, listed.difference(default_inputs(model))))
+
+
 def _lists_its_weights(model: ir.Model) -> bool:
     """Whether most of the model's float matrices and kernels are inputs, in number and in size.
 

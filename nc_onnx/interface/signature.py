@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import DataError
-from nc_onnx.graph.default_inputs import default_inputs
+from nc_onnx.graph.default_inputs import default_inputs, feedable_weights
 from nc_onnx.interface.caches import cache_shape, is_cache
 
 MAX_GENERATED_BYTES = 2 << 30
@@ -153,6 +153,7 @@ class Signature:
             if value.name
         }
         self.positional = [value.name for value in fed if value.name]
+        self._listed_weights = feedable_weights(model)
         self._output_shapes = [tuple(map(_axis, v.shape)) for v in graph.outputs if v.shape]
         self.lead = self._find_lead()
         if self.lead is not None:
@@ -204,6 +205,16 @@ class Signature:
         if near and derivable[near[0]].role is not InputRole.CACHE:
             return derivable[near[0]]
         return next(iter(self.with_role(role)), None) if role else None
+
+    def refuse_listed_weights(self, keys: Iterable[Any]) -> None:
+        """Raise DataError if a feed with these `keys` sets something that becomes a constant."""
+        for key in keys:
+            if key in self._listed_weights:
+                raise DataError(
+                    f"A value is given for {key!r}, but the model lists its weights as inputs, and "
+                    f"all of them become constants. To keep {key!r} an input, remove the others "
+                    "from the graph's inputs. Otherwise leave it out."
+                )
 
     def has_rows(self, spec: Input) -> bool:
         """Return whether `spec` holds an entry for each sample, and no setting for the batch."""

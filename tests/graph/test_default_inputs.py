@@ -157,3 +157,33 @@ def test_such_an_export_is_known_after_an_optimiser_replaced_one_weight():
     model, samples = written(text, u=(64, 64), v=(64, 64), fused=(64, 64))
     result = nc_onnx.quantize(listing(model, ["u", "v"]), data=samples)
     assert not feedable(result.model) and result.report.shrink > 2.5
+
+
+def recorded(folder, model, feeds):
+    with nc_onnx.record(folder):
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        for feed in feeds:
+            session.run(None, feed)
+    return folder
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize("config", ["static_quant", {"gptq": {}, "static_quant": {}}], ids=str)
+def test_calibration_sees_the_values_that_some_samples_feed(tmp_path, config, is_recorded):
+    model, samples, _ = CASES["gain"]
+    loud = [{**sample, "gain": np.float32([6])} for sample in samples]
+    data = recorded(tmp_path, model, samples + loud) if is_recorded else samples + loud
+    result = nc_onnx.quantize(model, None, config, data=data)
+    assert sqnr(model, result.model, loud)[0] > 25
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_feeding_a_listed_weight_is_refused_with_a_remedy_that_works(tmp_path, is_recorded):
+    model, samples, other = CASES["gain"]
+    export = listing(model, ["w"])
+    feeds = [{**sample, **other} for sample in samples]
+    data = recorded(tmp_path, export, feeds) if is_recorded else feeds
+    with pytest.raises(nc_onnx.DataError, match="To keep 'gain' an input, remove the others"):
+        nc_onnx.quantize(export, data=data)
+    del export.graph.input[-1]
+    assert feedable(nc_onnx.quantize(export, data=feeds).model) == ["gain"]
