@@ -147,7 +147,7 @@ def __getattr__(name: str) -> Any:
     if name.endswith("Config"):
         # The config classes of installed algorithms, such as GPTQConfig, come from the registry.
         for cls in importlib.import_module("nc_onnx.registry").config_classes.values():
-            if name == cls.__name__ or name in vars(cls).get("aliases", ()):
+            if name == cls.__name__:
                 return cls
     raise AttributeError(f"module 'nc_onnx' has no attribute {name!r}")
 

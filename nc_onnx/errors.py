@@ -59,7 +59,12 @@ class NcOnnxWarning(UserWarning):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or lists some when none is near."""
+    """A sentence for an error message, which offers the nearest choice or lists some.
+
+    Args:
+        word: What the user wrote.
+        choices: What they may have meant.
+    """
     by_lowercase = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
     if nearest:

@@ -76,7 +76,13 @@ def announce(step: str, level: int = logging.INFO) -> None:
 
 
 def track(items: Iterable[_Item], label: str, total: int | None = None) -> Iterable[_Item]:
-    """Iterate over `items`, for the caller's callback, and with a bar once that lasts a second."""
+    """Iterate, and tell the user's `progress` callback. The command draws a bar after a second.
+
+    Args:
+        items: What to iterate over.
+        label: What is being done.
+        total: How many items there are, if `items` has no length.
+    """
     log(logging.DEBUG, label)
     if _callbacks.get():
         total = total or operator.length_hint(items) or None

@@ -1,4 +1,4 @@
-"""nc-onnx batch"""
+"""The command `nc-onnx batch`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""nc-onnx compare"""
+"""The command `nc-onnx compare`."""
 
 from __future__ import annotations
 

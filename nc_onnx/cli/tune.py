@@ -1,4 +1,4 @@
-"""nc-onnx tune"""
+"""The command `nc-onnx tune`."""
 
 from __future__ import annotations
 

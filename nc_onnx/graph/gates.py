@@ -156,7 +156,8 @@ def _respell_clip(rewriter: Rewriter, clip: ir.Node) -> None:
     alpha = 1 / top
     beta = 0.0
     for step in before:
-        alpha, beta = alpha * step.scale, alpha * step.shift + beta
+        beta = alpha * step.shift + beta
+        alpha = alpha * step.scale
     if not math.isclose(factor, 1, rel_tol=_TYPED) or not (before or after) or alpha < 0:
         return
     bounds = clip.inputs[1:]
