@@ -23,6 +23,7 @@ from nc_onnx.files import atomic_write, upgraded
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.normalize import normalize
+from nc_onnx.graph.source import Source
 from nc_onnx.graph.values import name_of
 from nc_onnx.ops.quantized import is_quantized
 from nc_onnx.quantizer.quantizer import Quantizer
@@ -33,10 +34,11 @@ FORMAT_VERSION = 1
 Model = ModelSource | ONNXModel
 
 
-def _prepared(model: Model) -> ir.Model:
-    prepared = read_any(model)[0]
+def _prepared(model: Model) -> tuple[ir.Model, Source]:
+    """A normalised copy of the model, and where it came from."""
+    prepared, source = read_any(model)
     normalize(prepared)
-    return prepared
+    return prepared, source
 
 
 class ONNXRTAdaptor:
@@ -66,7 +68,7 @@ class ONNXRTAdaptor:
             `{"optypewise": {type: options}, "opwise": {(name, type): options}}`. The last option of
             each list is float.
         """
-        prepared = _prepared(model)
+        prepared, _ = _prepared(model)
         settings = self._settings
         self.pre_optimized_model = ONNXModel(prepared)
         return capability(
@@ -98,7 +100,7 @@ class ONNXRTAdaptor:
             raise ConfigError(
                 "tune_cfg needs 'op': a dict from (name, type) to that node's choice."
             )
-        prepared = _prepared(model)
+        prepared, source = _prepared(model)
         nodes = {name_of(node): node for node in prepared.graph.all_nodes()}
         chosen = {}
         for key, choice in tune_cfg["op"].items():
@@ -113,13 +115,14 @@ class ONNXRTAdaptor:
             "version": FORMAT_VERSION,
             "op": chosen,
             "options": copy.deepcopy(self._settings.quantizer),
-            "scale_info": self._calibrate(prepared, static, chosen, loader, tune_cfg),
+            "scale_info": self._calibrate(prepared, source, static, chosen, loader, tune_cfg),
         }
-        return _build(prepared, q_config)
+        return _build(prepared, source, q_config)
 
     def _calibrate(
         self,
         model: ir.Model,
+        source: Source,
         static: list[ir.Node],
         chosen: dict[str, Any],
         loader: Any,
@@ -131,7 +134,9 @@ class ONNXRTAdaptor:
             raise DataError("Static quantization needs a data_loader to calibrate on.")
         batches = tune_cfg.get("calib_iteration")
         size = tune_cfg.get("calib_sampling_size")
-        samples = load_samples(loader, model, limit=batches or size, add_batch_axis=False)
+        samples = load_samples(
+            loader, model, limit=batches or size, add_batch_axis=False, source=source
+        )
         if size is not None and batches is None:
             check_positive("calib_sampling_size", size)
             rows = np.cumsum([len(np.atleast_1d(next(iter(feed.values())))) for feed in samples])
@@ -161,7 +166,7 @@ class ONNXRTAdaptor:
             A model equal to that one.
         """
         stored = {"version": FORMAT_VERSION, **upgraded(q_config, "a q_config", ConfigError)}
-        return _build(_prepared(model), copy.deepcopy(stored))
+        return _build(*_prepared(model), copy.deepcopy(stored))
 
     def evaluate(
         self,
@@ -196,9 +201,9 @@ class ONNXRTAdaptor:
             list(metrics) if isinstance(metrics, Sequence) else [metrics] * (metrics is not None)
         )
         against_float = [not getattr(metric, "compare_label", True) for metric in listed]
-        model = read_any(input_graph)[0]
+        model, source = read_any(input_graph)
         limit = None if iteration == -1 else iteration
-        samples = load_samples(dataloader, model, limit=limit, add_batch_axis=False)
+        samples = load_samples(dataloader, model, limit=limit, add_batch_axis=False, source=source)
         if fp32_baseline:
             self._float_predictions = []
         elif any(against_float) and len(self._float_predictions) < len(samples):
@@ -319,7 +324,7 @@ def _is_static(entry: Any) -> bool:
     return isinstance(entry, dict) and entry["activation"]["quant_mode"] == "static"
 
 
-def _build(model: ir.Model, q_config: dict[str, Any]) -> ONNXModel:
+def _build(model: ir.Model, source: Source, q_config: dict[str, Any]) -> ONNXModel:
     nodes = {name_of(node): node.op_type for node in model.graph.all_nodes()}
     try:
         unknown = [name for name in q_config["op"] if name not in nodes]
@@ -340,6 +345,8 @@ def _build(model: ir.Model, q_config: dict[str, Any]) -> ONNXModel:
     )
     quantizer.quantize_model()
     wrapper.q_config = q_config
+    # The files beside the float model say how to read samples for this one too.
+    wrapper._source = Source(path=source.path)
     return wrapper
 
 

@@ -122,7 +122,10 @@ class ONNXRTAugment:
         if self.dataloader is None:
             raise DataError("This method runs the model, so ONNXRTAugment needs a dataloader.")
         limit = max(self.iterations) + 1 if self.iterations else None
-        samples = load_samples(self.dataloader, self._graph(), limit=limit, add_batch_axis=False)
+        source = self.model_wrapper._source
+        samples = load_samples(
+            self.dataloader, self._graph(), limit=limit, add_batch_axis=False, source=source
+        )
         if not self.iterations:
             return samples
         if chosen := sorted({index for index in self.iterations if 0 <= index < len(samples)}):

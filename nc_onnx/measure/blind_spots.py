@@ -9,16 +9,15 @@ import onnx_ir as ir
 
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.figures import FloatConstant
+from nc_onnx.ops.quantized import is_scale
 from nc_onnx.runtime.emulation import Runtime, weighted_branches
 
 _LARGE_SHARE = 0.02
 _LARGE_SIZE = 1024
-#: The operators whose float inputs, after the first, are scales and not weights.
-_TAKE_SCALES = ("DequantizeLinear", "MatMulNBits", "GatherBlockQuantized", "MatMulBnb4")
 
 
 def untaken_branches(model: ir.Model, watched: Mapping[str, set[Any]]) -> Iterator[str]:
-    """`watched` holds the values that each condition took."""
+    """A warning for each branch with layers that no sample took. `watched` has the conditions."""
     for number, (node, sides) in enumerate(weighted_branches(model)):
         for side in sides - watched[f"{Runtime.WATCHED}{number}"]:
             yield (
@@ -35,19 +34,6 @@ def _constants(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
             yield value, tensor
 
 
-def weight_count(model: ir.Model) -> int:
-    return sum(tensor.size for _, tensor in _constants(model))
-
-
-def _is_scale(value: ir.Value) -> bool:
-    return any(
-        _is_scale(node.outputs[0])
-        if node.op_type == "Reshape"
-        else index and node.op_type in _TAKE_SCALES
-        for node, index in value.uses()
-    )
-
-
 def float_constants(reference: ir.Model | None, quantized: ir.Model) -> list[FloatConstant]:
     """The large constants that are as wide as the float model's, largest first."""
     stored = list(_constants(quantized))
@@ -62,7 +48,7 @@ def float_constants(reference: ir.Model | None, quantized: ir.Model) -> list[Flo
     found = []
     for value, tensor in stored:
         is_large = tensor.size >= _LARGE_SIZE and tensor.nbytes >= least
-        if tensor.dtype in wide and is_large and not _is_scale(value):
+        if tensor.dtype in wide and is_large and not is_scale(value):
             node = next(iter(value.uses())).node
             found.append(FloatConstant(name_of(value), name_of(node), node.op_type, tensor.nbytes))
     return sorted(found, key=lambda constant: -constant.bytes)

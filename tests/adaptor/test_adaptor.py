@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from nc_onnx import ConfigError, DataError, ModelError, ONNXRTAdaptor
+from nc_onnx import ConfigError, DataError, ModelError, ONNXModel, ONNXRTAdaptor, ONNXRTAugment
 from tests.models import networks
+from tests.models.applications import build, weight
 from tests.models.builder import GraphBuilder, op_types, run_all, sqnr
 from tests.paths import FIXTURES
 
@@ -134,3 +135,26 @@ def test_a_stored_q_config():
 def test_bad_settings(settings):
     with pytest.raises(ConfigError):
         ONNXRTAdaptor(settings)
+
+
+def test_padded_ids_get_the_mask_that_the_models_files_imply(tmp_path):
+    model = build(
+        """g (int64[b, t] input_ids, int64[b, t] attention_mask) => (float[b, t, 64] y) {
+            e = Gather(E, input_ids)  h = MatMul(e, W)  m = Cast<to = 1>(attention_mask)
+            last = Constant<value_ints = [2]>()  column = Unsqueeze(m, last)
+            y = Mul(h, column) }""",
+        E=weight(0),
+        W=weight(1),
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text('{"pad_token_id": 1}')
+    loader, seen = [({"input_ids": np.array([[5, 6, 1, 1]])}, 0)], []
+
+    def postprocess(pair):
+        seen.append(pair[0][0])
+        return pair
+
+    ONNXRTAdaptor().evaluate(tmp_path / "model.onnx", loader, postprocess)
+    augment = ONNXRTAugment(ONNXModel(tmp_path / "model.onnx"), loader, ["Mul"])
+    seen += [readings["y"][0] for readings in augment.read_tensors(["y"])]
+    assert [list(y[0].any(1)) for y in seen] == [[True, True, False, False]] * 2
