@@ -7,30 +7,7 @@ import onnx_ir as ir
 
 from nc_onnx.plugin import Layer, array_of, constants, is_op, layers_of
 
-_GELUS = ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")
-_CURVES = ("Erf", "Tanh", "Sigmoid")
 _PLAIN = ("Identity", "Cast", "Reshape", "Flatten", "Concat", "Slice", "Squeeze", "Unsqueeze")
-
-
-def follows_gelu(layer: Layer) -> bool:
-    """Whether the layer reads a gated activation, such as GELU or SiLU.
-
-    Such a tensor has a few huge values, which a single scale for the tensor serves badly.
-    """
-
-    def has_curve(value: ir.Value | None, depth: int) -> bool:
-        node = value.producer() if value is not None else None
-        if node is None or node.op_type in _GELUS or is_op(node, *_CURVES):
-            return node is not None
-        return (
-            depth > 0
-            and is_op(node, "Mul", "Add")
-            and any(has_curve(v, depth - 1) for v in node.inputs)
-        )
-
-    node = layer.input.producer()
-    is_gated = node is not None and (node.op_type in _GELUS or is_op(node, "Mul"))
-    return is_gated and has_curve(layer.input, 3)
 
 
 def reads_mixed_units(layer: Layer) -> bool:

@@ -37,7 +37,7 @@ from nc_onnx.plugin import (
     register_stage,
 )
 
-from ._risks import follows_gelu, reads_mixed_units
+from ._risks import reads_mixed_units
 from .gptq import GPTQConfig
 from .hadamard import HadamardConfig, mixable
 from .mixed_precision import MixedPrecisionConfig
@@ -190,7 +190,13 @@ def _regional_recipe(task: _Task) -> list[BaseConfig]:
     layers = task.layers
     fixed = _gaining_from_fixed_scales(task)
     static = _static(task)
-    dynamic = config.derive(DynamicQuantConfig, safe_pairs=context.target.contrib_ops)
+    dynamic = config.derive(
+        DynamicQuantConfig,
+        safe_pairs=context.target.contrib_ops,
+        # Without samples, nothing shows how much the rows of a norm's result differ.
+        row_scales="all" if context.samples is None else "unbounded",
+        float_where_faster=True,
+    )
     if context.samples is None and context.calibrator.summaries and not (fixed and static):
         why = "lack ranges of the unchanged model" if fixed else "would not help it"
         context.notes.append(f"The statistics were not used: they {why}.")
@@ -287,9 +293,7 @@ def _streamlining(task: _Task, is_static: bool) -> list[BaseConfig]:
 
 def _precautions(task: _Task) -> list[BaseConfig]:
     """Safer forms for the kinds of layer that often fail, since without data none is measured."""
-    products = [layer for layer in task.layers if layer.kind is LayerKind.LINEAR]
-    forms: dict[str, Any] = {x.name: "blockwise" for x in products if follows_gelu(x)}
-    forms |= _in_mixed_units(task.layers)
+    forms = _in_mixed_units(task.layers)
     if not forms:
         return []
     task.context.notes.append(f"Without data, {len(forms)} layer(s) at risk get a safer form.")

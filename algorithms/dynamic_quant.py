@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from nc_onnx import ConfigError, DynamicQuantConfig
 from nc_onnx.plugin import (
     Context,
+    Layer,
     LayerKind,
     Mode,
     NodePlan,
+    RowScales,
     Stage,
+    faster_in_float,
     integer_weight,
     layers_of,
     operator_of,
@@ -19,6 +24,9 @@ from nc_onnx.plugin import (
     require_effect,
     stored_only,
 )
+
+from ._bounds import Bounds, is_never_negative
+from ._row_scales import fit_zero_points
 
 
 @register_stage("dynamic_quant", Stage.PLAN)
@@ -30,6 +38,7 @@ def plan_dynamic(context: Context, config: DynamicQuantConfig) -> None:
             f"dynamic_quant contradicts the target {target.name!r}, which needs scales fixed in "
             "advance. Use static_quant with calibration data."
         )
+    bounds = Bounds(context.model)
 
     def decide(node: ir.Node, local: DynamicQuantConfig, named: bool) -> NodePlan | None:
         layers = layers_of(node)
@@ -51,9 +60,63 @@ def plan_dynamic(context: Context, config: DynamicQuantConfig) -> None:
             )
         if not has_kernel:
             return stored_only(layer, local, target)
-        return NodePlan(Mode.DYNAMIC, integer_weight(layer, local, target), operator_form=True)
+        form = NodePlan(Mode.DYNAMIC, integer_weight(layer, local, target), operator_form=True)
+        if local.row_scales == "none" or not operator.activations:
+            return form
+        if (apart := _with_rows_apart(layer, form, local, bounds)) is not None:
+            return apart
+        reason = f"an integer {node.op_type} has one scale for a whole batch"
+        return stored_only(layer, local, target, reason)
 
     plan_nodes(context, config, decide)
+    _keep_float_where_faster(context, config)
 
 
-register_stage("dynamic_quant", Stage.ADJUST)(require_effect)
+def _with_rows_apart(
+    layer: Layer, form: NodePlan, config: DynamicQuantConfig, bounds: Bounds
+) -> NodePlan | None:
+    """`form`, changed so that no row can ruin another, or None if its kernel cannot do that."""
+    is_product = layer.node.op_type in ("MatMul", "Gemm")
+    may_share = config.row_scales == "unbounded" and bounds.is_normalized_stream(layer.input)
+    if may_share and (is_product or layer.node.op_type == "Attention"):
+        return replace(form, drops_nan=True)
+    if not is_product:
+        return None
+    rows = RowScales(finds_nan=bounds.is_raw(layer.input))
+    if is_never_negative(layer.input):
+        rows = replace(rows, zero_point=0)
+    return replace(form, rows=rows)
+
+
+def _own_layers(context: Context, config: DynamicQuantConfig) -> dict[Layer, DynamicQuantConfig]:
+    """The layers that this algorithm has given an integer kernel, each with its own config."""
+    return {
+        layer: local
+        for layer, local in context.select(config)
+        if context.owner(layer.name) == config.name
+        and context.plan.nodes[layer.name].mode is Mode.DYNAMIC
+    }
+
+
+def _keep_float_where_faster(context: Context, config: DynamicQuantConfig) -> None:
+    """Only store the weights of the products that rounding their input would slow down."""
+    own = _own_layers(context, config)
+    products = [
+        layer
+        for layer, local in own.items()
+        if local.float_where_faster and layer.node.op_type in ("MatMul", "Gemm")
+    ]
+    for layer in faster_in_float(context, products):
+        form = stored_only(layer, own[layer], context.target, "at this size, float is faster")
+        context.plan.nodes[layer.name] = replace(form, for_speed=True)
+
+
+@register_stage("dynamic_quant", Stage.ADJUST)
+def adjust_dynamic(context: Context, config: DynamicQuantConfig) -> None:
+    """Check that the config has an effect, and fit the zero points of row scales to the samples."""
+    require_effect(context, config)
+    forms = {layer: context.plan.nodes[layer.name].rows for layer in _own_layers(context, config)}
+    signed = [x for x, rows in forms.items() if rows and rows.zero_point]
+    signed = [layer for layer in signed if layer.kind is LayerKind.LINEAR]
+    if signed and context.samples is not None:
+        fit_zero_points(context, signed)

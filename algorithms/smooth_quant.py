@@ -42,6 +42,7 @@ from ._rescaling import (
     rescale_inputs,
     tamed,
 )
+from ._row_scales import worth_a_mul
 from ._token_scaling import scale_tokens
 from .rewrites.gelu import join_gelus
 from .static_quant import plan_static
@@ -164,6 +165,8 @@ def _noise_sources(
     steps = constants.STEPS_WITH_SAFE_PAIRS if spec.safe_pairs else spec.grid.span
     from_weights = WeightNoise(peaks, energy * weight.shape[3] / signal, steps)
     caution = 0.0 if form.mode is Mode.DYNAMIC else _caution(context, layer)
+    if form.for_speed:  # its input is not rounded
+        gains = np.zeros_like(gains)
     return ActivationNoise(summary, gains / signal, caution), from_weights
 
 
@@ -201,6 +204,8 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             return None
         if adds_mul and config.folding and _would_split_integer_run(layers[0]):
             return None
+        if adds_mul and all(context.form(layer).for_speed for layer in layers):
+            return None
         if not isinstance(local.alpha, str):
             return _power_law(layers, seen)(local.alpha)
         by_layer = [_noise_sources(context, *pair) for pair in zip(layers, seen, strict=True)]
@@ -232,11 +237,13 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             # After a Relu or GELU, a row's maximum is also its largest magnitude.
             is_one_sided = -low < high / 8
             suits = layer.node.op_type == "MatMul" and not others and is_one_sided
-            is_dynamic = context.form(layer).mode is Mode.DYNAMIC
-            if suits and is_dynamic and chosen[layer].alpha == "per_channel":
+            form = context.form(layer)
+            has_one_scale = form.mode is Mode.DYNAMIC and form.rows is None and not form.drops_nan
+            if suits and has_one_scale and chosen[layer].alpha == "per_channel":
                 candidates[layer] = factors, float(max(-low, high * 1e-3))
         served = scale_tokens(context, candidates)
-        return [proposal for proposal in proposed if proposal[0][0] not in served]
+        remaining = [proposal for proposal in proposed if proposal[0][0] not in served]
+        return worth_a_mul(context, remaining) if config.alpha == "per_channel" else remaining
 
     rescale_inputs(context, list(chosen), choose, config.folding, config.scales_per_op, try_tokens)
 

@@ -161,6 +161,13 @@ def _dense(rows: int, width: int, depth: int, activation: str, heads: int = 0) -
     return net.network(f"dense {rows} {width} x{depth} {activation} {heads}")
 
 
+def product(rows: int, inputs: int, outputs: int) -> Network:
+    """One matrix product with its bias."""
+    chain = _Chain(rows, inputs)
+    chain.linear(outputs)
+    return chain.network(f"product {rows}x{inputs}x{outputs}")
+
+
 def yardstick() -> Network:
     return _plain(64, 28, "Relu")
 

@@ -5,7 +5,7 @@ from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.rows import input_rows
 from nc_onnx.calibration.statistics import Need
 from nc_onnx.calibration.sweep import Sweep
-from nc_onnx.choosing.pricing import faster_on_integers
+from nc_onnx.choosing.pricing import faster_in_float, faster_on_integers
 from nc_onnx.config import IntegerConfig, LayerConfig, WeightOnlyConfig
 from nc_onnx.errors import suggest
 from nc_onnx.fitting.context import Claim, Context
@@ -30,6 +30,7 @@ from nc_onnx.interface.vocabulary import is_language_model
 from nc_onnx.measure.rules import Output, OutputRule, Pair, register_output_rule
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
+from nc_onnx.numerics.row_scales import RowScales
 from nc_onnx.numerics.scale_search import search_scales
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, fit_scales, round_weight
@@ -81,6 +82,7 @@ __all__ = [
     "Range",
     "RewriteRule",
     "Role",
+    "RowScales",
     "Runtime",
     "Session",
     "Stage",
@@ -95,6 +97,7 @@ __all__ = [
     "before_last_layer",
     "clamp_bounds",
     "constants",
+    "faster_in_float",
     "faster_on_integers",
     "fit_scales",
     "fittable",

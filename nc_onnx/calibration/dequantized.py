@@ -8,9 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.editor import GraphEditor, attributes_of
-from nc_onnx.graph.values import array_of, is_op, name_of, sole_consumer
+from nc_onnx.graph.values import array_of, input_at, is_op, name_of, sole_consumer
 from nc_onnx.ops.integer_ops import DECODING, INTEGER_OPS, integer_op
-from nc_onnx.ops.quantized import Encoding, input_encoding, original_tensor_name, upstream_encoding
+from nc_onnx.ops.quantized import (
+    Encoding,
+    input_encoding,
+    original_tensor_name,
+    run_time_source,
+    upstream_encoding,
+)
 
 _PARTIAL_RESULT = re.compile(r"_output_(integer|Cast|Mul)(_\d+)?$")
 
@@ -49,9 +55,11 @@ def real_inputs(editor: GraphEditor, node: ir.Node) -> dict[str, str]:
     for value in node.inputs:
         if value is None or _stored(value) is not None:
             continue
+        if value is input_at(node, 2) and node.op_type == "MatMulIntegerToFloat":
+            continue  # the scales of the first input
         producer = value.producer()
-        if producer is not None and is_op(producer, "DynamicQuantizeLinear"):
-            value = producer.inputs[0] or value
+        quantized = producer.outputs[0] if producer is not None else value
+        value = run_time_source(quantized) or value
         found[original_tensor_name(name_of(value))] = _real(editor, value)
     return found
 
@@ -101,7 +109,7 @@ def _real_constant(editor: GraphEditor, node: ir.Node, index: int) -> str:
     assert value is not None
     editor.beside(node)
     if (encoding := input_encoding(node, index)) is not None:
-        decode = _rescale if integer_op(node).writes_int32 else _dequantize
+        decode = _dequantize if integer_op(node).scaled else _rescale
         return decode(editor, value, encoding)
     if index == 1 and node.op_type == "MatMulNBits":
         depth = node.attributes["K"].as_int()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -131,3 +132,21 @@ def faster_on_integers(context: Context, layers: list[Layer], least_gain: float)
     if best < (1 - least_gain) * time_with_float(layers):
         return [layer for layer in layers if layer.name in paying]
     return []
+
+
+def faster_in_float(context: Context, layers: list[Layer]) -> list[Layer]:
+    """Pick the matrix products that are predicted to run faster in float than as planned.
+
+    Args:
+        context: A context whose plan has the layers in dynamic forms.
+        layers: The MatMul and Gemm layers to pick from. Those that read one tensor share its
+            quantizer, and are picked together.
+    """
+    if not layers:
+        return []
+    work = context.work()
+    readers = defaultdict(list)
+    for layer in layers:
+        readers[layer.input, layer.input_axis].append(layer)
+    slowed = (group for group in readers.values() if work.is_faster_in_float(group, context.plan))
+    return [layer for group in slowed for layer in group]

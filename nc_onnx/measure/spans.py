@@ -25,6 +25,7 @@ from nc_onnx.ops.quantized import (
     input_encoding,
     output_encoding,
     per_tensor,
+    run_time_source,
     upstream_encoding,
 )
 
@@ -126,7 +127,9 @@ def _start(layer: Layer, kernel: ir.Node) -> tuple[Endpoint, ir.Value] | None:
     transposes = layer.input_axis == 0 and not kernel.attributes.get_int("transA", 0)
     while (node := value.producer()) is not None and node.inputs and node.inputs[0] is not None:
         source = node.inputs[0]
-        if node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear"):
+        if (measured := run_time_source(value)) is not None:
+            return Endpoint(measured), measured
+        if node.op_type == "QuantizeLinear":
             endpoint = _integers(value, output_encoding(node))
             return endpoint or Endpoint(source), source
         if node.op_type == "DequantizeLinear":

@@ -1,6 +1,7 @@
 """What each kind of work costs on a target, where one multiply-add of a float Conv costs 1.
 
 `benchmarks/costs.py` fits the first table, and docs/benchmarks.md says how well it predicts.
+`benchmarks/cost_products.py` fits `row_pass`, and checks the choices that depend on it.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ _VNNI: dict[str, float] = {
     "float_reduce": 12, "static_reduce": 31,
     # For each value converted. Patches are copied out for a Conv with few input channels.
     "quantize": 20, "dequantize": 8.1, "layout": 6.7, "dynamic_input": 25, "static_patches": 62,
+    # For each row, in each pass that finds or applies the rows' scales.
+    "row_pass": 740,
     # For each kernel that runs.
     "float_call": 35000, "static_call": 62000, "dynamic_call": 940, "blockwise_call": 0,
 }

@@ -67,6 +67,8 @@ def input_encoding(node: ir.Node, index: int) -> Encoding | None:
         return Encoding(input_scale, None, 0, factor=weight_scale) if input_scale else None
     if index == 1 and row.writes_int32 and (scale := _rescaling_factor(node)) is not None:
         return Encoding(scale, input_at(node, 3), channel_axis(node))
+    if index == 1 and node.op_type == "MatMulIntegerToFloat" and (scale := input_at(node, 3)):
+        return Encoding(scale, input_at(node, 5), channel_axis(node))
     return None
 
 
@@ -118,11 +120,29 @@ def _rescaling_factor(kernel: ir.Node) -> ir.Value | None:
         node = node if is_op(node, op_type) else None
     scales = input_at(node, 1) if node is not None else None
     product = scales.producer() if scales is not None else None
+    if array_of(scales) is not None and (levels := kernel.inputs[0]) and run_time_source(levels):
+        return scales  # The scales of the input's rows follow in a Mul of their own.
     if product is None or not is_op(product, "Mul") or (scale := product.inputs[1]) is None:
         return None
     # A Conv's scales are reshaped, so that they broadcast over its output.
     reshape = scale.producer()
     return reshape.inputs[0] if reshape is not None and is_op(reshape, "Reshape") else scale
+
+
+def run_time_source(levels: ir.Value) -> ir.Value | None:
+    """Return the float tensor that `levels` stands for, if its scales are measured on each run."""
+    quantizer = levels.producer()
+    source = input_at(quantizer, 0) if quantizer is not None else None
+    before = source.producer() if source is not None else None
+    if is_op(quantizer, "DynamicQuantizeLinear"):
+        return source
+    if not is_op(quantizer, "QuantizeLinear") or before is None or not is_op(before, "Div"):
+        return None
+    # Rows are divided by their scales, and then rounded with a scale of 1.
+    scales = before.inputs[1]
+    encoding = per_tensor(output_encoding(quantizer))
+    is_measured = scales is not None and is_op(scales.producer(), "Max")
+    return before.inputs[0] if is_measured and encoding is not None and encoding[0] == 1 else None
 
 
 def is_scale(value: ir.Value) -> bool:
@@ -137,7 +157,7 @@ def is_scale(value: ir.Value) -> bool:
 
 
 def has_dynamic_scales(model: ir.Model) -> bool:
-    """Whether the model measures some scale on each run, so that a batch's rows share it."""
+    """Whether the model measures a whole tensor's scale on each run, which its rows then share."""
     return any(integer_op(node).is_dynamic for node in model.graph.all_nodes())
 
 

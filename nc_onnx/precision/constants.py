@@ -37,6 +37,18 @@ BARE_LAYER_FLOOR_DB = 30.0
 #: Fixed scales add error, so they must be predicted to save this share of the time. Judgement.
 WORTH_FIXED_SCALES = 0.03
 
+#: Where the number of a product's rows is free, integers must also be faster at this many.
+#: Derived: by then, the time for each row outweighs that of the calls and of reading the weight.
+MANY_ROWS = 4096
+
+#: A model with at most this many float weights is taken to stay in the processor's caches.
+#: Judgement: they are 16 MB, which a last-level cache usually holds.
+CACHED_WEIGHTS = 1 << 22
+
+#: Reading a weight then costs this share of what the table of costs says, so that fewer bytes save
+#: less time. Measured by `benchmarks/cost_products.py fit`.
+CACHED_WEIGHT_COST = 0.25
+
 #: A product's input columns are in different units if their weights differ by this factor.
 #: Derived: the smallest weights then get 4 of int8's 127 levels. That 4 is too few is judgement.
 MIXED_UNITS_SPREAD = 32

@@ -14,8 +14,9 @@ from nc_onnx.config import WeightFormat
 from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import is_op, name_of
 from nc_onnx.ops.cost_tables import costs_of
-from nc_onnx.ops.layers import Layer
+from nc_onnx.ops.layers import Layer, LayerKind, find_layers
 from nc_onnx.ops.targets import Target
+from nc_onnx.precision.constants import CACHED_WEIGHT_COST, CACHED_WEIGHTS, MANY_ROWS
 from nc_onnx.precision.operations import Operations
 from nc_onnx.precision.sizes import Sizes
 from nc_onnx.quantizer.placement import Placement
@@ -27,6 +28,7 @@ _NEIGHBOURS = 48
 
 
 def bytes_of(layer: Layer, form: NodePlan) -> float:
+    """The bytes that a layer's weight takes in `form`, with its scales and zero points."""
     if (spec := form.weight) is None:
         return 4 * layer.size
     scales = layer.size / spec.group_width(layer.columns) if spec.per_channel else 1
@@ -87,6 +89,40 @@ class Work:
             for each in (forms, {**forms, layer.name: form})
         )
         return after - before
+
+    def is_faster_in_float(self, layers: list[Layer], plan: Plan) -> bool:
+        """Whether `plan` slows matrix products down, at any number of rows that they may get.
+
+        Args:
+            layers: MatMul or Gemm layers that read one tensor, and so share its quantizer.
+            plan: It has their forms.
+        """
+        first = layers[0]
+        columns = first.columns if len(first.shape) == 2 else first.shape[-2]
+        counts = {max(self._sizes.count(first.input) // columns, 1)}
+        shape = first.input.shape
+        if shape is None or not shape.is_static():
+            # Time is linear in the rows, so the two ends decide. A matrix may be a batch of one.
+            is_matrix = shape is not None and len(shape) == 2
+            counts |= {1, MANY_ROWS} if is_matrix else {MANY_ROWS}
+        nodes = [layer.node for layer in layers]
+
+        def time(under: Plan, rows: int) -> float:
+            sizes = self._sizes.with_rows(layers, rows)
+            operations = Operations(sizes, under, Placement(nodes, under))
+            amounts = (item for node in nodes for item in operations.of(node))
+            return sum(self._costs_with_caches[kind] * amount for kind, amount in amounts)
+
+        return any(time(Plan(self._target), rows) < time(plan, rows) for rows in counts)
+
+    @cached_property
+    def _costs_with_caches(self) -> dict[str, float]:
+        """The table, with cheaper weights if the processor's caches hold all of this model's."""
+        read = {x.key: x.size for x in find_layers(self.model) if x.kind is not LayerKind.TABLE}
+        if sum(read.values()) > CACHED_WEIGHTS:
+            return self._costs
+        kinds = ("float_weight", "static_weight")
+        return self._costs | {kind: self._costs[kind] * CACHED_WEIGHT_COST for kind in kinds}
 
     def _priced(self, nodes: Sequence[ir.Node], plan: Plan) -> dict[ir.Node, float]:
         operations = Operations(self._sizes, plan, Placement(nodes, plan))

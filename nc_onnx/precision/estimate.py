@@ -39,10 +39,12 @@ class Estimate:
 
 
 def as_quantized(plan: Plan, layer: Layer, whole: Array, rows: Array) -> Array:
-    """`rows`, taken from the input `whole`, as they are once rounded to one scale."""
+    """`rows`, taken from the input `whole`, as they are once the layer has rounded them."""
     form = plan.nodes[layer.name]
     if form.mode not in (Mode.STATIC, Mode.DYNAMIC):
         return rows
+    if form.rows is not None:
+        return form.rows.rounded(rows)
     # Until the plan is settled, this one sample's range stands in for a calibrated one.
     fixed = plan.activations.get(name_of(layer.input)) if form.mode is Mode.STATIC else None
     scale = fixed or TensorScale.covering(form.activation.grid, whole.min(), whole.max())

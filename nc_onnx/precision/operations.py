@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import onnx_ir as ir
 
@@ -46,6 +46,7 @@ class Operations:
         self._first_readers = {
             value: node for node in reversed(self._static) for value in placement.inputs[node]
         }
+        self._first_dynamic_readers: dict[Hashable, ir.Node] = {}
 
     def of(self, node: ir.Node) -> Amounts:
         form = self._plan.nodes.get(name_of(node))
@@ -119,8 +120,39 @@ class Operations:
         yield f"{how}_call", 1
         for layer in layers:
             yield from self._weights(layer, form, how)
-        if how == "dynamic":
-            yield "dynamic_input", math.prod(dims)
+        if how == "dynamic" and form is not None:
+            yield from self._run_time_scales(node, form, math.prod(dims), results)
+
+    def _run_time_scales(self, node: ir.Node, form: NodePlan, inputs: int, results: int) -> Amounts:
+        """The work around a dynamic product. The first reader of a tensor pays to quantize it."""
+        is_first = self._quantizes(node, form)
+        if form.rows is None:
+            if is_first or not form.drops_nan:
+                yield "dynamic_input", inputs
+            if is_first and form.drops_nan:
+                yield "float_call", 1
+                yield "float_elementwise", inputs
+            return
+        layer = layers_of(node)[0]
+        rows = inputs // (layer.columns if len(layer.shape) == 2 else layer.shape[-2])
+        # The scales and the bias take a pass over the result each. Without onnxruntime's own
+        # kernel, so do the Cast and the weight's scales.
+        passes = 1 + (layer.bias_slot is not None) + (0 if self._plan.target.contrib_ops else 2)
+        yield "float_elementwise", passes * results
+        yield "float_call", passes
+        yield "row_pass", passes * rows
+        if is_first:
+            reductions = len(form.rows.reductions)
+            yield "float_reduce", reductions * inputs
+            yield "float_elementwise", inputs
+            yield "quantize", inputs
+            yield "row_pass", (reductions + 1) * rows
+            yield "static_call", 2 * reductions + 3
+
+    def _quantizes(self, node: ir.Node, form: NodePlan) -> bool:
+        """Whether no earlier node that is being priced reads the same run-time integers."""
+        key = node.inputs[0], form.rows, form.drops_nan
+        return self._first_dynamic_readers.setdefault(key, node) is node
 
     def _weights(self, layer: Layer, form: NodePlan | None, how: str) -> Amounts:
         if form is None or form.weight is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +17,7 @@ from nc_onnx.graph.normalize import infer_shapes
 from nc_onnx.graph.pieces import extract
 from nc_onnx.graph.traversal import all_nodes, all_values
 from nc_onnx.graph.values import attribute, is_op, name_of
-from nc_onnx.ops.layers import LayerKind, find_layers, layers_of
+from nc_onnx.ops.layers import Layer, LayerKind, find_layers, layers_of
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 Dims = tuple[int, ...]
@@ -66,6 +67,16 @@ class Sizes:
 
     def count(self, value: ir.Value | None) -> int:
         return math.prod(self.dims(value))
+
+    def with_rows(self, layers: list[Layer], rows: int) -> Sizes:
+        """A copy that knows only these matrix products, each with `rows` rows."""
+        resized = copy.copy(self)
+        resized._dims = {}
+        for layer in layers:
+            columns = layer.columns if len(layer.shape) == 2 else layer.shape[-2]
+            resized._dims[name_of(layer.input)] = rows, columns
+            resized._dims[name_of(layer.node.outputs[0])] = rows, layer.size // columns
+        return resized
 
     def _measured(
         self, model: ir.Model, sample: Mapping[str, Any], options: RuntimeOptions | None

@@ -102,7 +102,13 @@ def stay_float(reason: str) -> NodePlan:
 
 
 def integer_weight(layer: Layer | None, config: IntegerConfig, target: Target) -> WeightSpec:
-    """Return how to round the weight of an integer kernel. With no layer, of a typical one."""
+    """Return how to round the weight of an integer kernel.
+
+    Args:
+        layer: The layer, or None for a typical one.
+        config: Its fields describe the weights.
+        target: It decides the fields that the config leaves unset, and may refuse others.
+    """
     dtype: QuantType = target.setting(config, "weight_type")
     per_channel = target.setting(config, "per_channel")
     is_conv = layer is not None and layer.kind is LayerKind.CONV
@@ -136,7 +142,14 @@ def _can_store(layer: Layer, target: Target) -> bool:
 
 
 def stored_only(layer: Layer, config: IntegerConfig, target: Target, reason: str = "") -> NodePlan:
-    """Plan a layer whose weight is stored as integers, and whose arithmetic stays float."""
+    """Plan a layer whose weight is stored as integers, and whose arithmetic stays float.
+
+    Args:
+        layer: The layer. It stays float if the target cannot store its kind of weight.
+        config: Its fields describe the weights.
+        target: It decides how the integers are read back.
+        reason: What the report says of the layer. By default, that it has no integer kernel.
+    """
     if not _can_store(layer, target):
         return stay_float(_UNSTORABLE)
     spec = integer_weight(None, config, target)

@@ -7,7 +7,15 @@ import onnx_ir as ir
 
 from nc_onnx.graph.editor import attributes_of
 from nc_onnx.graph.edits import set_constant
-from nc_onnx.graph.values import array_of, input_at, is_op, is_used, name_of, sole_consumer
+from nc_onnx.graph.values import (
+    MICROSOFT,
+    array_of,
+    input_at,
+    is_op,
+    is_used,
+    name_of,
+    sole_consumer,
+)
 from nc_onnx.numerics.weights import WeightSpec
 from nc_onnx.ops.integer_ops import INTEGER_OPS
 from nc_onnx.ops.layers import layers_of
@@ -15,6 +23,7 @@ from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_o
 from nc_onnx.quantizer.biases import add_conv_bias
 from nc_onnx.quantizer.chain import Chain, left_operand
 from nc_onnx.quantizer.pairs import parameters_of
+from nc_onnx.quantizer.plan import Mode, NodePlan
 from nc_onnx.quantizer.storage import Storage, onnx_type
 
 
@@ -49,19 +58,22 @@ class OperatorWriter:
         self.editor = storage.editor
         self._contrib = storage.plan.target.contrib_ops
 
-    def convert(self, node: ir.Node, weight: WeightSpec | None) -> None:
+    def convert(self, node: ir.Node, plan: NodePlan) -> None:
+        """Queue the integer operator for a node that has its pairs, and whose form is `plan`."""
         operator = operator_of(node)
         if not operator.convertible(node):
             return
         self.editor.beside(node)
         if operator.role is Role.MOVER:
             self._mover(node)
+        elif plan.rows is not None:
+            self._product_by_rows(node)
         elif node.op_type in ("Conv", "MatMul", "Gemm"):
             self._product(node)
         elif not self._contrib:
             return
-        elif node.op_type == "LSTM" and weight is not None:
-            self._lstm(node, weight)
+        elif node.op_type == "LSTM" and plan.mode is Mode.DYNAMIC and plan.weight is not None:
+            self._lstm(node, plan.weight)
         elif node.op_type == "Attention":
             self._attention(node)
         elif node.op_type == "EmbedLayerNormalization":
@@ -179,15 +191,40 @@ class OperatorWriter:
         chain.then("Cast", to=int(ir.DataType.FLOAT))
         chain.then("Mul", scale)
 
-    def _integer_matmul(self, node: ir.Node, x: list[str], w: list[str]) -> None:
+    def _right_operand(self, node: ir.Node, w: list[str]) -> tuple[str, str, str]:
+        """The integers, scale and zero point of a product's second input, as kernels take them."""
         zero = array_of(self.editor.values[w[2]])
         w = self._per_batch(node, w)
         weight = self._transposed(w[0]) if node.attributes.get_int("transB", 0) else w[0]
         # Leaving out an all-zero zero point spares the kernel its correction term.
         zero_point = "" if zero is not None and not zero.any() else w[2]
+        return weight, w[1], zero_point
+
+    def _integer_matmul(self, node: ir.Node, x: list[str], w: list[str]) -> None:
+        weight, scale, zero_point = self._right_operand(node, w)
         inputs = [left_operand(self.editor, node, x[0]), weight, x[2], zero_point]
         chain = Chain(self.editor, node, "MatMulInteger", inputs)
-        self._rescale(chain, x[1], w[1])
+        self._rescale(chain, x[1], scale)
+        chain.apply_gemm_terms()
+        chain.finish()
+
+    def _product_by_rows(self, node: ir.Node) -> None:
+        """A product whose input has a scale for each row.
+
+        The bias is added afterwards. MatMulIntegerToFloat would multiply its own by those scales,
+        and so would the fusion that onnxruntime applies to the nodes of `_rescale`.
+        """
+        x = _operand(node, 0)
+        levels, row_scales = (left_operand(self.editor, node, name) for name in x[:2])
+        weight, scale, zero_point = self._right_operand(node, _operand(node, 1))
+        if self._contrib:
+            inputs = [levels, weight, row_scales, scale, x[2], zero_point]
+            chain = Chain(self.editor, node, "MatMulIntegerToFloat", inputs, domain=MICROSOFT)
+        else:
+            chain = Chain(self.editor, node, "MatMulInteger", [levels, weight, x[2], zero_point])
+            chain.then("Cast", to=int(ir.DataType.FLOAT))
+            chain.then("Mul", scale)
+            chain.then("Mul", row_scales)
         chain.apply_gemm_terms()
         chain.finish()
 

@@ -298,6 +298,11 @@ def place_activations(model: ir.Model, plan: Plan, calibrator: Calibrator) -> No
 
 
 def activation_specs(model: ir.Model, plan: Plan) -> dict[str, ActivationSpec]:
-    """The tensors whose ranges an unsettled plan will need, and how each will be quantized."""
+    """The tensors whose ranges an unsettled plan will need, and how each will be quantized.
+
+    Args:
+        model: The normalised float model.
+        plan: Its plan, before `settle`. It is not changed.
+    """
     arrange(model, plan := replace(plan, nodes=dict(plan.nodes)))
     return Placement(model, plan).measured_specs

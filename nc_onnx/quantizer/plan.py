@@ -12,6 +12,7 @@ from nc_onnx.config import QuantType, WeightFormat
 from nc_onnx.errors import ConfigError
 from nc_onnx.numerics.grid import Array, TensorScale
 from nc_onnx.numerics.observers import ActivationSpec
+from nc_onnx.numerics.row_scales import RowScales
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, round_weight, within_pair_limit
 from nc_onnx.ops.layers import Layer
 from nc_onnx.ops.targets import Target
@@ -37,6 +38,10 @@ class NodePlan:
     mode: Mode
     weight: WeightSpec | None = None
     activation: ActivationSpec = field(default_factory=ActivationSpec)
+    #: For a dynamic MatMul or Gemm: the scales of its input's rows, in place of a single one.
+    rows: RowScales | None = None
+    #: For a dynamic node with a single scale: read NaN as 0, so that it cannot spoil that scale.
+    drops_nan: bool = False
     #: For weight-only nodes: how they read their integers, and MatMulNBits' accuracy level.
     storage: WeightFormat = WeightFormat.Cast
     accuracy_level: int = 4
@@ -58,6 +63,8 @@ class NodePlan:
     optional: bool = False
     #: Whether the node was given a safer form than its config asks for.
     raised: bool = False
+    #: Whether it computes in float because that is faster, so that no node is added for its sake.
+    for_speed: bool = False
     #: Why the node does not get an integer kernel, for the report.
     reason: str = ""
 

@@ -246,7 +246,7 @@ class Quantizer:
         for node in all_nodes(editor.model):
             plan = self._tensors.node_plan(node)
             if plan and plan.mode is not Mode.WEIGHT_ONLY and self.should_convert(node):
-                writer.convert(node, plan.weight if plan.mode is Mode.DYNAMIC else None)
+                writer.convert(node, plan)
         if editor.queue:
             editor.commit()
             editor.prune()

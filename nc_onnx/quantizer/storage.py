@@ -85,6 +85,10 @@ class Storage:
         """A small int64 constant, such as a shape."""
         return self._once("dims", values, values, ir.DataType.INT64)
 
+    def scalar(self, value: np.generic) -> str:
+        """A constant that holds one number, of the type that `value` has."""
+        return self._once("scalar", (value.dtype, value.item()), value)
+
     def byte_table(self, bits: int) -> str:
         """The levels packed in each possible byte. Gathering from it unpacks at any opset."""
         table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)

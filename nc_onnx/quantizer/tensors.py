@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +19,7 @@ from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec
 from nc_onnx.ops.layers import Layer, layer_at
 from nc_onnx.ops.table import data_outputs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.rows import quantize_rows, without_nan
 from nc_onnx.quantizer.storage import QuantizedValue, Storage
 
 NodeLike = onnx.NodeProto | ir.Node
@@ -45,6 +46,8 @@ class Tensors:
         # What each input, by original node name and index, has been made to read.
         self._connected: dict[tuple[str, int], QuantizedValue] = {}
         self._paired: set[str] = set()
+        # The run-time quantizers of several nodes, which the readers of a tensor share.
+        self._shared: dict[Hashable, QuantizedValue] = {}
         #: By node name, the weights whose scales were widened to make room for a bias.
         self.widened: dict[str, QuantizedWeight] = {}
 
@@ -108,13 +111,26 @@ class Tensors:
         levels = self.editor.add("QuantizeLinear", [source, *parameters], f"{name}_quantized")
         return QuantizedValue(name, levels, *parameters)
 
-    def _dynamic_pair(self, name: str, grid: Grid) -> QuantizedValue:
+    def _at_run_time(self, node: ir.Node, name: str, plan: NodePlan) -> QuantizedValue:
+        """Quantize the tensor `name` for a dynamic node."""
+        if plan.rows is None and not plan.drops_nan:
+            return self._dynamic_pair(name, plan.activation.grid)
+        axis = 0 if node.attributes.get_int("transA", 0) else -1
+        key = node.graph, name, plan.rows, axis
+        if key not in self._shared and plan.rows is not None:
+            self._shared[key] = quantize_rows(self.storage, name, plan.rows, axis)
+        elif key not in self._shared:
+            finite = without_nan(self.editor, name)
+            self._shared[key] = self._dynamic_pair(name, plan.activation.grid, finite)
+        return self._shared[key]
+
+    def _dynamic_pair(self, name: str, grid: Grid, source: str = "") -> QuantizedValue:
         editor = self.editor
         if grid.dtype is QuantType.QUInt8 and not grid.symmetric:
             outputs = [
                 editor.unique(f"{name}_{end}") for end in ("quantized", "scale", "zero_point")
             ]
-            editor.write("DynamicQuantizeLinear", [name], outputs)
+            editor.write("DynamicQuantizeLinear", [source or name], outputs)
             return QuantizedValue(name, outputs[0], outputs[1], outputs[2])
         if grid.dtype is not QuantType.QInt8 or not grid.symmetric:
             raise ConfigError("Dynamic activations must be uint8 and asym, or int8 and sym.")
@@ -176,7 +192,7 @@ class Tensors:
             elif array_of(value) is not None:
                 continue
             elif plan.mode is Mode.DYNAMIC:
-                quantized = self._dynamic_pair(name, plan.activation.grid)
+                quantized = self._at_run_time(node, name, plan)
             else:
                 reference = node.inputs[0] if shared else value
                 quantized = self._pair(name, name, self.scale_for(node, reference or value))
