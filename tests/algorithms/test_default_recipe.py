@@ -22,7 +22,9 @@ def test_it_beats_the_plain_algorithm_on_integer_kernels(build, quantizer, plain
         min(sqnr(model, result.model, samples)) > min(sqnr(model, baseline.model, samples)) + plain
     )
     products = [layer for layer in result.report.layers if layer.op_type != "Gather"]
-    assert sum(x.weights for x in products if x.integer) >= 0.9 * sum(x.weights for x in products)
+    # Some of the encoder's products are too narrow to gain from integers.
+    products = [x for x in products if x.reason != "at this size, float is faster"]
+    assert sum(x.weights for x in products if x.integer) > 0.9 * sum(x.weights for x in products)
 
 
 def mobile_network_with_float_activations():
@@ -70,7 +72,7 @@ def test_without_data_it_says_that_nothing_was_measured():
     model, samples = networks.encoder()
     with pytest.warns(nc_onnx.NcOnnxWarning, match="not measured"):
         result = nc_onnx.quantize(model)
-    assert list(result.report.recipe) == ["dynamic_quant", "mixed_precision"]
+    assert list(result.report.recipe) == ["dynamic_quant"]
     assert min(sqnr(model, result.model, samples)) > 20
 
 
@@ -94,7 +96,7 @@ def test_a_table_as_long_as_a_hidden_layer_is_wide_is_no_vocabulary():
 def test_adding_gptq_keeps_the_eight_bits_of_a_mobile_network():
     model, samples = mobile_network_with_float_activations()
     result = nc_onnx.quantize(model, None, {"auto": {}, "gptq": {}}, data=samples, verify=False)
-    assert {layer.form for layer in result.report.layers} == {"weight_only int8", "dynamic int8"}
+    assert {layer.form for layer in result.report.layers} == {"weight_only int8"}
 
 
 def test_a_classifier_may_read_the_mean_of_an_unclamped_convolution():
@@ -108,11 +110,11 @@ def test_a_classifier_may_read_the_mean_of_an_unclamped_convolution():
 
 def test_safe_pairs_use_more_than_seven_bits_and_never_saturate():
     g = GraphBuilder()
-    g.linear("x", "y", 65, 32)
-    model, _ = g.case((8, 65), {"y": (8, 32)})
-    samples = [{"x": g.rng.uniform(0.9, 1, (8, 65)).astype("f")} for _ in range(8)]
+    g.linear("x", "y", 513, 256)
+    model, _ = g.case((64, 513), {"y": (64, 256)})
+    samples = [{"x": g.rng.uniform(0.9, 1, (64, 513)).astype("f")} for _ in range(8)]
     result = nc_onnx.quantize(model, data=samples, verify=False)
     tensors = map(numpy_helper.to_array, result.model.graph.initializer)
-    levels = next(array for array in tensors if array.shape == (65, 32)).astype(int)
-    assert np.abs(levels).max() > 100 and np.abs(levels[:64:2] + levels[1::2]).max() <= 128
+    levels = next(array for array in tensors if array.shape == (513, 256)).astype(int)
+    assert np.abs(levels).max() > 100 and np.abs(levels[:512:2] + levels[1::2]).max() <= 128
     assert min(sqnr(model, result.model, samples)) > 45

@@ -262,7 +262,7 @@ def test_the_report_and_the_recipe_know_the_form(target):
     compared = nc_onnx.compare(model, result.model, data=x, target=target)
     for report in (result.report, compared):
         assert [layer.integer for layer in report.layers] == [True] * 3
-        assert all(33 < layer.local_sqnr_db < 50 for layer in report.layer_errors)
+        assert all(33 < layer.own_sqnr_db < 50 for layer in report.layer_errors)
     again = nc_onnx.quantize(model, None, result.report.recipe, data=x, target=target)
     assert again.model.SerializeToString() == result.model.SerializeToString()
 

@@ -51,15 +51,15 @@ def test_a_tiny_table_stays_precise():
     assert found["kinds"] == "fp32" and "int8" in found["words"]
 
 
-def test_without_data_the_product_after_a_gelu_is_blockwise():
+def test_without_data_the_product_after_a_gelu_stays_on_integers_and_is_accurate():
     g = GraphBuilder()
-    active = g.op("Gelu", [g.linear("x", "up", 64, 256)], "active")
-    g.linear(active, "y", 256, 64)
-    model, samples = g.case((32, 64), {"y": (32, 64)}, opset=20)
+    active = g.op("Gelu", [g.linear("x", "up", 256, 512)], "active")
+    g.linear(active, "y", 512, 256)
+    model, samples = g.case((32, 256), {"y": (32, 256)}, opset=20)
     for sample in samples:
         sample["x"][0] *= 50
     safe, plain = (nc_onnx.quantize(model, None, c, verify=False) for c in (None, "dynamic_quant"))
-    assert sorted(forms(safe).values()) == ["dynamic int8", "weight_only int8, groups of 32"]
+    assert sorted(forms(safe).values()) == ["dynamic int8", "dynamic int8"]
     assert sqnr(model, safe.model, samples)[0] > sqnr(model, plain.model, samples)[0]
 
 
