@@ -60,7 +60,7 @@ def test_exactly_the_planted_layers_are_raised(tmp_path):
 
 @pytest.mark.parametrize(
     ("network", "config"),
-    [(networks.resnet, None), (networks.encoder, PLAIN), (networks.decoder, None)],
+    [(networks.wide_resnet, None), (networks.encoder, PLAIN), (networks.decoder, None)],
 )
 def test_the_recipe_alone_gives_the_same_bytes(network, config, tmp_path):
     model, samples = network()
@@ -389,7 +389,7 @@ def test_autotune(small):
         assert autotune(model, TuningConfig(WIDTHS, max_trials=2), scripted(1, 0.1, 0.3)) == found
     middle = TuningConfig(WIDTHS, sampler=lambda configs: [1])
     assert autotune(model, middle, scripted(1, 1)) == found
-    assert "MatMul" not in op_types(autotune(model, TuningConfig(), scripted(1, 1)))
+    assert autotune(model, TuningConfig(), scripted(1, 1)) == nc_onnx.quantize(model).model
 
 
 def test_command(small, tmp_path, monkeypatch, capsys):
