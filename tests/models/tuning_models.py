@@ -77,7 +77,8 @@ class Clock:
             return session
 
         monkeypatch.setattr(Runtime, "open_plain", opened)
-        monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        clocks = SimpleNamespace(perf_counter=lambda: self.now, process_time=lambda: self.now)
+        monkeypatch.setattr(timing, "time", clocks)
 
 
 def as_stored(path):
