@@ -15,7 +15,8 @@ from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.declarations import Declaration, declarations_of
 from nc_onnx.measure.figures import Figure
-from nc_onnx.measure.rules import OutputRule, output_rules
+from nc_onnx.measure.readings import StatedKind
+from nc_onnx.measure.rules import OutputRule
 from nc_onnx.measure.rules.base import LOSS_PER_CHANGE, MAX_LOSS, TOLERANCE, Tally
 from nc_onnx.numerics.grid import Array
 
@@ -58,7 +59,7 @@ class Criteria:
         if self.kinds and self.function is not None:
             raise ConfigError("agreement_fn judges all outputs, so leave output_kinds out.")
         for kind in self.kinds.values():
-            output_rules.find(kind)
+            StatedKind.parse(kind)
 
     @property
     def max_loss(self) -> float:
@@ -79,11 +80,13 @@ class Criteria:
         return replace(self, kinds=kinds, declarations=earlier or declarations_of(model, path))
 
     def check_names(self, model: ir.Model) -> None:
+        """Raise ConfigError if a kind is stated for an output that the model lacks."""
         outputs = [name_of(value) for value in model.graph.outputs]
         for name in sorted(self.kinds.keys() - set(outputs)):
             raise ConfigError(f"The model has no output {name!r}. {suggest(name, outputs)}")
 
     def check_samples(self, samples: object) -> None:
+        """Raise ConfigError if there is a function, and no samples for it."""
         if self.function is not None and samples is None:
             raise ConfigError("agreement_fn needs samples to judge on. Pass data= (--data).")
 
@@ -96,10 +99,20 @@ class OwnRule(OutputRule):
 
     kind = "agreement_fn"
 
-    def __init__(self, function: AgreementFunction) -> None:
+    def __init__(self, function: AgreementFunction, tolerance: float) -> None:
         self._function = function
+        self._tolerance = tolerance
+
+    @property
+    def task(self) -> str:
+        return "your own task"
+
+    @property
+    def tolerance(self) -> float:
+        return self._tolerance
 
     def score(self, want: list[Any], got: list[Any]) -> float:
+        """Return the function's figure for one batch's float outputs and quantized ones."""
         figure = self._function(want, got)
         try:
             return float(figure)
@@ -107,6 +120,7 @@ class OwnRule(OutputRule):
             raise ConfigError(f"agreement_fn must return a number, not {figure!r}.") from None
 
     def tallies(self, score: float, perfect: float, samples: int) -> dict[str, Tally]:
+        """Return a batch's tallies, given its score and the float model's against itself."""
         weight = np.array([float(samples)])
         return {
             "score": (score * weight, weight),

@@ -47,6 +47,9 @@ _POOLING_MODES = {
     "pooling_mode_mean_tokens": "mean",
     "pooling_mode_lasttoken": "last",
 }
+# Vision transformers whose pooled output is their class token. A text encoder's is too, but most
+# of those that serve search were trained on the mean.
+_POOLS_BY_CLASS_TOKEN = ("vit", "deit", "dinov2", "dinov2_with_registers", "clip_vision_model")
 # The four values of a box come before the classes' scores.
 _BOX_VALUES = 4
 
@@ -113,8 +116,9 @@ def _by_transformers(folder: Path) -> Iterator[Declaration]:
     if width and config.get("is_encoder_decoder"):
         yield Declaration("features", _CONFIG, (3,), width)
     elif architecture.endswith(("Model", "ModelWithProjection", "ForMaskedLM")):
+        pooling = "first" if config.get("model_type") in _POOLS_BY_CLASS_TOKEN else None
         for size in filter(None, (width, config.get("projection_dim"))):
-            yield Declaration("embedding", _CONFIG, (2, 3), size)
+            yield Declaration("embedding", _CONFIG, (2, 3), size, pooling=pooling)
 
 
 def _head(architecture: str, config: Mapping[str, Any]) -> Iterator[Declaration]:

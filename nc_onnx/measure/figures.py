@@ -43,6 +43,11 @@ class Finding:
     figures: dict[str, Figure]
     #: The batch that holds the sample with the highest loss, counted from 0 in the data given.
     worst_batch: int = 0
+    #: What the output was taken for, in words, and why: "assumed", "stated" or "from config.json".
+    task: str = ""
+    basis: str = ""
+    #: Where another reading of the output comes to another verdict: what it finds, and the remedy.
+    doubt: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class Check:
     verdict: Word
     reason: str
     findings: list[Finding]
+    #: The tolerance that they were held to.
+    tolerance: float | None = None
 
 
 @dataclass(frozen=True)

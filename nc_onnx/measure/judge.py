@@ -1,4 +1,4 @@
-"""The one place that says how close a model is to its float original."""
+"""The judge, which measures how close a model is to its float original."""
 
 from __future__ import annotations
 
@@ -21,13 +21,14 @@ from nc_onnx.interface.state import fed_back, is_cache
 from nc_onnx.measure.criteria import Criteria, OwnRule
 from nc_onnx.measure.origins import selected_tensors
 from nc_onnx.measure.outputs import pool
-from nc_onnx.measure.parts import Part, Tensors, find_parts, samples_in
-from nc_onnx.measure.rules.base import Pair, Tally
-from nc_onnx.measure.rules.classes import Logits
-from nc_onnx.measure.rules.sets import Items
-from nc_onnx.measure.tally import LENGTH_ERROR, NOT_FINITE, Measured
+from nc_onnx.measure.parts import Tensors, find_parts, samples_in
+from nc_onnx.measure.readings import STATED, Reading, StatedKind
+from nc_onnx.measure.rules.base import Measurements, OutputRule, Pair
+from nc_onnx.measure.rules.numbers import State
+from nc_onnx.measure.tally import LENGTH_ERROR, Measured, without_broken
 from nc_onnx.measure.timing import timed
-from nc_onnx.measure.verdict import Verdict
+from nc_onnx.measure.verdict import MeasuredPart, Verdict
+from nc_onnx.numerics.grid import Array
 from nc_onnx.progress import track
 from nc_onnx.runtime.emulation import Runtime, seeded, weighted_branches
 from nc_onnx.runtime.session import Session
@@ -44,16 +45,24 @@ _EXAMPLE_BATCHES = 256
 
 
 def runs_by_block(model: ir.Model) -> bool:
-    """Whether the float model is too large to be opened whole, and need not be."""
+    """Return whether the float model is too large to be opened whole, and need not be."""
     return is_huge(model) and not weighted_branches(model)
 
 
 class Judge:
     """Runs the float model once, and compares any number of quantized ones with it.
 
-    A decoder's caches are large and not judged, so they are compared only with `caches`. Where a
-    sample holds the outputs of the one before, a quantized model is fed its own in their place.
-    Sessions that are passed in must come from `runtime`, or random operators will differ.
+    Where a sample holds the outputs of the one before, a quantized model is fed its own in their
+    place, so that error builds up as it would in use.
+
+    Args:
+        model: The float model.
+        samples: The batches to compare the models on.
+        runtime: What runs the models.
+        criteria: How they are judged.
+        session: The float model, if it is open already. It must come from `runtime`, as must those
+            that are compared with it, or random operators will differ.
+        caches: Whether to compare a decoder's caches too. They are large, and never judged.
     """
 
     def __init__(
@@ -73,10 +82,14 @@ class Judge:
         self._padding = Padding(model)
         values = {name_of(value): value for value in model.graph.outputs}
         criteria.check_names(model)
-        state = {name for name, v in values.items() if is_cache(v) and name not in criteria.kinds}
-        is_kept = caches or criteria.function is not None or len(state) == len(values)
-        self._values = {name: v for name, v in values.items() if is_kept or name not in state}
-        self._own = criteria.function and OwnRule(criteria.function)
+        kinds = {name: StatedKind.parse(kind).kind for name, kind in criteria.kinds.items()}
+        cached = {name for name, value in values.items() if name not in kinds and is_cache(value)}
+        if len(cached) == len(values):  # The caches are then the result.
+            cached = set()
+        self._caches = cached | {name for name, kind in kinds.items() if kind == State.kind}
+        is_kept = caches or criteria.function is not None
+        self._values = {name: v for name, v in values.items() if is_kept or name not in cached}
+        self._own = criteria.function and OwnRule(criteria.function, criteria.tolerance)
         self._perfect: list[float] = []
         #: For each batch, the inputs that were outputs of the batch before, with those outputs.
         self.links: list[dict[str, str]] = []
@@ -92,8 +105,6 @@ class Judge:
             outputs, extra = self._whole(session or runtime.open_float(model))
         examples = self._run_float(outputs, extra)
 
-        state |= {name for links in self.links for name in links.values()} - criteria.kinds.keys()
-        self._caches = state if len(state) < len(values) else set()
         selected = selected_tensors(model.graph)
         self._variable = {
             name
@@ -102,7 +113,14 @@ class Judge:
         }
         judged = [v for name, v in values.items() if name not in self._caches and not self._own]
         with np.errstate(all="ignore"):
-            self.parts = find_parts(judged, selected, examples, self.signature, criteria.kinds)
+            self.parts = find_parts(
+                judged,
+                examples,
+                self.signature,
+                criteria.of(model),
+                selected=selected,
+                fed_back={name for links in self.links for name in links.values()},
+            )
 
     @property
     def needs_whole_ranges(self) -> bool:
@@ -110,7 +128,7 @@ class Judge:
         return any(part.rule.needs_whole_ranges for part in self.parts)
 
     def _whole(self, session: Session) -> tuple[Iterator[list[Any]], list[str]]:
-        """Each batch's outputs, and the names of the watched ones at their end."""
+        """Return each batch's outputs, and the names of the watched ones at their end."""
         extra = [name for name in session.output_names if name.startswith(Runtime.WATCHED)]
         names = [*self._values, *extra]
         feeds = track(self.samples, "Running the float model")
@@ -147,6 +165,7 @@ class Judge:
         return examples
 
     def float_outputs(self, batch: int) -> Tensors:
+        """Return the float model's outputs for a batch, by name."""
         stored: Tensors = self._wanted[batch]
         return self._named(stored["raw"]) if self._own else stored
 
@@ -174,10 +193,11 @@ class Judge:
             yield raw
 
     def verdict(self, model: ir.Model | Session) -> Verdict:
+        """Run a model on all the samples, and return how close it is to the float one."""
         return self._verdict(range(len(self.samples)), self._runs(model))
 
     def verdict_in_one_batch(self, session: Session, batches: Sequence[int]) -> Verdict | None:
-        """With the `batches` run as one, or None if they or the outputs do not lie along axis 0."""
+        """Return the verdict with the `batches` run as one, or None if they cannot be joined."""
         feeds = [self.samples[number] for number in batches]
         sizes = [samples_in(feed, self.signature) for feed in feeds]
         joined = dict(feeds[0])
@@ -196,9 +216,9 @@ class Judge:
         return self._verdict(batches, runs)
 
     def _verdict(self, batches: Iterable[int], runs: Iterable[list[Any]]) -> Verdict:
-        labelled = [(part.label, part.rule) for part in self.parts]
-        labelled += [(", ".join(self._values), self._own)] if self._own else []
-        tallies: list[dict[int, dict[str, Tally]]] = [{} for _ in labelled]
+        # For each part and each of its readings, the measurements by batch.
+        found: list[list[dict[int, Measurements]]] = [[{} for _ in p.readings] for p in self.parts]
+        own: dict[int, Measurements] = {}
         sizes = {}
         pooled = {}
         for number, raw in zip(batches, runs, strict=True):
@@ -208,67 +228,63 @@ class Judge:
             sizes[number] = samples_in(feed, self.signature)
             if self._own:
                 score = self._own.score(want["raw"], raw)
-                own = self._own.tallies(score, self._perfect[number], sizes[number])
-                tallies[-1][number] = _finite(own)
+                tallies = self._own.tallies(score, self._perfect[number], sizes[number])
+                own[number] = without_broken(tallies)
                 want = self._named(want["raw"])
             with np.errstate(all="ignore"):
-                for part, found in zip(self.parts, tallies, strict=False):
-                    if measured := self._measure(part, feed, want, got, sizes[number]):
-                        found[number] = _finite(measured)
+                for part, by_reading in zip(self.parts, found, strict=True):
+                    tensors = part.take(want), part.take(got)
+                    for reading, by_batch in zip(part.readings, by_reading, strict=True):
+                        if measured := self._measure(reading.rule, feed, *tensors):
+                            by_batch[number] = without_broken(measured)
                 pooled[number] = {
                     name: pool(value, want[name], got[name], feed, self._padding)
                     for name, value in self._values.items()
                 }
-        parts = [Measured(*pair, found) for pair, found in zip(labelled, tallies, strict=True)]
-        return Verdict(parts, sizes, pooled, self._caches, self._variable)
+        parts = [
+            MeasuredPart(part.label, list(map(Measured, part.readings, by_reading)))
+            for part, by_reading in zip(self.parts, found, strict=True)
+        ]
+        if self._own:
+            by_function = Measured(Reading(self._own, STATED), own)
+            parts.append(MeasuredPart(", ".join(self._values), [by_function]))
+        tolerance = self.criteria.tolerance
+        return Verdict(parts, sizes, pooled, self._caches, self._variable, tolerance)
 
     def _measure(
-        self, part: Part, feed: Tensors, wanted: Tensors, given: Tensors, samples: int
-    ) -> dict[str, Tally]:
-        want = part.take(wanted)
-        got = part.take(given)
-        is_set = isinstance(part.rule, Items)
-        if want is None or (not want.size and not is_set and (got is None or not got.size)):
+        self, rule: OutputRule, feed: Tensors, want: Array | None, got: Array | None
+    ) -> Measurements:
+        """Return what a rule finds in one batch, or nothing if the batch holds no result."""
+        samples = samples_in(feed, self.signature)
+        if want is None or (not want.size and not rule.aligns and (got is None or not got.size)):
             return {}
-        compared = slice(None, None, 2 if is_set else 1)
-        if got is None or want.shape[compared] != got.shape[compared]:
+        if got is None or (want.shape != got.shape and not rule.aligns):
             change = 1 if got is None else abs(got.size - want.size) / max(1, want.size) or 1
             return {LENGTH_ERROR: (np.full(samples, min(change, 1) ** 2), np.ones(samples))}
         if not len(want):
             return {}
-        owners = np.arange(len(want)) * samples // len(want)
-        if len(want) % samples:  # axis 0 is not the batch
-            owners = np.zeros(len(want), int)
+        if len(want) % samples:  # Axis 0 is not the batch.
             samples = 1
-        # Where tokens are the classes, as in extractive question answering, rows stay whole.
-        is_whole = is_set or (isinstance(part.rule, Logits) and want.ndim == 2)
-        real = None if is_whole else self._padding.real(want, feed, part.rule.output.value.shape)
+        owners = np.arange(len(want)) * samples // len(want)
+        declared = rule.output.value.shape
+        real = None if rule.keeps_padding else self._padding.real(want, feed, declared)
         if real is not None:
             axis = token_axis(want)
             owners = owners[np.nonzero(real)[0]]
             want, got = (np.expand_dims(np.moveaxis(t, axis, 1)[real], axis) for t in (want, got))
-        if want.dtype.kind == "f" and not is_set and not want.max() < np.inf:
+        if want.dtype.kind == "f" and not rule.aligns and not want.max() < np.inf:
             want, got = (np.where(want < np.inf, tensor, 0) for tensor in (want, got))
-        tallies = part.rule.measure(Pair(want, got, owners, samples, feed, real))
-        return {**tallies, LENGTH_ERROR: (np.zeros(samples), np.ones(samples))}
+        measured = rule.measure(Pair(want, got, owners, samples, feed, real))
+        return {**measured, LENGTH_ERROR: (np.zeros(samples), np.ones(samples))}
 
     def loss_by(self, function: LossFunction, model: ir.Model) -> float:
-        """The loss by a measure of the caller's own, which sees all batches at once."""
+        """Return the loss by a measure of the caller's own, which sees all batches at once."""
         wanted = [list(self.float_outputs(batch).values()) for batch in range(len(self.samples))]
         return function(wanted, [list(map(_as_arrays, raw)) for raw in self._runs(model)])
 
 
-def _finite(tallies: dict[str, Tally]) -> dict[str, Tally]:
-    """The tallies without the samples that gave NaN or infinity, which get one of their own."""
-    table = np.array(list(tallies.values()), np.float64)
-    is_broken = np.asarray(~np.isfinite(table).all((0, 1)))
-    table[..., is_broken] = 0
-    cleaned = {name: (sums, weights) for name, (sums, weights) in zip(tallies, table, strict=True)}
-    return {**cleaned, NOT_FINITE: (is_broken * 1.0, np.ones(len(is_broken)))}
-
-
 def _trimmed(output: Any) -> Any:
-    """Enough of a large output to tell its kind: some whole samples, or the first tokens."""
+    """Return enough of a large output to tell its kind: all of it, or the first tokens."""
     if not isinstance(output, np.ndarray) or output.size <= _EXAMPLE_VALUES or output.ndim != 3:
         return output
     if output.shape[1] >= output.shape[2] or output.shape[2] < 1 << 14:
@@ -277,7 +293,7 @@ def _trimmed(output: Any) -> Any:
 
 
 def _as_arrays(output: Any) -> Any:
-    """Maps, as classifiers from scikit-learn return, as their values in the order of their keys."""
+    """Return maps, such as scikit-learn's classifiers give, as arrays in the order of the keys."""
     if isinstance(output, dict):
         return np.array([output[key] for key in sorted(output)])
     if isinstance(output, list) and output and isinstance(output[0], dict):

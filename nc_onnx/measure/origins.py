@@ -6,19 +6,22 @@ import re
 
 import onnx_ir as ir
 
-from nc_onnx.graph.values import is_op, reads, subgraphs_of
+from nc_onnx.graph.values import dims_of, is_op, reads, subgraphs_of
 from nc_onnx.ops.table import Role, operator_of
 
 #: Stands for every spelling of LayerNormalization and its kin.
 NORMALIZATION = "Normalization"
-PRODUCTS = frozenset(("MatMul", "Gemm", "FusedMatMul", "FusedGemm", "Einsum"))
-LINEAR = PRODUCTS | {"Conv", "ConvTranspose"}
+LINEAR = frozenset(
+    ("MatMul", "Gemm", "FusedMatMul", "FusedGemm", "Einsum", "Conv", "ConvTranspose")
+)
 
 _KEEPS_MEANING = (
     *("Identity", "Cast", "Dropout", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"),
     *("Slice", "Split", "Gather", "Expand", "Resize", "ReduceMean", "GlobalAveragePool", "ZipMap"),
+    *("QuantizeLinear", "DequantizeLinear"),
 )
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_POOLING = ("Div", "Mul", "ReduceSum", "ReduceMax")
 _SELECTIONS = ("NonMaxSuppression", "NonZero", "Unique", "Compress", "TopK")
 
 
@@ -27,7 +30,7 @@ def _is_constant(value: ir.Value | None) -> bool:
 
 
 def _sources(value: ir.Value, node: ir.Node) -> list[ir.Value | None]:
-    """The tensors that `value` only moves, scales or shifts."""
+    """Return the tensors that `value` only moves, scales or shifts."""
     if node.op_type == "If":
         return [body.outputs[node.outputs.index(value)] for body in subgraphs_of(node)]
     if node.op_type in ("Concat", "Where"):
@@ -43,24 +46,71 @@ def _is_normalization(node: ir.Node) -> bool:
     return bool(re.search("(Layer|RMS|Lp)Normalization", node.op_type))
 
 
-def origins_of(output: ir.Value) -> frozenset[str]:
-    """The types of the last operators that gave the output its meaning."""
+def _last_nodes(output: ir.Value) -> set[ir.Node]:
+    """Return the last nodes before the output that do more than move, scale or shift values."""
     found = set()
     seen = {output}
     pending = [output]
     while pending:
-        if (node := (value := pending.pop()).producer()) is None:
+        value = pending.pop()
+        if (node := value.producer()) is None:
             continue
         sources = [v for v in _sources(value, node) if v is not None and not _is_constant(v)]
         if not sources:
-            found.add(NORMALIZATION if _is_normalization(node) else node.op_type)
+            found.add(node)
         pending.extend(source for source in sources if source not in seen)
         seen.update(sources)
-    return frozenset(found)
+    return found
+
+
+def origins_of(output: ir.Value) -> frozenset[str]:
+    """Return the types of the last operators that gave the output its meaning."""
+    nodes = _last_nodes(output)
+    return frozenset(NORMALIZATION if _is_normalization(node) else node.op_type for node in nodes)
+
+
+def head_widths(output: ir.Value, *, through_sigmoid: bool = False) -> set[int | None]:
+    """Return the numbers of channels of the linear layers that give the output.
+
+    The set is empty if anything else gives it, and holds None where the graph does not say.
+    """
+    nodes = _last_nodes(output)
+    # Two heads may be added up, as a distilled classifier's are.
+    passed = ("Add", "Sigmoid") if through_sigmoid else ("Add",)
+    for node in [node for node in nodes if is_op(node, *passed)]:
+        nodes.remove(node)
+        nodes.update(last for value in node.inputs if value for last in _last_nodes(value))
+    return set(map(_width, nodes)) if all(node.op_type in LINEAR for node in nodes) else set()
+
+
+def _width(node: ir.Node) -> int | None:
+    weight = node.inputs[1] if len(node.inputs) > 1 else None
+    tensor = None if weight is None else ir.convenience.get_const_tensor(weight)
+    if tensor is None or len(sizes := dims_of(tensor)) < 2:
+        return None
+    if node.op_type == "ConvTranspose":
+        return sizes[1] * node.attributes.get_int("group", 1)
+    is_transposed = node.attributes.get_int("transB", 0) == 1
+    return sizes[0 if node.op_type == "Conv" or is_transposed else -1]
+
+
+def is_pooled_normalization(output: ir.Value) -> bool:
+    """Return whether the output pools the tokens of a normalisation's result, as encoders do."""
+    # A masked mean is Div(ReduceSum(Mul(tokens, mask)), count).
+    nodes = _last_nodes(output)
+    is_pooled = False
+    while len(nodes) == 1 and not _is_normalization(node := nodes.pop()):
+        if not is_op(node, *_POOLING) or node.inputs[0] is None:
+            return False
+        is_pooled |= node.op_type.startswith("Reduce")
+        if is_pooled and origins_of(node.inputs[0]) == {NORMALIZATION}:
+            return True
+        nodes = _last_nodes(node.inputs[0])
+    return False
 
 
 def selected_tensors(graph: ir.Graph) -> set[ir.Value]:
-    """The tensors that list items picked by computed values, as a detector's boxes do."""
+    """Return the tensors that list items picked by computed values, as a detector's boxes do."""
     computed: set[ir.Value] = set()
     selected: set[ir.Value] = set()
     for node in graph:

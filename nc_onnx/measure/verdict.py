@@ -2,41 +2,84 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from nc_onnx.graph.values import name_of
 from nc_onnx.measure.doubts import GRAVITY, Doubt, conclude
 from nc_onnx.measure.figures import Check, Finding, OutputReport, lowest_sqnr_db
 from nc_onnx.measure.outputs import Pooled, output_report, total_closeness
-from nc_onnx.measure.rules.base import ACCURATE_LOSS
+from nc_onnx.measure.rules.base import ACCURATE_LOSS, TOLERANCE
 from nc_onnx.measure.rules.numbers import INACCURATE_DB
 from nc_onnx.measure.tally import Measured
 
-__all__ = ["ACCURATE_LOSS", "FEWEST_SAMPLES", "Verdict"]
+__all__ = ["ACCURATE_LOSS", "FEWEST_SAMPLES", "MeasuredPart", "Verdict"]
 
 #: Resampling fewer samples than this understates how much others would differ.
 FEWEST_SAMPLES = 8
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """How close a model is. Only `loss` is cheap: the rest is worked out when asked for."""
+class MeasuredPart:
+    """One part of the outputs, measured in each of its readings, the likeliest first."""
 
-    parts: Sequence[Measured]
-    #: By batch: how many samples it holds, and each output's plain sums.
-    sizes: Mapping[int, int]
-    pooled: Mapping[int, Mapping[str, Pooled]]
-    #: The outputs that are fed back, and those whose length depends on the data.
-    caches: Container[str] = ()
-    variable: Container[str] = ()
+    label: str
+    readings: Sequence[Measured]
 
     @property
     def loss(self) -> float:
-        """The worst part's. It follows noise power, and is on one scale for all kinds."""
+        return max(reading.loss for reading in self.readings)
+
+    def only(self, batches: Sequence[int]) -> MeasuredPart:
+        """Return the measurements of these batches alone."""
+        return replace(self, readings=[reading.only(batches) for reading in self.readings])
+
+    def finding(self) -> Finding:
+        """Return the readings' common finding. If they disagree, it is unverified and says why."""
+        findings = [reading.finding(self.label) for reading in self.readings]
+        likeliest = findings[0]
+        differing = [
+            number
+            for number, (measured, each) in enumerate(zip(self.readings, findings, strict=True))
+            if each.verdict != likeliest.verdict
+            if likeliest.verdict == "accurate" or not measured.reading.only_objects
+        ]
+        if not differing or self.readings[0].is_ruined(likeliest):
+            return likeliest
+        distances = [abs(GRAVITY[each.verdict] - GRAVITY[likeliest.verdict]) for each in findings]
+        other = max(differing, key=distances.__getitem__)
+        name = name_of(self.readings[0].reading.rule.output.value)
+        flags = [shlex.quote(f"{name}={self.readings[n].reading.statement}") for n in (0, other)]
+        doubt = (
+            f"while that would be {likeliest.verdict}, it is {findings[other].verdict} as "
+            f"{findings[other].task}, where {findings[other].summary}. Say which it is, with "
+            f"--output-kind {flags[0]} or --output-kind {flags[1]} (output_kinds in Python)"
+        )
+        return replace(likeliest, verdict="unverified", doubt=doubt)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How close a model is. Only `loss` is cheap: the rest is worked out when asked for."""
+
+    parts: Sequence[MeasuredPart]
+    #: By batch: how many samples it holds, and each output's plain sums.
+    sizes: Mapping[int, int]
+    pooled: Mapping[int, Mapping[str, Pooled]]
+    #: The outputs that only the model reads, and those whose length depends on the data.
+    caches: Container[str] = ()
+    variable: Container[str] = ()
+    tolerance: float = TOLERANCE
+
+    @property
+    def loss(self) -> float:
+        """The loss of the worst part. It follows the noise's power, on one scale for all kinds."""
         return max((part.loss for part in self.parts), default=0.0)
 
     def only(self, batches: Sequence[int]) -> Verdict:
+        """Return the verdict on these batches alone."""
         return replace(
             self,
             parts=[part.only(batches) for part in self.parts],
@@ -66,12 +109,12 @@ class Verdict:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """The gravest first."""
+        """Each part's finding, the gravest first."""
         ranked = sorted(self.parts, key=lambda part: -part.loss)
         return sorted((part.finding() for part in ranked), key=lambda f: -GRAVITY[f.verdict])
 
     def doubts(self) -> Iterator[Doubt]:
-        """Why agreement on these outputs would also be seen with a ruined model."""
+        """Yield the reasons why agreement on these outputs could hide a ruined model."""
         totals = [total_closeness(sums) for sums in self._sums().values()]
         if all(each.floats and not each.signal for each in totals):
             yield Doubt("the float model gives only zeros")
@@ -83,7 +126,7 @@ class Verdict:
                 )
 
     def check(self, group: str = "all", numbers: Sequence[int] | None = None) -> Check:
-        """The verdict on these samples alone.
+        """Return the verdict on these samples alone, with its reason.
 
         Args:
             group: What the samples have in common, such as "held out".
@@ -93,14 +136,21 @@ class Verdict:
         if not self.findings:
             return Check(group, count, "unverified", "the outputs hold nothing to compare", [])
         first = self.findings[0]
-        reason = f"{first.summary} in output {first.output!r}"
+        reason = (
+            f"as {first.task} ({first.basis}), {first.summary} in output {first.output!r}, "
+            f"at a tolerance of {100 * self.tolerance:g}%"
+        )
+        word = first.verdict
+        doubts = [Doubt(f"it takes {FEWEST_SAMPLES} samples to tell")] * (count < FEWEST_SAMPLES)
         loss = first.figures.get("loss")
-        if first.verdict == "unverified" and loss is not None and loss.low < loss.high:
+        if first.doubt:
+            word = "accurate"  # The doubt is all that stands against it.
+            doubts.insert(0, Doubt(first.doubt))
+        elif word == "unverified" and loss is not None and loss.low < loss.high:
             reason += ", which does not settle it"
-        too_few = [Doubt(f"it takes {FEWEST_SAMPLES} samples to tell")] * (count < FEWEST_SAMPLES)
-        word, reason = conclude([(first.verdict, reason)], [*too_few, *self.doubts()])
+        word, reason = conclude([(word, reason)], [*doubts, *self.doubts()])
         placed = [
             replace(each, worst_batch=numbers[each.worst_batch]) if numbers else each
             for each in self.findings
         ]
-        return Check(group, count, word, reason, placed)
+        return Check(group, count, word, reason, placed, self.tolerance)

@@ -11,6 +11,15 @@ _LISTED = 3
 _MOST_ROWS = 6
 _FIGURES = {
     "agreement": ("agreement", ".1%"),
+    "overall_agreement": ("agreement over all positions", ".1%"),
+    "rare_agreement": ("agreement outside the usual class", ".1%"),
+    "error": ("error against what varies", ".1%"),
+    "column_error": ("error in the worst column", ".1%"),
+    "mel_db": ("log-mel distance in dB", ".2f"),
+    "duration_change": ("change of duration", ".1%"),
+    "token_loss": ("loss of single tokens", ".2g"),
+    "worst_column": ("worst column", ".0f"),
+    "lost_class": ("lost class", ".0f"),
     "sqnr_db": ("SQNR in dB", ".1f"),
     "cosine": ("cosine", ".4f"),
     "kl": ("KL divergence", ".2g"),
@@ -19,10 +28,21 @@ _FIGURES = {
     "perplexity": ("perplexity", ".2f"),
     "perplexity_ratio": ("perplexity over float's", ".3f"),
 }
+# The figures that say more of one sample than yes or no, the most telling first.
+_OF_ONE_SAMPLE = (
+    "sqnr_db",
+    "mel_db",
+    "cosine",
+    "perplexity_ratio",
+    "kl",
+    "agreement",
+    "score",
+    "loss",
+)
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that a name cannot drive the terminal."""
+    """Return `text` with control characters spelt out, so that a name cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -60,14 +80,14 @@ def describe_constant(constant: FloatConstant, report: Evidence) -> str:
 
 
 def figure_text(name: str, figure: Figure) -> tuple[str, str, str]:
-    """A figure's title, its value with the interval, and its value on the worst sample."""
+    """Return a figure's title, its value with the interval, and its value on the worst sample."""
     title, spec = _FIGURES.get(name, (name, ".4g"))
     return title, format(figure, spec), "" if figure.worst is None else format(figure.worst, spec)
 
 
 def _worst(finding: Finding) -> str:
-    """The worst sample, by the first figure that says more of one sample than yes or no."""
-    for name in ("sqnr_db", "cosine", "perplexity_ratio", "kl", "agreement", "score", "loss"):
+    """Return a finding's most telling figure, with its value on the worst sample."""
+    for name in _OF_ONE_SAMPLE:
         if name in finding.figures:
             title, mean, worst = figure_text(name, finding.figures[name])
             if worst:
@@ -124,11 +144,12 @@ def deployment_rows(report: Evidence) -> list[tuple[str, str]]:
 
 
 def _ms(value: float | None) -> str:
-    """Three digits, without an exponent from a second on."""
+    """Return milliseconds in three digits, without an exponent from a second on."""
     return f"{float(f'{value:.3g}'):g} ms"
 
 
 def summarize(report: Evidence) -> str:
+    """Return the report as lines of text, of which the first is the verdict."""
     rows = [("Verdict", f"{report.verdict}: {report.reason}")]
     if report.goal_met is not None:
         rows.append(("Goal", describe_goal(report)))

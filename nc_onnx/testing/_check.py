@@ -32,7 +32,7 @@ _REFUSALS = (ConfigError, NothingToQuantizeError)
 _FITTED_SAMPLES = 8
 _JUDGED_SAMPLES = 4
 # With nothing to compare to, only a result that is mostly noise counts as a fault.
-_MOST_LOSS_ALONE = 0.5
+_MOST_LOSS_ALONE = 5.0
 _NEGLIGIBLE_LOSS = 1e-7
 
 

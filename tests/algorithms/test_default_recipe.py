@@ -113,7 +113,8 @@ def test_safe_pairs_use_more_than_seven_bits_and_never_saturate():
     g.linear("x", "y", 513, 256)
     model, _ = g.case((64, 513), {"y": (64, 256)})
     samples = [{"x": g.rng.uniform(0.9, 1, (64, 513)).astype("f")} for _ in range(8)]
-    result = nc_onnx.quantize(model, data=samples, verify=False)
+    # So little varies in these inputs that the default tolerance would raise the layer.
+    result = nc_onnx.quantize(model, data=samples, verify=False, tolerance=0.5)
     tensors = map(numpy_helper.to_array, result.model.graph.initializer)
     levels = next(array for array in tensors if array.shape == (513, 256)).astype(int)
     assert np.abs(levels).max() > 100 and np.abs(levels[:512:2] + levels[1::2]).max() <= 128

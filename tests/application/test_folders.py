@@ -161,7 +161,9 @@ def test_a_shared_weight_gets_the_same_integers_in_each_file(tmp_path, config, s
     for name, op_type in zip(data, ("Softplus", "Relu"), strict=True):
         onnx.save(build(text % op_type, W=weight(0)), source / name)
     given = data if second_has_data else {"a.onnx": data["a.onnx"]}
-    report = nc_onnx.quantize(source, out := tmp_path / "out", config, data=given).report
+    # At this tolerance, no layer of either file is raised.
+    out = tmp_path / "out"
+    report = nc_onnx.quantize(source, out, config, data=given, tolerance=0.2).report
     first, second = (integers(out / name)[0] for name in data)
     assert np.array_equal(first, second) or np.array_equal(first, second.T)
     assert min(closeness(source, out, name, {"x": x}) for name, x in data.items()) > 18

@@ -210,7 +210,7 @@ def test_only_an_inaccurate_result_warns(out):
     with warnings.catch_warnings(action="error"):
         dynamic(model, out)
         static(model, samples, out, **SAFE)
-    with pytest.warns(nc_onnx.NcOnnxWarning, match="SQNR"):
+    with pytest.warns(nc_onnx.NcOnnxWarning, match="is inaccurate"):
         static(model, samples, out, activation_type="QUInt4", weight_type="QInt4")
     with pytest.warns(nc_onnx.NcOnnxWarning, match="CalibPercentile.*no effect"):
         static(model, samples, out, extra_options={"CalibPercentile": 99.0}, **SAFE)

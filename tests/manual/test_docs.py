@@ -27,7 +27,9 @@ def workspace(tmp_path, monkeypatch):
     hidden = g.op("Relu", [g.conv(hidden, "conv2", 16, 32)], "relu2")
     pooled = g.op("Flatten", [g.op("GlobalAveragePool", [hidden], "pool")], "flat")
     g.op("Gemm", [pooled, g.const("fc_w", g.matrix(32, 10)), g.const("fc_b", g.normal(10))], "y")
-    model, samples = g.model([value("x", SHAPE)], [value("y", ["N", 10])]), g.normal(16, 3, 16, 16)
+    model = g.model([value("x", SHAPE)], [value("y", ["N", 10])])
+    # Each picture has a colour of its own. Pooling would make plain noise all alike.
+    samples = g.normal(16, 3, 16, 16) / 2 + g.normal(16, 3, 1, 1)
     monkeypatch.chdir(tmp_path)
     onnx.save(model, "model.onnx")
     np.save("samples.npy", samples)

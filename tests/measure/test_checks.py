@@ -26,7 +26,8 @@ def test_seen_and_held_out_samples_are_reported_apart():
     result = nc_onnx.quantize(model, None, {"gptq": {"weight_bits": 8}}, data=data)
     report = result.report
     assert groups(report) == {"all": 256, "held out": 16, "seen in fitting": 240}
-    assert report.verdict == "accurate" and str(report).startswith("Verdict  accurate: the SQNR")
+    assert report.verdict == "accurate"
+    assert str(report).startswith("Verdict  accurate: as plain numbers (assumed), the error is ")
     assert (report.samples, report.held_out) == (4, True)
     assert report.worst_sqnr_db == pytest.approx(sqnr(model, result.model, data[8::16])[0], 1e-3)
 
@@ -76,9 +77,13 @@ def test_too_little_evidence_is_unverified(data, cause):
 def test_intervals_cover_the_truth():
     model = mlp("float[N,10] logits", "logits = Identity(l)")
     other, everything = noisy(model, 0.1), [{"x": normal(20000, 64, seed=99)}]
-    truth, covered = judged.finding(model, other, everything).figures, Counter()
+    stated = {"output_kinds": {"logits": "logits"}}
+    truth = judged.finding(model, other, everything, **stated).figures
+    covered = Counter()
     for seed in range(10, 30):
-        figures = judged.finding(model, other, [{"x": normal(100, 64, seed=seed)}]).figures
+        figures = judged.finding(
+            model, other, [{"x": normal(100, 64, seed=seed)}], **stated
+        ).figures
         covered.update(n for n, f in figures.items() if f.low <= truth[n].value <= f.high)
     assert len(covered) == 3 and min(covered.values()) >= 16
 
@@ -136,7 +141,8 @@ def test_state_is_rolled_forward():
     real = 10 * np.log10(np.sum(want**2) / np.sum((want - got) ** 2))
     assert sqnr(model, other, feeds)[0] > real + 20
     assert report.worst_sqnr_db == pytest.approx(real, abs=0.1)
-    assert report.verdict == "inaccurate" and report.outputs[1].is_cache
+    assert report.verdict == "inaccurate"
+    assert {each.output for each in report.checks[0].findings} == {"y", "stateN"}
 
 
 def test_state_that_cannot_be_rolled_is_named():

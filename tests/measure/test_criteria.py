@@ -21,7 +21,7 @@ def test_a_stated_kind_replaces_the_recognised_one():
     assert (found.kind, found.verdict) == ("embedding", "accurate")
 
 
-@pytest.mark.parametrize("kind", list(output_rules))
+@pytest.mark.parametrize("kind", [kind for kind in output_rules if kind != "state"])
 @pytest.mark.parametrize("name", ["numbers", "labels", "detections", "tokens"])
 def test_any_kind_judges_any_output_or_says_why_not(kind, name):
     model, data = CASES[name]()
@@ -73,7 +73,8 @@ FLOORED = {"rtn": {"weight_bits": 2}, "mixed_precision": {"min_output_sqnr_db": 
 
 def test_a_stated_kind_steers_the_search_and_stays_in_the_recipe():
     model, data = offset_classifier()
-    assert not nc_onnx.quantize(model, None, FLOORED, data=data).report.raised_layers
+    as_state = nc_onnx.quantize(model, None, FLOORED, data=data, output_kinds={"y": "state"})
+    assert not as_state.report.raised_layers
     result = nc_onnx.quantize(model, None, FLOORED, data=data, output_kinds={"y": "logits"})
     assert result.report.raised_layers
     recipe = json.loads(json.dumps(result.report.recipe))
@@ -136,7 +137,8 @@ def files(tmp_path, monkeypatch):
     [
         ("quantize m.onnx -o q.onnx --data x.npy --strict", 0),
         ("quantize m.onnx -o q.onnx --strict", 4),
-        ("compare m.onnx bad.onnx --data x.npy --strict", 0),
+        ("compare m.onnx m.onnx --data x.npy --strict", 0),
+        ("compare m.onnx bad.onnx --data x.npy --strict", 4),
         ("compare m.onnx bad.onnx --data x.npy --output-kind y=logits", 0),
         ("compare m.onnx bad.onnx --data x.npy --output-kind y=logits --strict", 4),
         ("compare m.onnx bad.onnx --data x.npy --agreement-fn own_judging:gap --strict", 4),

@@ -81,13 +81,15 @@ def test_a_classifier_that_loses_its_rare_class_is_inaccurate(outputs, tail):
 
 
 def test_numbers_that_may_be_logits_are_not_passed_while_their_best_changes():
-    model = mlp("float[N,100] y", "y = Identity(l)", 100)
-    report = nc_onnx.compare(model, noisy(model, 0.14, "w2"), data=ROWS)
-    assert 15 < report.worst_sqnr_db < 20
-    assert report.verdict == "unverified" and "state its kind" in report.reason
+    """Each column has a close twin, so a slight error changes which is largest."""
+    twins = np.repeat(normal(64, 4, seed=2), 2, 1)[:, [0, 2, 4, 6, 1, 3, 5, 7]]
+    model = changed(mlp("float[N,8] y", "y = Identity(l)", 8), w2=lambda w: twins / 6 + w / 50)
+    other = noisy(model, 0.01, "w2")
+    report = nc_onnx.compare(model, other, data=ROWS)
+    assert report.verdict == "unverified"
+    assert "--output-kind y=numbers or --output-kind y=logits" in report.reason
     for kind, word in (("numbers", "accurate"), ("logits", "inaccurate")):
-        found = finding(model, noisy(model, 0.14, "w2"), ROWS, output_kinds={"y": kind})
-        assert found.verdict == word
+        assert finding(model, other, ROWS, output_kinds={"y": kind}).verdict == word
 
 
 def test_a_ranking_of_all_items_is_judged_by_its_order():
@@ -131,9 +133,15 @@ def test_a_step_counter_does_not_vouch_for_the_state_beside_it():
     for x in normal(32, 1, 64):
         data.append({"x": x, "h": h, "n": n})
         ((h, n),) = run_all(model, data[-1:])
-    assert verdicts(model, noisy(model, 1), data) == ("accurate", "unverified")
-    stated = finding(model, noisy(model, 1), data, output_kinds={"h_out": "numbers"})
-    assert stated.verdict == "inaccurate"
+    assert verdicts(model, noisy(model, 1), data) == ("accurate", "inaccurate")
+    report = nc_onnx.compare(model, noisy(model, 0.2), data=data)
+    assert report.verdict == "unverified" and "--output-kind h_out=state" in report.reason
+    for kind, word in (("numbers", "inaccurate"), ("state", "unverified")):
+        stated = {"h_out": kind}
+        assert (
+            nc_onnx.compare(model, noisy(model, 0.2), data=data, output_kinds=stated).verdict
+            == word
+        )
 
 
 def test_random_inputs_do_not_condemn_a_model_calibrated_on_real_ones():

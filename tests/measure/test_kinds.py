@@ -64,13 +64,11 @@ CASES = {
         ),
         PICTURES,
     ),
-    "logits by name": case(lambda: mlp("float[N,10] logits", "logits = Identity(l)")),
+    "logits by their peak": lambda: judged.classifier(10),
     "logits by their mask": case(
         lambda: mlp("float[N,10] y", "y = Where(ok, l, fill)", ok=np.arange(10) < 7, fill=-1e9)
     ),
-    "logits by their sum": case(
-        lambda: mlp("float[N,2] y", "y = MatMul(l, both)", 1, 3, both=[[1.0, -1.0]])
-    ),
+    "logits by their sum": lambda: judged.classifier(2),
     "logits as log-probabilities": case(lambda: mlp("float[N,10] y", "y = LogSoftmax(l)")),
     "probabilities": case(lambda: mlp("float[N,10] y", "y = Softmax(l)", gain=4)),
     "probabilities of one class": case(lambda: mlp("float[N,1] y", "y = Sigmoid(l)", 1, 2)),
@@ -97,6 +95,7 @@ CASES = {
         ),
         PICTURES,
     ),
+    "multilabel": case(lambda: mlp("float[N,10] y", "y = Sigmoid(l)", gain=12)),
     "detections": case(judged.detector, PICTURES),
     "ctc": case(judged.recogniser, batches(8, 8, 24, 64)),
     "tokens": judged.language_model,
@@ -108,9 +107,10 @@ CASES = {
 }
 
 
-def loss_of(model, data):
+def loss_of(model, data, **kinds):
     reference = load_model(model)
-    judge = Judge(reference, load_samples(data, reference), Runtime(RuntimeOptions()), Criteria())
+    samples = load_samples(data, reference)
+    judge = Judge(reference, samples, Runtime(RuntimeOptions()), Criteria(kinds))
     return lambda other: judge.verdict(load_model(other, check_weights=False)).loss
 
 
@@ -121,8 +121,9 @@ def test_slight_noise_is_accurate_and_much_is_not(name):
     assert [each.kind for each in good.checks[0].findings] == [name.split()[0]]
     assert (good.verdict, bad.verdict) == ("accurate", "inaccurate")
     assert "inaccurate" not in str(good) and "inaccurate" in bad.warnings[0]
-    for figure in bad.checks[0].findings[0].figures.values():
-        assert figure.low <= figure.value <= figure.high and figure.low < figure.high
+    for title, figure in bad.checks[0].findings[0].figures.items():
+        assert figure.low <= figure.value <= figure.high
+        assert figure.low < figure.high or title in ("worst_column", "lost_class")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -165,18 +166,20 @@ def test_nan_is_inaccurate_and_its_loss_is_finite(name):
     assert nc_onnx.Report.from_dict(report.to_dict()) == report
 
 
-def test_the_loss_of_numbers_is_noise_over_signal():
-    model, data = CASES["numbers"]()
-    assert loss_of(model, data)(changed(model, w2=lambda w: 1.1 * w)) == pytest.approx(0.01, 1e-2)
+def test_the_loss_of_numbers_is_ten_times_the_square_of_their_error():
+    model = written("(float[N,64] x) => (float[N,10] y) { y = MatMul(x, w) }", w=(64, 10))[0]
+    louder = changed(model, w=lambda w: 1.1 * w)
+    assert loss_of(model, ROWS, y="numbers")(louder) == pytest.approx(0.1, 0.05)
 
 
 def test_top_1_and_kl_are_what_numpy_finds():
-    model, data = CASES["logits by name"]()
+    model, data = CASES["numbers"]()
     other = noisy(model, 0.2)
     want, got = (
         log_softmax(np.vstack([o for (o,) in run_all(m, data)]), 1) for m in (model, other)
     )
-    figures, kl = finding(model, other, data).figures, (np.exp(want) * (want - got)).sum(1)
+    figures = finding(model, other, data, output_kinds={"y": "logits"}).figures
+    kl = (np.exp(want) * (want - got)).sum(1)
     assert figures["agreement"].value == np.mean(want.argmax(1) == got.argmax(1))
     assert figures["kl"].value == pytest.approx(kl.mean(), 1e-3)
 
@@ -204,7 +207,8 @@ def test_a_fill_is_no_signal_but_large_values_are():
 def test_a_tie_in_float_may_go_either_way():
     model = mlp("float[N,2] logits", "logits = MatMul(l, both)", 1, both=[[1.0, 1.0]])
     other = changed(model, both=lambda w: w + np.array([0, 1e-3]))
-    assert finding(model, other, ROWS).figures["agreement"].value == 1
+    found = finding(model, other, ROWS, output_kinds={"logits": "logits"})
+    assert found.figures["agreement"].value == 1
 
 
 def test_perplexity_is_that_of_the_samples_text():
@@ -228,7 +232,7 @@ def test_one_scale_for_boxes_and_scores_loses_every_detection():
     broken = judged.detector(f"{pair}  y = DequantizeLinear(q, step)")
     report = nc_onnx.compare(judged.detector(), broken, data=PICTURES[:4])
     assert report.worst_sqnr_db > 40
-    assert report.verdict == "inaccurate" and "(F1) on 0.0%" in report.reason
+    assert report.verdict == "inaccurate" and "(F1) for 0.0%" in report.reason
 
 
 def test_boxes_that_move_by_their_own_size_are_lost():
@@ -247,8 +251,7 @@ def test_a_detector_that_sees_nothing_is_unverified():
 def test_units_that_one_layer_writes_are_judged_apart():
     model = mlp("float[N,6] y", "y = Mul(l, units)", 6, units=[500.0] * 4 + [0.5] * 2)
     report = nc_onnx.compare(model, changed(model, w2=lambda w: w * (np.arange(6) < 4)), data=ROWS)
-    found = {each.output: each.verdict for each in report.checks[0].findings}
-    assert found == {"y[:, 0:4]": "accurate", "y[:, 4:6]": "inaccurate"}
+    assert report.checks[0].findings[0].figures["worst_column"].value == pytest.approx(4.5, abs=0.6)
     assert report.worst_sqnr_db > 50 and report.verdict == "inaccurate"
 
 
@@ -312,5 +315,5 @@ def test_a_comfortable_loss_keeps_confident_scores_within_a_twentieth():
         odds = np.where(np.arange(50) == 0, np.log(top / (1 - top)), -9).astype(np.float32)
         return mlp("float[N,50] y", tail, 50, zero=0.0, odds=odds)
 
-    loss = loss_of(scores(0.88), ROWS)
+    loss = loss_of(scores(0.88), ROWS, y="scores")
     assert loss(scores(0.84)) < ACCURATE_LOSS < loss(scores(0.82))

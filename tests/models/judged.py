@@ -52,6 +52,19 @@ def finding(model, other, data, **arguments):
     return nc_onnx.compare(model, other, data=data, **arguments).checks[0].findings[0]
 
 
+def classifier(classes):
+    """A model that tells clusters apart, as a trained one does, and samples from them."""
+    centres = np.linalg.qr(normal(64, 64, seed=5))[0][:classes]
+    # Most of what varies in the inputs has no bearing on the class.
+    noise = normal(128, 64) @ (6 * np.eye(64, dtype=np.float32) - 5 * centres.T @ centres)
+    rows = 4 * centres[np.arange(128) % classes] + noise
+    text = "(float[N,64] x) => (float[N,C] y) { a = MatMul(x, w1)  y = MatMul(a, w2) }"
+    head = 2 * (centres - centres.mean(0)).T
+    turn = np.linalg.qr(normal(64, 64, seed=6))[0]
+    model = written(text, w1=turn, w2=turn.T @ head)[0]
+    return model, [{"x": x} for x in rows.reshape(8, 16, 64)]
+
+
 def detector(tail="y = Identity(both)", outputs="float[1,12,64] y"):
     """A box in pixels and 8 rare scores for each of 64 anchors."""
     centres = np.stack(np.meshgrid(np.arange(8), np.arange(8))).reshape(2, 64) * 40 + 20

@@ -87,7 +87,8 @@ def test_a_file_of_version_1_is_read():
 
 def test_tuned_and_pickled_results_have_scales_too():
     model, samples = testing.mlp()
-    result = pickle.loads(pickle.dumps(nc_onnx.tune(model, config="static_quant", data=samples)))
+    tuned = nc_onnx.tune(model, config="static_quant", data=samples, tolerable_loss=0.1)
+    result = pickle.loads(pickle.dumps(tuned))
     assert (result.scales["x"]["scale"], result.scales["x"]["zero_point"]) == input_grid(
         result.model
     )

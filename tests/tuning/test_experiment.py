@@ -7,7 +7,6 @@ import nc_onnx
 from nc_onnx import testing
 from nc_onnx.plugin import Stage, register_stage
 from nc_onnx.tuning import Experiment
-from tests.models.builder import sqnr
 
 
 @pytest.fixture
@@ -82,10 +81,9 @@ def test_the_judge_uses_the_evaluation_samples_and_takes_any_model():
     model, samples = testing.mlp(12)
     experiment = Experiment(model, samples[:8], eval_data=samples[8:])
     result = experiment.build("gptq")
-    expected = 10 ** (-sqnr(model, result.model, samples[8:])[0] / 10)
-    assert (
-        experiment.judge(result) == experiment.judge(result.model) == pytest.approx(expected, 0.05)
-    )
+    (found,) = nc_onnx.compare(model, result.model, data=samples[8:]).checks[0].findings
+    expected = found.figures["loss"].value
+    assert experiment.judge(result) == experiment.judge(result.model) == pytest.approx(expected)
     assert experiment.judge(result) > Experiment(model, samples[:8]).judge(result)
     assert experiment.judge(model) == 0
 
@@ -96,7 +94,7 @@ def test_the_judge_follows_a_function_of_the_callers():
 
     strict, plain = Experiment(*testing.mlp(), agreement_fn=agreement), Experiment(*testing.mlp())
     result = plain.build({"rtn": {"weight_bits": 8}})
-    assert strict.judge(result) > 1000 * plain.judge(result) > 0
+    assert strict.judge(result) > 100 * plain.judge(result) > 0
 
 
 def test_refusals():

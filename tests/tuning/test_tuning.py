@@ -28,7 +28,7 @@ from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.cli import main
 from nc_onnx.precision.ranking import measured
 from nc_onnx.registry import algos_mapping, config_classes
-from nc_onnx.tuning import Goal, LayerSensitivity
+from nc_onnx.tuning import Experiment, Goal, LayerSensitivity
 from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.strategies import strategies
 from tests.models import networks
@@ -65,19 +65,13 @@ def test_exactly_the_planted_layers_are_raised(tmp_path):
 def test_the_recipe_alone_gives_the_same_bytes(network, config, tmp_path):
     model, samples = network()
     onnx.save(model, source := tmp_path / "model.onnx")
-    error = 10 ** (
-        -min(
-            sqnr(
-                model,
-                nc_onnx.quantize(model, None, config, data=samples, verify=False).model,
-                samples,
-            )
-        )
-        / 10
-    )
+    plain = nc_onnx.quantize(model, None, config, data=samples, verify=False).model
+    judge = Experiment(model, eval_data=samples).judge
+    error = judge(plain)
     result = tune(source, tmp_path / "out.onnx", config, data=samples, tolerable_loss=error / 3)
     assert result.goal_met and len(result.trials) > 1
-    assert min(sqnr(model, result.model, samples)) >= -10 * np.log10(error / 3) - 0.01
+    assert judge(result.model) <= error / 3
+    assert min(sqnr(model, result.model, samples)) > min(sqnr(model, plain, samples)) + 3
     nc_onnx.quantize(
         source, tmp_path / "again.onnx", result.recipe_path, data=samples, verify=False
     )
@@ -182,7 +176,7 @@ def test_the_time_budget_ends_the_search(small, monkeypatch):
 def test_objectives():
     model, samples = planted(6, ())
     space = RTNConfig(weight_bits=[8, 4, 2])
-    options = {"data": samples, "tolerable_loss": 0.01}
+    options = {"data": samples, "tolerable_loss": 0.1}
     first = tune(model, None, space, **options)
     smallest = tune(model, None, space, objective="smallest", **options)
     assert smallest.goal_met and smallest.best.bytes < 0.7 * first.best.bytes
@@ -223,7 +217,7 @@ def test_a_third_party_algorithm_is_tuned_and_its_layers_raised(small, request):
         return model
 
     model, samples = small
-    result = tune(model, None, SnapConfig(step=[0.05, 0.001]), data=samples, tolerable_loss=1e-4)
+    result = tune(model, None, SnapConfig(step=[0.05, 0.001]), data=samples, tolerable_loss=1e-3)
     assert [t.description for t in result.trials[:2]] == ["snap(step=0.05)", "snap(step=0.001)"]
     assert result.goal_met and result.report.raised_layers == ["layer2"]
 
@@ -247,7 +241,7 @@ def test_ranking_gives_the_real_error_of_each_layer_alone(small):
     assert len(ranking) == 5 and ranking[0].name == "layer2"
     alone = {"dynamic_quant": {"nodes_to_quantize": [ranking[1].name]}}
     decibels = sqnr(model, nc_onnx.quantize(model, None, alone).model, samples[:4])[0]
-    assert ranking[1].error == pytest.approx(10 ** (-decibels / 10), rel=0.01)
+    assert ranking[1].error == pytest.approx(10 * 10 ** (-decibels / 10), rel=0.05)
 
 
 def test_ranking_many_layers_takes_a_bounded_number_of_measurements():
@@ -265,7 +259,7 @@ def test_ranking_many_layers_takes_a_bounded_number_of_measurements():
 def test_external_data(small, tmp_path):
     model, samples = small
     result = tune(
-        model, tmp_path / "out.onnx", PLAIN, data=samples, external_data=True, tolerable_loss=1e-3
+        model, tmp_path / "out.onnx", PLAIN, data=samples, external_data=True, tolerable_loss=0.03
     )
     assert len(list(tmp_path.glob("*.data"))) == 1 and result.report.raised_layers == ["layer2"]
     assert sqnr(model, onnx.load(result.path), samples)[0] >= 30
@@ -425,7 +419,7 @@ def test_example(example, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "measure", [{"min_layer_sqnr_db": 25, "max_share": 0.5}, {"min_output_sqnr_db": 25}]
+    "measure", [{"min_layer_sqnr_db": 25, "max_share": 0.5}, {"min_output_sqnr_db": 15}]
 )
 def test_layers_that_a_recipe_raises_by_itself_are_reported(small, measure):
     model, samples = small

@@ -1,13 +1,16 @@
-"""Decisions: classes, comparisons and strings."""
+"""Decisions that the model has already made: classes, comparisons and strings."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from nc_onnx.measure.origins import LINEAR
+from nc_onnx.measure.rules import by_class
 from nc_onnx.measure.rules.base import (
     LOSS_PER_CHANGE,
-    RARE_AGREEMENT,
+    Measurements,
     Output,
     OutputRule,
     Pair,
@@ -18,54 +21,31 @@ from nc_onnx.numerics.grid import Array
 _SMALLEST_MAP = 8
 _FEW_LABELS = 8
 _MANY_LABELS = 64
-_USUAL_CLASS_SHARE = 0.85
-_BACKGROUND_SHARE = (0.75, 0.999)
-_DECISIONS = frozenset(
-    ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Hardmax")
-) | {"And", "Or", "Not"}
+_COMPARISONS = frozenset(
+    ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "And", "Or", "Not")
+)
+_DECISIONS = _COMPARISONS | {"ArgMax", "ArgMin", "Hardmax"}
 _ARITHMETIC = LINEAR | {"Sigmoid", "Tanh", "Exp", "Softplus", "Relu"}
 
 
-def background_of(labels: Array) -> Array | None:
-    """The label that nearly everything has, if there is one. The others are then the result."""
-    found, counts = np.unique(labels, return_counts=True)
-    is_dominant = _BACKGROUND_SHARE[0] < counts.max() / labels.size
-    is_all = counts.max() / labels.size > _BACKGROUND_SHARE[1] and found[counts.argmax()] != 0
-    return found[counts.argmax()] if is_dominant and not is_all else None
-
-
-def marked(want: Array, got: Array, background: Array | None) -> Array | None:
-    """Weights under which the share of equal labels is Dice's coefficient."""
-    return None if background is None else (want != background) * 0.5 + (got != background) * 0.5
-
-
-def usual_class(labels: Array) -> Array | None:
-    """The class of nearly all samples, as with fraud or faults. Always giving it scores well."""
-    found, counts = np.unique(labels, return_counts=True)
-    is_usual = labels.size and counts.max() > _USUAL_CLASS_SHARE * labels.size
-    return found[counts.argmax()] if is_usual else None
-
-
-def rare_tally(
-    pair: Pair, agrees: Array, want: Array, got: Array, usual: Array | None
-) -> dict[str, Tally]:
-    if usual is None:
-        return {}
-    return {RARE_AGREEMENT: pair.mean(agrees, marked(want, np.where(agrees, want, got), usual))}
-
-
 class Labels(OutputRule):
-    """Decisions, which are equal or not."""
+    """Labels, which are equal or not. Where a sample has many, all classes count alike."""
 
     kind = "labels"
-    counts = "the labels agree on"
 
     def __init__(self, output: Output) -> None:
         super().__init__(output)
-        first = output.examples[0]
-        is_map = first.dtype.kind in "fiu" and first[:1].size >= _SMALLEST_MAP
-        self._background = background_of(output.values()) if is_map or first.dtype == bool else None
-        self._usual = None if is_map or first.dtype == bool else usual_class(output.values())
+        self._classes = np.unique(output.values())
+        is_yes_or_no = output.examples[0].dtype == bool or bool(output.origins & _COMPARISONS)
+        is_table = output.ndim == 2 and output.is_fixed(1) and output.shape[1] > 1
+        #: Whether each column says yes or no to a label of its own.
+        self._has_columns = is_yes_or_no and is_table
+        self._has_records = len(self._classes) <= by_class.MOST_CLASSES
+        is_map = output.examples[0][:1].size >= _SMALLEST_MAP
+        # Tokens are many, and a text is not as wrong as its rarest word.
+        self._is_by_class = self._has_columns or (is_map and len(self._classes) <= _MANY_LABELS)
+        self._usual = None if self._is_by_class else by_class.usual_class(output.values())
+        self.counts = by_class.IN_WORDS if self._is_by_class else "the label is the same for"
 
     @classmethod
     def recognizes(cls, output: Output) -> bool:
@@ -84,11 +64,44 @@ class Labels(OutputRule):
         is_computed = distinct > _FEW_LABELS and bool(output.origins) and output.origins <= ops
         return not (is_narrow or is_rounded or is_computed)
 
-    def measure(self, pair: Pair) -> dict[str, Tally]:
-        weights = marked(pair.want, pair.got, self._background)
-        agrees = pair.want == pair.got
-        rare = rare_tally(pair, agrees, pair.want, pair.got, self._usual)
-        return {"agreement": pair.mean(agrees, weights), **rare}
+    def class_name(self, index: int) -> str:
+        return str(index) if self._has_columns else repr(self._classes.tolist()[index])
+
+    def _indices(self, labels: Array) -> Array:
+        """Return each label's place among the examples' classes. All others share the next one."""
+        labels = labels.reshape(-1)
+        places = np.searchsorted(self._classes, labels).clip(max=len(self._classes) - 1)
+        return np.where(self._classes[places] == labels, places, len(self._classes))
+
+    def _records(self, pair: Pair) -> dict[str, Array]:
+        if self._has_columns:
+            if pair.want.shape[1:] != self.output.shape[1:]:
+                return {}
+            want = pair.want != 0
+            got = pair.got != 0
+            marks = {"wanted": want, "given": got, "kept": want & got}
+            return {name: pair.column_totals(rows) for name, rows in marks.items()}
+        if not self._has_records:
+            return {}
+        width = len(self._classes) + 1
+        want = self._indices(pair.want)
+        records = by_class.class_records(pair, want, self._indices(pair.got), width)
+        # Two labels that the examples lack share a place, and may still differ.
+        is_equal = (pair.want == pair.got).reshape(-1)
+        return {**records, "kept": by_class.class_totals(pair, want, width, is_equal)}
+
+    def measure(self, pair: Pair) -> Measurements:
+        name = "overall_agreement" if self._is_by_class else "agreement"
+        rare = by_class.rare_tally(pair, pair.want, pair.got, self._usual)
+        return {name: pair.mean(pair.want == pair.got), **rare, **self._records(pair)}
+
+    def across(self, records: Mapping[str, Array]) -> dict[str, Tally]:
+        known = slice(None if self._has_columns else -1)
+        lost = by_class.lost_class({k: v[:, known] for k, v in records.items()}, self.tolerance)
+        if not self._is_by_class:
+            return lost
+        return {**by_class.mean_over_classes(records, has_background=not self._has_columns), **lost}
 
     def derive(self, means: dict[str, Array]) -> dict[str, Array]:
-        return {**means, "loss": LOSS_PER_CHANGE * (1 - means.get("agreement", np.ones(1))) ** 2}
+        agreement = means.get("agreement", means.get("overall_agreement", np.ones(1)))
+        return {**means, "agreement": agreement, "loss": LOSS_PER_CHANGE * (1 - agreement) ** 2}

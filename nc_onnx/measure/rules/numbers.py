@@ -1,4 +1,4 @@
-"""Plain numbers and embeddings."""
+"""Plain numbers: regressions, forecasts, pictures and whatever else no other rule knows."""
 
 from __future__ import annotations
 
@@ -8,182 +8,159 @@ import numpy as np
 
 from nc_onnx.measure.closeness import EXACT_DB, without_fills
 from nc_onnx.measure.figures import Figure, Word
-from nc_onnx.measure.origins import NORMALIZATION, PRODUCTS
 from nc_onnx.measure.rules.base import (
-    ACCURATE_LOSS,
+    TOLERANCE,
+    Measurements,
     Output,
     OutputRule,
     Pair,
     Tally,
-    rows_of,
 )
+from nc_onnx.measure.rules.columns import splits_of
 from nc_onnx.numerics.grid import Array
 
+#: A tensor under this SQNR is too far from float for nearly any task.
 INACCURATE_DB = 15.0
-# The power of fewer values is too unsteady to divide by.
-_FEWEST_VALUES = 8
-_SILENT = 1e-10
-# Samples within this factor of the usual power share it, so like samples give the pooled SQNR.
-_USUAL_SPREAD = 4
-# In the usual power, no sample counts for more than this many times the ninth decile's.
-_LOUDEST = 10
-# What all samples share tells nothing, so the signal is at most this many times what varies.
-_SIGNAL_PER_VARIATION = 10
-# With more noise than these shares of what varies, numbers and embeddings are not accurate.
-_DOUBTED_NUMBERS = 0.1
-_DOUBTED_EMBEDDINGS = 0.25
-# Scores are read to about this much, however little they vary.
-_SCORE_STEP = 0.03
-# Up to this many channels are quantities of their own, each with its mean.
-_MOST_QUANTITIES = 64
-_DOUBTED_TOP_1 = 0.9
-_NARROWEST_EMBEDDING = 16
-
-
-def _varying_share(rows: Array, least: float = 0) -> float:
-    """How much of the power is not the columns' means. It is 1 where that cannot be told."""
-    if len(rows) < _FEWEST_VALUES:
-        return 1.0
-    power = float(np.mean(rows**2))
-    variation = float(rows.var(0).mean())
-    return min(1.0, max(variation, least) / power) if variation > _SILENT * power else 1.0
-
-
-def _quantities(output: Output) -> Array:
-    """The examples with a column for each channel, or in one column if channels are many."""
-    shape = output.examples[0].shape
-    axis = 1 if len(shape) > 2 and shape[1] <= shape[-1] else -1
-    has_few = len(shape) > 1 and shape[axis] <= _MOST_QUANTITIES
-    rows = output.rows(axis) if has_few else output.values()[:, None]
-    return without_fills(rows.astype(np.float64))[0]
-
-
-def _usual_power(output: Output) -> float:
-    examples = (without_fills(e.astype(np.float64))[0] for e in output.examples if e.size)
-    entries = [np.square(example).reshape(len(example), -1) for example in examples]
-    if not entries:
-        return 0.0
-    powers = np.concatenate([each.mean(1) for each in entries])
-    sizes = np.concatenate([np.full(len(each), each.shape[1]) for each in entries])
-    if powers.any() and not _is_squashed(output):
-        decile = np.quantile(powers[powers > 0], 0.9, method="lower")
-        powers = np.minimum(powers, _LOUDEST * decile)
-    return float(np.average(powers, weights=sizes))
-
-
-def _is_squashed(output: Output) -> bool:
-    return bool(output.origins & {"Sigmoid", "Softmax"}) and output.values().max(initial=0) <= 1
+#: The loss is this many times the square of the relative error. A search then aims for four fifths
+#: of the tolerance: an error is measured more steadily than a count, and needs less room.
+LOSS_PER_ERROR = 10.0
+# From this relative error on, a model is hardly better than one that always gives the mean.
+# After allowing for chance, the second must be left of it.
+_RUINED = 0.8
+_SURELY_RUINED = 0.5
+# In tolerances: the gain by which class scores may differ. Rounding alone hardly changes it.
+_MOST_GAIN_OF_SCORES = 2.0
+# Of so many columns with the largest errors, one is the worst after allowing for chance.
+_SUSPECTS = 16
 
 
 class Numbers(OutputRule):
-    """Noise power over signal power. A quiet or loud sample is held against its own."""
+    """The error against what varies, in all columns together and in the worst one."""
 
     kind = "numbers"
-    loss_limit = 10 ** (-INACCURATE_DB / 10)
-    is_divisible = True
+    loss_limit = LOSS_PER_ERROR * TOLERANCE**2
+    option = "axis"
 
     def __init__(self, output: Output) -> None:
         super().__init__(output)
-        self._typical = _usual_power(output)
-        least = _SCORE_STEP**2 * _is_squashed(output)
-        self._varying = _varying_share(_quantities(output), least)
-        self._signal_share = min(1.0, _SIGNAL_PER_VARIATION * self._varying)
+        self._splits = splits_of(output)
+        apart = [split for split in self._splits if split.are_judged_apart]
+        self._columns = [(split, column) for split in apart for column in range(split.count)]
         values = output.values()
         self._is_void = output.is_float and bool(values.size and np.isnan(values).all())
-        is_linear = bool(output.origins) and output.origins <= PRODUCTS and output.ndim == 2
-        self._may_be_logits = is_linear and output.is_float and not output.is_stated
+
+    @property
+    def task(self) -> str:
+        return "plain numbers"
 
     @classmethod
     def recognizes(cls, output: Output) -> bool:
         return True
 
-    def measure(self, pair: Pair) -> dict[str, Tally]:
+    def measure(self, pair: Pair) -> Measurements:
         want, got = without_fills(pair.want, pair.got)
         if self._is_void and not want.any():
             return {}
         want = want.astype(np.float64)
-        noise = pair.total(np.square(want - got))
-        signal = pair.total(np.square(want))
-        usual = self._typical * pair.total(np.ones(want.shape, bool))
-        is_steady = (pair.total(want != 0) >= _FEWEST_VALUES) & (signal > _SILENT * usual)
-        is_unusual = (signal * _USUAL_SPREAD < usual) | (signal > usual * _USUAL_SPREAD)
-        is_loud = signal > usual * _LOUDEST**2
-        signal = np.where((is_steady & is_unusual) | is_loud, signal, usual) * self._signal_share
-        loss = np.divide(noise, signal, out=np.sign(noise), where=signal > 0)
-        tallies = {"loss": (loss, np.ones(pair.samples))}
-        if self._may_be_logits and want.ndim == 2 and want.shape[1] > 1:
-            tallies["same_largest"] = pair.mean(pair.want.argmax(1) == pair.got.argmax(1))
-        return tallies
+        error = got - want
+        fitting = [split for split in self._splits[:-1] if split.fits(want.shape)]
+        if all(split.within_samples for split in fitting):
+            fitting.append(self._splits[-1])
+        together = np.zeros((pair.samples, len(self._splits)))
+        apart = [np.zeros((pair.samples, 0))]
+        for index, split in enumerate(self._splits):
+            noise = signal = np.zeros((pair.samples, split.count))
+            if split in fitting:
+                noise, signal = split.powers(pair, want, error)
+            together[:, index] = _relative(noise.sum(1), signal.sum(1))
+            if split.are_judged_apart:
+                apart.append(_relative(noise, signal))
+        return {"together": together, "apart": np.hstack(apart), "counted": np.ones(pair.samples)}
+
+    def across(self, records: Mapping[str, Array]) -> dict[str, Tally]:
+        counted = records["counted"]
+        power = records["together"][:, records["together"].sum(0).argmax()]
+        tallies = {"error": (power, counted)}
+        if self._columns:
+            totals = records["apart"].sum(0)
+            suspects = np.argsort(-totals, kind="stable")[:_SUSPECTS]
+            columns = [self._columns[index] for index in suspects]
+            allowances = [split.allowance(column, counted.sum()) for split, column in columns]
+            place = np.argmax(totals[suspects] / allowances)
+            own = records["apart"][:, suspects[place]]
+            if own.sum() / allowances[place] > power.sum():
+                tallies["column_error"] = (own, counted)
+                tallies["worst_column"] = (suspects[place] * counted, counted)
+                power = own / allowances[place]
+        return {**tallies, "loss": (LOSS_PER_ERROR * power, counted)}
 
     def derive(self, means: dict[str, Array]) -> dict[str, Array]:
-        sqnr = -10 * np.log10(np.maximum(means["loss"], 10 ** (-EXACT_DB / 10)))
-        return {**means, "sqnr_db": sqnr}
+        roots = {name: np.sqrt(power) for name, power in means.items() if name.endswith("error")}
+        sqnr = -10 * np.log10(np.maximum(means["error"], 10 ** (-EXACT_DB / 10)))
+        return {**means, **roots, "sqnr_db": sqnr}
 
     def describe(self, figures: Mapping[str, Figure]) -> str:
-        text = f"the SQNR in dB is {figures['sqnr_db']:.1f}"
-        if self._signal_share < 1:
-            text += " without most of the mean"
-        if super().decide(figures) == "accurate" and self._fails_as_logits(figures):
-            same = figures["same_largest"]
-            text += f", but if it holds logits (state its kind), top-1 agrees on {same:.1%}"
-        return text
+        text = f"the error is {figures['error']:.1%} of what varies"
+        if "worst_column" not in figures:
+            return text
+        split, column = self._columns[round(figures["worst_column"].value)]
+        return f"{text}, and {figures['column_error']:.1%} in {split.name(column)}"
 
-    def _fails_as_logits(self, figures: Mapping[str, Figure]) -> bool:
-        same = figures.get("same_largest")
-        return bool(same and same.value < _DOUBTED_TOP_1 and figures["loss"].value > ACCURATE_LOSS)
-
-    def decide(self, figures: Mapping[str, Figure]) -> Word:
-        word = super().decide(figures)
-        noise = figures["loss"].value * self._signal_share
-        is_doubted = noise > _DOUBTED_NUMBERS * self._varying or self._fails_as_logits(figures)
-        return "unverified" if word == "accurate" and is_doubted else word
+    def is_ruined(self, figures: Mapping[str, Figure]) -> bool:
+        is_sure = figures["loss"].value >= LOSS_PER_ERROR * _SURELY_RUINED**2
+        return is_sure and figures.get("column_error", figures["error"]).value >= _RUINED
 
 
-class Embedding(OutputRule):
-    """Directions. The loss is the squared distance between unit vectors."""
+class UnlikelyNumbers(Numbers):
+    """Values that look like a trained classifier's scores, and are numbers only by a rare chance.
 
-    kind = "embedding"
-    loss_limit = 2 * (1 - 0.97)
+    Such scores bear noise of a third of their size, so noise cannot count here. What counts is harm
+    that rounding does not do to a sound model: ruin, or a gain.
+    """
 
     def __init__(self, output: Output) -> None:
         super().__init__(output)
-        rows = output.rows().astype(np.float64)
-        lengths = np.linalg.norm(rows, axis=1)
-        is_real = np.isfinite(lengths) & (lengths > 0)
-        self._varying = _varying_share(rows[is_real] / lengths[is_real, None])
-        self._signal_share = min(1.0, _SIGNAL_PER_VARIATION * self._varying)
+        self._mean = without_fills(output.values())[0].mean(dtype=np.float64)
 
-    @classmethod
-    def recognizes(cls, output: Output) -> bool:
-        if not output.is_float or output.ndim < 2:
-            return False
-        if output.examples[0].shape[-1] < _NARROWEST_EMBEDDING:
-            return False
-        is_signed = output.examples[0].min() < 0
-        lengths = (np.linalg.norm(example, axis=-1) for example in output.examples)
-        is_unit = is_signed and all(np.allclose(each, 1, atol=2e-3) for each in lengths)
-        return is_unit or output.origins == {NORMALIZATION}
+    def measure(self, pair: Pair) -> Measurements:
+        want, got = without_fills(pair.want, pair.got)
+        deviation = want - self._mean
+        # Each sample's own offset is no gain, and changes no class.
+        if deviation[0].size > 1:
+            deviation -= deviation.mean(tuple(range(1, want.ndim)), keepdims=True)
+        gain = pair.total(deviation * (got - want)), pair.total(deviation**2)
+        return {**super().measure(pair), "gain": gain}
 
-    def measure(self, pair: Pair) -> dict[str, Tally]:
-        want, got = (rows_of(tensor, -1).astype(np.float64) for tensor in (pair.want, pair.got))
-        lengths = [np.sqrt(np.einsum("rc,rc->r", rows, rows))[:, None] for rows in (want, got)]
-        gap = want / np.maximum(lengths[0], 1e-300) - got / np.maximum(lengths[1], 1e-300)
-        distance = np.where(lengths[1][:, 0] == 0, 2, np.einsum("rc,rc->r", gap, gap))
-        return {"loss": pair.mean(distance / self._signal_share, lengths[0][:, 0] > 0)}
-
-    def derive(self, means: dict[str, Array]) -> dict[str, Array]:
-        return {**means, "cosine": np.maximum(1 - means["loss"] * self._signal_share / 2, -1)}
+    def _has_gain(self, figures: Mapping[str, Figure]) -> bool:
+        gain = figures.get("gain", Figure(0, 0, 0))
+        return max(gain.low, -gain.high) > _MOST_GAIN_OF_SCORES * max(self.tolerance, TOLERANCE)
 
     def describe(self, figures: Mapping[str, Figure]) -> str:
-        text = f"the cosine is {figures['cosine']:.4f}"
-        if self._is_doubted(figures):
-            text += f", against {1 - self._varying:.4f} between unrelated samples,"
-        return text
-
-    def _is_doubted(self, figures: Mapping[str, Figure]) -> bool:
-        distance = figures["loss"].value * self._signal_share
-        return _DOUBTED_EMBEDDINGS * self._varying < distance <= self.loss_limit
+        if self._has_gain(figures) and not self.is_ruined(figures):
+            return f"the values have changed in size by {figures['gain'].value:+.1%}"
+        return super().describe(figures)
 
     def decide(self, figures: Mapping[str, Figure]) -> Word:
-        word = super().decide(figures)
-        return "unverified" if word == "accurate" and self._is_doubted(figures) else word
+        return "inaccurate" if self.is_ruined(figures) or self._has_gain(figures) else "accurate"
+
+
+def _relative(noise: Array, signal: Array) -> Array:
+    """Return the ratio. Against no signal at all, any noise is as large as the signal."""
+    ratio: Array = np.divide(noise, signal, out=np.sign(noise), where=signal > 0)
+    return ratio
+
+
+class State(OutputRule):
+    """State that only the model reads. It is judged by its effect on the other outputs."""
+
+    kind = "state"
+
+    @property
+    def task(self) -> str:
+        return "state that only the model reads"
+
+    def measure(self, pair: Pair) -> Measurements:
+        return {"loss": (np.zeros(pair.samples), np.ones(pair.samples))}
+
+    def describe(self, figures: Mapping[str, Figure]) -> str:
+        return "only its effect on the other outputs counts"

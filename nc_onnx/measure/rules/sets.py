@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from functools import partial
+
 import numpy as np
 
-from nc_onnx.measure.rules.base import Output, OutputRule, Pair, Tally
+from nc_onnx.graph.values import attribute, direct_source, is_op
+from nc_onnx.measure.rules.audio import is_waveform
+from nc_onnx.measure.rules.base import Claim, Measurements, Output, OutputRule, Pair, samples_in
 from nc_onnx.measure.rules.rare import CONFIDENT, SLACK, is_unit
 from nc_onnx.numerics.grid import Array
 
-#: An item with more values than this is a vector, and its values are not held to one by one.
-WIDEST_RECORD = 8
+# An item with more values than this is a vector, and its values are not held to one by one.
+_WIDEST_RECORD = 8
 _FAR = 1e9
 
 
 class Items(OutputRule):
-    """Takes [lists, items, values], and matches each item with the other model's nearest."""
+    """Lists of items, as [lists, items, values]. Each is matched with the other model's nearest."""
 
     kind = "set"
-    counts = "the chosen items agree (F1) on"
+    counts = "the chosen items agree (F1) for"
     # The last places of a list go to near-ties, which change at little harm.
-    line = 0.10
+    leeway = 2
+    aligns = True
     needs_whole_ranges = True
 
     def __init__(self, output: Output) -> None:
         super().__init__(output)
-        self._is_wide = output.examples[0].shape[-1] > WIDEST_RECORD
+        if output.ndim != 3:
+            raise TypeError("that takes lists of numbers")
+        self._is_wide = output.examples[0].shape[-1] > _WIDEST_RECORD
         rows = _without_padding(output.rows().astype(np.float64))
         self._slack = np.array([_slack(column) for column in rows.T])
         # A detector with a fixed number of places fills the spare ones with doubtful boxes.
@@ -37,11 +46,37 @@ class Items(OutputRule):
         if self._is_ranking:
             self._slack = np.append(self._slack, SLACK * len(lists[0]))
 
+    @property
+    def task(self) -> str:
+        return "a list of chosen items"
+
+    @classmethod
+    def claim(cls, outputs: Sequence[Output]) -> Claim | None:
+        """The outputs that describe the same items, such as their boxes, scores and classes."""
+        groups: dict[object, list[Output]] = {}
+        for output in outputs:
+            is_list = output.is_selected and not is_waveform(output)
+            if output.examples[0].dtype.kind in "fiub" and (is_list or output.kind):
+                axis = _item_axis(output)
+                shapes = [_as_lists(example, axis).shape for example in output.examples]
+                is_record = shapes[0][2] <= _WIDEST_RECORD
+                key = tuple(shape[:2] for shape in shapes) if is_record else id(output)
+                groups.setdefault(key, []).append(output)
+        for group in groups.values():
+            source = direct_source(group[0].value)
+            # Sorted values move smoothly, and are plain numbers.
+            are_sorted_values = is_op(source.producer(), "TopK") and source.index() == 0
+            if len(group) > 1 or group[0].kind or not are_sorted_values:
+                return Claim(group, partial(_joined, list(map(_item_axis, group))))
+        return None
+
     def _falls(self, column: int) -> bool:
         return all((np.diff(e[..., column]) <= 0).all() for e in self.output.examples)
 
-    def measure(self, pair: Pair) -> dict[str, Tally]:
-        sums = np.array(list(map(self._compare, pair.want, pair.got)))
+    def measure(self, pair: Pair) -> Measurements:
+        is_alike = pair.want.shape[::2] == pair.got.shape[::2]
+        given = pair.got if is_alike else pair.want[:, :0]
+        sums = np.array(list(map(self._compare, pair.want, given)))
         held, found, lost, weight = (pair.total(column) for column in sums.T)
         return {"loss": (lost, weight), "agreement": (held / 2, found / 2)}
 
@@ -53,7 +88,7 @@ class Items(OutputRule):
         return sums
 
     def _sought(self, these: Array, those: Array) -> Array:
-        """The items found again and all items, then the loss and its weight."""
+        """Return the items found again and all items, then the loss and its weight."""
         from scipy.spatial import KDTree  # slow to import, and few models need it
 
         if self._score is not None:
@@ -73,8 +108,41 @@ class Items(OutputRule):
         return np.array([np.sum(distances <= 1), len(these), weights @ lost, len(these)])
 
 
+def _item_axis(output: Output) -> int:
+    """Return the axis along which an output lists its items."""
+    node = direct_source(output.value).producer()
+    shapes = [t.shape for t in output.examples]
+    if node is not None and is_op(node, "TopK", "NonZero"):
+        return int(attribute(node, "axis", -1)) % output.ndim
+    counts = [samples_in(feed, output.signature) for feed in output.feeds]
+    declared = output.value.shape
+    is_batched = output.ndim > 1 and [shape[0] for shape in shapes] == counts
+    # One item in every example looks like a batch of one, but its axis is free and the next is not.
+    if is_batched and output.ndim == 2 and declared is not None and len(declared) == 2:
+        is_batched = not (output.signature.batch_size and declared.is_dynamic(0))
+    axes = range(is_batched, output.ndim)
+    varying = [axis for axis in axes if len({shape[axis] for shape in shapes}) > 1]
+    free = [a for a in axes if declared and len(declared) == output.ndim and declared.is_dynamic(a)]
+    return [*varying, *free, *(a for a in axes if shapes[0][a] != 1), int(is_batched)][0]
+
+
+def _as_lists(tensor: Array, axis: int) -> Array:
+    before = math.prod(tensor.shape[:axis])
+    after = math.prod(tensor.shape[axis + 1 :])
+    return tensor.reshape(before, tensor.shape[axis], after).astype(np.float64)
+
+
+def _joined(axes: Sequence[int], tensors: Sequence[Array]) -> Array | None:
+    """Return outputs that describe the same items side by side, as [lists, items, values]."""
+    if any(tensor.ndim <= axis for tensor, axis in zip(tensors, axes, strict=True)):
+        return None
+    columns = list(map(_as_lists, tensors, axes))
+    is_aligned = len({column.shape[:2] for column in columns}) == 1
+    return np.concatenate(columns, 2) if is_aligned else None
+
+
 def _are_permutations(lists: list[Array]) -> bool:
-    """Whether the lists all number the items from 0 up, and not all in one order."""
+    """Return whether the lists all number the items from 0 up, and not all in one order."""
     items = np.sort(lists[0]) if lists else np.empty(0)
     is_same = all(np.array_equal(np.sort(each), items) for each in lists)
     is_whole = np.array_equal(items, np.arange(len(items)))
@@ -92,7 +160,7 @@ def _without_padding(rows: Array) -> Array:
 
 
 def _slack(column: Array) -> float:
-    """How far a value may move and be the same: an index not at all, else by a tenth."""
+    """Return how far a value may move and be the same: an index not at all, else by a tenth."""
     column = column[np.isfinite(column)]
     if column.size and (column == np.round(column)).all():
         return 1e-3
