@@ -136,7 +136,8 @@ def run_time_source(levels: ir.Value) -> ir.Value | None:
     before = source.producer() if source is not None else None
     if is_op(quantizer, "DynamicQuantizeLinear"):
         return source
-    if not is_op(quantizer, "QuantizeLinear") or before is None or not is_op(before, "Div"):
+    is_quantizer = quantizer is not None and quantizer.op_type == "QuantizeLinear"  # of any domain
+    if not is_quantizer or before is None or not is_op(before, "Div"):
         return None
     # Rows are divided by their scales, and then rounded with a scale of 1.
     scales = before.inputs[1]

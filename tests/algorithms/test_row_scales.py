@@ -267,6 +267,15 @@ def test_the_report_and_the_recipe_know_the_form(target):
     assert again.model.SerializeToString() == result.model.SerializeToString()
 
 
+@pytest.mark.parametrize(("opset", "release"), [(17, "1.17"), (23, "1.23")])
+def test_row_scales_need_no_newer_runtime_than_the_float_model(opset, release):
+    model = product(["batch", WIDTH], opset=opset)
+    x = GraphBuilder(1).normal(24, WIDTH)
+    result = nc_onnx.quantize(model, data=x, min_runtime=release)
+    assert "MatMulIntegerToFloat" in op_types(result.model)
+    assert 33 < result.report.layer_errors[0].own_sqnr_db < 50
+
+
 def test_samples_move_the_zero_point_of_a_one_sided_tensor():
     model, x = gelu_network()
     want = run(model, {"x": x})[0]
