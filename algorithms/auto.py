@@ -41,8 +41,6 @@ from ._risks import reads_mixed_units
 from .gptq import GPTQConfig
 from .hadamard import HadamardConfig, mixable
 from .mixed_precision import MixedPrecisionConfig
-from .rewrites.gelu import GeluTanhForm
-from .rewrites.masks import ExpandMaskOnce
 from .smooth_quant import SmoothQuantConfig
 from .static_quant import plan_static
 from .streamline import StreamlineConfig
@@ -153,7 +151,7 @@ def _needs_fixed_scales(task: _Task) -> bool:
 def _static_recipe(task: _Task) -> list[BaseConfig]:
     """Quantize every layer statically."""
     task.context.notes.append("The target needs scales fixed in advance.")
-    return _refined(task, [_static(task) or task.config.derive(StaticQuantConfig)])
+    return _refined(task, [_static(task) or task.config.derive(StaticQuantConfig)], task.layers)
 
 
 # Case 3: a language model, on a target with blockwise kernels
@@ -205,12 +203,12 @@ def _regional_recipe(task: _Task) -> list[BaseConfig]:
         if any(layer.kind is LayerKind.CONV for layer in layers):
             why = "integer kernels need data" if fixed else "integer kernels would not be faster"
             context.notes.append(f"Convolutions compute in float: {why}.")
-        return _refined(task, [dynamic])
+        return _refined(task, [dynamic], [])
     context.notes.append(f"{len(fixed)} of {len(layers)} layers gain most from fixed scales.")
     if len(fixed) == len(layers):
-        return _refined(task, [static])
+        return _refined(task, [static], fixed)
     names = [*(config.nodes_to_exclude or ()), *dict.fromkeys(layer.name for layer in fixed)]
-    return _refined(task, [dynamic.replace(nodes_to_exclude=names), static])
+    return _refined(task, [dynamic.replace(nodes_to_exclude=names), static], fixed)
 
 
 def _gaining_from_fixed_scales(task: _Task) -> list[Layer]:
@@ -257,8 +255,11 @@ def _static(task: _Task) -> StaticQuantConfig | None:
     return None
 
 
-def _refined(task: _Task, quantizers: list[BaseConfig]) -> list[BaseConfig]:
-    """The quantizers, with smoothing and fitted rounding, and a search for layers to raise."""
+def _refined(task: _Task, quantizers: list[BaseConfig], fixed: list[Layer]) -> list[BaseConfig]:
+    """The quantizers, with smoothing and fitted rounding, and a search for layers to raise.
+
+    `fixed` holds the layers that the quantizers give fixed scales.
+    """
     context = task.context
     config = task.config
     is_static = isinstance(quantizers[-1], StaticQuantConfig)
@@ -274,19 +275,20 @@ def _refined(task: _Task, quantizers: list[BaseConfig]) -> list[BaseConfig]:
         weigh=True,
     )
     rounding = config.derive(GPTQConfig)
-    return [smoothing, *quantizers, rounding, search, *_streamlining(task, is_static)]
+    return [smoothing, *quantizers, rounding, search, *_streamlining(task, fixed)]
 
 
-def _streamlining(task: _Task, is_static: bool) -> list[BaseConfig]:
+def _streamlining(task: _Task, fixed: list[Layer]) -> list[BaseConfig]:
     """The rewrites that win back the time that smoothing's Muls, or odd channel counts, cost."""
     context = task.context
     if not (context.target.onnxruntime_cpu and context.target.contrib_ops):
         return []
     streamline = task.config.derive(StreamlineConfig)
-    if not is_static:
+    if not fixed:
         return [streamline]
-    # So far, only a static network with transformer blocks has its channels widened by default.
-    if any(rule.matches(context, streamline) for rule in (GeluTanhForm(), ExpandMaskOnce())):
+    # Widening speeds a static depthwise Conv up, and slows a float one down by less.
+    odd = [x for x in task.layers if x.is_depthwise and x.rows % constants.CONV_LANES]
+    if odd and 2 * sum(layer in fixed for layer in odd) >= len(odd):
         return [streamline.replace(channels=True, gelu=False, masks=False)]
     return []
 

@@ -6,6 +6,7 @@ import pytest
 
 import nc_onnx
 from nc_onnx.graph.loading import load_model
+from nc_onnx.plugin import Target
 from nc_onnx_algorithms import CLEConfig, HalfPrecisionConfig, StreamlineConfig
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, run, sqnr, value
@@ -210,6 +211,15 @@ def test_widened_channels_are_quantized_as_well_as_the_others(more):
     assert all(layer.integer for layer in wide.report.layers)
     assert min(sqnr(model, wide.model, samples)) > min(sqnr(model, plain.model, samples)) - 1
     assert all(layer.own_sqnr_db > 25 for layer in wide.report.layer_errors)
+
+
+@pytest.mark.parametrize(("static_cost", "groups"), [(0, 32), (1e3, 24)])
+def test_the_default_widens_a_plain_network_only_if_it_is_static(static_cost, groups):
+    kinds = ("static_conv", "static_depthwise_odd", "static_call", "quantize", "layout")
+    target = Target("priced", "a processor", costs=dict.fromkeys(kinds, static_cost))
+    model, samples = inverted_block()
+    result = nc_onnx.quantize(model, data=samples, target=target, verify=False)
+    assert groups_of(result.model) == groups
 
 
 def test_an_excluded_layer_is_not_widened():
