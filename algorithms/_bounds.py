@@ -11,7 +11,7 @@ _NORMS = (
     *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
     *("EmbedLayerNormalization", *_SKIP_NORMS),
 )
-_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SELECTIONS = ("Slice", "Gather", "MaxPool", "GlobalMaxPool", "GlobalAveragePool", "ReduceMean")
 _NEVER_NEGATIVE = ("Sigmoid", "HardSigmoid", "Softmax", "Softplus", "Exp", "Abs")
 
@@ -34,7 +34,7 @@ def is_never_negative(value: ir.Value) -> bool:
         if is_op(node, "Relu", "Clip"):
             bounds = clamp_bounds(node)
             return bounds is not None and min(bounds) >= 0
-        if is_op(node, *_VIEWS, *_SELECTIONS) and node.inputs[0] is not None:
+        if is_op(node, "Transpose", *_VIEWS, *_SELECTIONS) and node.inputs[0] is not None:
             value = node.inputs[0]
         elif (source := _operand(value, "Mul")) is not None:
             if any((factor := array_of(v)) is not None and factor.min() < 0 for v in node.inputs):
@@ -45,11 +45,28 @@ def is_never_negative(value: ir.Value) -> bool:
     return False
 
 
+def _is_last_axis(axes: list[int], of: ir.Value | None) -> bool:
+    return axes == [-1] or (of is not None and of.shape is not None and axes == [len(of.shape) - 1])
+
+
+def _inverted(value: ir.Value | None) -> ir.Value | None:
+    """The tensor that `value` is a constant divided by."""
+    divisor = _operand(value, "Reciprocal", "Div")
+    node = value.producer() if value is not None else None
+    return divisor if node is not None and divisor is node.inputs[-1] else None
+
+
 def _is_root_mean_square(value: ir.Value | None, of: ir.Value | None) -> bool:
-    """Whether `value` is sqrt(mean(of ** 2) + epsilon)."""
-    squares = _operand(_operand(_operand(value, "Sqrt"), "Add"), "ReduceMean")
+    """Whether `value` is sqrt(mean(of ** 2) + epsilon), along the last axis."""
+    mean = _operand(_operand(value, "Sqrt"), "Add")
+    squares = _operand(mean, "ReduceMean")
     node = squares.producer() if squares is not None else None
-    if node is None or node.inputs[0] is not of:
+    reduction = mean.producer() if mean is not None else None
+    if node is None or reduction is None or node.inputs[0] is not of:
+        return False
+    axes = array_of(reduction.inputs[-1])
+    listed = reduction.attributes.get_ints("axes", []) if axes is None else axes.tolist()
+    if not _is_last_axis(list(listed), of):
         return False
     if is_op(node, "Pow"):
         exponent = array_of(node.inputs[1])
@@ -63,13 +80,14 @@ def _norm_input(value: ir.Value) -> ir.Value | None:
     if node is None:
         return None
     if node.op_type in _NORMS:
-        return node.inputs[0] if value is node.outputs[0] else None
+        is_by_rows = _is_last_axis([node.attributes.get_int("axis", -1)], node.inputs[0])
+        return node.inputs[0] if is_by_rows and value is node.outputs[0] else None
     source = None
     if is_op(node, "Div") and _is_root_mean_square(node.inputs[1], node.inputs[0]):
         source = node.inputs[0]
     elif is_op(node, "Mul"):
         for factor, other in (node.inputs, node.inputs[::-1]):
-            if _is_root_mean_square(_operand(factor, "Reciprocal", "Div"), other):
+            if _is_root_mean_square(_inverted(factor), other):
                 source = other
     centring = source.producer() if source is not None else None
     return centring.inputs[0] if centring is not None and is_op(centring, "Sub") else source

@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto
 
 import nc_onnx
-from nc_onnx import ConfigError, DynamicQuantConfig
+from nc_onnx import ConfigError, DynamicQuantConfig, ONNXRTAugment
 from tests.models.builder import GraphBuilder, all_graphs, run, run_all, value
 
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
@@ -136,6 +136,19 @@ def test_the_norm_of_a_residual_stream_shares_a_scale_that_no_nan_reaches(normal
     assert op_types(quantized).count("DynamicQuantizeLinear") == 1
     assert_rows_stay_apart(quantized, x, 0.02)
     assert np.isnan(run(quantized, {"x": x[:1] * np.nan})[0]).all()
+
+
+def test_a_norm_over_all_frames_leaves_them_unequal_and_gets_row_scales():
+    def over_frames(g, source, name):
+        return g.op(
+            "LayerNormalization", [source, g.const("gain", np.ones((4, WIDTH)))], name, axis=1
+        )
+
+    g = GraphBuilder()
+    residual(g, dense(g, "x", "first"), "y", normalize=over_frames)
+    model = g.model([value("x", ["batch", 4, WIDTH])], [value("y", ["batch", 4, WIDTH])])
+    quantized = nc_onnx.quantize(model, data=g.normal(24, 4, WIDTH), verify=False).model
+    assert op_types(quantized).count("MatMulIntegerToFloat") == 2
 
 
 def test_the_norm_of_an_input_gets_row_scales():
@@ -274,6 +287,18 @@ def test_row_scales_need_no_newer_runtime_than_the_float_model(opset, release):
     result = nc_onnx.quantize(model, data=x, min_runtime=release)
     assert "MatMulIntegerToFloat" in op_types(result.model)
     assert 33 < result.report.layer_errors[0].own_sqnr_db < 50
+
+
+@pytest.mark.parametrize("target", ["cpu", "onnx"])
+def test_a_layers_input_and_weight_can_be_inspected(target):
+    model = product([2, WIDTH])
+    x = GraphBuilder(1).normal(2, WIDTH)
+    quantized = nc_onnx.quantize(model, None, BY_ROWS, target=target, verify=False).model
+    (name,) = (node.name for node in quantized.graph.node if "Integer" in node.op_type)
+    augment = ONNXRTAugment(nc_onnx.ONNXModel(quantized), [({"x": x}, 0)], [], white_nodes=[name])
+    dumped = augment.dump_tensor(activation=True, weight=True)
+    (weight,) = next(iter(dumped["weight"].values())).values()
+    assert error(weight, onnx.numpy_helper.to_array(model.graph.initializer[0])) < 0.03
 
 
 def test_samples_move_the_zero_point_of_a_one_sided_tensor():
