@@ -73,7 +73,8 @@ def test_a_recorded_stream_is_judged_with_its_own_state(tmp_path, as_folder):
         want = apps.run_stream(source / "vad.onnx")[1]
     result = nc_onnx.quantize(source if as_folder else source / "vad.onnx", data=tmp_path / "calls")
     got = apps.run_stream((result.parts["vad.onnx"] if as_folder else result).model)[1]
-    assert result.report.worst_sqnr_db == pytest.approx(db(want, got), abs=1)
+    # A file's figure comes from the 12 steps that were held out.
+    assert result.report.worst_sqnr_db == pytest.approx(db(want, got), abs=1 if as_folder else 2)
 
 
 def test_a_file_that_the_program_never_ran_is_named_and_has_no_say(app):

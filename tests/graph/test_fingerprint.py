@@ -62,8 +62,9 @@ def test_statistics_of_the_last_release_open(name):
     assert sqnr(onnx.load(MODEL), result.model, [{"x": SAMPLES[:4]}])[0] > 25
 
 
-def test_a_tuning_folder_of_the_last_release_resumes(tmp_path):
+def test_a_tuning_folder_of_the_last_release_is_known_as_the_model_s_own(tmp_path):
+    """Another model's would be refused. Its closeness is on an older scale, and is redone."""
     folder = shutil.copytree(STORED / "tuning", tmp_path / "tuning")
     (stored,) = json.loads((folder / "tuning.json").read_text())["trials"].values()
     result = nc_onnx.tune(MODEL, None, "dynamic_quant", data=SAMPLES, work_dir=folder, max_trials=1)
-    assert result.trials[0].seconds == stored["seconds"]
+    assert result.goal_met and result.trials[0].score < stored["score"]

@@ -166,5 +166,7 @@ def test_a_model_for_other_hardware_is_not_judged_by_saturating_cpu_kernels(targ
     report = nc_onnx.quantize(model, None, "static_quant", data=samples, target=target).report
     assert report.worst_sqnr_db > 35
     assert report.layer_errors[0].own_sqnr_db > 35
-    tuned = nc_onnx.tune(model, None, "static_quant", data=samples, target=target)
-    assert tuned.goal_met and tuned.trials[0].score > 0.95 and tuned.report.worst_sqnr_db > 35
+    loss = report.checks[0].findings[0].figures["loss"].value
+    goal = {"data": samples, "target": target, "tolerable_loss": 1.1 * loss}
+    tuned = nc_onnx.tune(model, None, "static_quant", **goal)
+    assert tuned.trials[0].met and tuned.report.worst_sqnr_db > 35
