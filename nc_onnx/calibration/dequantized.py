@@ -74,7 +74,7 @@ def _stored(value: ir.Value | None) -> ir.Value | None:
         # indices it is an embedding lookup, whose result is an activation.
         data = node.inputs[int(node.op_type == "Gather") :][:1]
         others = [v for v in node.inputs if v is not None and v not in data]
-        if not is_op(node, *DECODING, "Gather", "Slice", "Pad", "Identity", "Expand") or not data:
+        if not is_op(node, *DECODING, "Gather", "Slice", "Pad", "Expand") or not data:
             return None
         if not all(v.const_value is not None or _stored(v) is not None for v in others):
             return None

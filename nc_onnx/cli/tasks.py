@@ -115,7 +115,9 @@ def _guard_files(tasks: Sequence[Task], args: argparse.Namespace) -> None:
     from nc_onnx.graph.loading import read_model
 
     guard = current_guard()
-    outputs = [task.output for task in tasks if not _is_skipped(task, args)]
+    # The run of a folder checks its own output.
+    writing = (task for task in tasks if not _is_skipped(task, args) and not task.input.is_dir())
+    outputs = [task.output for task in writing]
     sources = {repr(task.data): task.data for task in tasks}.values()
     if any(map(os.path.exists, outputs)):
         for task in tasks:
@@ -126,7 +128,8 @@ def _guard_files(tasks: Sequence[Task], args: argparse.Namespace) -> None:
 
 
 def _is_skipped(task: Task, args: argparse.Namespace) -> bool:
-    return (task.skip_existing or args.skip_existing) and os.path.isfile(task.output)
+    exists = any(task.output.rglob("*.onnx")) if task.input.is_dir() else task.output.is_file()
+    return (task.skip_existing or args.skip_existing) and exists
 
 
 def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> str:
@@ -134,9 +137,18 @@ def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> st
     if _is_skipped(task, args):
         entry["status"] = "skipped"
         return " (exists)"
+    arguments: dict[str, Any] = {
+        "target": task.target,
+        "tolerance": judging.tolerance_argument(args),
+        **deployment_arguments(args),
+        **judging.judging_arguments(args),
+        **options.runtime_arguments(args),
+    }
     if args.dry_run:
         from nc_onnx.data import sample_files
+        from nc_onnx.fitting.settings import Arguments, Settings
 
+        Settings(task.config.parts if task.config else [], Arguments.among(arguments))
         # The first of the samples' files is the one that the user named.
         for path in (task.input, *sample_files(task.data)[:1]):
             existing(path)
@@ -144,16 +156,7 @@ def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> st
         entry.update(status="planned", recipe=recipe, target=task.target)
         return f" ({' + '.join(recipe)} for {task.target})"
     report = nc_onnx.quantize(
-        task.input,
-        task.output,
-        task.config,
-        data=task.data,
-        target=task.target,
-        verify=task.verify,
-        tolerance=judging.tolerance_argument(args),
-        **deployment_arguments(args),
-        **judging.judging_arguments(args),
-        **options.runtime_arguments(args),
+        task.input, task.output, task.config, data=task.data, verify=task.verify, **arguments
     ).report
     entry["status"] = "done"
     if args.json:

@@ -98,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
         *str(result.report).splitlines(),
         f"Score    {result.best.score:.6g}, against the float model's {result.baseline:.6g}",
         *(f"{'' if n else 'Pareto':9}{_line(trial)}" for n, trial in enumerate(result.pareto)),
-        f"Saved    {args.output}, and its recipe as {result.recipe_path}",
+        f"Saved    {result.path}, and its recipe as {result.recipe_path}",
     ]
     show(args, result.report.to_dict() if args.json else None, *lines)
     if result.interrupted:

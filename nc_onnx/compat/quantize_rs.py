@@ -24,7 +24,8 @@ from nc_onnx.data import RandomData
 from nc_onnx.errors import ConfigError, NcOnnxError, NcOnnxWarning, suggest
 from nc_onnx.files import guarded
 from nc_onnx.fitting.settings import Arguments
-from nc_onnx.graph.loading import load_model, read_model
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.values import is_op, name_of
 from nc_onnx.run.quantizing import run_quantization
@@ -131,7 +132,7 @@ def quantize_with_calibration(
         )
         data: Any = calibration_data
         if data is None:
-            data = _random_samples(model, num_samples, sample_shape)
+            data = _random_samples(model.ir_model, num_samples, sample_shape)
         _write(model, output_path, config, excluded_layers, min_elements, layer_bits, width, data)
 
 
@@ -144,11 +145,11 @@ def _failing(action: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quantizing(path: _Path, output: _Path) -> Iterator[ir.Model]:
+def _quantizing(path: _Path, output: _Path) -> Iterator[ONNXModel]:
     """The model, inside the run that it is loaded for."""
     with guarded():
         with _failing("Failed to load model"):
-            model, _ = read_model(path)
+            model = ONNXModel(path)
         with _failing("Quantization failed"):
             if not isinstance(output, str | os.PathLike):
                 raise ConfigError(f"output_path must be a path, not {output!r}.")
@@ -187,7 +188,7 @@ def _nodes_by_layer(model: ir.Model) -> dict[str, list[str]]:
 
 
 def _write(
-    model: ir.Model,
+    wrapper: ONNXModel,
     output: _Path,
     config: BaseConfig,
     excluded: Sequence[str] | None,
@@ -198,7 +199,7 @@ def _write(
 ) -> None:
     excluded = coerce(excluded, list[str] | None) or []
     local = coerce(layer_bits, dict[str, int] | None) or {}
-    nodes = _nodes_by_layer(model) if excluded or local else {}
+    nodes = _nodes_by_layer(wrapper.ir_model) if excluded or local else {}
     for layer in (*excluded, *local):
         if layer not in nodes:
             raise ConfigError(f"The model has no node or weight {layer!r}. {suggest(layer, nodes)}")
@@ -207,6 +208,6 @@ def _write(
     for layer, count in local.items():
         for name in nodes[layer]:
             config.set_local(f"{re.escape(name)}$", width(count))
-    result = run_quantization(model, output, config, Arguments(), data=data)
+    result = run_quantization(wrapper, output, config, Arguments(), data=data)
     for message in result.report.warnings if data is not None else ():
         warnings.warn(message, NcOnnxWarning, stacklevel=3)

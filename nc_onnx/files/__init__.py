@@ -1,6 +1,6 @@
 """Reading and writing files so that no input, and no earlier output, is ever damaged."""
 
-from nc_onnx.files._guard import Guard, current_guard, guard_of, guarded
+from nc_onnx.files._guard import Guard, current_guard, guard_of, guarded, resuming
 from nc_onnx.files._reading import (
     DOCUMENT_SUFFIXES,
     existing,
@@ -16,7 +16,9 @@ from nc_onnx.files._writing import (
     check_writable,
     draft_file,
     expanded,
+    limit_mode,
     locked,
+    make_private_folder,
     output_errors,
     publish,
     reason,
@@ -36,13 +38,16 @@ __all__ = [
     "guard_of",
     "guarded",
     "is_system_litter",
+    "limit_mode",
     "locked",
+    "make_private_folder",
     "output_errors",
     "parse_json",
     "publish",
     "read_document",
     "read_text",
     "reason",
+    "resuming",
     "temporary_errors",
     "upgraded",
 ]

@@ -110,6 +110,17 @@ def guarded(**outputs: PathLike | None) -> Iterator[Guard]:
         _active.reset(token)
 
 
+@contextlib.contextmanager
+def resuming(guard: Guard) -> Iterator[None]:
+    """Respect the files of a run that has ended, for a block that saves one of its results."""
+    token = _active.set(guard)
+    try:
+        with guarded():
+            yield
+    finally:
+        _active.reset(token)
+
+
 def _real(path: PathLike) -> str:
     # realpath also sees through "missing/../model.onnx", whose folder a write would create.
     return os.path.realpath(expanded(path))

@@ -66,6 +66,25 @@ def draft_file(folder: Path) -> Iterator[BinaryIO]:
             path.unlink(missing_ok=True)
 
 
+def make_private_folder(path: Path) -> None:
+    """Make a folder that only its owner can open, unless it exists."""
+    with output_errors(path):
+        path.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+
+
+def limit_mode(draft: BinaryIO, target: Path, source: str) -> None:
+    """Give a draft the mode of the `target` that it will replace, or go beside.
+
+    If there is none yet, nobody may read the draft who may not read the file `source`.
+    """
+    with contextlib.suppress(OSError):  # There may be no source, or no modes on this file system.
+        if target.exists():
+            shutil.copymode(target, draft.name)
+        else:
+            allowed = os.stat(source).st_mode | stat.S_IRWXU
+            os.chmod(draft.name, stat.S_IMODE(os.stat(draft.name).st_mode & allowed))
+
+
 def publish(draft: BinaryIO, target: Path) -> None:
     """Put a finished draft on disk and rename it to `target` in one step."""
     draft.flush()

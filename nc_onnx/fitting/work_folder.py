@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nc_onnx.files import atomic_write, current_guard, expanded
+from nc_onnx.files import atomic_write, current_guard, expanded, make_private_folder
 from nc_onnx.fitting.context import Context
 from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec
@@ -38,6 +38,7 @@ class WorkFolder:
         samples = context.samples and context.samples.fingerprint()
         recipe = [config.to_recipe() for config in context.configs]
         plan = context.plan
+        make_private_folder(self._path)
         fit = _FORMAT_VERSION, model_fingerprint(context.model), samples, recipe, plan.nodes
         names = (f"weight-{_digest(fit, plan.target.name, number)}" for number in range(steps))
         return [WeightFiles(self._path / name) for name in names]

@@ -15,6 +15,22 @@ from nc_onnx.graph.values import dims_of, is_op, name_of
 
 # Before this IR version every initializer had to be an input too, and none could be fed.
 _FIRST_IR_WITH_DEFAULTS = 4
+_PASS_WEIGHTS_ON = (
+    "Identity",
+    "Cast",
+    "Transpose",
+    "Reshape",
+    "Unsqueeze",
+    "Squeeze",
+    "Slice",
+    "Concat",
+)
+_WEIGHT_INPUTS = {
+    **dict.fromkeys(("MatMul", "Gemm", "Einsum"), (0, 1)),
+    **dict.fromkeys(("Conv", "ConvTranspose"), (1,)),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), (1, 2)),
+    **dict.fromkeys(("Gather", "QuantizeLinear"), (0,)),
+}
 
 
 def default_inputs(model: ir.Model) -> list[ir.Value]:
@@ -46,13 +62,24 @@ def _lists_its_weights(model: ir.Model) -> bool:
     model that lists only adapters or a first state, whose own weights may be Constant nodes.
     """
     values = [value for graph in all_graphs(model) for value in graph.initializers.values()]
-    listed = [value.const_value for value in values if value.is_graph_input()]
+    listed = [v.const_value for v in values if v.is_graph_input() and _is_read_as_weight(v)]
     unlisted = [value.const_value for value in values if not value.is_graph_input()]
     constants = [node.attributes.get_tensor("value") for node in nodes_of(model, "Constant")]
     listed_sizes = [tensor.size for tensor in listed if tensor and _is_float_matrix(tensor)]
     unlisted_count = sum(_is_float_matrix(tensor) for tensor in unlisted if tensor)
     other_size = sum(tensor.size for tensor in (*unlisted, *constants) if tensor)
     return len(listed_sizes) > unlisted_count and sum(listed_sizes) > other_size
+
+
+def _is_read_as_weight(value: ir.Value) -> bool:
+    """Whether a layer multiplies by the value or looks rows up in it. A first state is not."""
+    for node, index in value.uses():
+        if is_op(node, *_PASS_WEIGHTS_ON):
+            if index == 0 and _is_read_as_weight(node.outputs[0]):
+                return True
+        elif node.domain or index in _WEIGHT_INPUTS.get(node.op_type, ()):
+            return True
+    return False
 
 
 def _is_float_matrix(tensor: ir.TensorProtocol) -> bool:

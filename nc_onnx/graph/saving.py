@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.errors import OutputError
-from nc_onnx.files import Guard, draft_file, expanded, locked, output_errors, publish
+from nc_onnx.files import Guard, draft_file, expanded, limit_mode, locked, output_errors, publish
 from nc_onnx.graph.skeleton import Skeleton, is_external, make_skeleton, point_at, tensor_bytes
 from nc_onnx.graph.source import NO_SOURCE, Source
 from nc_onnx.graph.wire import header
@@ -58,9 +58,10 @@ def save_model(
     with guard.writing("model", path), output_errors(path):
         if external_data and skeleton.weights:
             # Runtimes look for data beside the name that they are given, not a link's target.
-            return _save_with_data(skeleton, expanded(path), guard)
+            return _save_with_data(skeleton, expanded(path), guard, source.path)
         target = Path(os.path.realpath(expanded(path)))
         with draft_file(target.parent) as draft:
+            limit_mode(draft, target, source.path)
             for piece in pieces:
                 draft.write(piece if isinstance(piece, bytes) else tensor_bytes(piece).data)
             with _replacing(target, guard):
@@ -106,11 +107,13 @@ def write_tensors(
     return extents, digest.hexdigest()[:_HASH_DIGITS]
 
 
-def _save_with_data(skeleton: Skeleton, target: Path, guard: Guard) -> int:
+def _save_with_data(skeleton: Skeleton, target: Path, guard: Guard, source: str) -> int:
     # Two files cannot be replaced at once. Named after its content, the new data never takes the
     # place of different data, so the rename of the model alone switches from old to new.
     holes = skeleton.holes()
     with draft_file(target.parent) as data_draft, draft_file(target.parent) as model_draft:
+        limit_mode(data_draft, target, source)
+        limit_mode(model_draft, target, source)
         extents, digest = write_tensors(map(skeleton.weight, holes), data_draft)
         data_path = target.with_name(f"{target.name}.{digest}.data")
         for hole, (offset, length) in zip(holes, extents, strict=True):

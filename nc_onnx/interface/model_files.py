@@ -11,14 +11,21 @@ from typing import Any
 from nc_onnx.errors import DataError
 from nc_onnx.files import read_text
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "vocab.txt",
+)
 
 
 class ModelFiles:
     """Finds the JSON files that describe a model, and reads each of them once.
 
     Such a file lies beside the model, or one folder up if the model is in a folder called `onnx`.
-    A tokenizer often serves several models, so its files may be one folder up in any case.
+    A tokenizer often serves several models, so its files may be one folder up in any case. In a
+    diffusers pipeline, that of `text_encoder_2` lies in `tokenizer_2`.
 
     Args:
         model_path: The model's file, or "" for a model that exists only in memory.
@@ -26,7 +33,10 @@ class ModelFiles:
 
     def __init__(self, model_path: str | Path = "") -> None:
         self._folders = Path(model_path).parents[:2] if model_path else ()
-        self._tokenizer_folders = self._folders
+        self._tokenizer_folders = tuple(self._folders)
+        if self._folders and (own := self._folders[0]).name.startswith("text_encoder"):
+            sibling = own.with_name(own.name.replace("text_encoder", "tokenizer", 1))
+            self._tokenizer_folders = (own, sibling, *self._folders[1:])
         self._settings: dict[str, dict[str, Any]] = {}
 
     def find(self, name: str) -> Path | None:
@@ -37,6 +47,15 @@ class ModelFiles:
         elif folders and folders[0].name.lower() != "onnx":
             folders = folders[:1]
         return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+    @property
+    def shares_tokenizer(self) -> bool:
+        """Whether the tokenizer's files lie one folder up, where they may be another model's."""
+        if not self._folders or self._folders[0].name.lower() == "onnx":
+            return False
+        above = self._folders[1:]
+        found = filter(None, map(self.find, _TOKENIZER_FILES))
+        return any(file.parent in above for file in found)
 
     def settings(self, name: str) -> dict[str, Any]:
         """Return the content of the model's file called `name`, or nothing if it has none."""

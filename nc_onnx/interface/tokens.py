@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nc_onnx.files import read_text
 from nc_onnx.interface.model_files import ModelFiles
 
 _USUAL_PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>")
@@ -56,14 +57,15 @@ class PadToken:
 def pad_token(files: ModelFiles) -> PadToken | None:
     """Return the token that pads a model's text, or None if its files declare none.
 
-    The tokenizer's word counts before the model's. A model without a pad token, such as GPT-2, is
-    padded with the token that ends a text.
+    The word of the model's own tokenizer counts before the model's. A model without a pad token,
+    such as GPT-2, is padded with the token that ends a text.
 
     Args:
         files: The files that lie with the model.
     """
     ends = list(_declared_ids(files, "eos_token"))
     candidates = [
+        *(_ids_in_configs(files, "pad_token") if files.shares_tokenizer else ()),
         _table(files.settings("tokenizer.json"), "padding").get("pad_id"),
         *_declared_ids(files, "pad_token"),
         *(_id_of(token, files) for token in _USUAL_PAD_TOKENS),
@@ -98,8 +100,16 @@ def _declared_ids(files: ModelFiles, key: str) -> Iterator[int]:
         found = _id_of(token.get("content") if isinstance(token, dict) else token, files)
         if found is not None:
             yield found
-    for name in ("generation_config.json", "config.json"):
-        ids = files.settings(name).get(f"{key}_id")
+    yield from _ids_in_configs(files, key)
+
+
+def _ids_in_configs(files: ModelFiles, key: str) -> Iterator[int]:
+    """Yield the ids that the model's own settings give to one special token."""
+    config = files.settings("config.json")
+    generation = files.settings("generation_config.json")
+    genai = _table(files.settings("genai_config.json"), "model")
+    for settings in (generation, config, _table(config, "text_config"), genai):
+        ids = settings.get(f"{key}_id")
         yield from filter(_is_count, ids if isinstance(ids, list) else [ids])
 
 
@@ -108,7 +118,9 @@ def _id_of(token: Any, files: ModelFiles) -> int | None:
     if not isinstance(token, str):
         return None
     tokenizer = files.settings("tokenizer.json")
-    vocabulary = _table(tokenizer, "model").get("vocab") or {}
+    vocabulary = _table(tokenizer, "model").get("vocab") or files.settings("vocab.json")
+    if not vocabulary and (listing := files.find("vocab.txt")):
+        vocabulary = [[line.strip()] for line in read_text(listing).split("\n")]
     added = _table(files.settings("tokenizer_config.json"), "added_tokens_decoder")
     try:
         entries = [(entry["id"], entry) for entry in tokenizer.get("added_tokens") or ()]

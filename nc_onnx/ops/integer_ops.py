@@ -76,7 +76,7 @@ INTEGER_OPS = {
 #: The two operators of a Q/DQ pair.
 PAIR = ("QuantizeLinear", "DequantizeLinear")
 #: The operators that may lie between a stored weight and the node that reads it.
-DECODING = ("DequantizeLinear", "QuantizeLinear", "Cast", "Mul", "Sub", "Transpose", "Reshape")
+DECODING = (*PAIR, "Cast", "Mul", "Sub", "Transpose", "Reshape", "Identity")
 _FLOAT = IntegerOp(computes=False)
 
 

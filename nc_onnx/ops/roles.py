@@ -18,7 +18,10 @@ _MASK_OPS = (
     *("Add", "Sum", "Sub", "Mul", "Div", "Where", "Cast"),
     *("Max", "Min", "Expand", "Slice", "Concat"),
 )
-_DECODING_OPS = ("Cast", "Gather", "Reshape", "Pad", "Sub", "Transpose", "Expand", "Unsqueeze")
+_DECODING_OPS = (
+    *("Cast", "Gather", "Reshape", "Pad", "Sub"),
+    *("Transpose", "Expand", "Unsqueeze", "Identity"),
+)
 _LONGEST_DECODING = 8
 # With channels this far apart, one scale leaves the smallest of them 8 levels or fewer.
 _CHANNEL_SPREAD = 32

@@ -89,8 +89,7 @@ class Application:
                 loaded[name] = read_any(folder.path / name if folder else model)
         layout = None
         if folder is not None:
-            sources = {name: source for name, (_, source) in loaded.items()}
-            layout = plan_layout(folder, sources, [data, eval_data], work_dir or arguments.work_dir)
+            layout = plan_layout(folder, loaded, [data, eval_data], work_dir or arguments.work_dir)
             if output is not None:
                 check_output(output, layout)
 
@@ -100,21 +99,36 @@ class Application:
         for name, (original, source) in loaded.items():
             with about(name):
                 opened[name] = Opened.of(original, source, settings[name])
-            has_data_file = folder is not None and len(source.files) > 1
             runs[name] = Run(
-                opened[name].reference, source, arguments, None, siblings, has_data_file
+                opened[name].reference,
+                source,
+                arguments,
+                siblings=siblings,
+                keeps_external_data=folder is not None and len(source.files) > 1,
+                is_converted=opened[name].reference is not original,
             )
             runs[name].settings(*parts[name])  # This checks the stated kinds against the outputs.
         place = folder.path if folder else None
         feeding = share_out(data, opened, place)
         eval_feeding = None if eval_data is None else share_out(eval_data, opened, place)
-        runs = {name: replace(run, samples=feeding.samples.get(name)) for name, run in runs.items()}
+        for name, run in runs.items():
+            eval_samples = eval_feeding.samples.get(name) if eval_feeding else None
+            runs[name] = replace(run, samples=feeding.samples.get(name), eval_samples=eval_samples)
         return cls(runs, feeding, eval_feeding, layout)
+
+    @property
+    def evidence(self) -> Feeding:
+        """What verification goes by: the data, unless only `eval_data` shows how the models run."""
+        other = self.eval_feeding
+        if other is None:
+            return self.feeding
+        shows_more = not self.feeding.samples or (other.is_chained and not self.feeding.is_chained)
+        return other if shows_more else self.feeding
 
     def require_samples_to_judge(self) -> None:
         """Refuse an `agreement_fn` that would have no samples to be called on."""
         for run in self.runs.values():
-            run.settings().criteria.check_samples(self.feeding.samples or self.eval_feeding)
+            run.settings().criteria.check_samples(self.evidence.samples or None)
 
     def only_run(self, caller: str) -> Run:
         """The run of the one model, for a `caller` that cannot work on several."""

@@ -42,6 +42,8 @@ class Candidate:
     is_fitted: bool = False
     #: False if the search for its forms could not reach the loss that its recipe asks for.
     meets_budget: bool = True
+    #: Whether that search has measured this very model, and found it within that loss.
+    is_known_good: bool = False
     #: Whether the samples were given only for verification, so that all of them are used.
     verifies_all: bool = False
     #: Whether it is the float model itself, as for a folder's file with nothing to quantize.

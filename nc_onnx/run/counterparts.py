@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
 from nc_onnx.fitting.integer_io import with_float_io
+from nc_onnx.graph.integer_border import float_border
 from nc_onnx.graph.loading import ModelSource, read_model
+from nc_onnx.graph.values import name_of
 from nc_onnx.ops.roles import integer_weight_count
 from nc_onnx.report.model import Report
 from nc_onnx.run.application import ALONE, Application, about
@@ -56,6 +58,14 @@ def _read(run: Run, quantized: ModelSource) -> Candidate:
             "The first model has integer weights and the second has none. Give the float model "
             "first, and the quantized one second."
         )
+    floats = {name_of(value) for value in float_border(run.model)}
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.name in floats and value.dtype is not None and value.dtype.is_integer():
+            raise ModelError(
+                f"{value.name!r} holds integers in the quantized model, and the file does not say "
+                "their scale. Compare a model that was made without integer_io, or rely on the "
+                "report that quantize gave."
+            )
     target = run.settings().target.name
     return run.given(model, Report(run.source.size, source.size, target=target))
 

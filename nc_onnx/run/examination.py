@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 
 from nc_onnx.errors import ModelError
 from nc_onnx.fitting.layer_reports import weighted_nodes
+from nc_onnx.graph.default_inputs import default_inputs
 from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.values import name_of
 from nc_onnx.interface.signature import InputRole, Signature
@@ -69,10 +72,8 @@ def examine(candidate: Candidate, *, measure: bool) -> Examination:
     found = _from_the_graph(candidate)
     if not measure:
         return found
-    if candidate.is_unchanged:  # It needs no running, but a chain may start from its samples.
-        if (split := candidate.split) is not None:
-            rows = Rows(split, Signature(candidate.model))
-            found.doubts += rows.doubts(rows.choose(len(split.samples)))
+    if candidate.is_unchanged:
+        _try_to_load(found)
         return found
     needed = found.report.min_runtime
     if is_newer(needed, installed := checked_release(ort.__version__)):
@@ -110,17 +111,28 @@ def _from_the_graph(candidate: Candidate) -> Examination:
         unchecked=list(given.unchecked),
     )
     found = Examination(candidate, report)
-    if candidate.is_unchanged:
-        return found
-    if candidate.split is not None:
-        report._analysis = Analysis(lambda: layer_errors(candidate))
-    report.float_constants = float_constants(candidate.reference, candidate.model)
+    if not candidate.is_unchanged:
+        report.float_constants = float_constants(candidate.reference, candidate.model)
+        if candidate.split is not None:
+            report._analysis = Analysis(lambda: layer_errors(candidate))
     report.min_runtime, cause = oldest_runtime(candidate.model)
     allowed = candidate.settings.target.min_runtime
     if allowed and is_newer(report.min_runtime, allowed):
         needs = f"it needs onnxruntime {report.min_runtime} for {cause}, and {allowed} must run it"
         found.doubts.append(Doubt(needs))
     return found
+
+
+def _try_to_load(found: Examination) -> None:
+    """A file that was only copied has no error, but the target must still be able to run it."""
+    runtime = found.candidate.settings.runtime
+    with contextlib.suppress(ImportError):
+        runtime = runtime.of_target()
+    try:
+        runtime.open(found.candidate.model)
+    except ModelError as error:
+        found.report.warnings.append(f"It does not run on {runtime.name}. {error}")
+        found.doubts.append(Doubt(f"{runtime.product} does not run it"))
 
 
 def _measure(found: Examination, runtime: Runtime) -> None:
@@ -212,6 +224,7 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> None:
 
     report.warnings.extend(untaken_branches(reference, judge.watched))
     _note_state(report, judge, states)
+    _note_defaults(report, reference, judge)
     if sessions is None:
         report.unchecked.append(
             "The float model is too large to open whole, so it ran block by block and the two "
@@ -260,6 +273,12 @@ def _has_overfitted(groups: Mapping[str, Verdict], max_loss: float) -> bool:
 def _with_extent(check: Check) -> str:
     group = "" if check.group == _ALL else f" {check.group}"
     return f"{check.reason}; {counted(check.samples, 'sample')}{group}"
+
+
+def _note_defaults(report: Report, reference: ir.Model, judge: Judge) -> None:
+    for name in map(name_of, default_inputs(reference)):
+        if not any(name in feed for feed in judge.samples):
+            report.unchecked.append(f"No sample sets the input {name!r}, which kept its default.")
 
 
 def _note_state(report: Report, judge: Judge, states: list[str]) -> None:

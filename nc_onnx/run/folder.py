@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -14,6 +14,7 @@ from nc_onnx.recording.reading import is_recording
 
 PathLike = str | os.PathLike[str]
 HIDDEN = "hidden"
+RECORDING = "a recording"
 
 
 def is_folder(model: Any) -> TypeGuard[PathLike]:
@@ -72,8 +73,13 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, str]]:
         elif not entry.is_dir():
             yield entry, ""
         elif is_recording(entry):
-            yield entry, "a recording"
+            yield entry, RECORDING
         elif (entry / "pyvenv.cfg").is_file():
             yield entry, "a Python environment"
         else:
             yield from _walk(entry, (*above, folder.resolve()))
+
+
+def lies_in(name: str, entries: Iterable[str]) -> bool:
+    """Whether a path within the folder is one of these, or lies below one."""
+    return any(name == entry or name.startswith(f"{entry}/") for entry in entries)

@@ -14,8 +14,11 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
-from nc_onnx.errors import OutputError
+import onnx_ir as ir
+
+from nc_onnx.errors import NcOnnxError, OutputError
 from nc_onnx.files import (
+    Guard,
     cleaning_up,
     current_guard,
     draft_file,
@@ -24,9 +27,12 @@ from nc_onnx.files import (
     locked,
     output_errors,
     reason,
+    resuming,
 )
-from nc_onnx.run.folder import Folder, PathLike, is_hidden
-from nc_onnx.run.layout import Layout
+from nc_onnx.graph.loading import load_model
+from nc_onnx.ops.quantized import is_quantized
+from nc_onnx.run.folder import RECORDING, Folder, PathLike, is_hidden, lies_in
+from nc_onnx.run.layout import SAMPLES, Layout
 
 # Linux can swap two folders in one step, with renameat2 and these two constants.
 _CAN_EXCHANGE = sys.platform == "linux"
@@ -79,11 +85,24 @@ def _is_copy(target: Path, name: str, source: Folder) -> bool:
     return all(file.is_file() for file in files) and filecmp.cmp(*files, shallow=False)
 
 
+def _is_float(file: Path) -> bool:
+    """Whether a file is a model with float32 weights alone, and so no result of ours."""
+    try:
+        with resuming(Guard()):  # A look at it does not make it an input of this run.
+            model = load_model(file, check_weights=False)
+    except NcOnnxError:  # Nothing is lost with a damaged file.
+        return False
+    tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
+    halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    has_halves = any(tensor is not None and tensor.dtype in halves for tensor in tensors)
+    return not has_halves and not is_quantized(model)
+
+
 def _in_the_way(target: Path, layout: Layout) -> Iterator[str]:
     """The entries that writing the output would destroy, or would mix with the result."""
     present = list(_entries(target))
     models = layout.folder.models
-    is_earlier_output = not set(models).isdisjoint(present)
+    is_earlier_output = not all(_is_float(target / name) for name in models if name in present)
     folders = {str(above) for name in layout.shipped for above in PurePosixPath(name).parents}
     for name in present:
         path = target / name
@@ -107,7 +126,8 @@ def _is_outdated(target: Path, name: str, layout: Layout) -> bool:
         return False
     is_data = any(name in files for files in layout.data_files.values())
     is_data |= _HASHED_DATA.sub("", name) in layout.folder.models
-    return is_data or _is_copy(target, name, layout.folder)
+    private = [entry for entry, why in layout.left_out.items() if why in (SAMPLES, RECORDING)]
+    return is_data or (lies_in(name, private) and _is_copy(target, name, layout.folder))
 
 
 @contextlib.contextmanager

@@ -147,10 +147,13 @@ def verify_quantized(
 ) -> Verification:
     """Verify the models that these configs gave, and make the default recipe's accurate.
 
-    Without `measure`, they are still measured if a search has already seen that they fall short.
+    Without `measure`, the default's are still measured, unless their search has shown them good.
     """
     own = [name for name in candidates if is_default(config_for(configs, name))]
-    if not measure and all(candidates[name].meets_budget for name in own):
+    unknown = [name for name in own if not candidates[name].is_known_good]
+    if not measure and all(
+        candidates[n].split is None or candidates[n].is_unchanged for n in unknown
+    ):
         return Verification(app, candidates, measure=False)
     verified = make_accurate(app, Verification(app, candidates), own)
     return verified if measure else Verification(app, verified.candidates, measure=False)
@@ -169,7 +172,10 @@ def deliver(app: Application, verified: Verification) -> tuple[OneModel | WholeF
 
     if app.layout is None:
         return content(ALONE), report
-    changed = (name for name, made in candidates.items() if not made.is_unchanged)
+    # A file with nothing to quantize is copied, unless it was given another interface.
+    changed = (
+        n for n, made in candidates.items() if not made.is_unchanged or app.runs[n].is_converted
+    )
     parts = {name: QuantizationResult(content(name), report.parts[name]) for name in changed}
     report.left_out = dict(app.layout.left_out)
     return WholeFolder(app.layout, parts), report

@@ -32,8 +32,9 @@ def is_default(config: BaseConfig) -> bool:
 def make_accurate(app: Application, first: Verification, names: Collection[str]) -> Verification:
     """Replace models by more precise ones, for as long as their error decides the verdict.
 
-    If no attempt is accurate, the smallest that is not inaccurate stands. If there is none of
-    those either, this raises AccuracyError.
+    If no attempt is accurate, the smallest whose loss is within the tolerance stands, since only
+    more samples could settle its verdict. If there is none of those either, this raises
+    AccuracyError.
 
     Args:
         app: The float models and their samples.
@@ -42,10 +43,10 @@ def make_accurate(app: Application, first: Verification, names: Collection[str])
     """
     fallback = None
     for attempt in _attempts(app, first, names):
-        verdicts = [word for name, word in attempt.imprecise().items() if name in names]
-        if not verdicts:
+        failing = [fails for name, fails in attempt.imprecise().items() if name in names]
+        if not failing:
             return attempt
-        if fallback is None and "inaccurate" not in verdicts:
+        if fallback is None and not any(failing):
             fallback = attempt
     if fallback is not None:
         return fallback
@@ -67,14 +68,16 @@ def _attempts(
         for name in (name for name in attempt.imprecise() if name in names):
             with about(name):
                 candidates[name] = _more_precise(app.runs[name], candidates[name])
-        if not _is_worth_having(candidates.values()):
+        is_stuck = all(
+            _forms(each) == _forms(attempt.candidates[n]) for n, each in candidates.items()
+        )
+        is_at_the_top = is_stuck and not all(each.meets_budget for each in candidates.values())
+        if is_at_the_top or not _is_worth_having(candidates.values()):
             break
         attempt = Verification(app, candidates, earlier=attempt)
         yield attempt
     # A folder can still gain from its other files, while the worst stays in float.
-    while failing := [
-        name for name, word in attempt.imprecise().items() if word == "inaccurate" and name in names
-    ]:
+    while failing := [n for n, fails in attempt.imprecise().items() if fails and n in names]:
         name = failing[0]
         copy = app.runs[name].unchanged("Copied. No quantized form of it is accurate.")
         candidates = {**attempt.candidates, name: copy}
@@ -82,6 +85,10 @@ def _attempts(
             return
         attempt = Verification(app, candidates, earlier=attempt)
         yield attempt
+
+
+def _forms(candidate: Candidate) -> list[str]:
+    return [layer.form for layer in candidate.report.layers]
 
 
 def _is_worth_having(candidates: Collection[Candidate]) -> bool:

@@ -18,7 +18,7 @@ import onnx_ir as ir
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config.scales import Scales, scales_document
 from nc_onnx.errors import ConfigError, OutputError
-from nc_onnx.files import atomic_write, expanded, guarded, output_errors
+from nc_onnx.files import atomic_write, expanded, output_errors, resuming
 from nc_onnx.fitting.garbage import collector_paused
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.saving import MAX_PROTO_BYTES, save_model, serialized_size, to_proto
@@ -148,7 +148,7 @@ def _save_folder(content: WholeFolder, output: PathLike, external_data: bool | N
     copied = [name for name in layout.shipped if name not in parts and name not in replaced]
     paths = {name: part.path for name, part in parts.items()}
     try:
-        with guarded(), draft_folder(output, layout) as draft, output_errors(output):
+        with resuming(layout.guard), draft_folder(output, layout) as draft, output_errors(output):
             copy_files(layout.folder, copied, draft)
             for name, part in parts.items():
                 part.save(draft / name, external_data=external_data)

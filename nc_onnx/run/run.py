@@ -51,11 +51,15 @@ class Run:
     model: ir.Model
     source: Source
     arguments: Arguments
-    samples: Samples | None
+    samples: Samples | None = None
+    #: Samples that are only for scoring. Without others, verification uses them too.
+    eval_samples: Samples | None = None
     #: None unless the model is one of several in a folder.
     siblings: Siblings | None = None
     #: Whether the result has external data unless the user says otherwise, as its source has.
     keeps_external_data: bool = False
+    #: Whether `model` has other inputs or outputs than the user's file.
+    is_converted: bool = False
     _splits: dict[int | None, Split] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -90,6 +94,12 @@ class Run:
         if limit not in self._splits:
             self._splits[limit] = hold_out(samples, self.model, settings.options)
         return self._splits[limit]
+
+    def to_verify_on(self, settings: Settings) -> Split | None:
+        """The samples on which a model that was fitted with these settings is verified."""
+        if self.samples is None and self.eval_samples is not None:
+            return Split(self.eval_samples)
+        return self.split(settings)
 
     def fit(
         self,
@@ -143,7 +153,8 @@ class Run:
             budget: The limits on the loss, if not the fit's.
             last: Whether the fit may be used up.
         """
-        chosen = choose(fitted, named or {}, budget or fitted.context.budget)
+        limits = budget or fitted.context.budget
+        chosen = choose(fitted, named or {}, limits)
         announce("Building the quantized model")
         built = fitted.build(chosen.forms, last=last)
         settings = fitted.settings
@@ -168,13 +179,15 @@ class Run:
             settings=settings,
             reference=reference,
             normalized=lambda: self.normalized if built.origins is None else fitted.model,
-            split=self.split(settings),
+            split=self.to_verify_on(settings),
             origins=built.origins,
             fitted=lambda: fitted,
             # This must not refer to the fit, which a result would then keep alive.
             statistics=partial(_statistics, reference, fitted.context.calibrator.summaries),
             activations=built.activations.copy,
-            is_fitted=fits_to_samples(recipe.parts),
+            is_fitted=self.samples is not None and fits_to_samples(recipe.parts),
+            # Integer inputs and outputs add an error that no search has seen.
+            is_known_good=chosen.is_met and limits.max_loss is not None and not built.integer_io,
             meets_budget=chosen.is_met,
         )
 
@@ -212,17 +225,20 @@ class Run:
         """The float model as its own result."""
         size = self.source.size
         report = Report(size, size, description=description)
+        if self.settings().integer_io:
+            report.warnings.append("It is not quantized, so it keeps its float inputs and outputs.")
         return self.given(self.model, report, is_unchanged=True)
 
     def given(self, model: ir.Model, report: Report, *, is_unchanged: bool = False) -> Candidate:
         """A model that was made elsewhere, to be verified on all of the samples."""
+        settings = self.settings()
         return Candidate(
             model=model,
             report=report,
-            settings=self.settings(),
+            settings=settings,
             reference=self.model,
             normalized=lambda: self.normalized,
-            split=None if self.samples is None else Split(self.samples),
+            split=self.to_verify_on(settings),
             verifies_all=True,
             is_unchanged=is_unchanged,
         )

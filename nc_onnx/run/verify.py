@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from nc_onnx.errors import ModelError
 from nc_onnx.files import current_guard
+from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.doubts import GRAVITY, Doubt, conclude
 from nc_onnx.measure.figures import Check, OutputReport, Word
 from nc_onnx.progress import announce, log
@@ -20,6 +21,7 @@ from nc_onnx.run.application import ALONE, Application, about
 from nc_onnx.run.candidate import Candidate
 from nc_onnx.run.chain import Chain
 from nc_onnx.run.examination import Examination, examine
+from nc_onnx.run.sampling import Rows
 
 Examinations = Mapping[str, Examination]
 _CHAINED = "as a chain"
@@ -73,23 +75,25 @@ class Verification:
         self._chain = _run_as_chain(app, self._examined) if measure else None
         self.verdict, self.reason = _verdict(app, self._examined, self._chain)
 
-    def imprecise(self) -> dict[str, Word]:
+    def imprecise(self) -> dict[str, bool]:
         """The models whose error keeps the verdict from "accurate", the one with most loss first.
 
-        Each has the verdict that it leads to. A weakness of the samples is no model's fault.
+        Each says whether it fails, by its verdict or its loss, or is only too near the limit to
+        tell. A weakness of the samples is no model's fault.
         """
-        chained = self._app.feeding.files.values() if self._chain else ()
-        found: dict[str, Word] = {}
+        chained = self._app.evidence.files.values() if self._chain else ()
+        found = {}
         for name, own in sorted(self._examined.items(), key=lambda item: -item[1].loss):
             evidence = self._chain if self._chain and name in chained else own
             if own.candidate.is_unchanged or not evidence.findings:
                 continue
             verdict = conclude(evidence.findings, evidence.doubts)[0]
+            max_loss = own.candidate.settings.criteria.max_loss
             # Far below the limit, only more samples can settle an open verdict.
-            is_near = evidence.loss > _NEAR_THE_LIMIT * own.candidate.settings.criteria.max_loss
+            is_near = evidence.loss > _NEAR_THE_LIMIT * max_loss
             can_pass = is_near and all(doubt.is_imprecision for doubt in evidence.doubts)
             if verdict == "inaccurate" or (verdict == "unverified" and can_pass):
-                found[name] = verdict
+                found[name] = verdict == "inaccurate" or evidence.loss > max_loss
         return found
 
     def report(self) -> Report:
@@ -108,7 +112,7 @@ class Verification:
 def _alone(found: Examination) -> tuple[Word, str]:
     """The verdict on one model by its own checks."""
     if found.candidate.is_unchanged:
-        return "accurate", "it is unchanged"
+        return conclude([("accurate", "it is unchanged")], found.doubts)
     return conclude(found.findings or [("unverified", Report.reason)], found.doubts)
 
 
@@ -123,11 +127,12 @@ def _verdict(
 
     A model that the application was seen not to run has no say.
     """
-    feeding = app.feeding
+    feeding = app.evidence
     findings = [] if chain is None else [conclude(chain.findings, chain.doubts)]
     for name, found in examined.items():
         is_chained = chain is not None and name in feeding.files.values()
-        if not (is_chained or name in feeding.unused or found.candidate.is_unchanged):
+        is_plain_copy = found.candidate.is_unchanged and not found.doubts
+        if not (is_chained or name in feeding.unused or is_plain_copy):
             verdict, reason = _alone(found)
             findings.append((verdict, _named(name, reason)))
     missing = [name for name in app.runs if name not in examined and name not in feeding.unused]
@@ -137,7 +142,7 @@ def _verdict(
 
 def _run_as_chain(app: Application, examined: Examinations) -> ChainEvidence | None:
     """Replay the application's calls. None if no call is fed the output of another."""
-    feeding = app.feeding
+    feeding = app.evidence
     files = {name: examined[name] for name in feeding.files.values()}
     is_converted = any(
         feeding.models[key] is not app.runs[n].model for key, n in feeding.files.items()
@@ -148,7 +153,7 @@ def _run_as_chain(app: Application, examined: Examinations) -> ChainEvidence | N
     doubts = [
         doubt if len(app.runs) == 1 else replace(doubt, reason=f"for {name}, {doubt.reason}")
         for name, found in files.items()
-        for doubt in found.doubts
+        for doubt in (*found.doubts, *_doubts_on_copy(found))
     ]
     settings = {name: found.candidate.settings for name, found in files.items()}
     rooms = {name: found.room for name, found in files.items() if found.room}
@@ -191,6 +196,15 @@ def _run_as_chain(app: Application, examined: Examinations) -> ChainEvidence | N
     return ChainEvidence(findings, doubts, warnings, [check], outputs, calls, latencies, loss)
 
 
+def _doubts_on_copy(found: Examination) -> list[Doubt]:
+    """A copied file is not run by itself, but a chain may start from its samples."""
+    candidate = found.candidate
+    if not candidate.is_unchanged or candidate.split is None:
+        return []
+    rows = Rows(candidate.split, Signature(candidate.model))
+    return list(rows.doubts(rows.fresh))
+
+
 def _report(app: Application, examined: Examinations, chain: ChainEvidence | None) -> Report:
     parts = {name: current_guard().adopt(found.report) for name, found in examined.items()}
     notices = [f"{name}: {text}" for name, part in parts.items() for text in part.warnings]
@@ -207,7 +221,7 @@ def _report(app: Application, examined: Examinations, chain: ChainEvidence | Non
 
     report = current_guard().adopt(_of_folder(app, parts))
     if chain is not None and chain.checks:
-        first = parts[next(iter(app.feeding.files.values()))]
+        first = parts[next(iter(app.evidence.files.values()))]
         report.runtime = first.runtime
         report.emulated = first.emulated
         report.checks = chain.checks
@@ -217,7 +231,8 @@ def _report(app: Application, examined: Examinations, chain: ChainEvidence | Non
     if len(app.runs) == 1:
         report.warnings = [text for part in parts.values() for text in part.warnings]
     else:
-        changed = [name for name, found in examined.items() if not found.candidate.is_unchanged]
+        unfed = (name for name, found in examined.items() if found.candidate.split is None)
+        changed = [name for name in unfed if not examined[name].candidate.is_unchanged]
         report.warnings = _lacking_samples(app, changed) + (chain.warnings if chain else [])
         report.warnings += [*notices, *advice(report)]
     return report
@@ -232,7 +247,7 @@ def _of_folder(app: Application, parts: dict[str, Report]) -> Report:
         sum(part.quantized_bytes for part in parts.values()),
         {name: part.recipe for name, part in parts.items() if part.recipe},
         target=next((part.target for part in parts.values() if part.target), ""),
-        unchecked=[*app.feeding.notes, *missing],
+        unchecked=[*app.evidence.notes, *missing],
         min_runtime=max(runtimes, key=Version, default=""),
         parts=dict(parts),
     )
@@ -242,8 +257,8 @@ def _lacking_samples(app: Application, changed: list[str]) -> list[str]:
     """A warning for each cause for which quantized files got none of the data."""
     by_cause: dict[str, list[str]] = {}
     for name in changed:
-        if name in app.feeding.lacking:
-            by_cause.setdefault(app.feeding.lacking[name], []).append(name)
+        if name in app.evidence.lacking:
+            by_cause.setdefault(app.evidence.lacking[name], []).append(name)
     return [
         f"{', '.join(names)} got no samples, and went unchecked. {cause}"
         for cause, names in by_cause.items()

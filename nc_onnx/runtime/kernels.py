@@ -25,7 +25,6 @@ _FLOAT_OPS = {
 _WEIGHT_INPUTS = _FLOAT_OPS | {
     name: row.weights for name, row in INTEGER_OPS.items() if row.family in _FLOAT_OPS
 }
-_WEIGHT_STEPS = (*DECODING, "Identity")
 _INTEGER_ACCURACY_LEVEL = 4
 # With other blocks, 2-bit MatMulNBits computes in float at every accuracy level.
 _TWO_BIT_BLOCKS = (32, 64, 128)
@@ -166,7 +165,7 @@ def _constant_values(graph: ir.Graph) -> set[ir.Value]:
     constants = {v for body in (graph, *graph.subgraphs()) for v in body.initializers.values()}
     for node in graph.all_nodes():
         if node.op_type == "Constant" or (
-            node.op_type in _WEIGHT_STEPS and all(v is None or v in constants for v in node.inputs)
+            node.op_type in DECODING and all(v is None or v in constants for v in node.inputs)
         ):
             constants.update(node.outputs)
     return constants

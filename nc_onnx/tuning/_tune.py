@@ -83,6 +83,16 @@ def _in_one_list(trials: Mapping[str, list[_Trial]]) -> list[_Trial]:
     ]
 
 
+def _recipe_beside(output: PathLike, is_a_folder: bool) -> str:
+    """Where the recipe goes by default. It stays inside a folder whose parent is not the user's."""
+    if not is_a_folder:
+        return f"{os.path.splitext(output)[0]}.recipe.json"
+    folder = os.path.abspath(expanded(output))
+    if folder == os.getcwd() or os.path.ismount(folder):
+        return os.path.join(folder, "nc-onnx.recipe.json")
+    return f"{folder}.recipe.json"
+
+
 def tune(
     model: ModelSource | ONNXModel,
     output: PathLike | None = None,
@@ -155,10 +165,7 @@ def tune(
     """
     arguments = Arguments.among(locals())
     if not recipe_path and isinstance(output, str | os.PathLike):
-        stem = (
-            os.path.abspath(expanded(output)) if is_folder(model) else os.path.splitext(output)[0]
-        )
-        recipe_path = f"{stem}.recipe.json"
+        recipe_path = _recipe_beside(output, is_folder(model))
     with reporting(progress), guarded(recipe=recipe_path) as guard:
         problem = Problem(
             configs=None if config is None else given_configs(config),
@@ -179,6 +186,12 @@ def tune(
         worst = max(searches, key=lambda each: (not each.best.met, each.best.loss or 0))
         lead = searches[-1] if is_scored_together(app, problem) else worst
         result = TuningResult(*deliver(app, Verification(app, candidates)), outcomes, lead)
+        if result.interrupted and not result.goal_met and output and expanded(output).exists():
+            # The user stopped a search that had found nothing good enough to replace their model.
+            place = expanded(output).absolute()
+            output = place.with_name(f"{place.stem}.interrupted{place.suffix}")
+            recipe_path = _recipe_beside(output, is_folder(model))
+            result.report.warnings.append(f"The earlier output is kept. This one is {output}.")
         if output is not None:
             announce("Saving")
             result.save(output)

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from nc_onnx.config import BaseConfig
 from nc_onnx.data import Samples
 from nc_onnx.errors import ConfigError, MissingExtraError
+from nc_onnx.files import Guard
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.saving import save_model
 from nc_onnx.graph.source import Source
@@ -63,15 +64,13 @@ class _Shipment:
     """A runner in a form that can be sent. Not a dataclass, since Dask would take it apart."""
 
     def __init__(self, runner: Runner) -> None:
-        workload = runner.workload
-        run = workload.run
+        run = runner.workload.run
         self.files = _packed(run.model)
-        self.float_bytes = run.source.size
+        self.source = Source(run.source.size, guard=Guard(), path=run.source.path)
         # The target goes as an object, because the workers may not have it registered.
         self.arguments = replace(run.arguments, target=run.settings().target)
-        self.samples = _in_memory(run.samples)
+        self.samples = _in_memory(run.samples), _in_memory(run.eval_samples)
         self.folder = run.siblings, run.keeps_external_data
-        self.eval_samples = _in_memory(workload.eval_samples)
         self.scorer = runner.scorer
 
     def arrive(self) -> _Shipment:
@@ -80,8 +79,8 @@ class _Shipment:
     def runner(self) -> Runner:
         """A runner for one task on a worker."""
         model = _unpacked(self.files)
-        run = Run(model, Source(self.float_bytes), self.arguments, self.samples, *self.folder)
-        return Runner(Workload(run, self.eval_samples), self.scorer)
+        run = Run(model, self.source, self.arguments, *self.samples, *self.folder)
+        return Runner(Workload(run), self.scorer)
 
 
 def _score(files: Files | None, configs: Sequence[BaseConfig], shipment: _Shipment) -> Scored:

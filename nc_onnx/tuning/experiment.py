@@ -30,7 +30,7 @@ from nc_onnx.run.folder import PathLike, is_folder
 from nc_onnx.run.quantizing import deliver, make_each, quantize_all, verify_quantized
 from nc_onnx.run.result import QuantizationResult
 from nc_onnx.runtime.session import Provider
-from nc_onnx.tuning.recipes import check_same_interface
+from nc_onnx.tuning.recipes import check_same_interface, statistics_scope
 from nc_onnx.tuning.workload import Workload
 
 # These fields only say which grid a weight is rounded to.
@@ -75,11 +75,8 @@ class Experiment:
         self._folder = model if is_folder(model) else None
         self._progress = progress
         self._scored = self._app.eval_feeding or self._app.feeding
-        self._workloads = {
-            name: Workload(run, self._scored.samples.get(name))
-            for name, run in self._app.runs.items()
-        }
-        self._statistics: Statistics | None = None
+        self._workloads = {name: Workload(run) for name, run in self._app.runs.items()}
+        self._statistics: dict[str, Statistics] = {}
 
     def build(
         self, config: ConfigLike | None = None, *, verify: bool = False
@@ -134,9 +131,10 @@ class Experiment:
         for fitted in reversed(workload.fits):
             if wanted and fitted.jobs and _apart_from_grids(fitted.recipe) == wanted:
                 return workload.run.build(fitted, _forms(fitted, jobs), config)
-        candidate = workload.build(jobs, self._statistics)
+        scope = statistics_scope(config)
+        candidate = workload.build(jobs, self._statistics.get(scope))
         if workload.run.samples is not None:
-            self._statistics = candidate.statistics()
+            self._statistics[scope] = candidate.statistics()
         return candidate
 
 

@@ -19,7 +19,6 @@ from nc_onnx.precision.recipes import raised_layers
 from nc_onnx.quantizer.plan import Mode
 from nc_onnx.report.model import Report, TrialReport
 from nc_onnx.run.candidate import Candidate
-from nc_onnx.run.holding_out import Split
 from nc_onnx.tuning.cluster import Cluster, connected
 from nc_onnx.tuning.goal import Goal, Trial, pareto_front
 from nc_onnx.tuning.journal import Journal
@@ -130,14 +129,11 @@ def _candidate(search: Search, trials: Trials, winner: Winner, warnings: list[st
         settings=settings,
         reference=run.model,
         normalized=lambda: run.normalized,
-        split=run.split(settings)
-        or (workload.eval_samples and Split(workload.eval_samples))
-        or None,
+        split=run.to_verify_on(settings),
         origins=winner.entry.origins,
         fitted=lambda: workload.fit(jobs),
         statistics=lambda: statistics,
         activations=activations if is_static else dict,
-        # Samples that were given only for scoring are unseen.
         is_fitted=run.samples is not None and fits_to_samples(config.parts),
     )
 

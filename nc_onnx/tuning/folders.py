@@ -16,6 +16,7 @@ import onnx_ir as ir
 from nc_onnx.config import BaseConfig
 from nc_onnx.errors import ConfigError, NothingToQuantizeError
 from nc_onnx.fitting.stages import jobs_for
+from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.graph.saving import save_model
 from nc_onnx.ops.layers import find_layers
 from nc_onnx.ops.roles import integer_weight_count
@@ -116,13 +117,14 @@ def tune_each(
     others = [name for name in app.runs if name not in tuned]
     outcomes: dict[str, Outcome] = {}
     sizes: dict[str, int] = {}
+    settled: list[str] = []
 
     def search(name: str) -> Candidate:
-        eval_samples = app.eval_feeding.samples.get(name) if app.eval_feeding else None
-        workload = Workload(app.runs[name], eval_samples, float_path)
+        workload = Workload(app.runs[name], float_path)
         own = problem if app.layout is None else _share(problem, app, name, tuned, sizes)
         if together is not None:
             together.file = name
+            together.others = " ".join(settled)
         outcome = explore(own, workload, together or problem.scorer(workload.scored_samples))
         if outcome.interrupted and len(app.runs) > 1:  # Half a folder is no result.
             raise KeyboardInterrupt
@@ -139,6 +141,7 @@ def tune_each(
         sizes[name] = candidate.report.quantized_bytes
         if together is not None:
             together.settle(name, candidate.judged)
+            settled.append(model_fingerprint(candidate.model)[:16])
         return candidate
 
     with contextlib.ExitStack() as stack:

@@ -14,7 +14,14 @@ import onnx_ir as ir
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import as_config
 from nc_onnx.errors import ConfigError, DataError
-from nc_onnx.files import atomic_write, current_guard, output_errors, read_text, upgraded
+from nc_onnx.files import (
+    atomic_write,
+    current_guard,
+    make_private_folder,
+    output_errors,
+    read_text,
+    upgraded,
+)
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.saving import save_model
 from nc_onnx.precision.ranking import LayerSensitivity
@@ -91,6 +98,8 @@ class Journal:
         self._identity = identity
         self.baseline: float | None = None
         self.baseline_figures: Figures = {}
+        #: Hashes of what the scores came from. If one changes, the trials run again.
+        self.scoring: dict[str, str] = {}
         #: By the JSON form of the config that was asked for.
         self.entries: dict[str, Entry] = {}
         self.rankings: dict[str, list[LayerSensitivity]] = {}
@@ -98,6 +107,7 @@ class Journal:
         self._models: dict[str, ir.Model] = {}
         if folder is not None:
             current_guard().will_write(_ROLE, folder / STATE_FILE)
+            make_private_folder(folder)
             if (folder / STATE_FILE).exists():
                 self._load(folder / STATE_FILE)
 
@@ -117,6 +127,7 @@ class Journal:
             other = [k for k, value in self._identity.items() if made_for[k] not in (value, None)]
             self.baseline = float(state["baseline"])
             self.baseline_figures = dict(state["baseline_figures"])
+            self.scoring = dict(state.get("scoring", {}))
             self.entries = {
                 _respelled(key): _entry(entry) for key, entry in state["trials"].items()
             }
@@ -137,6 +148,7 @@ class Journal:
             state = {
                 "version": FORMAT_VERSION,
                 "made_for": self._identity,
+                "scoring": self.scoring,
                 "baseline": self.baseline,
                 "baseline_figures": self.baseline_figures,
                 "trials": self.entries,

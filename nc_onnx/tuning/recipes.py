@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import json
 import re
@@ -12,6 +13,9 @@ from nc_onnx.config import BaseConfig, as_config, compose, fields_of, to_plain
 from nc_onnx.errors import ConfigError
 from nc_onnx.fitting.stages import jobs_for, stages_of
 from nc_onnx.precision.recipes import MIXED, raised_layers, raising
+
+# Trials share statistics only if they agree on these, which change what calibration sees.
+_CALIBRATION_FIELDS = ("calibration_sampling_size", "providers", "execution_provider")
 
 
 def given_configs(configs: Any) -> list[BaseConfig]:
@@ -111,3 +115,14 @@ def _changes(config: BaseConfig) -> Iterator[str]:
             yield f"{name}={to_plain(value)}"
     if config.local_config:
         yield f"{len(config.local_config)} override(s)"
+
+
+def statistics_scope(config: BaseConfig) -> str:
+    """A name that is the same for configs which may share their statistics."""
+    settings = {
+        f"{name}={value!r}"
+        for part in config.parts
+        for name in _CALIBRATION_FIELDS
+        if (value := getattr(part, name, None)) is not None
+    }
+    return hashlib.sha256(repr(sorted(settings)).encode()).hexdigest()[:16]

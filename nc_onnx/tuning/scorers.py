@@ -75,6 +75,8 @@ class Scorer(abc.ABC):
     function: Evaluate | None = None
     #: Whether it scores on the workload's own samples.
     uses_samples = False
+    #: Hashes of the other quantized models that a score depends on.
+    others = ""
 
     @abc.abstractmethod
     def score(self, workload: Workload, model: ir.Model, configs: Sequence[BaseConfig]) -> Scored:

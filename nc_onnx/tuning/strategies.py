@@ -20,6 +20,9 @@ _Function = TypeVar("_Function", bound=Strategy)
 
 strategies: Registry[Strategy] = Registry("strategy")
 
+# A search must not end in a model whose rows can ruin each other, which no score would show.
+_DYNAMIC = {"dynamic_quant": {"row_scales": "all", "float_where_faster": True}}
+
 
 def register_strategy(name: str) -> Callable[[_Function], _Function]:
     """Register `fn(search)` as a value for the argument `strategy` of `tune`.
@@ -57,7 +60,7 @@ def _variations(search: Search, first: Trial) -> Iterator[dict[str, Any]]:
             # Exact GELU costs a few percent of speed, where raised layers can cost half of it.
             yield {name: fields for name, fields in recipe.items() if name != "streamline"}
         if first.score is None:
-            yield {"dynamic_quant": {}}
+            yield _DYNAMIC
             yield {"rtn": {"weight_bits": 8}}
     wants_speed = goal.objective == "fastest" or not goal.is_fast_enough(first.speedup)
     if wants_speed:
@@ -67,7 +70,7 @@ def _variations(search: Search, first: Trial) -> Iterator[dict[str, Any]]:
                 yield (recipe := {name: fields for name, fields in recipe.items() if name != extra})
         if search.has_data:
             yield {"static_quant": {}}
-        yield {"dynamic_quant": {}}
+        yield _DYNAMIC
     is_too_large = goal.max_bytes is not None and not goal.fits(first.bytes)
     if is_too_large:
         yield {"auto": {"max_bytes": int(goal.max_bytes or 0)}}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import inspect
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -16,13 +19,11 @@ from nc_onnx.errors import NcOnnxError
 from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.tuning.goal import Goal, Trial, TuningError
 from nc_onnx.tuning.journal import Journal
-from nc_onnx.tuning.recipes import describe, key_of
+from nc_onnx.tuning.recipes import describe, key_of, statistics_scope
 from nc_onnx.tuning.runner import Attempt, Entry, Order, Runner, explain
 from nc_onnx.tuning.scorers import Scored
 from nc_onnx.tuning.speed import Timer
 
-# Trials share statistics only if they agree on these, which change what calibration sees.
-_CALIBRATION_FIELDS = ("calibration_sampling_size", "providers", "execution_provider")
 SHARED_FIT = (
     "The recipe may give a model whose scales differ slightly from this one's, which shared its "
     "fit with other trials. Evaluate that model before using it."
@@ -96,7 +97,7 @@ class Trials:
 
     def statistics(self, config: BaseConfig) -> Statistics | None:
         """The statistics that earlier trials collected, as far as they hold for this config."""
-        return self.journal.statistics(_statistics_scope(config))
+        return self.journal.statistics(statistics_scope(config))
 
     def require_budget(self, *, free: bool = False) -> None:
         """Raise OutOfBudget unless there is room for one more trial. A `free` one takes no time."""
@@ -161,11 +162,17 @@ class Trials:
         """Score the float model. Stored trials stand only if the scoring is still the same."""
         journal = self.journal
         baseline, figures = self._score(None, first)
-        has_scores = any(entry.score is not None for entry in journal.entries.values())
-        if has_scores and not self._scores_as_before(baseline):
-            if self.runner.scorer.function or self.runner.workload.run.arguments.agreement_fn:
+        scorer = self.runner.scorer
+        functions = scorer.function, self.runner.workload.run.arguments.agreement_fn
+        scoring = {"code": _code_of(functions), "other files": scorer.others}
+        changed = {key for key, now in scoring.items() if journal.scoring.get(key, now) != now}
+        if any(entry.score is not None for entry in journal.entries.values()):
+            is_same = "other files" in changed or self._scores_as_before(baseline)
+            if not is_same and any(functions):
                 raise journal.refusal(["scores: its scoring function was another, or has changed"])
-            journal.forget_trials()  # Our own metric has changed since an earlier release.
+            if changed or not is_same:  # Our own metric may have changed too, since a release.
+                journal.forget_trials()
+        journal.scoring = scoring
         if journal.baseline is None or not journal.entries:
             journal.start(baseline, figures)
             return baseline
@@ -174,8 +181,8 @@ class Trials:
     def _scores_as_before(self, baseline: float) -> bool:
         """Whether the float model and the stored best one get their stored scores again.
 
-        A function may change through its code, its globals or the files that it reads. Only its
-        behaviour shows all of those.
+        A function may change through its globals or the files that it reads, which only its
+        behaviour shows.
         """
         stored = self.journal.baseline
         if stored is None or not self.goal.is_same_score(stored, baseline, stored):
@@ -251,7 +258,7 @@ class Trials:
     def _record(self, key: str, config: BaseConfig, attempt: Attempt) -> None:
         """Write the trial down, and keep its model only if it is the best so far."""
         journal = self.journal
-        journal.keep_statistics(_statistics_scope(config), attempt.statistics)
+        journal.keep_statistics(statistics_scope(config), attempt.statistics)
         entry = self._completed(config, attempt)
         journal.entries[key] = entry
         scored = [each for each in journal.entries.values() if each.score is not None]
@@ -290,12 +297,15 @@ class Trials:
         return True
 
 
-def _statistics_scope(config: BaseConfig) -> str:
-    """A name that is the same for configs which may share their statistics."""
-    settings = {
-        f"{name}={value!r}"
-        for part in config.parts
-        for name in _CALIBRATION_FIELDS
-        if (value := getattr(part, name, None)) is not None
-    }
-    return hashlib.sha256(repr(sorted(settings)).encode()).hexdigest()[:16]
+def _code_of(functions: Iterable[Any]) -> str:
+    """A hash of the source of the user's functions, as far as Python can show it."""
+    sources = []
+    for function in filter(None, functions):
+        while isinstance(function, functools.partial):
+            function = function.func
+        subject = function if inspect.isroutine(function) else type(function)
+        try:
+            sources.append(inspect.getsource(subject))
+        except (OSError, TypeError):
+            sources.append(subject.__qualname__)
+    return hashlib.sha256(repr(sources).encode()).hexdigest()[:16]

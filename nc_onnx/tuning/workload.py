@@ -26,8 +26,6 @@ class Workload:
     """Builds many quantized models from one run, and reuses what they have in common."""
 
     run: Run
-    #: Samples to score on, if they are not the run's own.
-    eval_samples: Samples | None = None
     #: The float model's file, if the user gave one.
     float_path: str | None = None
     #: The latest fits, the oldest first.
@@ -37,12 +35,12 @@ class Workload:
     @property
     def real_samples(self) -> Samples | None:
         """The user's samples to measure on: those for calibration, or else those for scoring."""
-        return self.run.samples or self.eval_samples
+        return self.run.samples or self.run.eval_samples
 
     @property
     def scored_samples(self) -> Samples | None:
         """The samples that a built-in metric scores on."""
-        return self.eval_samples or self.run.samples
+        return self.run.eval_samples or self.run.samples
 
     def judge(self, configs: Sequence[BaseConfig] = ()) -> Judge:
         """The judge on `scored_samples`, with the providers and kinds that these configs state."""

@@ -14,7 +14,7 @@ import pytest
 import nc_onnx
 from nc_onnx.cli import main
 from tests.application.test_folders import contents
-from tests.models.applications import linear, normal, session
+from tests.models.applications import linear, normal, session, weight
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="reads POSIX permissions")
 SAMPLES = normal(0, 16, 64)
@@ -52,7 +52,14 @@ def test_samples_hidden_files_and_checkpoints_stay_behind():
     write("app/best.pt", bytes(20_000))
     write("app/.venv/test.onnx", linear(2).SerializeToString())
     write("app/modules.json", json.dumps([{"path": ""}, {"path": "2_Dense"}]).encode())
-    kept = {"voices/one.bin": bytes(20_000), "speaker.pt": b"x", "2_Dense/model.safetensors": b"x"}
+    np.savez("app/arrays.npz", W=weight(0))
+    write("app/saved/variables.data-00000-of-00001", bytes(20_000))
+    kept = {
+        "lang/model.bin": b"x",
+        "voices/one.bin": bytes(20_000),
+        "speaker.pt": b"x",
+        "2_Dense/model.safetensors": b"x",
+    }
     for name, content in kept.items():
         write(f"app/{name}", content)
 
@@ -60,6 +67,7 @@ def test_samples_hidden_files_and_checkpoints_stay_behind():
     models = {"a.onnx", "b.onnx", "b.onnx_data"}
     assert contents(Path("out")).keys() == {*models, *kept, "config.json", "modules.json"}
     checkpoints = "best.pt", "model-00001-of-00002.safetensors", "model.safetensors", "weights.bin"
+    checkpoints += "arrays.npz", "saved/variables.data-00000-of-00001"
     assert report.left_out == {
         **dict.fromkeys([".env", ".svn", ".venv"], "hidden"),
         **dict.fromkeys(checkpoints, "float weights in another format"),
@@ -126,13 +134,14 @@ def test_an_earlier_output_keeps_what_was_added_to_it():
     added = {"notes.txt": b"mine", ".DS_Store": b"", ".git/HEAD": b"ref", ".env": b"mine"}
     for name, content in added.items():
         write(f"out/{name}", content)
-    write("app/model.safetensors")
-    write("out/model.safetensors")
-    report = nc_onnx.quantize("app", "out", "gptq", **options).report
+    for folder in ("app", "out"):
+        np.save(f"{folder}/samples.npy", SAMPLES)
+        write(f"{folder}/model.safetensors")
+    report = nc_onnx.quantize("app", "out", "gptq", **{**options, "data": "app/samples.npy"}).report
     assert "resumed" in report.parts["a.onnx"].description
     found = {n: c for n, c in contents(Path("out")).items() if not n.startswith("work/")}
     assert added.items() <= found.items()
-    assert found.keys() - added.keys() == contents(Path("app")).keys() - {"model.safetensors"}
+    assert found.keys() - added.keys() == contents(Path("app")).keys() - {"samples.npy"}
     write("out/older.onnx")
     with pytest.raises(nc_onnx.OutputError, match=r"older\.onnx"):
         nc_onnx.quantize("app", "out")
@@ -175,3 +184,36 @@ def test_nothing_is_replaced_until_it_is_verified(entry, name):
 
     entry(*paths, "dynamic_quant", data=SAMPLES, work_dir="work", progress=progress)
     assert "Verifying" in steps and contents(Path("out")) != earlier
+
+
+def test_a_users_float_model_does_not_make_a_folder_an_earlier_output():
+    write("project/a.onnx", linear(7).SerializeToString())
+    before = contents(Path("project"))
+    with pytest.raises(nc_onnx.OutputError, match=r"a\.onnx"):
+        nc_onnx.quantize("app", "project")
+    assert contents(Path("project")) == before
+
+
+def test_a_later_save_does_not_replace_the_file_that_an_input_links_to():
+    stored = nc_onnx.quantize(linear(7)).model.SerializeToString()
+    write("store/c.onnx", stored)
+    Path("app/c.onnx").symlink_to("../store/c.onnx")
+    result = nc_onnx.quantize("app")
+    with pytest.raises(nc_onnx.OutputError, match="overwrite the input"):
+        result.save("store")
+    assert contents(Path("store")) == {"c.onnx": stored}
+
+
+@posix_only
+def test_a_private_model_gives_private_results():
+    os.chmod("app/a.onnx", 0o600)
+    nc_onnx.tune("app/a.onnx", "q/a.onnx", data=SAMPLES, external_data=True, work_dir="work")
+    assert {mode_of(file) for file in Path("q").glob("a.onnx*")} == {0o600}
+    assert mode_of("work") == 0o700
+
+
+def test_a_tuned_folders_recipe_stays_inside_the_current_folder(monkeypatch):
+    os.mkdir("here")
+    monkeypatch.chdir("here")
+    result = nc_onnx.tune("../app", ".", "dynamic_quant", data=SAMPLES)
+    assert result.recipe_path.parent == Path.cwd() and sorted(os.listdir("..")) == ["app", "here"]

@@ -124,3 +124,53 @@ def test_an_axis_need_be_in_one_file_only(pair):
     assert sizes["other.onnx"].dim_value == 4 and sizes["first.onnx"].dim_param == "b"
     with pytest.raises(nc_onnx.ConfigError, match="no free axis"):
         nc_onnx.quantize(folder, None, "rtn", axes={"nowhere": 4})
+
+
+@pytest.mark.parametrize("entry", ["tune", "Experiment"])
+def test_a_chain_that_only_eval_data_shows_is_verified_as_a_chain(pair, entry):
+    folder, recorded = pair
+    calls, config = recorded(normal(0, 16, 64)), {"rtn": {"weight_bits": 8}}
+    if entry == "tune":
+        report = nc_onnx.tune(folder, None, config, eval_data=calls, strategy="grid").report
+    else:
+        report = Experiment(folder, eval_data=calls).build(config, verify=True).report
+    assert report.reason == nc_onnx.quantize(folder, None, config, data=calls).report.reason
+    assert "as a chain" in report.reason
+
+
+def test_a_folder_resumes_with_a_goal_that_changes_its_first_file(pair, tmp_path):
+    folder, _ = pair
+    samples = normal(0, 16, 64)
+
+    def run(place):
+        hidden = session(place / "first.onnx").run(None, {"x": samples})[0]
+        return session(place / "second.onnx").run(None, {"hidden": hidden})[0]
+
+    def score(place):
+        return 1 - np.square(run(type(folder)(place)) - run(folder)).mean()
+
+    options = {"eval_fn": score, "strategy": "grid", "work_dir": tmp_path / "work"}
+    widths = nc_onnx.RTNConfig(weight_bits=[2, 8])
+    assert nc_onnx.tune(folder, None, widths, tolerable_loss=0.9, **options).best.loss > 0.01
+    result = nc_onnx.tune(folder, tmp_path / "out", widths, tolerable_loss=0.001, **options)
+    assert result.goal_met and result.best.score == pytest.approx(score(tmp_path / "out"))
+
+
+def test_a_copied_file_is_held_to_the_target_and_gets_the_axes(pair, tmp_path):
+    folder, _ = pair
+    quantized = nc_onnx.quantize(dense("z", "score", 3), None, {"rtn": {"weight_bits": 8}}).model
+    onnx.save(quantized, folder / "other.onnx")
+    options = {"config": "dynamic_quant", "data": normal(0, 16, 64)}
+    assert nc_onnx.quantize(folder, **options).report.verdict == "accurate"
+    report = nc_onnx.quantize(folder, min_runtime="1.17", **options).report
+    assert report.verdict == "unverified" and report.reason.startswith("other.onnx")
+    nc_onnx.quantize(folder, tmp_path / "out", axes={"b": 4}, **options)
+    assert session(tmp_path / "out/other.onnx").get_inputs()[0].shape == [4, 64]
+
+    class RefusingBlocks(Refusing):
+        def open(self, model):
+            has_blocks = any(node.op_type == "MatMulNBits" for node in model.graph)
+            return super().open(model) if has_blocks else self.open_plain(model)
+
+    target = Target("picky", "has no blocks", {"reduce_range": True}, runtime=RefusingBlocks)
+    assert "does not run it" in nc_onnx.quantize(folder, target=target, **options).report.reason

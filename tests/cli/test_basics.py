@@ -11,6 +11,7 @@ import pytest
 
 import nc_onnx
 from nc_onnx.cli import main
+from tests.models.applications import linear
 from tests.models.builder import op_types, sqnr
 from tests.models.operator_cases import CASES
 
@@ -59,6 +60,13 @@ def test_info(case, capsys):
     )
     assert main(["info", "model.onnx"]) == 0
     assert "x float [2, 4, 6, 6]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("config", ["rtn", {"rtn": {"weight_bits": 8}}, "dynamic_quant"])
+def test_info_knows_a_quantized_model(config, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    nc_onnx.quantize(linear(), "small.onnx", config, verify=False)
+    assert as_json(capsys, "info small.onnx")["quantized"]
 
 
 def test_algorithms(capsys):

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import nc_onnx
-from tests.models import networks
+from tests.models import applications, networks
 from tests.models.builder import op_types, sqnr, value
 from tests.models.written import written
 
@@ -187,3 +187,13 @@ def test_feeding_a_listed_weight_is_refused_with_a_remedy_that_works(tmp_path, i
         nc_onnx.quantize(export, data=data)
     del export.graph.input[-1]
     assert feedable(nc_onnx.quantize(export, data=feeds).model) == ["gain"]
+
+
+def test_large_first_states_are_not_taken_for_listed_weights():
+    text = """g (float[1, 96, 64] x, float[1, 96, 64] h, float[1, 96, 64] c)
+        => (float[1, 96, 64] y) { s = Add(x, h)  p = MatMul(s, W)  y = Add(p, c) }"""
+    zeros = np.zeros((1, 96, 64), np.float32)
+    model = applications.build(text, h=zeros, c=zeros, W=applications.weight(0))
+    result = nc_onnx.quantize(model, None, "dynamic_quant", data=applications.normal(0, 8, 96, 64))
+    assert [value.name for value in result.model.graph.input] == ["x", "h", "c"]
+    assert "No sample sets the input 'h'" in result.report.unchecked[0]

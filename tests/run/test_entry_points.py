@@ -235,3 +235,28 @@ def test_a_dry_run_takes_every_word_for_data(tmp_path, capsys):
     onnx.save(plain(), file := tmp_path / "model.onnx")
     line = ["batch", str(file), "-o", str(tmp_path / "out"), "--dry-run", "--data"]
     assert [main([*line, data]) for data in ("random", "generated", "missing.npy")] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("sides", ["inputs", "outputs"])
+def test_compare_refuses_integers_whose_scale_it_cannot_know(sides):
+    quantized = nc_onnx.quantize(
+        plain(), None, "static_quant", data=SAMPLES, integer_io=sides
+    ).model
+    with pytest.raises(nc_onnx.ModelError, match="does not say their scale"):
+        nc_onnx.compare(plain(), quantized, data=SAMPLES)
+
+
+def test_an_experiment_shares_statistics_only_among_equal_samples():
+    experiment = Experiment(plain(), SAMPLES)
+    for fields in ({"calibration_sampling_size": 1}, {}, {"calibration_sampling_size": 2}):
+        config = {"static_quant": fields}
+        direct = nc_onnx.quantize(plain(), None, config, data=SAMPLES, verify=False)
+        assert experiment.build(config).model == direct.model
+
+
+def test_a_job_writes_a_folder_again_and_a_dry_run_checks_the_options(tmp_path):
+    (tmp_path / "float").mkdir()
+    onnx.save(plain(), tmp_path / "float/model.onnx")
+    (job := tmp_path / "job.json").write_text('{"models": [{"input": "float", "output": "out"}]}')
+    extras = [], [], ["--skip-existing"], ["--dry-run", "--min-runtime", "banana"]
+    assert [main(["job", str(job), *extra]) for extra in extras] == [0, 0, 0, 1]

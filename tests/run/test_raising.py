@@ -127,3 +127,12 @@ def test_a_repeat_of_a_fitted_row_is_not_held_out():
         layers(weight(0)), None, {"gptq": {"weight_bits": 8}}, data=data
     ).report
     assert report.verdict == "unverified" and "fitted to all" in report.reason
+
+
+def test_what_no_search_has_measured_is_checked_even_without_verify():
+    """One scale cannot serve outputs of such different sizes."""
+    model = layers(weight(0), weight(1) * np.geomspace(1, 1e-5, 64)[::-1])
+    options = {"data": normal(0, 64, 64), "verify": False, "output_kinds": {"y": "numbers"}}
+    nc_onnx.quantize(model, **options)
+    with pytest.raises(nc_onnx.AccuracyError):
+        nc_onnx.quantize(model, integer_io="outputs", **options)

@@ -302,7 +302,7 @@ from tests.models.tuning_models import Fidelity, as_stored, planted
 model, samples = planted(5, (2,))
 score = Fidelity(model, samples)
 nc_onnx.tune(model, None, {PLAIN}, data=samples, tolerable_loss=1e-4, work_dir={str(tmp_path)!r},
-             eval_fn=lambda path: os._exit(9) if score.calls == 3 else score(path))
+             eval_fn=score, progress=lambda *_: score.calls == 3 and os._exit(9))
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 9
     evaluate = Fidelity(*small)
@@ -342,7 +342,7 @@ def test_the_stored_form_of_a_run(tmp_path):
     # The keys of trials and rankings gain the fields that configs have gained.
     assert list(saved["trials"].values()) == list(state["trials"].values())
     assert holds(list(state["rankings"].values()), list(saved["rankings"].values()))
-    upgraded = {**state, "version": 3, "baseline_figures": {}}
+    upgraded = {**state, "version": 3, "baseline_figures": {}, "scoring": {}}
     assert {**saved, "trials": state["trials"], "rankings": state["rankings"]} == upgraded
     assert WIDTHS.expand()[0].to_recipe() == json.loads(next(iter(saved["trials"])))
     assert result.trials[0].seconds == next(iter(state["trials"].values()))["seconds"]
@@ -484,3 +484,19 @@ def test_a_size_goal_gets_the_size_search():
     goal = {"max_bytes": size, "tolerable_loss": None, "objective": "most_accurate"}
     result = tune(model, data=samples, **goal)
     assert result.goal_met and result.model.ByteSize() <= size
+
+
+def test_trials_run_again_for_a_function_that_agrees_only_on_the_best(small, tmp_path):
+    def lenient(path):
+        return 1.0 if as_stored(path) == 0.5 else as_stored(path)
+
+    options = {"work_dir": tmp_path, "strategy": "grid", "objective": "smallest"}
+    assert tune(small[0], None, WIDTHS, eval_fn=as_stored, **options).best.number == 2
+    assert tune(small[0], None, WIDTHS, eval_fn=lenient, **options).best.number == 1
+
+
+def test_an_interrupted_search_that_met_no_goal_keeps_the_earlier_output(small, tmp_path):
+    (output := tmp_path / "out.onnx").write_bytes(b"earlier")
+    result = tune(small[0], output, WIDTHS, eval_fn=scripted(1, 0.1, KeyboardInterrupt()))
+    assert output.read_bytes() == b"earlier" and result.path.name == "out.interrupted.onnx"
+    assert onnx.load(result.path) == result.model and result.recipe_path.exists()

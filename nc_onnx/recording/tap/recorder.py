@@ -15,7 +15,7 @@ import numpy as np
 
 from .identity import identify_source
 from .seen import Content, Seen
-from .store import NOTES, Run, Store
+from .store import NOTES, Store, StoredRun
 
 # The session option that says where the external data of a model given as bytes lies.
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -30,7 +30,7 @@ _MOST_NOTES = 8
 class _Call(NamedTuple):
     number: int
     model: str
-    run: Run
+    run: StoredRun
 
 
 class _Tensor(NamedTuple):

@@ -38,7 +38,7 @@ def spread_level(number: int) -> float:
     return number * _GOLDEN % 1
 
 
-class Run:
+class StoredRun:
     """Calls that read one another's outputs, which are kept or dropped together."""
 
     def __init__(self, number: int, kind: str, level: float, room: int) -> None:
@@ -72,7 +72,7 @@ class Store:
         # By kind of run: how many have begun, the level that drops them, and those kept.
         self._begun: Counter[str] = Counter()
         self._ceilings: dict[str, float] = {}
-        self._kept: dict[str, list[Run]] = {}
+        self._kept: dict[str, list[StoredRun]] = {}
         # By array: its bytes, and how many of the kept runs read it.
         self._sizes: dict[str, int] = {}
         self._readers: Counter[str] = Counter()
@@ -86,18 +86,18 @@ class Store:
         with contextlib.suppress(OSError):
             os.unlink(self._marker)
 
-    def begin(self, number: int, kind: str) -> Run:
+    def begin(self, number: int, kind: str) -> StoredRun:
         """Start a run at the call with this number."""
         # A stream is cut into runs. The first is longer, to show error that builds up slowly.
         room = max(2, self._max_calls // (16 if self._begun[kind] else 4))
-        run = Run(number, kind, spread_level(self._begun[kind]), room)
+        run = StoredRun(number, kind, spread_level(self._begun[kind]), room)
         self._begun[kind] += 1
         if run.level < self._ceilings.get(kind, 1):
             run.is_kept = True
             self._kept.setdefault(kind, []).append(run)
         return run
 
-    def add(self, run: Run, call: dict[str, Any], contents: Iterable[Content]) -> None:
+    def add(self, run: StoredRun, call: dict[str, Any], contents: Iterable[Content]) -> None:
         """Write a call with the arrays that it names, then drop runs until the limits hold."""
         for content in contents:
             if content.name not in self._sizes:
@@ -126,12 +126,12 @@ class Store:
         with open_private(os.path.join(self.folder, name), mode) as file:
             file.write(data)
 
-    def _spare(self, least: int) -> Run | None:
+    def _spare(self, least: int) -> StoredRun | None:
         """The next run to drop, among the kinds that have more than `least`."""
         runs = (run for same in self._kept.values() if len(same) > least for run in same)
         return max((r for r in runs if not r.is_pinned), key=lambda r: r.level, default=None)
 
-    def _drop(self, run: Run) -> None:
+    def _drop(self, run: StoredRun) -> None:
         run.is_kept = False
         self._ceilings[run.kind] = run.level
         self._kept[run.kind].remove(run)
