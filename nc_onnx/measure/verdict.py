@@ -137,8 +137,8 @@ class Verdict:
             return Check(group, count, "unverified", "the outputs hold nothing to compare", [])
         first = self.findings[0]
         reason = (
-            f"as {first.task} ({first.basis}), {first.summary} in output {first.output!r}, "
-            f"at a tolerance of {100 * self.tolerance:g}%"
+            f"as {first.task} ({first.basis}) at a tolerance of {100 * self.tolerance:g}%, "
+            f"{first.summary} in output {first.output!r}"
         )
         word = first.verdict
         doubts = [Doubt(f"it takes {FEWEST_SAMPLES} samples to tell")] * (count < FEWEST_SAMPLES)

@@ -27,7 +27,8 @@ def test_seen_and_held_out_samples_are_reported_apart():
     report = result.report
     assert groups(report) == {"all": 256, "held out": 16, "seen in fitting": 240}
     assert report.verdict == "accurate"
-    assert str(report).startswith("Verdict  accurate: as plain numbers (assumed), the error is ")
+    first = "Verdict  accurate: as plain numbers (assumed) at a tolerance of 5%, the error is "
+    assert str(report).startswith(first)
     assert (report.samples, report.held_out) == (4, True)
     assert report.worst_sqnr_db == pytest.approx(sqnr(model, result.model, data[8::16])[0], 1e-3)
 
