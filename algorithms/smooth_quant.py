@@ -62,7 +62,6 @@ _OP_TYPES = ("Gemm", "Conv", "MatMul", "FusedConv")
 class SmoothQuantConfig(StaticQuantConfig):
     """Even out activation channels, for another config or, alone, for static quantization."""
 
-    aliases: ClassVar[tuple[str, ...]] = ("SmoohQuantConfig",)
     model_level_fields: ClassVar[tuple[str, ...]] = (
         *StaticQuantConfig.model_level_fields,
         *("folding", "op_types", "calib_iter", "scales_per_op"),

@@ -21,7 +21,7 @@ from nc_onnx.ops.integer_ops import INTEGER_OPS
 from nc_onnx.ops.layers import layers_of
 from nc_onnx.ops.table import Role, activation_indices, data_outputs, operator_of
 from nc_onnx.quantizer.biases import add_conv_bias
-from nc_onnx.quantizer.chain import Chain, left_operand
+from nc_onnx.quantizer.kernel_steps import KernelSteps, left_operand
 from nc_onnx.quantizer.pairs import parameters_of
 from nc_onnx.quantizer.plan import Mode, NodePlan
 from nc_onnx.quantizer.storage import Storage, onnx_type
@@ -186,10 +186,10 @@ class OperatorWriter:
         shape = self.storage.integers(*levels.shape[:-2], 1, levels.shape[-1])
         return [w[0], *(self.editor.add("Expand", [p, shape], f"{p}_expanded") for p in w[1:])]
 
-    def _rescale(self, chain: Chain, x_scale: str, w_scale: str) -> None:
+    def _rescale(self, steps: KernelSteps, x_scale: str, w_scale: str) -> None:
         scale = self.editor.add("Mul", [x_scale, w_scale], f"{w_scale}_product")
-        chain.then("Cast", to=int(ir.DataType.FLOAT))
-        chain.then("Mul", scale)
+        steps.then("Cast", to=int(ir.DataType.FLOAT))
+        steps.then("Mul", scale)
 
     def _right_operand(self, node: ir.Node, w: list[str]) -> tuple[str, str, str]:
         """The integers, scale and zero point of a product's second input, as kernels take them."""
@@ -203,10 +203,10 @@ class OperatorWriter:
     def _integer_matmul(self, node: ir.Node, x: list[str], w: list[str]) -> None:
         weight, scale, zero_point = self._right_operand(node, w)
         inputs = [left_operand(self.editor, node, x[0]), weight, x[2], zero_point]
-        chain = Chain(self.editor, node, "MatMulInteger", inputs)
-        self._rescale(chain, x[1], scale)
-        chain.apply_gemm_terms()
-        chain.finish()
+        steps = KernelSteps(self.editor, node, "MatMulInteger", inputs)
+        self._rescale(steps, x[1], scale)
+        steps.apply_gemm_terms()
+        steps.finish()
 
     def _product_by_rows(self, node: ir.Node) -> None:
         """A product whose input has a scale for each row.
@@ -219,14 +219,16 @@ class OperatorWriter:
         weight, scale, zero_point = self._right_operand(node, _operand(node, 1))
         if self._contrib:
             inputs = [levels, weight, row_scales, scale, x[2], zero_point]
-            chain = Chain(self.editor, node, "MatMulIntegerToFloat", inputs, domain=MICROSOFT)
+            steps = KernelSteps(self.editor, node, "MatMulIntegerToFloat", inputs, domain=MICROSOFT)
         else:
-            chain = Chain(self.editor, node, "MatMulInteger", [levels, weight, x[2], zero_point])
-            chain.then("Cast", to=int(ir.DataType.FLOAT))
-            chain.then("Mul", scale)
-            chain.then("Mul", row_scales)
-        chain.apply_gemm_terms()
-        chain.finish()
+            steps = KernelSteps(
+                self.editor, node, "MatMulInteger", [levels, weight, x[2], zero_point]
+            )
+            steps.then("Cast", to=int(ir.DataType.FLOAT))
+            steps.then("Mul", scale)
+            steps.then("Mul", row_scales)
+        steps.apply_gemm_terms()
+        steps.finish()
 
     def _transposed(self, name: str) -> str:
         value = self.editor.values[name]
@@ -247,12 +249,12 @@ class OperatorWriter:
             shape = self.storage.integers(-1, *[1] * (levels.ndim - 2))
             scale = self.editor.add("Reshape", [scale, shape], f"{scale}_reshaped")
         inputs = [x[0], w[0], x[2], zero_point]
-        chain = Chain(self.editor, node, "ConvInteger", inputs, **attributes_of(node))
-        self._rescale(chain, x[1], scale)
+        steps = KernelSteps(self.editor, node, "ConvInteger", inputs, **attributes_of(node))
+        self._rescale(steps, x[1], scale)
         if bias := name_of(input_at(node, 2)):
             output = name_of(node.outputs[0])
-            chain.result = add_conv_bias(self.storage, output, levels.ndim, chain.result, bias)
-        chain.finish()
+            steps.result = add_conv_bias(self.storage, output, levels.ndim, steps.result, bias)
+        steps.finish()
 
     def _attention(self, node: ir.Node) -> None:
         x = _operand(node, 0)

@@ -185,10 +185,12 @@ class Quantizer:
             self.merge_dedicated_qdq_pair()
         finally:
             self._running_all_steps = False
-        graph = self._tensors.editor.model.graph
-        for value in [v for v in graph.inputs if v.is_initializer() and not v.uses()]:
-            graph.inputs.remove(value)
-            drop_if_unused(value)
+        # With a plan, listed weights are constants by now, and an input that is left must stay.
+        if not isinstance(self.config, Plan):
+            graph = self._tensors.editor.model.graph
+            for value in [v for v in graph.inputs if v.is_initializer() and not v.uses()]:
+                graph.inputs.remove(value)
+                drop_if_unused(value)
         self._end_step()
 
     def insert_qdq(self) -> None:

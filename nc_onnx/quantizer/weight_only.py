@@ -13,7 +13,7 @@ from nc_onnx.graph.values import MICROSOFT, name_of
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.weights import WeightSpec, pack_bits
 from nc_onnx.ops.layers import Layer, LayerKind
-from nc_onnx.quantizer.chain import Chain, left_operand
+from nc_onnx.quantizer.kernel_steps import KernelSteps, left_operand
 from nc_onnx.quantizer.plan import NodePlan
 from nc_onnx.quantizer.storage import Blocks, Storage, is_blocked, needs_matrix_layout
 
@@ -63,7 +63,7 @@ def _write_matmul_nbits(storage: Storage, layer: Layer, spec: WeightSpec, level:
     if blocks.scale_shape != shape:
         scale = editor.add("Expand", [scale, storage.integers(*shape)], f"{scale}_expanded")
     zero_point = packed_zero_points(storage, blocks, shape, level)
-    chain = Chain(
+    steps = KernelSteps(
         editor,
         node,
         "MatMulNBits",
@@ -76,8 +76,8 @@ def _write_matmul_nbits(storage: Storage, layer: Layer, spec: WeightSpec, level:
         block_size=blocks.width,
         accuracy_level=level,
     )
-    chain.apply_gemm_terms()
-    chain.finish()
+    steps.apply_gemm_terms()
+    steps.finish()
 
 
 def packed_zero_points(storage: Storage, blocks: Blocks, shape: tuple[int, ...], level: int) -> str:

@@ -197,3 +197,12 @@ def test_large_first_states_are_not_taken_for_listed_weights():
     result = nc_onnx.quantize(model, None, "dynamic_quant", data=applications.normal(0, 8, 96, 64))
     assert [value.name for value in result.model.graph.input] == ["x", "h", "c"]
     assert "No sample sets the input 'h'" in result.report.unchecked[0]
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_it_stays_an_input_even_if_nothing_reads_it(config):
+    model = applications.linear()
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1, np.float32), "spare"))
+    samples = applications.normal(0, 16, 64)
+    result = nc_onnx.quantize(listing(model, ["spare"]), None, CONFIGS[config], data=samples)
+    assert feedable(result.model) == ["spare"]

@@ -12,7 +12,7 @@ from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.values import input_at, name_of
 
 
-class Chain:
+class KernelSteps:
     """Starts with the kernel that stands for `node`; each further step reads the one before."""
 
     def __init__(
