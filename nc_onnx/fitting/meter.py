@@ -25,7 +25,7 @@ class OutputMeter:
         )
 
     def sqnr_db(self) -> float:
-        """The loss under the plan, which must be settled, in dB. For numbers it is their SQNR."""
+        """The loss under the plan, which must be settled, in dB."""
         model = copy_model(self._context.model)
         apply_plan(model, self._context.plan)
         return decibels(1, self._judge.verdict(model).loss)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -95,13 +94,6 @@ class FloatConstant:
     node: str
     op_type: str
     bytes: int
-
-
-def lowest_sqnr_db(outputs: Iterable[OutputReport]) -> float | None:
-    """Caches aside. Outputs of variable length count only if all are such."""
-    judged = (output for output in outputs if not output.is_cache)
-    measured = [(o.variable_length, o.sqnr_db) for o in judged if o.sqnr_db is not None]
-    return min(measured)[1] if measured else None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,7 @@ class Judge:
         session: The float model, if it is open already. It must come from `runtime`, as must those
             that are compared with it, or random operators will differ.
         caches: Whether to compare a decoder's caches too. They are large, and never judged.
+        states: The outputs that may be state, if the samples do not show that they are fed back.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Judge:
         *,
         session: Session | None = None,
         caches: bool = False,
+        states: Collection[str] = (),
     ) -> None:
         self.samples = samples
         self.runtime = runtime
@@ -112,6 +114,10 @@ class Judge:
             if value in selected and (value.shape is None or not value.shape.is_static())
         }
         judged = [v for name, v in values.items() if name not in self._caches and not self._own]
+        carried = {name for links in self.links for name in links.values()}
+        # What is fed back may be no result at all, provided that the model has another.
+        if not carried.issuperset(map(name_of, judged)):
+            states = carried.union(states)
         with np.errstate(all="ignore"):
             self.parts = find_parts(
                 judged,
@@ -119,7 +125,7 @@ class Judge:
                 self.signature,
                 criteria.of(model),
                 selected=selected,
-                fed_back={name for links in self.links for name in links.values()},
+                states=states,
             )
 
     @property

@@ -74,7 +74,7 @@ def find_parts(
     criteria: Criteria,
     *,
     selected: Collection[ir.Value],
-    fed_back: Collection[str],
+    states: Collection[str],
 ) -> list[Part]:
     """Return the parts that the outputs are judged in.
 
@@ -84,7 +84,7 @@ def find_parts(
         signature: The model's inputs.
         criteria: The stated kinds, the declarations and the tolerance.
         selected: The tensors that list items which the graph picked by their scores.
-        fed_back: The outputs that a later sample takes as inputs.
+        states: The outputs that may be state, which only the model itself reads.
     """
     outputs = {}
     for value in values:
@@ -103,9 +103,7 @@ def find_parts(
         if output.kind:
             parts.append(Part(name, stated_readings(output), partial(_take, name, None)))
         elif output.examples[0].size:
-            # What is fed back may be no result at all, provided that the model has another.
-            may_be_state = name in fed_back and not set(map(name_of, values)) <= set(fed_back)
-            state = [Reading(State(output), ASSUMED)] if may_be_state else []
+            state = [Reading(State(output), ASSUMED)] if name in states else []
             for part in _divided(output, criteria.declarations):
                 parts.append(replace(part, readings=[*part.readings, *state]))
     return [*parts, *joint]

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.doubts import GRAVITY, Doubt, conclude
-from nc_onnx.measure.figures import Check, Finding, OutputReport, lowest_sqnr_db
+from nc_onnx.measure.figures import Check, Finding, OutputReport
 from nc_onnx.measure.outputs import Pooled, output_report, total_closeness
 from nc_onnx.measure.rules.base import ACCURATE_LOSS, TOLERANCE
 from nc_onnx.measure.rules.numbers import INACCURATE_DB
@@ -97,10 +97,6 @@ class Verdict:
             replace(output_report(name, sums, name in self.variable), is_cache=name in self.caches)
             for name, sums in self._sums().items()
         ]
-
-    @property
-    def sqnr_db(self) -> float | None:
-        return lowest_sqnr_db(self.outputs)
 
     @property
     def is_steady(self) -> bool:

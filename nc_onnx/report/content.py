@@ -12,7 +12,6 @@ from nc_onnx.measure.figures import (
     LayerErrorReport,
     OutputReport,
     Word,
-    lowest_sqnr_db,
 )
 
 
@@ -148,11 +147,6 @@ class Evidence:
         if not self.float_decode_ms or not self.quantized_decode_ms:
             return None
         return self.float_decode_ms / self.quantized_decode_ms
-
-    @property
-    def worst_sqnr_db(self) -> float | None:
-        """The lowest SQNR, caches aside. Outputs of variable length count only if all are such."""
-        return lowest_sqnr_db(self.outputs)
 
     @property
     def integer_layers(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from dataclasses import replace
 
 from nc_onnx.measure.figures import Figure, Finding, FloatConstant, OutputReport
 from nc_onnx.report.content import Evidence
@@ -79,6 +80,20 @@ def describe_constant(constant: FloatConstant, report: Evidence) -> str:
     )
 
 
+def describe_left_out(report: Evidence) -> list[str]:
+    """Return a line for each reason for which an output folder lacks files of the input."""
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in report.left_out.items():
+        by_reason.setdefault(reason, []).append(name)
+    return [f"{_some(names, _MOST_ROWS)}: {reason}" for reason, names in by_reason.items()]
+
+
+def without_repeats(part: Evidence, whole: Evidence) -> Evidence:
+    """Return a file's report without the warnings that its folder's report has shown."""
+    new = [text for text in part.warnings if not any(w.endswith(text) for w in whole.warnings)]
+    return replace(part, warnings=new)
+
+
 def figure_text(name: str, figure: Figure) -> tuple[str, str, str]:
     """Return a figure's title, its value with the interval, and its value on the worst sample."""
     title, spec = _FIGURES.get(name, (name, ".4g"))
@@ -109,9 +124,9 @@ def _describe(output: OutputReport) -> str:
     return f"{output.name}: nothing to compare"
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more
+def _some(names: list[str], listed: int = _LISTED) -> str:
+    more = f" and {len(names) - listed} more" if len(names) > listed else ""
+    return ", ".join(names[:listed]) + more
 
 
 def _output_rows(report: Evidence) -> list[tuple[str, str]]:
@@ -186,8 +201,10 @@ def summarize(report: Evidence) -> str:
     if others:
         share = sum(each.bytes for each in others) / report.quantized_bytes
         rows.append(("Float", f"{_some([each.name for each in others])}: {share:.0%} of the file"))
+    rows.extend(("Left out", line) for line in describe_left_out(report))
     rows.extend(("Warning", warning) for warning in report.warnings)
     lines = [f"{label:<8} {printable(text)}" for label, text in rows]
     for name, part in report.parts.items():
-        lines += ["", f"{printable(name)}, alone", textwrap.indent(summarize(part), "  ")]
+        details = summarize(without_repeats(part, report))
+        lines += ["", f"{printable(name)}, alone", textwrap.indent(details, "  ")]
     return "\n".join(lines)

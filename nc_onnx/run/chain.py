@@ -87,7 +87,16 @@ class Chain:
         model = copy_model(self._models[name])
         model.graph.outputs[:] = [v for v in model.graph.outputs if name_of(v) in outputs]
         settings = self._settings[name]
-        return Judge(model, samples, settings.runtime, settings.criteria.of(model), session=session)
+        criteria = settings.criteria.of(model)
+        states = self._states(name)
+        return Judge(model, samples, settings.runtime, criteria, session=session, states=states)
+
+    def _states(self, name: str) -> set[str]:
+        """The outputs that a file's later calls read, provided that it has another."""
+        calls = (call for call in self.calls if self._files[call.model] == name)
+        fed_back = {link.output for c in calls for link in c.links if link.model == c.model}
+        results = (v for v in self._models[name].graph.outputs if not is_cache(v))
+        return set() if fed_back.issuperset(map(name_of, results)) else fed_back
 
     def _sessions(self, models: Mapping[str, ir.Model], plain: bool) -> dict[str, Session]:
         """A session for each identity, opened as users do if `plain`, or else as the target."""
@@ -197,16 +206,15 @@ def _chosen_runs(feeding: Feeding, rooms: Mapping[str, int]) -> list[list[Call]]
 
 
 def _ends(calls: Sequence[Call], models: Mapping[str, ir.Model]) -> dict[str, list[str]]:
-    """For each model, the outputs that are for the program and not for a later call."""
+    """For each model, the outputs that the program may read, which are not just passed on."""
     links = {(link, call.model) for call in calls for link in call.links}
     made = Counter(call.model for call in calls)
     passed = Counter(link[1:] for link in {link for link, reader in links if reader != link.model})
-    fed_back = {link[1:] for link, reader in links if reader == link.model}
     ends = {}
     for key, model in models.items():
         # What is seldom passed on, as through a gate, is a result in its own right.
         kept = [v for v in model.graph.outputs if 2 * passed[key, name_of(v)] <= made[key]]
-        results = [v for v in kept if not is_cache(v) and (key, name_of(v)) not in fed_back]
+        results = [v for v in kept if not is_cache(v)]
         is_passed = len(kept) < len(model.graph.outputs)
         ends[key] = list(map(name_of, results or ([] if is_passed else kept)))
     if not any(ends.values()):  # The models feed each other in a circle.

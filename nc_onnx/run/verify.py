@@ -174,7 +174,7 @@ def _run_as_chain(app: Application, examined: Examinations) -> ChainEvidence | N
     name, worst = checks[0]
     calls = len(chain.calls)
     extent = f"{counted(calls, 'call')} {_CHAINED}, in {counted(chain.runs, 'run')}"
-    reason = f"{worst.reason}{'' if name == ALONE else f' of {name}'}; {extent}"
+    reason = _named(name, f"{worst.reason}; {extent}")
     findings = [(worst.verdict, reason)]
     # The chain has only some of the samples, and does not tell the held-out ones apart. So a model
     # whose outputs leave the application can still fail on its own checks.

@@ -12,6 +12,7 @@ from nc_onnx.cli import main
 from tests.application.test_folders import contents, db
 from tests.models import applications as apps
 from tests.models.applications import DECODER, ENCODER, build, clips, normal, session, weight
+from tests.models.builder import worst_sqnr_db
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_a_sound_decoder_behind_a_broken_encoder_is_inaccurate(app):
     nc_onnx.quantize(source, out, data=calls)
     onnx.save(apps.encoder(seed=7), out / ENCODER)
     report = nc_onnx.compare(source, out, data=calls)
-    assert report.parts[DECODER].worst_sqnr_db > 25 > 10 > report.worst_sqnr_db
+    assert worst_sqnr_db(report.parts[DECODER]) > 25 > 10 > worst_sqnr_db(report)
     assert report.verdict == "inaccurate" and DECODER in report.reason
 
 
@@ -74,7 +75,7 @@ def test_a_recorded_stream_is_judged_with_its_own_state(tmp_path, as_folder):
     result = nc_onnx.quantize(source if as_folder else source / "vad.onnx", data=tmp_path / "calls")
     got = apps.run_stream((result.parts["vad.onnx"] if as_folder else result).model)[1]
     # A file's figure comes from the 12 steps that were held out.
-    assert result.report.worst_sqnr_db == pytest.approx(db(want, got), abs=1 if as_folder else 2)
+    assert worst_sqnr_db(result.report) == pytest.approx(db(want, got), abs=1 if as_folder else 2)
 
 
 def test_a_file_that_the_program_never_ran_is_named_and_has_no_say(app):

@@ -68,6 +68,8 @@ def test_samples_hidden_files_and_checkpoints_stay_behind():
     assert contents(Path("out")).keys() == {*models, *kept, "config.json", "modules.json"}
     checkpoints = "best.pt", "model-00001-of-00002.safetensors", "model.safetensors", "weights.bin"
     checkpoints += "arrays.npz", "saved/variables.data-00000-of-00001"
+    for shown in (str(report), report.to_html()):
+        assert ".env, .svn, .venv: hidden" in shown and "calls: a recording" in shown
     assert report.left_out == {
         **dict.fromkeys([".env", ".svn", ".venv"], "hidden"),
         **dict.fromkeys(checkpoints, "float weights in another format"),

@@ -174,3 +174,24 @@ def test_a_copied_file_is_held_to_the_target_and_gets_the_axes(pair, tmp_path):
 
     target = Target("picky", "has no blocks", {"reduce_range": True}, runtime=RefusingBlocks)
     assert "does not run it" in nc_onnx.quantize(folder, target=target, **options).report.reason
+
+
+def test_an_output_that_is_fed_back_counts_in_a_chain(tmp_path):
+    text = """g (float[b, 64] x, float[b, 64] before) => (float[b, 64] y, float[b, 64] total) {
+        y = MatMul(x, A) step = MatMul(x, B) total = Add(before, step) }"""
+    for name, gain in (("float", 1), ("out", 1.1)):
+        (tmp_path / name).mkdir()
+        onnx.save(build(text, A=weight(0), B=gain * weight(1)), tmp_path / name / "sum.onnx")
+        onnx.save(dense("x", "z", 2), tmp_path / name / "other.onnx")
+    with nc_onnx.record(tmp_path / "calls"):
+        adder, other = (session(tmp_path / "float" / n) for n in ("sum.onnx", "other.onnx"))
+        total = np.zeros((1, 64), np.float32)
+        for x in normal(0, 32, 1, 64):
+            total = adder.run(None, {"x": x, "before": total})[1]
+            other.run(None, {"x": x})
+    folders = tmp_path / "float", tmp_path / "out"
+    report = nc_onnx.compare(*folders, data=tmp_path / "calls")
+    assert report.verdict == "unverified" and "--output-kind total=" in report.reason
+    for kind, verdict in (("state", "accurate"), ("numbers", "inaccurate")):
+        report = nc_onnx.compare(*folders, data=tmp_path / "calls", output_kinds={"total": kind})
+        assert report.verdict == verdict

@@ -8,7 +8,7 @@ from onnxruntime import GraphOptimizationLevel
 import nc_onnx
 from nc_onnx.compat import neural_compressor, quantize_rs
 from tests.models import networks
-from tests.models.builder import op_types, sqnr
+from tests.models.builder import op_types, sqnr, worst_sqnr_db
 from tests.models.pairs import Pairs
 
 MLP, SAMPLES = networks.mlp()
@@ -143,5 +143,5 @@ def test_the_reported_recipe_reproduces_graph_options(algorithm):
     fields = {"min_elements": 500, "convert_nchw_to_nhwc": True, "fold_batch_norm": False}
     first = nc_onnx.quantize(model, None, {algorithm: fields}, data=samples)
     again = nc_onnx.quantize(model, None, first.report.recipe, data=samples, verify=False)
-    assert first.model == again.model and first.report.worst_sqnr_db > 12
+    assert first.model == again.model and worst_sqnr_db(first.report) > 12
     assert all((layer.form == "fp32") == (layer.weights < 500) for layer in first.report.layers)

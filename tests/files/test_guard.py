@@ -14,7 +14,7 @@ import nc_onnx
 from nc_onnx import OutputError, quantize
 from nc_onnx.cli import main
 from nc_onnx.compat import quantize_rs, quark
-from tests.models.builder import sqnr
+from tests.models.builder import sqnr, worst_sqnr_db
 from tests.models.written import written
 
 MODEL, SAMPLES = written(
@@ -140,7 +140,7 @@ def test_what_loses_nothing_is_allowed():
     def score(path):
         report = nc_onnx.compare("m.onnx", path, data="data")
         report.save("trial.json")
-        return min(report.worst_sqnr_db, 30)
+        return min(worst_sqnr_db(report), 30)
 
     assert nc_onnx.tune("m.onnx", "q.onnx", eval_fn=score, **OPTIONS).goal_met
 

@@ -19,6 +19,7 @@ from silero_vad.utils_vad import OnnxWrapper
 from transformers import AutoTokenizer
 
 import nc_onnx
+from tests.models.builder import worst_sqnr_db
 from tests.paths import ROOT
 
 ZOO = Path(os.environ.get("ZOO", ROOT / "build/zoo"))
@@ -100,5 +101,5 @@ def test_silero_vad_is_judged_as_a_stream(clips, tmp_path):
     real = 10 * np.log10((want**2).sum() / ((want - got) ** 2).sum())
     print(report, f"The wrapper's own stream has {real:.1f} dB.", sep="\n")
     assert [output.is_cache for output in report.outputs] == [False, True]
-    assert report.worst_sqnr_db == pytest.approx(real, abs=3)
+    assert worst_sqnr_db(report) == pytest.approx(real, abs=3)
     assert not any("looks like state" in text for text in report.warnings)

@@ -10,7 +10,7 @@ from nc_onnx.report.advice import is_slower
 from nc_onnx.run import sampling
 from nc_onnx.runtime.session import Session
 from tests.models import judged, networks
-from tests.models.builder import run, run_all, sqnr
+from tests.models.builder import run, run_all, sqnr, worst_sqnr_db
 from tests.models.judged import batches, changed, mlp, noisy, normal
 from tests.models.written import written
 
@@ -30,7 +30,7 @@ def test_seen_and_held_out_samples_are_reported_apart():
     first = "Verdict  accurate: as plain numbers (assumed) at a tolerance of 5%, the error is "
     assert str(report).startswith(first)
     assert (report.samples, report.held_out) == (4, True)
-    assert report.worst_sqnr_db == pytest.approx(sqnr(model, result.model, data[8::16])[0], 1e-3)
+    assert worst_sqnr_db(report) == pytest.approx(sqnr(model, result.model, data[8::16])[0], 1e-3)
 
 
 def test_a_fit_that_holds_only_on_its_own_samples_is_not_accurate():
@@ -46,7 +46,7 @@ def test_a_figure_that_hangs_on_rare_rows_takes_all_the_samples():
     model, data = mlp("float[N,10] y", "y = Softmax(l)", gain=16), batches(200, 1, 64)
     result = nc_onnx.quantize(model, None, {"gptq": {"weight_bits": 8}}, data=data)
     assert (result.report.samples, result.report.held_out) == (200, False)
-    assert result.report.worst_sqnr_db == pytest.approx(sqnr(model, result.model, data)[0], 1e-3)
+    assert worst_sqnr_db(result.report) == pytest.approx(sqnr(model, result.model, data)[0], 1e-3)
 
 
 def test_the_budget_limits_verification_but_not_compare(monkeypatch):
@@ -141,7 +141,7 @@ def test_state_is_rolled_forward():
     report = nc_onnx.compare(model, other, data=feeds)
     real = 10 * np.log10(np.sum(want**2) / np.sum((want - got) ** 2))
     assert sqnr(model, other, feeds)[0] > real + 20
-    assert report.worst_sqnr_db == pytest.approx(real, abs=0.1)
+    assert worst_sqnr_db(report) == pytest.approx(real, abs=0.1)
     assert report.verdict == "inaccurate"
     assert {each.output for each in report.checks[0].findings} == {"y", "stateN"}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nc_onnx
-from tests.models.builder import run_all
+from tests.models.builder import run_all, worst_sqnr_db
 from tests.models.judged import batches, changed, finding, mlp, noisy, normal
 from tests.models.written import written
 
@@ -149,5 +149,5 @@ def test_random_inputs_do_not_condemn_a_model_calibrated_on_real_ones():
     quiet = [{"x": feed["x"] / 100} for feed in ROWS]
     result = nc_onnx.quantize(model, None, "static_quant", data=quiet)
     report = nc_onnx.compare(model, result.model, data="random")
-    assert result.report.worst_sqnr_db > 30 > 10 > report.worst_sqnr_db
+    assert worst_sqnr_db(result.report) > 30 > 10 > worst_sqnr_db(report)
     assert report.verdict == "unverified" and "random" in report.reason

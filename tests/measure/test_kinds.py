@@ -16,7 +16,7 @@ from nc_onnx.measure.verdict import ACCURATE_LOSS
 from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.session import RuntimeOptions
 from tests.models import judged
-from tests.models.builder import run_all
+from tests.models.builder import run_all, worst_sqnr_db
 from tests.models.judged import batches, changed, convnet, finding, mlp, noisy, normal
 from tests.models.written import written
 
@@ -198,10 +198,10 @@ def test_logits_are_blind_to_offsets_and_fills(offset, fill):
 
 def test_a_fill_is_no_signal_but_large_values_are():
     model, data = CASES["logits by their mask"]()
-    assert nc_onnx.compare(model, noisy(model, 0.3), data=data).worst_sqnr_db < 15
+    assert worst_sqnr_db(nc_onnx.compare(model, noisy(model, 0.3), data=data)) < 15
     large = mlp("float[N,10] y", "y = Sub(l, t)", gain=1e5, t=1e6)
     other = changed(large, t=lambda t: 1.5 * t)
-    assert nc_onnx.compare(large, other, data=data).worst_sqnr_db == pytest.approx(6, abs=0.5)
+    assert worst_sqnr_db(nc_onnx.compare(large, other, data=data)) == pytest.approx(6, abs=0.5)
 
 
 def test_a_tie_in_float_may_go_either_way():
@@ -224,14 +224,14 @@ def test_perplexity_is_that_of_the_samples_text():
     figures = report.checks[0].findings[0].figures
     assert figures["float_perplexity"].value == pytest.approx(perplexity(model), 1e-3)
     assert figures["perplexity"].value == pytest.approx(perplexity(other), 1e-3)
-    assert report.worst_sqnr_db > 40 and report.verdict != "accurate"
+    assert worst_sqnr_db(report) > 40 and report.verdict != "accurate"
 
 
 def test_one_scale_for_boxes_and_scores_loses_every_detection():
     pair = "step = Constant <value = float {2.0}> ()  q = QuantizeLinear(both, step)"
     broken = judged.detector(f"{pair}  y = DequantizeLinear(q, step)")
     report = nc_onnx.compare(judged.detector(), broken, data=PICTURES[:4])
-    assert report.worst_sqnr_db > 40
+    assert worst_sqnr_db(report) > 40
     assert report.verdict == "inaccurate" and "(F1) for 0.0%" in report.reason
 
 
@@ -239,7 +239,7 @@ def test_boxes_that_move_by_their_own_size_are_lost():
     model = judged.detector()
     moved = changed(model, priors=lambda p: p + np.array([[15], [15], [0], [0]]))
     report = nc_onnx.compare(model, moved, data=PICTURES)
-    assert report.worst_sqnr_db > 20 and report.verdict == "inaccurate"
+    assert worst_sqnr_db(report) > 20 and report.verdict == "inaccurate"
 
 
 def test_a_detector_that_sees_nothing_is_unverified():
@@ -252,7 +252,7 @@ def test_units_that_one_layer_writes_are_judged_apart():
     model = mlp("float[N,6] y", "y = Mul(l, units)", 6, units=[500.0] * 4 + [0.5] * 2)
     report = nc_onnx.compare(model, changed(model, w2=lambda w: w * (np.arange(6) < 4)), data=ROWS)
     assert report.checks[0].findings[0].figures["worst_column"].value == pytest.approx(4.5, abs=0.6)
-    assert report.worst_sqnr_db > 50 and report.verdict == "inaccurate"
+    assert worst_sqnr_db(report) > 50 and report.verdict == "inaccurate"
 
 
 def test_quiet_samples_count_as_much_as_loud_ones():
@@ -260,7 +260,7 @@ def test_quiet_samples_count_as_much_as_loud_ones():
     data = [{"x": x * (1e-3 if index == 5 else 1)} for index, x in enumerate(normal(12, 1, 64))]
     report = nc_onnx.compare(model, changed(model, hum=lambda _: 2e-3), data=data)
     (found,) = report.checks[0].findings
-    assert report.worst_sqnr_db > 50 and report.verdict != "accurate"
+    assert worst_sqnr_db(report) > 50 and report.verdict != "accurate"
     assert found.worst_batch == 5 and found.figures["sqnr_db"].worst < 0
 
 

@@ -13,7 +13,7 @@ import nc_onnx
 from nc_onnx.report import advice
 from nc_onnx.run import analysis
 from tests.models import networks, traps
-from tests.models.builder import GraphBuilder
+from tests.models.builder import GraphBuilder, worst_sqnr_db
 from tests.models.random_graphs import graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.errors.NcOnnxWarning")
@@ -152,11 +152,11 @@ def test_the_warning_names_the_planted_layers_and_its_remedy_works():
     remedy = json.loads(message[message.index("{") :])
     assert set(remedy["mixed_precision"]["layers"]) == {"layer3", "layer9"}
     raised = nc_onnx.quantize(model, None, {**STATIC, **remedy}, data=samples).report
-    assert raised.worst_sqnr_db > 8
+    assert worst_sqnr_db(raised) > 8
     # Their rows differ 300-fold, which 8-bit weights cannot hold, so the next advice goes further.
     further = advice.remedy(raised)
     assert further["mixed_precision"]["layers"] == {"layer3": "fp32", "layer9": "fp32"}
-    assert nc_onnx.quantize(model, None, further, data=samples).report.worst_sqnr_db > 22
+    assert worst_sqnr_db(nc_onnx.quantize(model, None, further, data=samples).report) > 22
 
 
 def test_compare_does_not_explain_a_collapse_away():

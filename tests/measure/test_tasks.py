@@ -6,6 +6,7 @@ import pytest
 import nc_onnx
 from tests.measure.test_readings import compared
 from tests.models import tasks
+from tests.models.builder import worst_sqnr_db
 from tests.models.judged import changed, finding, normal
 from tests.models.tasks import TASKS, feeds
 from tests.models.written import written
@@ -99,7 +100,7 @@ def test_a_forecast_s_level_does_not_cover_for_its_pattern():
     values = 100 * normal(200, 1) + np.sin(np.arange(24) / 4 + 9 * normal(200, 1, seed=2))
     flat = values * 0 + values.mean(1, keepdims=True)
     report = nc_onnx.compare(*map(TASKS["forecast"].model, (values, flat)), data=feeds(200))
-    assert report.worst_sqnr_db > 40 and report.verdict == "inaccurate"
+    assert worst_sqnr_db(report) > 40 and report.verdict == "inaccurate"
 
 
 def test_chance_does_not_condemn_one_of_many_columns():

@@ -141,6 +141,13 @@ def sqnr(
         return np.where(noise == 0, np.inf, 10 * np.log10(signal / noise)).tolist()
 
 
+def worst_sqnr_db(report) -> float | None:
+    """A report's lowest SQNR, caches aside. Outputs of variable length count only if all are."""
+    judged = (output for output in report.outputs if not output.is_cache)
+    measured = [(o.variable_length, o.sqnr_db) for o in judged if o.sqnr_db is not None]
+    return min(measured)[1] if measured else None
+
+
 def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """The graph and every graph nested in it."""
     yield graph

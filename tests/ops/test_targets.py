@@ -13,7 +13,7 @@ from nc_onnx.ops.conformance import provider_warnings, violations
 from nc_onnx.ops.targets import TARGETS
 from nc_onnx.registry import algos_mapping, config_classes
 from tests.models import awkward, networks
-from tests.models.builder import GraphBuilder, sqnr
+from tests.models.builder import GraphBuilder, sqnr, worst_sqnr_db
 from tests.models.pairs import Pairs
 from tests.models.processors import without_vnni
 from tests.models.random_graphs import graphs
@@ -164,9 +164,9 @@ def test_a_model_for_other_hardware_is_not_judged_by_saturating_cpu_kernels(targ
     without_vnni(monkeypatch)
     model, samples = awkward.saturating_products()
     report = nc_onnx.quantize(model, None, "static_quant", data=samples, target=target).report
-    assert report.worst_sqnr_db > 35
+    assert worst_sqnr_db(report) > 35
     assert report.layer_errors[0].own_sqnr_db > 35
     loss = report.checks[0].findings[0].figures["loss"].value
     goal = {"data": samples, "target": target, "tolerable_loss": 1.1 * loss}
     tuned = nc_onnx.tune(model, None, "static_quant", **goal)
-    assert tuned.trials[0].met and tuned.report.worst_sqnr_db > 35
+    assert tuned.trials[0].met and worst_sqnr_db(tuned.report) > 35

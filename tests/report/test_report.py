@@ -15,7 +15,7 @@ from nc_onnx.measure.closeness import Closeness
 from nc_onnx.report.model import Report, TrialReport
 from tests.measure.test_layer_errors import STATIC, chain, with_weights
 from tests.models import networks, traps
-from tests.models.builder import GraphBuilder, value
+from tests.models.builder import GraphBuilder, value, worst_sqnr_db
 from tests.paths import FIXTURES
 from tests.report.test_formats import holds
 
@@ -98,7 +98,7 @@ def test_names_stay_text_and_the_snippet_runs():
     remedy = json.loads(page.texts["pre"][0])
     assert remedy["mixed_precision"]["layers"] == {ODD_NAME: "float_compute"}
     better = nc_onnx.quantize(model, None, remedy, data=samples).report
-    assert better.worst_sqnr_db > report.worst_sqnr_db + 6
+    assert worst_sqnr_db(better) > worst_sqnr_db(report) + 6
 
 
 @pytest.mark.parametrize("config", [None, {"rtn": {"weight_bits": 8, "weight_group_size": 16}}])
@@ -163,7 +163,7 @@ def test_a_decoder_is_judged_by_its_logits(names):
     report = nc_onnx.compare(model, other, data=samples)
     assert [output.is_cache for output in report.outputs] == [False, *[True] * 4]
     assert report.outputs[2].sqnr_db == pytest.approx(0, abs=0.01)
-    assert report.worst_sqnr_db > 100 and not is_inaccurate(report)
+    assert worst_sqnr_db(report) > 100 and not is_inaccurate(report)
     assert "Cache    4 outputs, lowest SQNR 0.0 dB" in str(report)
     assert Report.from_dict(report.to_dict()).outputs == report.outputs
     broken = with_weights(model, table=lambda w: w[::-1])

@@ -12,7 +12,7 @@ from onnx.numpy_helper import to_array
 import nc_onnx
 from nc_onnx.errors import ConfigError, NcOnnxWarning
 from tests.models import awkward, networks, oddities, traps
-from tests.models.builder import all_graphs, op_types, run, run_all, sqnr
+from tests.models.builder import all_graphs, op_types, run, run_all, sqnr, worst_sqnr_db
 from tests.models.oddities import CONV, IMAGE, ROWS, K, W
 from tests.models.written import written
 
@@ -52,7 +52,7 @@ def test_lost_accuracy_is_measured_and_warned_of():
     case = networks.mlp()
     with pytest.warns(NcOnnxWarning, match="dB"):
         result = quantized(case, {"rtn": {"weight_bits": 2}}, verify=True)
-    assert result.report.worst_sqnr_db == pytest.approx(
+    assert worst_sqnr_db(result.report) == pytest.approx(
         sqnr(case[0], result.model, case[1])[0], abs=1
     )
 

@@ -14,7 +14,7 @@ import nc_onnx
 from nc_onnx.cli import main
 from nc_onnx.graph import saving
 from tests.models import networks
-from tests.models.builder import sqnr
+from tests.models.builder import sqnr, worst_sqnr_db
 from tests.models.written import written
 from tests.paths import ROOT
 
@@ -138,7 +138,7 @@ def test_a_large_model_in_a_hugging_face_cache_gets_external_data(tmp_path, monk
     output = tmp_path / "out" / "q.onnx"
     report = nc_onnx.quantize(snapshot / "model.onnx", output, config, data=samples).report
     assert len(list(output.parent.iterdir())) == 2
-    assert min(report.worst_sqnr_db, *sqnr(model, onnx.load(output), samples)) > 30
+    assert min(worst_sqnr_db(report), *sqnr(model, onnx.load(output), samples)) > 30
 
 
 def test_wrong_samples_are_refused_before_anything_is_written(tmp_path, monkeypatch, capsys):

@@ -14,7 +14,7 @@ import pytest
 import nc_onnx
 from nc_onnx.errors import AlreadyQuantizedError, ModelError, NothingToQuantizeError
 from tests.models import networks, oddities
-from tests.models.builder import all_graphs, newest_opset, op_types, sqnr
+from tests.models.builder import all_graphs, newest_opset, op_types, sqnr, worst_sqnr_db
 from tests.models.oddities import ROWS, W
 from tests.models.written import written
 from tests.run.test_any_model import ALGORITHMS, BASIC
@@ -52,7 +52,7 @@ def test_a_custom_operator_library_serves_calibration_and_verification(library, 
     case = written(f"{ROWS} {{ {layers} }}", w=W, v=W)
     config = (BASIC | ALGORITHMS)[config]
     result = quantized(case, config, custom_op_libraries=[library], verify=True)
-    assert result.report.worst_sqnr_db > 20
+    assert worst_sqnr_db(result.report) > 20
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(str(library))
     session = onnxruntime.InferenceSession(result.model.SerializeToString(), options)

@@ -17,7 +17,7 @@ from nc_onnx.plugin import Stage, Target, register_stage, register_target
 from nc_onnx.precision.budget import Budget
 from nc_onnx.precision.ladder import Ladder, Move, Point
 from tests.models import networks
-from tests.models.builder import GraphBuilder, sqnr
+from tests.models.builder import GraphBuilder, sqnr, worst_sqnr_db
 from tests.models.processors import without_vnni
 from tests.models.tuning_models import planted
 
@@ -145,7 +145,7 @@ nc_onnx.quantize("model.onnx", config="hqq", verify=False)
 def test_a_target_works_as_an_object_and_by_its_registered_name(request):
     case, target = correlated(), Target("Mine", "my processor", {"reduce_range": True})
     result = quantize(case, None, target=target, verify=True)
-    assert result.report.target == "Mine" and result.report.worst_sqnr_db > 20
+    assert result.report.target == "Mine" and worst_sqnr_db(result.report) > 20
     register_target(target)
     request.addfinalizer(lambda: TARGETS.pop("Mine"))
     assert quantize(case, None, target="mine").model == result.model

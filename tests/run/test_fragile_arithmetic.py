@@ -12,7 +12,7 @@ from nc_onnx.ops.fragile import fragile_nodes
 from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.session import RuntimeOptions
 from tests.models import networks
-from tests.models.builder import sqnr
+from tests.models.builder import sqnr, worst_sqnr_db
 from tests.models.written import written
 
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
@@ -145,7 +145,7 @@ def test_half_precision_keeps_the_nodes_at_risk_in_float32(scale):
     result = nc_onnx.quantize(model, None, "half_precision", data=samples)
     assert [layer.form for layer in result.report.layers] == ["fp16", "fp16"]
     assert sqnr(model, in_true_half(result.model), samples)[0] > 55
-    assert 55 < result.report.worst_sqnr_db < sqnr(model, result.model, samples)[0]
+    assert 55 < worst_sqnr_db(result.report) < sqnr(model, result.model, samples)[0]
 
 
 def test_the_judges_runtime_shows_an_overflow_that_this_processor_would_hide():

@@ -6,7 +6,7 @@ import pytest
 
 import nc_onnx
 from nc_onnx.errors import AlreadyQuantizedError, NothingToQuantizeError
-from tests.models.builder import op_types, run, sqnr
+from tests.models.builder import op_types, run, sqnr, worst_sqnr_db
 from tests.models.written import written
 
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
@@ -43,7 +43,7 @@ def test_a_classifier_that_ends_in_zip_map(key, labels, config, tmp_path):
     assert shrink(model, result) > 3
     want, got = (run(each, samples[0])[0] for each in (model, saved))
     assert got == [pytest.approx(row, abs=0.03) for row in want]
-    assert result.report.worst_sqnr_db > 20
+    assert worst_sqnr_db(result.report) > 20
 
 
 @pytest.mark.parametrize("config", CONFIGS[:2])
@@ -54,7 +54,7 @@ def test_a_map_as_input(config):
     feed = {"x": lambda index: {3: 1.0 + index % 3, 100: -2.0}}
     model, samples = written(text, feed=feed, w=(128, 128))
     result = nc_onnx.quantize(model, None, config, data=samples)
-    assert result.report.worst_sqnr_db > 30
+    assert worst_sqnr_db(result.report) > 30
     assert result.model.graph.input[0].type == model.graph.input[0].type
     assert sqnr(model, result.model, samples)[0] > 30
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nc_onnx
+from tests.models.builder import worst_sqnr_db
 from tests.models.written import written
 
 ENDS = "(float[4,64] x) => (float[4,64] y)"
@@ -47,6 +48,6 @@ CONFIGS = {
 def test_a_shared_weight_on_cpu_vnni(case, config):
     model, samples = SHARING[case]
     result = nc_onnx.quantize(model, None, CONFIGS[config], data=samples, target="cpu-vnni")
-    assert result.report.worst_sqnr_db > 25
+    assert worst_sqnr_db(result.report) > 25
     stored = [tensor for tensor in result.model.graph.initializer if len(tensor.raw_data) >= 4096]
     assert len(stored) <= 1

@@ -6,7 +6,7 @@ import pytest
 
 import nc_onnx
 from tests.models import networks
-from tests.models.builder import op_types, run
+from tests.models.builder import op_types, run, worst_sqnr_db
 from tests.targets.models import branches, decibels, feed_forward
 
 
@@ -40,7 +40,7 @@ def test_the_reports_scales_read_the_integers(build, config, target):
     assert list(result.report.integer_io) == ["x", "y"] and "zero point" in str(result.report)
     want = [run(model, sample)[0] for sample in samples[:8]]
     measured = decibels(want, [through_integers(result, sample) for sample in samples[:8]])
-    assert measured > 25 and abs(measured - result.report.worst_sqnr_db) < 2
+    assert measured > 25 and abs(measured - worst_sqnr_db(result.report)) < 2
     assert result.report.layer_errors
 
 
@@ -70,7 +70,7 @@ def test_axes_are_set_on_request():
     result = nc_onnx.quantize(model, None, "static_quant", data=samples, axes={"n": 2})
     assert result.model.graph.output[0].type.tensor_type.shape.dim[0].dim_value == 2
     assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "n"
-    assert result.report.worst_sqnr_db > 25
+    assert worst_sqnr_db(result.report) > 25
     for axes, problem in (({"m": 1}, "no free axis"), ({"n": "2"}, "whole number"), (3, "maps")):
         with pytest.raises(nc_onnx.ConfigError, match=problem):
             nc_onnx.quantize(model, axes=axes)

@@ -10,7 +10,7 @@ import pytest
 
 import nc_onnx
 from tests.models import networks
-from tests.models.builder import GraphBuilder, run
+from tests.models.builder import GraphBuilder, run, worst_sqnr_db
 from tests.models.pairs import Pairs
 from tests.paths import ROOT
 from tests.targets.models import branches, decibels, feed_forward
@@ -68,7 +68,7 @@ def test_a_model_that_openvino_refuses_is_not_called_accurate():
     g.op("Add", [g.linear("x", "h"), g.op("Det", [g.op("EyeLike", ["x"], "eye")], "one")], "y")
     model, samples = g.case([16, 16], {"y": [16, 16]})
     report = nc_onnx.quantize(model, None, "static_quant", data=samples, target="openvino").report
-    assert report.verdict == "unverified" and report.emulated and report.worst_sqnr_db > 30
+    assert report.verdict == "unverified" and report.emulated and worst_sqnr_db(report) > 30
     assert any("does not run on OpenVINO" in text and "Det" in text for text in report.warnings)
 
 
@@ -79,7 +79,7 @@ def test_without_openvino_the_same_model_is_emulated(monkeypatch):
     result = nc_onnx.quantize(model, data=samples, target="openvino")
     assert result.model == installed
     assert result.report.emulated and result.report.speedup is None
-    assert "not installed" in str(result.report) and np.isfinite(result.report.worst_sqnr_db)
+    assert "not installed" in str(result.report) and np.isfinite(worst_sqnr_db(result.report))
 
 
 def test_we_never_import_its_telemetry(tmp_path):
@@ -110,12 +110,12 @@ def test_tuning_times_its_trials_on_openvino(monkeypatch):
 
 WITHOUT_VNNI = """
 import numpy as np, nc_onnx
-from tests.models.builder import GraphBuilder
+from tests.models.builder import GraphBuilder, worst_sqnr_db
 g = GraphBuilder()
 g.op("MatMul", ["x", g.const("w", g.rng.uniform(-1, 1, (128, 128)))], "y")
 model, samples = g.case([16, 128], {"y": [16, 128]})
 report = nc_onnx.quantize(model, None, "static_quant", data=samples, target="openvino").report
-print(report.emulated, report.worst_sqnr_db)
+print(report.emulated, worst_sqnr_db(report))
 """
 
 

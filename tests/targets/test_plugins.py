@@ -8,6 +8,7 @@ from importlib import metadata
 import pytest
 
 import nc_onnx
+from tests.models.builder import worst_sqnr_db
 from tests.targets.models import branches
 
 LISTS_TARGETS = """
@@ -44,7 +45,7 @@ def test_a_plugin_provider_can_be_named():
         model, quantized, data=samples[:1], providers=[(plugin.EP_NAME, options)]
     )
     here = nc_onnx.compare(model, quantized, data=samples[:1])
-    assert 20 < there.worst_sqnr_db != here.worst_sqnr_db
+    assert 20 < worst_sqnr_db(there) != worst_sqnr_db(here)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import nc_onnx
 from nc_onnx.runtime.providers import require_provider
 from tests.models import networks
-from tests.models.builder import GraphBuilder, run, sqnr, value
+from tests.models.builder import GraphBuilder, run, sqnr, value, worst_sqnr_db
 from tests.models.pairs import Pairs
 from tests.targets.models import branches, decibels, feed_forward, scales_around
 
@@ -74,7 +74,7 @@ def test_the_report_has_the_simulators_numbers_and_no_speed(capfd):
     report = quantized(feed_forward(), verify=True).report
     assert "HTP simulator" in report.runtime and not report.emulated and report.speedup is None
     assert [(x.kernel, x.integer) for x in report.layers] == [("MatMul on the HTP", True)] * 2
-    assert report.worst_sqnr_db > 35 and not report.warnings and not capfd.readouterr().out
+    assert worst_sqnr_db(report) > 35 and not report.warnings and not capfd.readouterr().out
 
 
 def test_a_node_left_to_the_cpu_is_named():
@@ -121,7 +121,7 @@ def test_axes_that_vary_stay_free_with_a_warning():
     result = quantized((model, [*samples[:7], {"x": samples[7]["x"][:, :9]}]), verify=True)
     assert dimensions(result.model.graph.input[0]) == [1, "tokens", 256]
     assert any("axes={'tokens'" in text for text in result.report.warnings)
-    assert result.report.worst_sqnr_db > 35
+    assert worst_sqnr_db(result.report) > 35
 
 
 def test_windows_on_x86_has_no_simulator_and_emulates(monkeypatch):
@@ -130,4 +130,4 @@ def test_windows_on_x86_has_no_simulator_and_emulates(monkeypatch):
     model, samples = branches()
     report = nc_onnx.quantize(model, None, "static_quant", data=samples, target="qnn").report
     assert report.emulated and report.runtime.startswith("onnxruntime ")
-    assert report.worst_sqnr_db > 30 and "does not run" not in str(report)
+    assert worst_sqnr_db(report) > 30 and "does not run" not in str(report)

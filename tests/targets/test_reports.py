@@ -8,7 +8,7 @@ import nc_onnx
 from nc_onnx.ops.conformance import provider_warnings
 from nc_onnx.plugin import Kernel, Runtime, Target
 from tests.models import awkward, networks
-from tests.models.builder import op_types, run, sqnr
+from tests.models.builder import op_types, run, sqnr, worst_sqnr_db
 from tests.models.processors import without_vnni
 from tests.targets.models import branches, feed_forward
 
@@ -17,7 +17,7 @@ from tests.targets.models import branches, feed_forward
 def test_the_cpus_kernels_and_speed_are_not_another_targets(target):
     model, samples = branches()
     report = nc_onnx.quantize(model, None, "static_quant", data=samples, target=target).report
-    assert report.emulated and report.speedup is None and report.worst_sqnr_db > 25
+    assert report.emulated and report.speedup is None and worst_sqnr_db(report) > 25
     assert not any(layer.kernel or layer.reason for layer in report.layers)
     for text in (str(report), report.to_html()):
         assert f"speed and kernels on {target} were not measured" in text

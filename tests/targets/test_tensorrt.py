@@ -14,7 +14,7 @@ from nc_onnx.numerics.grid import Grid
 from nc_onnx.ops.conformance import violations
 from nc_onnx.ops.targets import TARGETS
 from tests.models import networks
-from tests.models.builder import GraphBuilder, run, sqnr, value
+from tests.models.builder import GraphBuilder, run, sqnr, value, worst_sqnr_db
 from tests.models.pairs import Pairs
 from tests.targets.models import branches, decibels, feed_forward
 
@@ -68,7 +68,7 @@ def single_precision(model):
 def test_float16_stays_float16(config):
     result = quantized(feed_forward(np.float16), config)
     assert not single_precision(result.model) and not Pairs(result.model).of("Cast")
-    assert result.report.worst_sqnr_db > 18
+    assert worst_sqnr_db(result.report) > 18
 
 
 def test_what_a_float16_model_computes_in_float32_stays_so():
@@ -93,7 +93,7 @@ def test_float8_is_standard_pairs(build):
     assert all(z.dtype == ml_dtypes.float8_e4m3fn and not np.float32(z).any() for z in zeros)
     got = ReferenceEvaluator(result.model).run(None, samples[0])[0]
     measured = decibels(run(model, samples[0])[0], got)
-    assert measured > 20 and abs(result.report.worst_sqnr_db - measured) < 3
+    assert measured > 20 and abs(worst_sqnr_db(result.report) - measured) < 3
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)

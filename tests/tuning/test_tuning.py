@@ -32,7 +32,7 @@ from nc_onnx.tuning import Experiment, Goal, LayerSensitivity
 from nc_onnx.tuning.journal import Journal
 from nc_onnx.tuning.strategies import strategies
 from tests.models import networks
-from tests.models.builder import op_types, run_all, sqnr
+from tests.models.builder import op_types, run_all, sqnr, worst_sqnr_db
 from tests.models.tuning_models import Fidelity, as_stored, planted, scripted
 from tests.paths import ROOT
 from tests.report.test_formats import holds
@@ -433,7 +433,7 @@ def test_layers_that_a_recipe_raises_by_itself_are_reported(small, measure):
 def test_a_met_goal_does_not_hide_that_the_model_is_inaccurate(small):
     model, samples = small
     report = tune(model, None, RTNConfig(weight_bits=2), data=samples, tolerable_loss=100).report
-    assert report.goal_met and report.shrink > 3 and report.worst_sqnr_db < 15
+    assert report.goal_met and report.shrink > 3 and worst_sqnr_db(report) < 15
     (warning,) = (text for text in report.warnings if "slower" not in text)
     assert "is inaccurate" in warning
 
@@ -444,7 +444,7 @@ def test_layers_are_ranked_on_real_samples_if_there_are_any(small):
         autotune(model, TuningConfig(tolerable_loss=0, max_trials=2), Fidelity(model, samples))
     assert sum("ranked on random inputs" in str(each.message) for each in caught) == 1
     report = tune(model, None, "dynamic_quant", eval_data=samples, tolerable_loss=0.005).report
-    assert report.raised_layers == ["layer2"] and report.worst_sqnr_db > 23
+    assert report.raised_layers == ["layer2"] and worst_sqnr_db(report) > 23
     assert not any("random" in text for text in report.warnings)
     with pytest.warns(NcOnnxWarning, match="random data"):
         nc_onnx.rank_layers(model, "rtn", data="random")
