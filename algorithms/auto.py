@@ -191,8 +191,7 @@ def _regional_recipe(task: _Task) -> list[BaseConfig]:
     dynamic = config.derive(
         DynamicQuantConfig,
         safe_pairs=context.target.contrib_ops,
-        # Without samples, nothing shows how much the rows of a norm's result differ.
-        row_scales="all" if context.samples is None else "unbounded",
+        row_scales=True,
         float_where_faster=True,
     )
     if context.samples is None and context.calibrator.summaries and not (fixed and static):

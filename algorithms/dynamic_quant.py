@@ -25,7 +25,7 @@ from nc_onnx.plugin import (
     stored_only,
 )
 
-from ._bounds import Bounds, is_never_negative
+from ._bounds import is_never_negative, may_hold_lone_nan
 from ._row_scales import fit_zero_points
 
 
@@ -38,7 +38,7 @@ def plan_dynamic(context: Context, config: DynamicQuantConfig) -> None:
             f"dynamic_quant contradicts the target {target.name!r}, which needs scales fixed in "
             "advance. Use static_quant with calibration data."
         )
-    bounds = Bounds(context.model)
+    exposed = may_hold_lone_nan(context.model)
 
     def decide(node: ir.Node, local: DynamicQuantConfig, named: bool) -> NodePlan | None:
         layers = layers_of(node)
@@ -61,31 +61,18 @@ def plan_dynamic(context: Context, config: DynamicQuantConfig) -> None:
         if not has_kernel:
             return stored_only(layer, local, target)
         form = NodePlan(Mode.DYNAMIC, integer_weight(layer, local, target), operator_form=True)
-        if local.row_scales == "none" or not operator.activations:
+        if not local.row_scales or not operator.activations:
             return form
-        if (apart := _with_rows_apart(layer, form, local, bounds)) is not None:
-            return apart
+        if node.op_type in ("MatMul", "Gemm"):
+            rows = RowScales(finds_nan=layer.input in exposed)
+            if is_never_negative(layer.input):
+                rows = replace(rows, zero_point=0)
+            return replace(form, rows=rows)
         reason = f"an integer {node.op_type} has one scale for a whole batch"
         return stored_only(layer, local, target, reason)
 
     plan_nodes(context, config, decide)
     _keep_float_where_faster(context, config)
-
-
-def _with_rows_apart(
-    layer: Layer, form: NodePlan, config: DynamicQuantConfig, bounds: Bounds
-) -> NodePlan | None:
-    """`form`, changed so that no row can ruin another, or None if its kernel cannot do that."""
-    is_product = layer.node.op_type in ("MatMul", "Gemm")
-    may_share = config.row_scales == "unbounded" and bounds.is_normalized_stream(layer.input)
-    if may_share and (is_product or layer.node.op_type == "Attention"):
-        return replace(form, drops_nan=True)
-    if not is_product:
-        return None
-    rows = RowScales(finds_nan=bounds.is_raw(layer.input))
-    if is_never_negative(layer.input):
-        rows = replace(rows, zero_point=0)
-    return replace(form, rows=rows)
 
 
 def _own_layers(context: Context, config: DynamicQuantConfig) -> dict[Layer, DynamicQuantConfig]:

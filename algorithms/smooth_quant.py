@@ -203,8 +203,6 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             return None
         if adds_mul and config.folding and _would_split_integer_run(layers[0]):
             return None
-        if adds_mul and all(context.form(layer).for_speed for layer in layers):
-            return None
         if not isinstance(local.alpha, str):
             return _power_law(layers, seen)(local.alpha)
         by_layer = [_noise_sources(context, *pair) for pair in zip(layers, seen, strict=True)]
@@ -224,6 +222,8 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
         before = total_noise(sources, np.ones(len(best)))
         after = total_noise(sources, best)
         least_gain = constants.WORTH_A_MUL if adds_mul else constants.WORTH_FOLDING
+        if adds_mul and all(context.form(layer).for_speed for layer in layers):
+            least_gain = constants.WORTH_A_MUL_IN_FLOAT
         return best if after < before * (1 - least_gain) else None
 
     def try_tokens(proposed: list[Proposal]) -> list[Proposal]:
@@ -237,7 +237,7 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             is_one_sided = -low < high / 8
             suits = layer.node.op_type == "MatMul" and not others and is_one_sided
             form = context.form(layer)
-            has_one_scale = form.mode is Mode.DYNAMIC and form.rows is None and not form.drops_nan
+            has_one_scale = form.mode is Mode.DYNAMIC and form.rows is None
             if suits and has_one_scale and chosen[layer].alpha == "per_channel":
                 candidates[layer] = factors, float(max(-low, high * 1e-3))
         served = scale_tokens(context, candidates)

@@ -27,7 +27,7 @@ ROWS = (1, 16, 256, 4096)
 WIDTHS = (8, 64, 192, 512, 2048)
 #: Larger products are left out of the grid. Integers win there by far.
 MOST_MULTIPLY_ADDS = 3e8
-BY_ROWS = {"dynamic_quant": {"row_scales": "all"}}
+BY_ROWS = {"dynamic_quant": {"row_scales": True}}
 #: A product that reads the model's input makes three reductions, a Div, a Mul and an Add.
 PASSES = 6
 

@@ -277,16 +277,15 @@ def _observer_name(method: str) -> str:
 class DynamicQuantConfig(IntegerConfig):
     """Integer weights, and uint8 activations whose range is measured on every run."""
 
-    #: The inputs that get a scale for each row, so that a batch's rows do not share one.
-    #: "unbounded" leaves out the norms of a residual stream. A layer whose integer kernel takes no
-    #: such scales computes in float.
-    row_scales: Literal["none", "unbounded", "all"] = "none"
+    #: Give each row of an input its own scale, so that a batch's rows do not share one. A layer
+    #: whose integer kernel takes no such scales computes in float.
+    row_scales: bool = False
     #: Only store the weights of a product that the target's costs predict to be faster in float.
     float_where_faster: bool = False
 
     def validate(self) -> None:
         super().validate()
-        has_weights = self.row_scales == "none" or self.matmul_const_b_only is not False
+        has_weights = not self.row_scales or self.matmul_const_b_only is not False
         self.require(has_weights, "matmul_const_b_only", "on or unset with row_scales")
         self.require(
             self.weight_type in ("int8", "uint8"), "weight_type", "int8 or uint8 (see rtn for less)"

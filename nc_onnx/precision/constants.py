@@ -70,6 +70,9 @@ STEPS_WITH_SAFE_PAIRS = 210
 #: Tuned, from 0.2. Dropping further Muls took minilm from 0.96 to 0.98 of the fastest peer's
 #: speed, and its error from 0.0009 to 0.0032.
 WORTH_A_MUL = 0.5
+#: Before a product that computes in float, a Mul makes the model 8% to 17% slower than float. So it
+#: must remove this share, as it does where the input's columns have different units. Judgement.
+WORTH_A_MUL_IN_FLOAT = 0.85
 
 #: Factors that cost no time must still remove this share of the noise. Judgement: a smaller
 #: predicted gain is taken to lie within the error of the prediction.

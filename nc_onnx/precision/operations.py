@@ -125,14 +125,10 @@ class Operations:
 
     def _run_time_scales(self, node: ir.Node, form: NodePlan, inputs: int, results: int) -> Amounts:
         """The work around a dynamic product. The first reader of a tensor pays to quantize it."""
-        is_first = self._quantizes(node, form)
         if form.rows is None:
-            if is_first or not form.drops_nan:
-                yield "dynamic_input", inputs
-            if is_first and form.drops_nan:
-                yield "float_call", 1
-                yield "float_elementwise", inputs
+            yield "dynamic_input", inputs
             return
+        is_first = self._quantizes(node, form)
         layer = layers_of(node)[0]
         rows = inputs // (layer.columns if len(layer.shape) == 2 else layer.shape[-2])
         # The scales and the bias take a pass over the result each. Without onnxruntime's own
@@ -151,7 +147,7 @@ class Operations:
 
     def _quantizes(self, node: ir.Node, form: NodePlan) -> bool:
         """Whether no earlier node that is being priced reads the same run-time integers."""
-        key = node.inputs[0], form.rows, form.drops_nan
+        key = node.inputs[0], form.rows
         return self._first_dynamic_readers.setdefault(key, node) is node
 
     def _weights(self, layer: Layer, form: NodePlan | None, how: str) -> Amounts:

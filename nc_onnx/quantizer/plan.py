@@ -40,8 +40,6 @@ class NodePlan:
     activation: ActivationSpec = field(default_factory=ActivationSpec)
     #: For a dynamic MatMul or Gemm: the scales of its input's rows, in place of a single one.
     rows: RowScales | None = None
-    #: For a dynamic node with a single scale: read NaN as 0, so that it cannot spoil that scale.
-    drops_nan: bool = False
     #: For weight-only nodes: how they read their integers, and MatMulNBits' accuracy level.
     storage: WeightFormat = WeightFormat.Cast
     accuracy_level: int = 4

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.values import MICROSOFT
 from nc_onnx.numerics.row_scales import LEAST_SCALE, RowScales
 from nc_onnx.quantizer.storage import QuantizedValue, Storage
@@ -44,13 +43,3 @@ def quantize_rows(storage: Storage, tensor: str, rows: RowScales, axis: int) -> 
     domain = MICROSOFT if is_too_new and storage.plan.target.contrib_ops else None
     levels = editor.add("QuantizeLinear", inputs, f"{tensor}_quantized", domain=domain)
     return QuantizedValue(tensor, levels, scales, zero_point)
-
-
-def without_nan(editor: GraphEditor, tensor: str) -> str:
-    """Queue a node that turns each NaN of `tensor` into 0, and return the name of its result.
-
-    With a NaN in its input, DynamicQuantizeLinear measures a scale that is NaN or, silently, too
-    small. ThresholdedRelu gives 0 wherever its comparison is false, in a single pass.
-    """
-    lowest = float(np.finfo(np.float32).min)
-    return editor.add("ThresholdedRelu", [tensor], f"{tensor}_without_nan", alpha=lowest)

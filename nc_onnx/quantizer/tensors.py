@@ -19,7 +19,7 @@ from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec
 from nc_onnx.ops.layers import Layer, layer_at
 from nc_onnx.ops.table import data_outputs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
-from nc_onnx.quantizer.rows import quantize_rows, without_nan
+from nc_onnx.quantizer.rows import quantize_rows
 from nc_onnx.quantizer.storage import QuantizedValue, Storage
 
 NodeLike = onnx.NodeProto | ir.Node
@@ -113,24 +113,21 @@ class Tensors:
 
     def _at_run_time(self, node: ir.Node, name: str, plan: NodePlan) -> QuantizedValue:
         """Quantize the tensor `name` for a dynamic node."""
-        if plan.rows is None and not plan.drops_nan:
+        if plan.rows is None:
             return self._dynamic_pair(name, plan.activation.grid)
         axis = 0 if node.attributes.get_int("transA", 0) else -1
         key = node.graph, name, plan.rows, axis
-        if key not in self._shared and plan.rows is not None:
+        if key not in self._shared:
             self._shared[key] = quantize_rows(self.storage, name, plan.rows, axis)
-        elif key not in self._shared:
-            finite = without_nan(self.editor, name)
-            self._shared[key] = self._dynamic_pair(name, plan.activation.grid, finite)
         return self._shared[key]
 
-    def _dynamic_pair(self, name: str, grid: Grid, source: str = "") -> QuantizedValue:
+    def _dynamic_pair(self, name: str, grid: Grid) -> QuantizedValue:
         editor = self.editor
         if grid.dtype is QuantType.QUInt8 and not grid.symmetric:
             outputs = [
                 editor.unique(f"{name}_{end}") for end in ("quantized", "scale", "zero_point")
             ]
-            editor.write("DynamicQuantizeLinear", [source or name], outputs)
+            editor.write("DynamicQuantizeLinear", [name], outputs)
             return QuantizedValue(name, outputs[0], outputs[1], outputs[2])
         if grid.dtype is not QuantType.QInt8 or not grid.symmetric:
             raise ConfigError("Dynamic activations must be uint8 and asym, or int8 and sym.")

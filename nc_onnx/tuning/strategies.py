@@ -21,7 +21,7 @@ _Function = TypeVar("_Function", bound=Strategy)
 strategies: Registry[Strategy] = Registry("strategy")
 
 # A search must not end in a model whose rows can ruin each other, which no score would show.
-_DYNAMIC = {"dynamic_quant": {"row_scales": "all", "float_where_faster": True}}
+_DYNAMIC = {"dynamic_quant": {"row_scales": True, "float_where_faster": True}}
 
 
 def register_strategy(name: str) -> Callable[[_Function], _Function]:

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
 
 #: Wide enough for integers to be faster than float.
 WIDTH = 512
-BY_ROWS = DynamicQuantConfig(row_scales="all")
+BY_ROWS = DynamicQuantConfig(row_scales=True)
 
 
 def op_types(model):
@@ -119,45 +119,46 @@ def test_a_row_is_the_same_beside_any_other(seed):
     data = x if seed % 2 == seed // 10 else None
     quantized = nc_onnx.quantize(model, data=data, target=target, verify=False).model
     assert any("MatMulInteger" in op_type for op_type in op_types(quantized)) or target == "onnx"
-    shares_a_scale = "DynamicQuantizeLinear" in op_types(quantized)
-    assert data is not None or not shares_a_scale
-    assert_rows_stay_apart(quantized, x, 0.03 if shares_a_scale else 1e-3)
+    assert_rows_stay_apart(quantized, x, 1e-3)
     if target != "cpu-armv8":  # whose weights saturate on x86 without VNNI
         assert error(run(quantized, {"x": x})[0], run(model, {"x": x})[0]) < 0.05
 
 
 @pytest.mark.parametrize("normalize", [norm, norm_in_parts])
-def test_the_norm_of_a_residual_stream_shares_a_scale_that_no_nan_reaches(normalize):
+def test_a_norm_does_not_bound_a_stream_with_large_constant_channels(normalize):
+    """Those take up a usual row's length, so the rest of a large row lies far beyond it."""
     g = GraphBuilder()
-    residual(g, dense(g, "x", "first"), "y", normalize=normalize)
+    constant = g.const("constant", np.repeat([3000, -3000, 0], [1, 1, WIDTH - 2]))
+    normed = normalize(g, g.op("Add", [dense(g, "x", "first"), constant], "stream"), "normed")
+    gains = g.const("gains", np.repeat([0.05, 180], [2, WIDTH - 2]))
+    g.op("Add", [dense(g, g.op("Mul", [normed, gains], "gained"), "branch"), "stream"], "sum")
+    g.op("Sub", ["sum", constant], "y")
     model = g.model([value("x", ["batch", 4, WIDTH])], [value("y", ["batch", 4, WIDTH])])
     x = g.normal(24, 4, WIDTH)
     quantized = nc_onnx.quantize(model, data=x, verify=False).model
-    assert op_types(quantized).count("DynamicQuantizeLinear") == 1
-    assert_rows_stay_apart(quantized, x, 0.02)
+    assert_rows_stay_apart(quantized, x, 1e-3)
     assert np.isnan(run(quantized, {"x": x[:1] * np.nan})[0]).all()
 
 
-def test_a_norm_over_all_frames_leaves_them_unequal_and_gets_row_scales():
-    def over_frames(g, source, name):
-        return g.op(
-            "LayerNormalization", [source, g.const("gain", np.ones((4, WIDTH)))], name, axis=1
-        )
-
+def test_a_nan_that_arises_inside_the_model_is_not_turned_into_numbers():
     g = GraphBuilder()
-    residual(g, dense(g, "x", "first"), "y", normalize=over_frames)
-    model = g.model([value("x", ["batch", 4, WIDTH])], [value("y", ["batch", 4, WIDTH])])
-    quantized = nc_onnx.quantize(model, data=g.normal(24, 4, WIDTH), verify=False).model
-    assert op_types(quantized).count("MatMulIntegerToFloat") == 2
+    shifted = g.op("Add", [dense(g, "x", "first"), g.const("level", 3)], "shifted")
+    dense(g, g.op("Log", [shifted], "log"), "y")
+    model = g.model([value("x", ["batch", 2, WIDTH])], [value("y", None)])
+    feed = {"x": g.normal(16, 2, WIDTH)}
+    want, got = (np.isnan(run(m, feed)[0]) for m in (model, nc_onnx.quantize(model).model))
+    assert 0.1 < want.mean() < 0.99 and np.mean(want == got) > 0.9
 
 
-def test_the_norm_of_an_input_gets_row_scales():
-    """A caller could put a row's whole length into one channel."""
+def test_a_narrow_product_on_columns_in_different_units_is_still_balanced():
     g = GraphBuilder()
-    residual(g, "x", "y")
-    model = g.model([value("x", ["batch", 4, WIDTH])], [value("y", ["batch", 4, WIDTH])])
-    x = g.normal(24, 4, WIDTH)
-    assert_rows_stay_apart(nc_onnx.quantize(model, data=x, verify=False).model, x, 1e-3)
+    units = np.geomspace(1, 1000, 100, dtype=np.float32)
+    g.op("MatMul", ["x", g.const("w", g.normal(100, 20) / units[:, None])], "y")
+    model = g.model([value("x", ["batch", 100])], [value("y", ["batch", 20])])
+    x = g.normal(256, 100) * units
+    result = nc_onnx.quantize(model, data=x)
+    assert result.report.shrink > 2
+    assert error(run(result.model, {"x": x})[0], run(model, {"x": x})[0]) < 0.05
 
 
 def product(shape, weight_shape=(WIDTH, WIDTH), opset=17):
@@ -334,4 +335,4 @@ def test_a_product_computes_in_float_where_that_is_faster(shape, outputs, is_int
 
 def test_products_of_two_activations_take_no_row_scales():
     with pytest.raises(ConfigError, match="matmul_const_b_only"):
-        DynamicQuantConfig(row_scales="all", matmul_const_b_only=False)
+        DynamicQuantConfig(row_scales=True, matmul_const_b_only=False)
