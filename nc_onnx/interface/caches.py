@@ -29,13 +29,22 @@ def is_cache(value: ir.Value) -> bool:
     if value.shape is not None and len(value.shape) < 3:
         return False
     if not value.is_graph_input():
-        return bool(_OUTPUT_NAME.fullmatch(name_of(value))) or _grown_input(value) is not None
+        return _is_named_cache(value) or _grown_input(value) is not None
     if value.shape is None or value.graph is None:
         return False
     if _INPUT_NAME.fullmatch(name_of(value)):
         return True
     is_appended_to = any(is_op(node, "Concat") for node in value.consumers())
     return is_appended_to and any(_grown_input(output) is value for output in value.graph.outputs)
+
+
+def _is_named_cache(output: ir.Value) -> bool:
+    """Return whether an output is named like a cache, beside another that is, or such an input."""
+    if not _OUTPUT_NAME.fullmatch(name_of(output)) or output.graph is None:
+        return False
+    others = (name_of(value) for value in output.graph.outputs if value is not output)
+    inputs = map(name_of, output.graph.inputs)
+    return any(map(_OUTPUT_NAME.fullmatch, others)) or any(map(_INPUT_NAME.fullmatch, inputs))
 
 
 def cache_sources(reader: ir.Model, writer: ir.Model) -> dict[str, str]:

@@ -28,6 +28,7 @@ from nc_onnx.measure.rules.numbers import State
 from nc_onnx.measure.tally import LENGTH_ERROR, Measured, without_broken
 from nc_onnx.measure.timing import timed
 from nc_onnx.measure.verdict import MeasuredPart, Verdict
+from nc_onnx.measure.weak_outputs import Sameness, blank_rows
 from nc_onnx.numerics.grid import Array
 from nc_onnx.progress import track
 from nc_onnx.runtime.emulation import Runtime, seeded, weighted_branches
@@ -99,6 +100,7 @@ class Judge:
         self.watched: dict[str, set[Any]] = {}
         #: The milliseconds that each batch took, in the float model and in the latest other.
         self.times: list[list[float]] = [[], []]
+        self._sameness = Sameness()
         self._wanted = Spool(in_memory=runtime.plain.in_memory)
         if session is None and runs_by_block(model):
             outputs = self._by_block(model)
@@ -161,6 +163,7 @@ class Judge:
             if self._own:
                 self._perfect.append(self._own.score(raw, raw))
             earlier = self._named(raw)
+            self._sameness.add(earlier, samples_in(feed, self.signature))
             self._wanted.append({"raw": raw} if self._own else earlier)
             if not number:
                 size = sum(v.size for v in earlier.values() if isinstance(v, np.ndarray))
@@ -231,12 +234,12 @@ class Judge:
             feed = self.samples[number]
             want = self._wanted[number]
             got = self._named(raw)
-            sizes[number] = samples_in(feed, self.signature)
+            count = samples_in(feed, self.signature)
             if self._own:
                 score = self._own.score(want["raw"], raw)
-                tallies = self._own.tallies(score, self._perfect[number], sizes[number])
-                own[number] = without_broken(tallies)
+                own[number] = without_broken(self._own.tallies(score, self._perfect[number], count))
                 want = self._named(want["raw"])
+            sizes[number] = count - blank_rows(want, count)
             with np.errstate(all="ignore"):
                 for part, by_reading in zip(self.parts, found, strict=True):
                     tensors = part.take(want), part.take(got)
@@ -255,7 +258,8 @@ class Judge:
             by_function = Measured(Reading(self._own, STATED), own)
             parts.append(MeasuredPart(", ".join(self._values), [by_function]))
         tolerance = self.criteria.tolerance
-        return Verdict(parts, sizes, pooled, self._caches, self._variable, tolerance)
+        is_constant = self._sameness.is_constant
+        return Verdict(parts, sizes, pooled, self._caches, self._variable, tolerance, is_constant)
 
     def _measure(
         self, rule: OutputRule, feed: Tensors, want: Array | None, got: Array | None

@@ -6,7 +6,8 @@ import re
 
 import onnx_ir as ir
 
-from nc_onnx.graph.values import dims_of, is_op, reads, subgraphs_of
+from nc_onnx.graph.traversal import reachable
+from nc_onnx.graph.values import MICROSOFT, dims_of, is_op, reads, subgraphs_of
 from nc_onnx.ops.table import Role, operator_of
 
 #: Stands for every spelling of LayerNormalization and its kin.
@@ -23,6 +24,7 @@ _KEEPS_MEANING = (
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _POOLING = ("Div", "Mul", "ReduceSum", "ReduceMax")
 _SELECTIONS = ("NonMaxSuppression", "NonZero", "Unique", "Compress", "TopK")
+_CHOICES = (*_SELECTIONS, "ArgMax", "ArgMin", "Hardmax", "Multinomial")
 
 
 def _is_constant(value: ir.Value | None) -> bool:
@@ -113,6 +115,8 @@ def selected_tensors(graph: ir.Graph) -> set[ir.Value]:
     """Return the tensors that list items picked by computed values, as a detector's boxes do."""
     computed: set[ir.Value] = set()
     selected: set[ir.Value] = set()
+    # The largest values in order move smoothly, whichever items they belong to.
+    smooth: set[ir.Value] = set()
     for node in graph:
         inner = [node, *(n for body in subgraphs_of(node) for n in body.all_nodes())]
         sources = computed.intersection(reads(node))
@@ -124,6 +128,30 @@ def selected_tensors(graph: ir.Graph) -> set[ir.Value]:
         ends = node.op_type.startswith("Reduce") or is_op(node, "OneHot", "Einsum")
         ends |= is_op(node, *_ARITHMETIC, "Where", "MatMul") and not sources <= selected
         ends |= node.op_type.startswith("Scatter") and node.op_type != "ScatterND"
-        if any(is_op(n, *_SELECTIONS) for n in inner) or (sources & selected and not ends):
+        is_smooth = sources & selected <= smooth
+        ends |= is_weighted and is_smooth
+        if any(map(_selects, inner)):
             selected.update(node.outputs)
+            smooth.update(node.outputs[:1] if is_op(node, "TopK") and is_smooth else ())
+        elif sources & selected and not ends:
+            selected.update(node.outputs)
+            smooth.update(node.outputs if is_smooth else ())
     return selected
+
+
+def _selects(node: ir.Node) -> bool:
+    """Return whether a node picks a list of items. A TopK of one is an ArgMax, with a label."""
+    if is_op(node, "TopK") and len(node.inputs) > 1 and node.inputs[1] is not None:
+        count = ir.convenience.get_const_tensor(node.inputs[1])
+        return count is None or count.numpy().item() != 1
+    return is_op(node, *_SELECTIONS)
+
+
+def may_be_chosen(output: ir.Value) -> bool:
+    """Return whether any operator before the output can pick a class or an item."""
+    last = output.producer()
+    nodes = reachable([last] if last else [], ir.Node.predecessors)
+    return any(
+        node.domain not in ("", MICROSOFT) or is_op(node, *_CHOICES) or any(subgraphs_of(node))
+        for node in nodes
+    )

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from nc_onnx.graph.values import name_of
 from nc_onnx.interface.signature import Signature
+from nc_onnx.measure.batch_axis import batch_first
 from nc_onnx.measure.criteria import Criteria
 from nc_onnx.measure.declarations import Declaration
 from nc_onnx.measure.origins import origins_of
@@ -30,6 +31,7 @@ from nc_onnx.measure.rules.base import samples_in as samples_in
 from nc_onnx.measure.rules.detections import Detections, channel_axis
 from nc_onnx.measure.rules.numbers import State
 from nc_onnx.measure.rules.rare import is_quiet
+from nc_onnx.measure.rules.sets import Items
 from nc_onnx.numerics.grid import Array
 
 #: One batch's inputs, or its outputs, by name.
@@ -38,6 +40,8 @@ Tensors = Mapping[str, Any]
 Examples = Sequence[tuple[Tensors, Tensors]]
 #: The axis, start and end of a run of channels.
 _Cut = tuple[int, int, int]
+#: From a batch's outputs to one tensor, or None if they do not hold it.
+_Take = Callable[[Tensors], Array | None]
 
 _MOST_CUTS = 8
 _FEWEST_ROWS_TO_BE_RARE = 64
@@ -51,7 +55,7 @@ class Part:
     #: The likeliest first.
     readings: Sequence[Reading]
     #: From a batch's outputs to the tensor that the rules take, or None if they do not hold it.
-    take: Callable[[Tensors], Array | None]
+    take: _Take
 
     @property
     def rule(self) -> OutputRule:
@@ -87,24 +91,29 @@ def find_parts(
         states: The outputs that may be state, which only the model itself reads.
     """
     outputs = {}
+    takes: dict[str, _Take] = {}
     for value in values:
         name = name_of(value)
         feeds, tensors = _examples_of(name, examples)
         if not tensors:
             continue
+        stated = StatedKind.parse(criteria.kinds[name]) if name in criteria.kinds else None
+        is_list = stated.kind == Items.kind if stated else value in selected
+        arrange = np.asarray if is_list else batch_first(tensors, feeds, signature)
+        takes[name] = partial(_take, name, arrange)
+        tensors = [arrange(tensor) for tensor in tensors]
         output = Output(value, origins_of(value), tensors, feeds, signature, criteria.tolerance)
         output = replace(output, is_selected=value in selected)
-        stated = criteria.kinds.get(name)
-        outputs[name] = StatedKind.parse(stated).applied_to(output) if stated else output
+        outputs[name] = stated.applied_to(output) if stated else output
 
-    joint = list(_claimed(outputs, examples, criteria.declarations))
+    joint = list(_claimed(outputs, takes, examples, criteria.declarations))
     parts = []
     for name, output in outputs.items():
         if output.kind:
-            parts.append(Part(name, stated_readings(output), partial(_take, name, None)))
+            parts.append(Part(name, stated_readings(output), takes[name]))
         elif output.examples[0].size:
             state = [Reading(State(output), ASSUMED)] if name in states else []
-            for part in _divided(output, criteria.declarations):
+            for part in _divided(output, takes[name], criteria.declarations):
                 parts.append(replace(part, readings=[*part.readings, *state]))
     return [*parts, *joint]
 
@@ -121,7 +130,10 @@ def _examples_of(name: str, examples: Examples) -> tuple[list[Tensors], list[Arr
 
 
 def _claimed(
-    outputs: dict[str, Output], examples: Examples, declarations: Sequence[Declaration]
+    outputs: dict[str, Output],
+    takes: Mapping[str, _Take],
+    examples: Examples,
+    declarations: Sequence[Declaration],
 ) -> Iterator[Part]:
     """Yield the parts that rules make of several outputs, and remove those from `outputs`."""
     for rule in reversed(list(output_rules.values())):
@@ -138,7 +150,7 @@ def _claimed(
             for name in names:
                 del offered[name]
                 del outputs[name]
-            take = partial(_take_joined, names, claim)
+            take = partial(_take_joined, [takes[name] for name in names], claim)
             found = [(feed, joined) for feed, run in examples if (joined := take(run)) is not None]
             if found:
                 feeds, tensors = map(list, zip(*found, strict=True))
@@ -147,14 +159,19 @@ def _claimed(
                 yield Part(", ".join(names), [Reading(joined_rule, basis)], take)
 
 
-def _take_joined(names: Sequence[str], claim: Claim, run: Tensors) -> Array | None:
-    tensors = [tensor for name in names if (tensor := tensor_of(run[name])) is not None]
-    return claim.join(tensors) if len(tensors) == len(names) else None
+def _take_joined(takes: Sequence[_Take], claim: Claim, run: Tensors) -> Array | None:
+    tensors = [tensor for take in takes if (tensor := take(run)) is not None]
+    return claim.join(tensors) if len(tensors) == len(takes) else None
 
 
-def _take(name: str, cut: _Cut | None, run: Tensors) -> Array | None:
+def _take(name: str, arrange: Callable[[Array], Array], run: Tensors) -> Array | None:
     tensor = tensor_of(run[name])
-    return tensor if tensor is None or cut is None else _cut(tensor, *cut)
+    return None if tensor is None else arrange(tensor)
+
+
+def _take_cut(take: _Take, cut: _Cut, run: Tensors) -> Array | None:
+    tensor = take(run)
+    return None if tensor is None else _cut(tensor, *cut)
 
 
 def _cut(tensor: Array, axis: int, start: int, end: int) -> Array:
@@ -163,16 +180,16 @@ def _cut(tensor: Array, axis: int, start: int, end: int) -> Array:
     return tensor[:, start:end] if axis == 1 else tensor[..., start:end]
 
 
-def _divided(output: Output, declarations: Sequence[Declaration]) -> Iterator[Part]:
+def _divided(output: Output, whole: _Take, declarations: Sequence[Declaration]) -> Iterator[Part]:
     name = name_of(output.value)
     is_plain = output.is_float and output.ndim > 1 and rule_for(output).kind == "numbers"
     cuts = _cuts(output, declarations) if is_plain else []
     if not cuts:
-        yield Part(name, readings_of(output, declarations), partial(_take, name, None))
+        yield Part(name, readings_of(output, declarations), whole)
     for axis, start, end in cuts:
         piece = replace(output, examples=[_cut(t, axis, start, end) for t in output.examples])
         label = f"{name}[{':' if axis == 1 else '...'}, {start}:{end}]"
-        take = partial(_take, name, (axis, start, end))
+        take = partial(_take_cut, whole, (axis, start, end))
         # What is declared speaks of the leading channels.
         yield Part(label, readings_of(piece, () if start else declarations), take)
 

@@ -32,7 +32,8 @@ from nc_onnx.measure.rules.embeddings import POOLINGS
 from nc_onnx.measure.rules.multilabel import are_decided, are_probabilities, may_be_several_labels
 from nc_onnx.measure.rules.numbers import UnlikelyNumbers
 from nc_onnx.measure.rules.ranking import has_one_score
-from nc_onnx.measure.rules.sequences import scores_a_vocabulary
+from nc_onnx.measure.rules.rare import CONFIDENT
+from nc_onnx.measure.rules.sequences import UnlikelyTags, scores_a_vocabulary
 from nc_onnx.numerics.grid import Array
 
 STATED = "stated"
@@ -157,6 +158,8 @@ def _unlikely_numbers(output: Output) -> Reading:
 
 def _rivals(likeliest: str, output: Output) -> Iterator[Reading]:
     """Yield the output's readings as other kinds than the likeliest."""
+    if has_one_score(output):
+        yield replace(_rival("ranking", output), only_objects=likeliest != "numbers")
     if likeliest == "numbers":
         yield from _rivals_of_numbers(output)
     elif likeliest == "logits":
@@ -172,24 +175,38 @@ def _rivals(likeliest: str, output: Output) -> Iterator[Reading]:
         # A lone sigmoid also bounds regressions.
         is_decided = are_decided(output.values())
         yield _unlikely_numbers(output) if is_decided else _rival("numbers", output)
-    elif likeliest == "multilabel":
+    elif likeliest in ("multilabel", "embedding"):
         yield _unlikely_numbers(output)
-    elif likeliest in ("scores", "mask") and output.ndim in (2, 4) and output.values().max() > 0.5:
+    elif likeliest == "probabilities" and output.ndim == 2:
+        yield _unlikely_numbers(output)  # A softmax also gives shares, as of a mixture.
+    elif likeliest in ("scores", "mask"):
+        yield from _rivals_of_scores(output)
+    elif likeliest == "ctc":
+        # A picture with one channel is a spectrogram, or a line of text in grey.
+        if 1 in output.picture_channels:
+            yield _rival("lines", output)
+        if output.shape[class_axes(output)[0]] <= MOST_CLASSES:
+            yield Reading(UnlikelyTags(output), ASSUMED, weight=0, only_objects=True)
+    elif likeliest == "audio" and output.origins & {"MatMul", "Gemm"}:
+        yield _rival("numbers", output)  # Vocoders end in a convolution or a squashing function.
+
+
+def _rivals_of_scores(output: Output) -> Iterator[Reading]:
+    highest = output.values().max()
+    # Without a sigmoid, or without any event, these may be small numbers or a dark picture.
+    is_score = output.origins & {"Sigmoid", "Softmax"} and highest >= CONFIDENT
+    yield _unlikely_numbers(output) if is_score else _rival("numbers", output)
+    if output.ndim in (2, 4) and highest > 0.5:
         axis = class_axes(output)[0]
         if 1 < output.shape[axis] <= MOST_CLASSES:
             yield _rival("multilabel", replace(output, axis=axis))
-    elif likeliest == "ctc" and 1 in output.picture_channels:
-        # A picture with one channel is a spectrogram, or a line of text in grey.
-        yield _rival("lines", output)
 
 
 def _rivals_of_numbers(output: Output) -> Iterator[Reading]:
-    if has_one_score(output):
-        yield _rival("ranking", output)
-    elif is_waveform(output):
+    if is_waveform(output):
         yield _rival("audio", output)
         return
-    elif output.ndim == 1:
+    if output.ndim == 1 and not has_one_score(output):
         return
     is_linear = bool(head_widths(output.value))
     for axis in class_axes(output):

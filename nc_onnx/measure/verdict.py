@@ -36,9 +36,19 @@ class MeasuredPart:
         """Return the measurements of these batches alone."""
         return replace(self, readings=[reading.only(batches) for reading in self.readings])
 
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        return [reading.finding(self.label) for reading in self.readings]
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether it is accurate in some reading that the user could state."""
+        pairs = zip(self.readings, self._findings, strict=True)
+        return any(f.verdict == "accurate" and not each.reading.only_objects for each, f in pairs)
+
     def finding(self) -> Finding:
         """Return the readings' common finding. If they disagree, it is unverified and says why."""
-        findings = [reading.finding(self.label) for reading in self.readings]
+        findings = self._findings
         likeliest = findings[0]
         differing = [
             number
@@ -51,11 +61,13 @@ class MeasuredPart:
         distances = [abs(GRAVITY[each.verdict] - GRAVITY[likeliest.verdict]) for each in findings]
         other = max(differing, key=distances.__getitem__)
         name = name_of(self.readings[0].reading.rule.output.value)
-        flags = [shlex.quote(f"{name}={self.readings[n].reading.statement}") for n in (0, other)]
+        order = (0, other, *range(len(findings)))
+        kinds = dict.fromkeys(self.readings[number].reading.statement for number in order)
+        flags = " or ".join(f"--output-kind {shlex.quote(f'{name}={kind}')}" for kind in kinds)
         doubt = (
             f"while that would be {likeliest.verdict}, it is {findings[other].verdict} as "
             f"{findings[other].task}, where {findings[other].summary}. Say which it is, with "
-            f"--output-kind {flags[0]} or --output-kind {flags[1]} (output_kinds in Python)"
+            f"{flags} (output_kinds in Python)"
         )
         return replace(likeliest, verdict="unverified", doubt=doubt)
 
@@ -65,18 +77,25 @@ class Verdict:
     """How close a model is. Only `loss` is cheap: the rest is worked out when asked for."""
 
     parts: Sequence[MeasuredPart]
-    #: By batch: how many samples it holds, and each output's plain sums.
+    #: By batch: how many of its samples have a result, and each output's plain sums.
     sizes: Mapping[int, int]
     pooled: Mapping[int, Mapping[str, Pooled]]
     #: The outputs that only the model reads, and those whose length depends on the data.
     caches: Container[str] = ()
     variable: Container[str] = ()
     tolerance: float = TOLERANCE
+    #: Whether the float model gives the same for every sample.
+    is_constant: bool = False
 
     @property
     def loss(self) -> float:
         """The loss of the worst part. It follows the noise's power, on one scale for all kinds."""
         return max((part.loss for part in self.parts), default=0.0)
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether stating the kinds of the outputs could make the model accurate."""
+        return all(part.may_pass for part in self.parts)
 
     def only(self, batches: Sequence[int]) -> Verdict:
         """Return the verdict on these batches alone."""
@@ -114,6 +133,8 @@ class Verdict:
         totals = [total_closeness(sums) for sums in self._sums().values()]
         if all(each.floats and not each.signal for each in totals):
             yield Doubt("the float model gives only zeros")
+        if self.is_constant:
+            yield Doubt("the float model gives the same for all of them: give samples that differ")
         for output in self.outputs if self.loss == 0 else ():
             if output.is_cache and output.sqnr_db is not None and output.sqnr_db < INACCURATE_DB:
                 yield Doubt(

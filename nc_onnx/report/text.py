@@ -14,6 +14,7 @@ _FIGURES = {
     "agreement": ("agreement", ".1%"),
     "overall_agreement": ("agreement over all positions", ".1%"),
     "rare_agreement": ("agreement outside the usual class", ".1%"),
+    "first_agreement": ("agreement on the first item", ".1%"),
     "error": ("error against what varies", ".1%"),
     "column_error": ("error in the worst column", ".1%"),
     "mel_db": ("log-mel distance in dB", ".2f"),

@@ -39,7 +39,7 @@ _ALL = "all"
 _HELD_OUT = "held out"
 _SEEN = "seen in fitting"
 _ONE_BATCH = "in one batch"
-# From this many samples on, those held out decide alone.
+# From this many samples on, those held out have a verdict of their own.
 _ENOUGH_HELD_OUT = 32
 # A model has overfitted if its loss on the held-out samples is this many times both the loss on
 # the others and the loss that an accurate model may have.
@@ -58,6 +58,8 @@ class Examination:
     doubts: list[Doubt] = field(default_factory=list)
     #: The judge's loss on the group of samples where it is highest.
     loss: float = 0.0
+    #: Whether the model is accurate in some reading of each output.
+    may_pass: bool = False
     #: How many batches verification could afford.
     room: int = 0
 
@@ -244,15 +246,17 @@ def _groups(whole: Verdict, unseen: list[int]) -> dict[str, Verdict]:
 
 
 def _weigh_checks(found: Examination, groups: Mapping[str, Verdict]) -> None:
-    """All samples decide, unless enough are held out. The other checks can only object."""
+    """All samples count, and so do the held-out ones if they are enough. Others can only object."""
     checks = {check.group: check for check in found.report.checks}
     max_loss = found.candidate.settings.criteria.max_loss
     found.loss = max(verdict.loss for verdict in groups.values())
-    lead = found.report.checks[0]
+    found.may_pass = next(iter(groups.values())).may_pass
     unseen = checks.get(_HELD_OUT)
     if unseen and unseen.samples >= _ENOUGH_HELD_OUT and unseen.verdict != "unverified":
-        lead = unseen
-    found.findings.append((lead.verdict, _with_extent(lead)))
+        found.findings.append((unseen.verdict, _with_extent(unseen)))
+    # Fitting can only flatter a model, and a rare class may show among the fitted samples alone.
+    whole = found.report.checks[0]
+    found.findings.append((whole.verdict, _with_extent(whole)))
     for other in filter(None, (unseen, checks.get(_ONE_BATCH))):
         if other.verdict == "inaccurate" and other.samples >= FEWEST_SAMPLES:
             found.findings.append((other.verdict, _with_extent(other)))

@@ -33,28 +33,34 @@ def make_accurate(app: Application, first: Verification, names: Collection[str])
     """Replace models by more precise ones, for as long as their error decides the verdict.
 
     If no attempt is accurate, the smallest whose loss is within the tolerance stands, since only
-    more samples could settle its verdict. If there is none of those either, this raises
-    AccuracyError.
+    more samples could settle its verdict. Failing that, the most precise one stands if it is
+    accurate in some reading of its outputs, since only a guess speaks against it. Otherwise this
+    raises AccuracyError.
 
     Args:
         app: The float models and their samples.
         first: The verification of the models as the default recipe made them.
         names: The models that may be changed.
     """
-    fallback = None
+    near = None
+    passable = None
     for attempt in _attempts(app, first, names):
-        failing = [fails for name, fails in attempt.imprecise().items() if name in names]
-        if not failing:
+        imprecise = {name: fails for name, fails in attempt.imprecise().items() if name in names}
+        if not imprecise:
             return attempt
-        if fallback is None and not any(failing):
-            fallback = attempt
-    if fallback is not None:
+        failing = [name for name, fails in imprecise.items() if fails]
+        if near is None and not failing:
+            near = attempt
+        if all(map(attempt.may_pass, failing)):
+            passable = attempt
+    if fallback := near or passable:
         return fallback
     raise AccuracyError(
         "The default recipe found no accurate model that is worth having, so nothing was written. "
         f"At its most precise, {attempt.reason}. Check that the samples are real inputs, prepared "
-        "as in use. To accept more error, raise tolerance (--tolerance), or choose an algorithm "
-        "(--algo), whose result is written whatever its verdict."
+        "as in use. If the task was misread, state it (--output-kind). To accept more error, raise "
+        "tolerance (--tolerance), or choose an algorithm (--algo), whose result is written "
+        "whatever its verdict."
     )
 
 

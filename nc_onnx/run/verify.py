@@ -27,6 +27,8 @@ Examinations = Mapping[str, Examination]
 _CHAINED = "as a chain"
 # This share of the loss that is allowed is a third of the tolerance.
 _NEAR_THE_LIMIT = 0.1
+# A search aims for four fifths of the tolerance, so this many times its loss is the whole of it.
+_AT_THE_TOLERANCE = (5 / 4) ** 2
 
 
 @dataclass
@@ -41,6 +43,7 @@ class ChainEvidence:
     calls: int = 0
     latencies: list[float] | None = None
     loss: float = 0.0
+    may_pass: bool = False
 
 
 class Verification:
@@ -81,10 +84,9 @@ class Verification:
         Each says whether it fails, by its verdict or its loss, or is only too near the limit to
         tell. A weakness of the samples is no model's fault.
         """
-        chained = self._app.evidence.files.values() if self._chain else ()
         found = {}
         for name, own in sorted(self._examined.items(), key=lambda item: -item[1].loss):
-            evidence = self._chain if self._chain and name in chained else own
+            evidence = self._evidence(name)
             if own.candidate.is_unchanged or not evidence.findings:
                 continue
             verdict = conclude(evidence.findings, evidence.doubts)[0]
@@ -93,8 +95,19 @@ class Verification:
             is_near = evidence.loss > _NEAR_THE_LIMIT * max_loss
             can_pass = is_near and all(doubt.is_imprecision for doubt in evidence.doubts)
             if verdict == "inaccurate" or (verdict == "unverified" and can_pass):
-                found[name] = verdict == "inaccurate" or evidence.loss > max_loss
+                found[name] = (
+                    verdict == "inaccurate" or evidence.loss > _AT_THE_TOLERANCE * max_loss
+                )
         return found
+
+    def may_pass(self, name: str) -> bool:
+        """Whether the model is not shown to be inaccurate, and is accurate in some reading."""
+        evidence = self._evidence(name)
+        return evidence.may_pass and conclude(evidence.findings, evidence.doubts)[0] != "inaccurate"
+
+    def _evidence(self, name: str) -> ChainEvidence | Examination:
+        is_chained = name in self._app.evidence.files.values()
+        return self._chain if self._chain and is_chained else self._examined[name]
 
     def report(self) -> Report:
         """Write the report, and log its warnings."""
@@ -193,7 +206,10 @@ def _run_as_chain(app: Application, examined: Examinations) -> ChainEvidence | N
     ]
     check = Check(_CHAINED, worst.samples, worst.verdict, reason, details)
     loss = max(verdict.loss for _, verdict in verdicts)
-    return ChainEvidence(findings, doubts, warnings, [check], outputs, calls, latencies, loss)
+    may_pass = all(verdict.may_pass for _, verdict in verdicts)
+    return ChainEvidence(
+        findings, doubts, warnings, [check], outputs, calls, latencies, loss, may_pass
+    )
 
 
 def _doubts_on_copy(found: Examination) -> list[Doubt]:

@@ -41,7 +41,7 @@ def test_one_repeated_input_neither_passes_nor_condemns_a_chain(pair, bits):
     folder, recorded = pair
     calls = recorded(np.repeat(normal(0, 1, 64), 16, 0))
     report = nc_onnx.quantize(folder, None, {"rtn": {"weight_bits": bits}}, data=calls).report
-    assert report.verdict == "unverified" and "only 1 of them differs" in report.reason
+    assert report.verdict == "unverified" and "differ" in report.reason.partition(", but ")[2]
 
 
 def test_a_chain_that_its_target_refuses_is_unverified(pair):

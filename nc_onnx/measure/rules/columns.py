@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,6 +30,8 @@ _ENTRIES_FOR_A_RANK = 64
 _MOST_POSITIONS = 256
 # The chance that sampling alone makes any column look worse than its allowance.
 _CHANCE = 0.02
+_SHORTEST_SIDE = 16
+_MOST_ASPECT = 4
 
 
 class Split(Enum):
@@ -76,6 +79,9 @@ class Columns:
         self.variation = np.where(is_known, variation, size)
         self._varying_share[~is_known] = 1
         self._varying_values[~is_known] = max(len(every_row), _FEWEST_VALUES)
+        # A picture's rows all have one unit, and its border may well be blank.
+        if isinstance(split, int) and not output.axis and split % output.ndim in _sides(output):
+            self.variation = np.maximum(self.variation, self.variation.mean())
         is_squashed = _is_squashed(output)
         if is_squashed:
             self.variation = np.maximum(self.variation, _SQUASHED_STEP**2)
@@ -176,7 +182,8 @@ def splits_of(output: Output) -> list[Columns]:
         if is_fixed and sum(map(len, output.examples)) >= _FEWEST_VALUES:
             found.append(Columns(output, Split.EACH_VALUE))
     if output.ndim > 2:
-        axes = [output.axis] if output.axis else [-1] if is_padded else [1, -1]
+        every_axis = [*range(1, output.ndim - 1), -1]
+        axes = [output.axis] if output.axis else [-1] if is_padded else every_axis
         found.extend(Columns(output, axis) for axis in axes if output.is_fixed(axis))
     patterns = [_pattern(output, plain) for plain in (*found, whole)]
     return [*found, *filter(None, patterns), whole]
@@ -203,6 +210,16 @@ def _usual(powers: Array) -> Array:
     limits = np.take_along_axis(np.sort(powers, 0), places.clip(max=len(powers) - 1)[None], 0)
     usual: Array = np.minimum(powers, _LOUDEST * limits).mean(0)
     return usual
+
+
+def _sides(output: Output) -> tuple[int, ...]:
+    """Return the axes of the height and the width, if the output has the shape of pictures."""
+    if output.ndim < 4:
+        return ()
+    pairs = reversed(list(pairwise(range(1, output.ndim))))
+    axes = max(pairs, key=lambda pair: min(output.shape[axis] for axis in pair))
+    shorter, longer = sorted(output.shape[axis] for axis in axes)
+    return axes if shorter >= _SHORTEST_SIDE and longer <= _MOST_ASPECT * shorter else ()
 
 
 def _is_squashed(output: Output) -> bool:

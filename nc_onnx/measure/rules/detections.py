@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from nc_onnx.measure.rules.base import Claim, Measurements, Output, Pair, Tally
-from nc_onnx.measure.rules.class_axes import axis_of_probabilities
+from nc_onnx.measure.rules.class_axes import axis_of_probabilities, is_series
 from nc_onnx.measure.rules.rare import SLACK, Scores, is_quiet, is_rare, is_unit, score_noise
 from nc_onnx.numerics.grid import Array
 
@@ -33,6 +33,11 @@ def channel_axis(shape: tuple[int, ...]) -> int:
     return 1 if shape[1] <= shape[-1] else -1
 
 
+def _are_corners(rows: Array) -> bool:
+    """Return whether the boxes are given by two corners, and not by a centre and a size."""
+    return bool(np.mean(rows[:, 2:4] > rows[:, :2]) > 0.99)
+
+
 class Detections(Scores):
     """A box and then scores for each anchor, before suppression. Judged by the objects found."""
 
@@ -48,7 +53,7 @@ class Detections(Scores):
         if output.ndim < 3 or output.shape[self._axis] < 5:
             raise TypeError("that takes a box and at least one score for each anchor")
         rows = output.rows(self._axis)
-        self._has_corners = bool(np.mean(rows[:, 2:4] > rows[:, :2]) > 0.99)
+        self._has_corners = _are_corners(rows)
         # Then the first score says whether there is an object, and the others which.
         self._has_objectness = self._may_have_objectness(rows[:, 4:])
 
@@ -189,10 +194,27 @@ class Objects(Detections):
         for boxes, classes in itertools.permutations(tables, 2):
             if boxes.shape != (*classes.shape[:2], 4) or np.mean(boxes.rows()[:, 2:] > 0) < 0.99:
                 continue
-            scoring = _scoring(classes, is_known=cls.kind in (boxes.kind, classes.kind))
-            if scoring is not None:
-                return Claim([replace(boxes, axis=-1), classes], partial(_joined, *scoring))
+            is_known = cls.kind in (boxes.kind, classes.kind)
+            if (scoring := _scoring(classes, is_known=is_known)) is None:
+                continue
+            join = partial(_joined, *scoring)
+            if is_known or cls._shows_objects(boxes, classes, join):
+                return Claim([replace(boxes, axis=-1), classes], join)
         return None
+
+    @classmethod
+    def _shows_objects(
+        cls, boxes: Output, classes: Output, join: Callable[[Sequence[Array]], Array | None]
+    ) -> bool:
+        """Return whether the values are those of boxes, and some row finds an object.
+
+        A forecast's four quantiles are positive too, but they rise and fall together.
+        """
+        rows = boxes.rows()
+        if is_series(rows) or not (is_unit(rows) or _are_corners(rows)):
+            return False
+        joined = (join(pair) for pair in zip(boxes.examples, classes.examples, strict=False))
+        return any(t is not None and t[..., 4:].max(initial=0) >= cls.confident for t in joined)
 
 
 _Squash = Callable[[Array], Array]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nc_onnx.measure.origins import LINEAR
+from nc_onnx.measure.origins import LINEAR, may_be_chosen
 from nc_onnx.measure.rules import by_class
 from nc_onnx.measure.rules.base import (
     LOSS_PER_CHANGE,
@@ -61,7 +61,8 @@ class Labels(OutputRule):
         is_rounded = bool(output.origins & {"Round", "Floor", "Ceil", "Shape", "Size", "ReduceSum"})
         # Labels are clipped too, but then there are few of them.
         ops = _ARITHMETIC | {"Clip"} if distinct > _MANY_LABELS else _ARITHMETIC
-        is_computed = distinct > _FEW_LABELS and bool(output.origins) and output.origins <= ops
+        is_arithmetic = output.origins <= ops or not may_be_chosen(output.value)
+        is_computed = distinct > _FEW_LABELS and bool(output.origins) and is_arithmetic
         return not (is_narrow or is_rounded or is_computed)
 
     def class_name(self, index: int) -> str:

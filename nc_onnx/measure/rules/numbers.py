@@ -28,7 +28,7 @@ LOSS_PER_ERROR = 10.0
 # After allowing for chance, the second must be left of it.
 _RUINED = 0.8
 _SURELY_RUINED = 0.5
-# In tolerances: the gain by which class scores may differ. Rounding alone hardly changes it.
+# In tolerances: the gain or offset by which class scores may differ. Rounding hardly makes any.
 _MOST_GAIN_OF_SCORES = 2.0
 # Of so many columns with the largest errors, one is the worst after allowing for chance.
 _SUSPECTS = 16
@@ -112,36 +112,44 @@ class Numbers(OutputRule):
 
 
 class UnlikelyNumbers(Numbers):
-    """Values that look like a trained classifier's scores, and are numbers only by a rare chance.
+    """Values that look like scores or embeddings, and are numbers only by a rare chance.
 
-    Such scores bear noise of a third of their size, so noise cannot count here. What counts is harm
-    that rounding does not do to a sound model: ruin, or a gain.
+    Such values bear noise of a third of their size, so noise cannot count here. What counts is harm
+    that rounding does not do to a sound model: ruin, a gain, or one offset in all samples.
     """
 
     def __init__(self, output: Output) -> None:
         super().__init__(output)
-        self._mean = without_fills(output.values())[0].mean(dtype=np.float64)
+        values = without_fills(output.values())[0]
+        self._mean = values.mean(dtype=np.float64)
+        self._deviation = values.std(dtype=np.float64)
 
     def measure(self, pair: Pair) -> Measurements:
         want, got = without_fills(pair.want, pair.got)
+        error = got - want
         deviation = want - self._mean
         # Each sample's own offset is no gain, and changes no class.
         if deviation[0].size > 1:
             deviation -= deviation.mean(tuple(range(1, want.ndim)), keepdims=True)
-        gain = pair.total(deviation * (got - want)), pair.total(deviation**2)
-        return {**super().measure(pair), "gain": gain}
+        gain = pair.total(deviation * error), pair.total(deviation**2)
+        shift, count = pair.mean(error)
+        return {**super().measure(pair), "gain": gain, "offset": (shift, count * self._deviation)}
 
-    def _has_gain(self, figures: Mapping[str, Figure]) -> bool:
-        gain = figures.get("gain", Figure(0, 0, 0))
-        return max(gain.low, -gain.high) > _MOST_GAIN_OF_SCORES * max(self.tolerance, TOLERANCE)
+    def _distortion(self, figures: Mapping[str, Figure]) -> str:
+        """Return in words the gain or the offset that is surely too large, or nothing."""
+        limit = _MOST_GAIN_OF_SCORES * max(self.tolerance, TOLERANCE)
+        for name, change in (("gain", "changed in size"), ("offset", "all moved")):
+            figure = figures.get(name, Figure(0, 0, 0))
+            if max(figure.low, -figure.high) > limit:
+                return f"the values have {change} by {figure.value:+.1%}"
+        return ""
 
     def describe(self, figures: Mapping[str, Figure]) -> str:
-        if self._has_gain(figures) and not self.is_ruined(figures):
-            return f"the values have changed in size by {figures['gain'].value:+.1%}"
-        return super().describe(figures)
+        distortion = "" if self.is_ruined(figures) else self._distortion(figures)
+        return distortion or super().describe(figures)
 
     def decide(self, figures: Mapping[str, Figure]) -> Word:
-        return "inaccurate" if self.is_ruined(figures) or self._has_gain(figures) else "accurate"
+        return "inaccurate" if self.is_ruined(figures) or self._distortion(figures) else "accurate"
 
 
 def _relative(noise: Array, signal: Array) -> Array:

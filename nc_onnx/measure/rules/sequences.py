@@ -11,7 +11,7 @@ from nc_onnx.interface.signature import InputRole
 from nc_onnx.interface.vocabulary import vocabulary_size
 from nc_onnx.measure.figures import Figure, Word
 from nc_onnx.measure.origins import NORMALIZATION
-from nc_onnx.measure.rules.base import Measurements, Output, Pair, complement
+from nc_onnx.measure.rules.base import LOST_CLASS, Measurements, Output, Pair, complement
 from nc_onnx.measure.rules.class_axes import class_axes
 from nc_onnx.measure.rules.classes import Logits, Probabilities, joined
 from nc_onnx.numerics.grid import Array
@@ -233,6 +233,16 @@ class Transcript(Logits):
 
     def decide(self, figures: Mapping[str, Figure]) -> Word:
         return super().decide(figures) if "agreement" in figures else "unverified"
+
+
+class UnlikelyTags(Logits):
+    """Frames that look like a recogniser's, and are a tagger's only by a rare chance.
+
+    A recogniser's symbols may move by a frame at no harm, so only a class that is lost counts.
+    """
+
+    def decide(self, figures: Mapping[str, Figure]) -> Word:
+        return "inaccurate" if LOST_CLASS in figures else "accurate"
 
 
 class Lines(Transcript):

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from nc_onnx.graph.values import attribute, direct_source, is_op
+from nc_onnx.measure.doubts import GRAVITY
+from nc_onnx.measure.figures import Figure, Word
 from nc_onnx.measure.rules.audio import is_waveform
-from nc_onnx.measure.rules.base import Claim, Measurements, Output, OutputRule, Pair, samples_in
+from nc_onnx.measure.rules.base import (
+    Claim,
+    Measurements,
+    Output,
+    OutputRule,
+    Pair,
+    complement,
+    samples_in,
+)
 from nc_onnx.measure.rules.rare import CONFIDENT, SLACK, is_unit
 from nc_onnx.numerics.grid import Array
 
 # An item with more values than this is a vector, and its values are not held to one by one.
 _WIDEST_RECORD = 8
+_BOX_VALUES = 4
+_FEWEST_FOR_A_DEVIATION = 8
 _FAR = 1e9
+_FIRST = "first_agreement"
 
 
 class Items(OutputRule):
@@ -35,7 +48,8 @@ class Items(OutputRule):
             raise TypeError("that takes lists of numbers")
         self._is_wide = output.examples[0].shape[-1] > _WIDEST_RECORD
         rows = _without_padding(output.rows().astype(np.float64))
-        self._slack = np.array([_slack(column) for column in rows.T])
+        may_hold_boxes = _BOX_VALUES <= rows.shape[1] <= _WIDEST_RECORD
+        self._slack = np.array([_slack(column, may_hold_boxes) for column in rows.T])
         # A detector with a fixed number of places fills the spare ones with doubtful boxes.
         scores = [i for i, c in enumerate(rows.T) if self._slack[i] == SLACK and self._falls(i)]
         has_boxes = scores and not self._is_wide and rows.shape[1] > 4
@@ -45,6 +59,9 @@ class Items(OutputRule):
         self._is_ranking = rows.shape[1] == 1 and _are_permutations(lists)
         if self._is_ranking:
             self._slack = np.append(self._slack, SLACK * len(lists[0]))
+        # TopK's indices, with or without their scores, may be a classifier's. Its first one counts.
+        is_top_k = is_op(direct_source(output.value).producer(), "TopK") and rows.shape[1] <= 2
+        self._has_winner = is_top_k and not self._is_ranking
 
     @property
     def task(self) -> str:
@@ -78,7 +95,23 @@ class Items(OutputRule):
         given = pair.got if is_alike else pair.want[:, :0]
         sums = np.array(list(map(self._compare, pair.want, given)))
         held, found, lost, weight = (pair.total(column) for column in sums.T)
-        return {"loss": (lost, weight), "agreement": (held / 2, found / 2)}
+        tallies = {"loss": (lost, weight), "agreement": (held / 2, found / 2)}
+        if self._has_winner and given.size and pair.want.size:
+            moved = np.abs(given[:, 0] - pair.want[:, 0]) > self._slack
+            tallies[_FIRST] = pair.mean(~moved.any(1))
+        return tallies
+
+    def _first_word(self, figures: Mapping[str, Figure]) -> Word:
+        return self._word(complement(figures[_FIRST])) if _FIRST in figures else "accurate"
+
+    def describe(self, figures: Mapping[str, Figure]) -> str:
+        text = super().describe(figures)
+        if self._first_word(figures) == "accurate":
+            return text
+        return f"{text}, and the first of them for {figures[_FIRST]:.1%}"
+
+    def decide(self, figures: Mapping[str, Figure]) -> Word:
+        return max(super().decide(figures), self._first_word(figures), key=GRAVITY.__getitem__)
 
     def _compare(self, want: Array, got: Array) -> Array:
         want, got = (_without_padding(rows.astype(np.float64)) for rows in (want, got))
@@ -159,9 +192,16 @@ def _without_padding(rows: Array) -> Array:
     return real
 
 
-def _slack(column: Array) -> float:
-    """Return how far a value may move and be the same: an index not at all, else by a tenth."""
+def _slack(column: Array, may_be_of_a_box: bool) -> float:
+    """Return how far a value may move and be the same: an index not at all, else by a tenth.
+
+    That is a tenth of what varies, so that a level hides nothing. Boxes may all be of one size,
+    and theirs is a tenth of that.
+    """
     column = column[np.isfinite(column)]
     if column.size and (column == np.round(column)).all():
         return 1e-3
-    return SLACK if not column.size or is_unit(column) else SLACK * float(np.mean(column**2) ** 0.5)
+    if not column.size or is_unit(column):
+        return SLACK
+    varies = not may_be_of_a_box and column.size >= _FEWEST_FOR_A_DEVIATION and np.ptp(column) > 0
+    return SLACK * float(column.std() if varies else np.mean(column**2) ** 0.5)
