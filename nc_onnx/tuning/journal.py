@@ -68,7 +68,7 @@ def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
         key: [{k: v for k, v in layer.items() if k != "weight_only_8_bit"} for layer in ranking]
         for key, ranking in state["rankings"].items()
     }
-    return {**state, "made_for": made_for, "trials": trials, "rankings": rankings}
+    return {**state, "made_for": made_for, "scoring": {}, "trials": trials, "rankings": rankings}
 
 
 def _entry(stored: dict[str, Any]) -> Entry:
@@ -127,7 +127,7 @@ class Journal:
             other = [k for k, value in self._identity.items() if made_for[k] not in (value, None)]
             self.baseline = float(state["baseline"])
             self.baseline_figures = dict(state["baseline_figures"])
-            self.scoring = dict(state.get("scoring", {}))
+            self.scoring = dict(state["scoring"])
             self.entries = {
                 _respelled(key): _entry(entry) for key, entry in state["trials"].items()
             }
