@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.plugin import Layer, array_of, constants, is_op, layers_of
+from nc_onnx.plugin import Layer, LayerKind, array_of, constants, is_op, layers_of
 
 _PLAIN = ("Identity", "Cast", "Reshape", "Flatten", "Concat", "Slice", "Squeeze", "Unsqueeze")
 
@@ -15,6 +15,8 @@ def reads_mixed_units(layer: Layer) -> bool:
 
     The weights of such a layer undo the units, so its columns differ as widely in size.
     """
+    if layer.kind is not LayerKind.LINEAR:
+        return False
     pending = [layer.input]
     for value in pending:
         node = value.producer()

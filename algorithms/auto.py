@@ -265,7 +265,8 @@ def _refined(task: _Task, quantizers: list[BaseConfig], fixed: list[Layer]) -> l
     if context.samples is None:
         return quantizers if is_static else [*quantizers, *_precautions(task)]
     op_types = ("Conv", "MatMul", "Gemm") if is_static else ("MatMul", "Gemm")
-    smoothing = config.derive(SmoothQuantConfig, alpha="per_channel", op_types=op_types)
+    alpha = 0 if _are_all_in_mixed_units(task.layers) else "per_channel"
+    smoothing = config.derive(SmoothQuantConfig, alpha=alpha, op_types=op_types)
     floor = context.accurate_db + (constants.CHAINED_MARGIN_DB if context.has_siblings else 0)
     search = MixedPrecisionConfig(
         layers=(_in_mixed_units(task.layers) or None) if context.target.dynamic else None,
@@ -295,6 +296,8 @@ def _streamlining(task: _Task, fixed: list[Layer]) -> list[BaseConfig]:
 def _precautions(task: _Task) -> list[BaseConfig]:
     """Safer forms for the kinds of layer that often fail, since without data none is measured."""
     forms = _in_mixed_units(task.layers)
+    if _are_all_in_mixed_units(task.layers):
+        return [task.config.derive(SmoothQuantConfig, alpha=0)]
     if not forms:
         return []
     task.context.notes.append(f"Without data, {len(forms)} layer(s) at risk get a safer form.")
@@ -306,8 +309,14 @@ def _in_mixed_units(layers: list[Layer]) -> dict[str, Any]:
 
     If those are all the layers, none is kept, so that something is left to quantize.
     """
-    found = [x for x in layers if x.kind is LayerKind.LINEAR and reads_mixed_units(x)]
-    return {layer.name: "fp32" for layer in found if len(found) < len(layers)}
+    if _are_all_in_mixed_units(layers):
+        return {}
+    return {layer.name: "fp32" for layer in layers if reads_mixed_units(layer)}
+
+
+def _are_all_in_mixed_units(layers: list[Layer]) -> bool:
+    """Whether this is a linear model on raw columns. Its weights alone show how to balance them."""
+    return bool(layers) and all(map(reads_mixed_units, layers))
 
 
 #: The first case that applies gives the recipe.

@@ -117,8 +117,8 @@ def _unclamped_outputs(region: Region | None) -> list[Need]:
 
 
 def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
-    """The per-channel statistics that smoothing reads."""
-    layers = _layers(context, config)
+    """The per-channel statistics that smoothing reads. At an alpha of 0, only weights count."""
+    layers = [layer for layer, local in _layers(context, config).items() if local.alpha != 0]
     needs = [channel_need(layer) for layer in layers]
     finder = RegionFinder()
     covered = set[object]()
@@ -171,8 +171,9 @@ def _noise_sources(
 
 def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[float], Array]:
     """SmoothQuant's factors, as a function of alpha."""
-    inputs = np.max([s.peak / max(s.peak.max(), 1e-30) for s in seen], axis=0)
     weights = np.max([p / max(p.max(), 1e-30) for p in map(input_channel_peaks, layers)], axis=0)
+    peaks = [s.peak / max(s.peak.max(), 1e-30) for s in seen]
+    inputs = np.max(peaks or [np.ones_like(weights)], axis=0)
     # A channel that was silent in calibration may speak later, so it is not amplified much.
     inputs = np.maximum(inputs, np.median(inputs) / 4)
     live = (inputs > 1e-12) & (weights > 1e-12)
@@ -193,11 +194,12 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
         join_gelus(context)
     chosen = _layers(context, config)
     at_most = constants.BATCHES_FOR_BALANCING if config.alpha == "per_channel" else None
-    summaries = context.statistics(_needs(context, config), at_most)
+    needs = _needs(context, config)
+    summaries = context.statistics(needs, at_most) if needs else {}
 
     def choose(layers: list[Layer], region: Region | None) -> Array | None:
         local = chosen[layers[0]]
-        seen = [summaries[channel_need(layer)] for layer in layers]
+        seen = [summaries[channel_need(layer)] for layer in layers if chosen[layer].alpha != 0]
         adds_mul = region is None
         if not all(summary.usable for summary in seen):
             return None
@@ -205,6 +207,8 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             return None
         if not isinstance(local.alpha, str):
             return _power_law(layers, seen)(local.alpha)
+        if len(seen) < len(layers):
+            return None
         by_layer = [_noise_sources(context, *pair) for pair in zip(layers, seen, strict=True)]
         gains = np.mean([from_input.gains for from_input, _ in by_layer], axis=0)
         others = (summaries[need] for need in _unclamped_outputs(region))
@@ -230,6 +234,8 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
         """Scale by token where that is better. Returns the proposals that still need a Mul."""
         candidates = {}
         for (layer, *others), factors in proposed:
+            if chosen[layer].alpha != "per_channel":
+                continue
             summary = summaries[channel_need(layer)]
             low = summary.low.min()
             high = summary.high.max()
@@ -238,7 +244,7 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
             suits = layer.node.op_type == "MatMul" and not others and is_one_sided
             form = context.form(layer)
             has_one_scale = form.mode is Mode.DYNAMIC and form.rows is None
-            if suits and has_one_scale and chosen[layer].alpha == "per_channel":
+            if suits and has_one_scale:
                 candidates[layer] = factors, float(max(-low, high * 1e-3))
         served = scale_tokens(context, candidates)
         remaining = [proposal for proposal in proposed if proposal[0][0] not in served]

@@ -150,13 +150,14 @@ def test_a_nan_that_arises_inside_the_model_is_not_turned_into_numbers():
     assert 0.1 < want.mean() < 0.99 and np.mean(want == got) > 0.9
 
 
-def test_a_narrow_product_on_columns_in_different_units_is_still_balanced():
+@pytest.mark.parametrize("has_data", [False, True])
+def test_a_narrow_product_on_columns_in_different_units_is_still_balanced(has_data):
     g = GraphBuilder()
     units = np.geomspace(1, 1000, 100, dtype=np.float32)
     g.op("MatMul", ["x", g.const("w", g.normal(100, 20) / units[:, None])], "y")
     model = g.model([value("x", ["batch", 100])], [value("y", ["batch", 20])])
     x = g.normal(256, 100) * units
-    result = nc_onnx.quantize(model, data=x)
+    result = nc_onnx.quantize(model, data=x if has_data else None)
     assert result.report.shrink > 2
     assert error(run(result.model, {"x": x})[0], run(model, {"x": x})[0]) < 0.05
 
