@@ -96,7 +96,8 @@ def test_silero_vad_is_judged_as_a_stream(clips, tmp_path):
     source = resources.files("silero_vad.data") / "silero_vad.onnx"
     with nc_onnx.record(tmp_path / "calls"):
         want = speech(source)
-    report = nc_onnx.quantize(source, tmp_path / "vad.onnx", data=tmp_path / "calls").report
+    options = {"data": tmp_path / "calls", "output_kinds": {"stateN": "state"}}
+    report = nc_onnx.quantize(source, tmp_path / "vad.onnx", **options).report
     got = speech(tmp_path / "vad.onnx")
     real = 10 * np.log10((want**2).sum() / ((want - got) ** 2).sum())
     print(report, f"The wrapper's own stream has {real:.1f} dB.", sep="\n")
