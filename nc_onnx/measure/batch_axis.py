@@ -1,49 +1,58 @@
-"""Find where an output keeps its samples, so that every rule can take them along axis 0."""
+"""Find where an output keeps its samples, so that every rule can take them along axis 0.
+
+A model may give time first, or squeeze a batch of one away. Its columns would then be taken for
+samples, and could cover for each other.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
-
 import numpy as np
 
-from nc_onnx.interface.signature import Signature
-from nc_onnx.measure.rules.base import samples_in
+from nc_onnx.measure.origins import head_widths
+from nc_onnx.measure.rules.base import Output, samples_in
 from nc_onnx.numerics.grid import Array
 
 
-def batch_first(
-    tensors: Sequence[Array], feeds: Sequence[Mapping[str, Any]], signature: Signature
-) -> Callable[[Array], Array]:
-    """Return a function that puts an output's samples on axis 0.
-
-    A model may give time first, or squeeze a batch of one away. Its columns would then be taken
-    for samples, and could cover for each other.
-
-    Args:
-        tensors: What the float model gave for some batches.
-        feeds: Those batches.
-        signature: The model's inputs.
-    """
-    counts = [samples_in(feed, signature) for feed in feeds]
-    rank = tensors[0].ndim
-    if any(tensor.ndim != rank for tensor in tensors):
-        return np.asarray
-    axes = [axis for axis in range(rank) if [t.shape[axis] for t in tensors] == counts]
-    if axes[:1] == [0]:
-        return np.asarray
+def batch_axis(output: Output) -> int | None:
+    """Return the axis along which the model gives its samples, or None if it has lost that axis."""
+    examples = output.examples
+    if any(example.ndim != output.ndim for example in examples):
+        return 0
+    counts = [samples_in(feed, output.signature) for feed in output.feeds]
+    axes = [axis for axis in range(output.ndim) if [e.shape[axis] for e in examples] == counts]
     if max(counts) > 1:
-        return partial(_moved, axes[0]) if axes else np.asarray
-    if rank == 3 and 1 in axes:
-        return partial(_moved, 1)
-    # An input with one axis, such as a list of ids, may be a batch though it counts as one sample.
-    lists = [name for name, given in feeds[0].items() if np.ndim(given) == 1]
-    for name in lists:
-        if [np.shape(feed.get(name, ())) for feed in feeds] == [t.shape[:1] for t in tensors]:
-            return np.asarray
-    return partial(np.expand_dims, axis=0)
+        # An axis may be as long as the batch by chance, unless the batches differ in size.
+        if len(set(counts)) == 1:
+            axes = _by_structure(output, axes, counts[0])
+        return axes[0] if axes else 0
+    if 0 in axes or _follows_a_list(output):
+        return 0
+    return 1 if output.ndim == 3 and 1 in axes else None
 
 
-def _moved(axis: int, tensor: Array) -> Array:
-    return np.moveaxis(tensor, axis, 0) if tensor.ndim > axis else tensor
+def _by_structure(output: Output, axes: list[int], count: int) -> list[int]:
+    """Return those of `axes` that the graph allows to be the batch, the likeliest first."""
+    lead = output.signature.lead
+    batch = lead.shape[lead.batch_axis] if lead and lead.shape else None
+    declared = output.value.shape
+    if isinstance(batch, str) and declared is not None and len(declared) == output.ndim:
+        if named := [axis for axis in axes if batch and str(declared[axis]) == batch]:
+            return named
+        axes = [axis for axis in axes if declared.is_dynamic(axis)]
+    # A table whose rows are a multiple of the samples has been flattened, and ends in its columns.
+    ends_in_columns = output.shape[0] % count == 0 or count in head_widths(output.value)
+    return [axis for axis in axes if not (axis == output.ndim - 1 > 0 and ends_in_columns)]
+
+
+def _follows_a_list(output: Output) -> bool:
+    """Return whether axis 0 is as long as an input with one axis, such as a batch of ids."""
+    lengths = [example.shape[:1] for example in output.examples]
+    lists = (name for name, given in output.feeds[0].items() if np.ndim(given) == 1)
+    return any([np.shape(feed.get(name, ())) for feed in output.feeds] == lengths for name in lists)
+
+
+def batch_first(axis: int | None, tensor: Array) -> Array:
+    """Return the tensor with its samples along axis 0, given their `batch_axis`."""
+    if axis is None:
+        return tensor[None]
+    return np.moveaxis(tensor, axis, 0) if 0 < axis < tensor.ndim else tensor

@@ -28,7 +28,7 @@ from nc_onnx.measure.rules.numbers import State
 from nc_onnx.measure.tally import LENGTH_ERROR, Measured, without_broken
 from nc_onnx.measure.timing import timed
 from nc_onnx.measure.verdict import MeasuredPart, Verdict
-from nc_onnx.measure.weak_outputs import Sameness, blank_rows
+from nc_onnx.measure.weak_outputs import Sameness, rows_with_a_result
 from nc_onnx.numerics.grid import Array
 from nc_onnx.progress import track
 from nc_onnx.runtime.emulation import Runtime, seeded, weighted_branches
@@ -100,7 +100,6 @@ class Judge:
         self.watched: dict[str, set[Any]] = {}
         #: The milliseconds that each batch took, in the float model and in the latest other.
         self.times: list[list[float]] = [[], []]
-        self._sameness = Sameness()
         self._wanted = Spool(in_memory=runtime.plain.in_memory)
         if session is None and runs_by_block(model):
             outputs = self._by_block(model)
@@ -163,7 +162,6 @@ class Judge:
             if self._own:
                 self._perfect.append(self._own.score(raw, raw))
             earlier = self._named(raw)
-            self._sameness.add(earlier, samples_in(feed, self.signature))
             self._wanted.append({"raw": raw} if self._own else earlier)
             if not number:
                 size = sum(v.size for v in earlier.values() if isinstance(v, np.ndarray))
@@ -229,6 +227,7 @@ class Judge:
         found: list[list[dict[int, Measurements]]] = [[{} for _ in p.readings] for p in self.parts]
         own: dict[int, Measurements] = {}
         sizes = {}
+        sameness = Sameness()
         pooled = {}
         for number, raw in zip(batches, runs, strict=True):
             feed = self.samples[number]
@@ -239,10 +238,13 @@ class Judge:
                 score = self._own.score(want["raw"], raw)
                 own[number] = without_broken(self._own.tallies(score, self._perfect[number], count))
                 want = self._named(want["raw"])
-            sizes[number] = count - blank_rows(want, count)
+            wanted = [part.take(want) for part in self.parts]
+            is_listed = any(part.rule.aligns for part in self.parts)
+            sizes[number] = count if is_listed else rows_with_a_result(wanted, count)
+            sameness.add(wanted, count)
             with np.errstate(all="ignore"):
-                for part, by_reading in zip(self.parts, found, strict=True):
-                    tensors = part.take(want), part.take(got)
+                for part, tensor, by_reading in zip(self.parts, wanted, found, strict=True):
+                    tensors = tensor, part.take(got)
                     for reading, by_batch in zip(part.readings, by_reading, strict=True):
                         if measured := self._measure(reading.rule, feed, *tensors):
                             by_batch[number] = without_broken(measured)
@@ -258,7 +260,7 @@ class Judge:
             by_function = Measured(Reading(self._own, STATED), own)
             parts.append(MeasuredPart(", ".join(self._values), [by_function]))
         tolerance = self.criteria.tolerance
-        is_constant = self._sameness.is_constant
+        is_constant = sameness.is_constant
         return Verdict(parts, sizes, pooled, self._caches, self._variable, tolerance, is_constant)
 
     def _measure(

@@ -32,7 +32,7 @@ from nc_onnx.measure.rules.embeddings import POOLINGS
 from nc_onnx.measure.rules.multilabel import are_decided, are_probabilities, may_be_several_labels
 from nc_onnx.measure.rules.numbers import UnlikelyNumbers
 from nc_onnx.measure.rules.ranking import has_one_score
-from nc_onnx.measure.rules.rare import CONFIDENT
+from nc_onnx.measure.rules.rare import CONFIDENT, is_confidence
 from nc_onnx.measure.rules.sequences import UnlikelyTags, scores_a_vocabulary
 from nc_onnx.numerics.grid import Array
 
@@ -63,7 +63,8 @@ class Reading:
     def statement(self) -> str:
         """The kind as a user would state it, such as "logits:1"."""
         rule = self.rule
-        option = {"axis": rule.output.axis, "pooling": rule.output.pooling}.get(rule.option or "")
+        axis = rule.output.axis and rule.output.model_axis(rule.output.axis)
+        option = {"axis": axis, "pooling": rule.output.pooling}.get(rule.option or "")
         return rule.kind if option is None or rule.output.ndim <= 2 else f"{rule.kind}:{option}"
 
 
@@ -89,17 +90,20 @@ class StatedKind:
             return cls(kind, pooling=option.lower())
         if takes != "axis":
             raise ConfigError(f"The kind {kind!r} takes nothing after it, unlike {text!r}.")
-        if not option.removeprefix("-").isdecimal() or not int(option):
-            raise ConfigError(
-                f"In {text!r}, give an axis other than the batch's, such as {kind}:1 or {kind}:-1."
-            )
+        if not option.removeprefix("-").isdecimal():
+            raise ConfigError(f"In {text!r}, give an axis, such as {kind}:1 or {kind}:-1.")
         return cls(kind, axis=int(option))
 
     def applied_to(self, output: Output) -> Output:
         """Return the output with this kind."""
-        if self.axis is not None and abs(self.axis) >= output.ndim:
+        if self.axis is None:
+            return replace(output, kind=self.kind, pooling=self.pooling)
+        rank = output.ndim - (output.batch_axis is None)
+        axes = {output.model_axis(axis): axis for axis in range(1, output.ndim)}
+        axis = axes.get(self.axis + rank if self.axis < 0 else self.axis)
+        if axis is None:
             raise _refusal(output, self.kind, f"it has no axis {self.axis} beside the batch's")
-        return replace(output, kind=self.kind, axis=self.axis, pooling=self.pooling)
+        return replace(output, kind=self.kind, axis=axis - output.ndim if self.axis < 0 else axis)
 
 
 def stated_readings(output: Output) -> list[Reading]:
@@ -158,7 +162,7 @@ def _unlikely_numbers(output: Output) -> Reading:
 
 def _rivals(likeliest: str, output: Output) -> Iterator[Reading]:
     """Yield the output's readings as other kinds than the likeliest."""
-    if has_one_score(output):
+    if has_one_score(output) and not is_confidence(output):
         yield replace(_rival("ranking", output), only_objects=likeliest != "numbers")
     if likeliest == "numbers":
         yield from _rivals_of_numbers(output)
@@ -194,9 +198,10 @@ def _rivals(likeliest: str, output: Output) -> Iterator[Reading]:
 def _rivals_of_scores(output: Output) -> Iterator[Reading]:
     highest = output.values().max()
     # Without a sigmoid, or without any event, these may be small numbers or a dark picture.
-    is_score = output.origins & {"Sigmoid", "Softmax"} and highest >= CONFIDENT
+    is_squashed = bool(output.origins & {"Sigmoid", "Softmax"})
+    is_score = (is_squashed or is_confidence(output)) and highest >= CONFIDENT
     yield _unlikely_numbers(output) if is_score else _rival("numbers", output)
-    if output.ndim in (2, 4) and highest > 0.5:
+    if output.ndim in (2, 4) and highest > 0.5 and not is_confidence(output):
         axis = class_axes(output)[0]
         if 1 < output.shape[axis] <= MOST_CLASSES:
             yield _rival("multilabel", replace(output, axis=axis))

@@ -42,9 +42,14 @@ class MeasuredPart:
 
     @property
     def may_pass(self) -> bool:
-        """Whether it is accurate in some reading that the user could state."""
-        pairs = zip(self.readings, self._findings, strict=True)
-        return any(f.verdict == "accurate" and not each.reading.only_objects for each, f in pairs)
+        """Whether it is accurate, or only lacks samples, in a reading that the user could state."""
+        for measured, found in zip(self.readings, self._findings, strict=True):
+            loss = found.figures.get("loss")
+            is_slight = loss is not None and measured.reading.rule.is_slight(loss)
+            is_open = found.verdict == "unverified" and is_slight
+            if (found.verdict == "accurate" or is_open) and not measured.reading.only_objects:
+                return True
+        return False
 
     def finding(self) -> Finding:
         """Return the readings' common finding. If they disagree, it is unverified and says why."""

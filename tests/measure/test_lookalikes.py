@@ -67,10 +67,62 @@ def test_a_small_variable_on_a_middle_axis_counts():
 
 
 def test_a_blank_border_does_not_condemn_a_picture():
-    picture = 1 + normal(16, 1, 32, 32)
-    picture[..., :4] *= 1e-3
-    got = picture + 2e-3 * normal(*picture.shape, seed=1)
-    assert judged(picture, got, output_kinds={"y": "numbers"}).verdict == "accurate"
+    x = np.float32(1 + normal(16, 3, 32, 32))
+    x[..., :4] *= 1e-3
+    text = "g (float[n, 3, 32, 32] x) => (float[] y) { z = Conv(x, W) y = Add(z, noise) }"
+    noise = np.float32(2e-3 * normal(32, 32, seed=1))
+    weight = np.ones((1, 3, 1, 1), np.float32)
+    models = [build(text, W=weight, noise=each) for each in (0 * noise, noise)]
+    assert nc_onnx.compare(*models, data=x, output_kinds={"y": "numbers"}).verdict == "accurate"
+
+
+def test_a_forecast_that_has_the_shape_of_a_picture_keeps_its_small_variable():
+    values = normal(32, 12, 20, 16).cumsum(1) * np.append(np.full(15, 100), 1)
+    assert verdicts(values, without(values, np.s_[..., 15])) == ("accurate", "inaccurate")
+
+
+@pytest.mark.parametrize("batch", [1, 8, 12])
+def test_a_stated_axis_is_the_models_own_at_any_size_of_batch(batch):
+    logits = peaked(CLASSES[:240].reshape(24, 10) % 8, 8)
+    options = {"rows": np.array([-1, 8]), "batch": batch, "output_kinds": {"y": "logits:1"}}
+    ends = verdicts(logits, np.roll(logits, 1, -1), "y = Reshape(z, rows)", **options)
+    assert ends == ("accurate", "inaccurate")
+
+
+@pytest.mark.parametrize("keeps", [0, 1])
+def test_one_graph_is_one_sample_however_many_nodes_it_has(keeps):
+    nodes = normal(64, 12)
+    tail = f"y = ReduceMean <keepdims = {keeps}> (z, axes)"
+    pooled = {"tail": tail, "axes": np.array([0]), "batch": 64}
+    report = judged(nodes, 1.001 * nodes, **pooled)
+    assert report.verdict == "unverified" and "; 1 sample" in report.reason
+
+
+def test_chosen_boxes_must_stay_on_their_objects():
+    places = np.random.default_rng(0).uniform(0, 600, (16, 20, 2))
+    scores = np.random.default_rng(1).uniform(0.4, 1, (16, 20, 1))
+    rows = np.concatenate([places, places + 30, scores], -1)
+    tail = """s = Gather <axis = 2> (z, last) top, i = TopK(s, k) e = Unsqueeze(i, axes)
+        y = GatherND <batch_dims = 1> (z, e)"""
+    constants = {"last": np.array(4), "k": np.array([10]), "axes": np.array([2])}
+    moved = rows + np.array([20, 0, 20, 0, 0])
+    assert verdicts(rows, moved, tail, batch=2, **constants) == ("accurate", "inaccurate")
+
+
+def test_the_first_item_counts_after_a_lookup_of_its_id():
+    logits = peaked(CLASSES, 10)
+    swapped = logits + 20 * np.eye(10)[np.argsort(logits)[:, -2]]
+    arguments = "top, i = TopK(z, k) y = Gather(ids, i)", "int64[] y"
+    constants = {"k": np.array([5]), "ids": 100 + np.arange(10)}
+    assert verdicts(logits, swapped, *arguments, **constants) == ("accurate", "inaccurate")
+
+
+def test_a_saturated_confidence_is_read_as_a_probability():
+    logits = peaked(CLASSES, 10)
+    arguments = "p = Softmax(z) u, y = TopK(p, k)", "int64[] y, float[] u"
+    noisy = logits + 0.2 * normal(256, 10, seed=1)
+    ends = [judged(logits, got, *arguments, k=np.array([1])).verdict for got in (noisy, logits / 4)]
+    assert ends == ["accurate", "inaccurate"]
 
 
 def test_a_layer_on_the_largest_values_gives_plain_numbers():
@@ -139,7 +191,7 @@ def test_rows_without_a_result_or_without_variation_are_no_evidence():
     mostly_negative = (1 + np.abs(normal(64, 4))) * np.where(np.arange(64) < 3, 1, -1)[:, None]
     report = judged(mostly_negative, 1.001 * mostly_negative, "y = Log(z)")
     assert report.verdict == "unverified" and "; 3 samples" in report.reason
-    one_row = normal(1, 4) * (1 + 1e-6 * normal(64, 4, seed=1))
+    one_row = normal(1, 4) * (1 + 1e-7 * normal(64, 4, seed=1))
     report = judged(one_row, 1.001 * one_row)
     assert report.verdict == "unverified" and "the same for all of them" in report.reason
 

@@ -63,7 +63,7 @@ def test_a_stated_axis_holds_the_classes(kind, word):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        ("logits:0", "other than the batch's"),
+        ("logits:0", "no axis 0 beside the batch's"),
         ("logits:last", "such as logits:1"),
         ("logits:2", "no axis 2"),
         ("audio:1", "takes nothing after it"),

@@ -78,6 +78,13 @@ class Output:
     pooling: str | None = None
     #: Whether it lists items that the graph picked by their scores.
     is_selected: bool = False
+    #: Where the model has the samples, or None if it squeezes them away. Rules get them on axis 0.
+    batch_axis: int | None = 0
+
+    def model_axis(self, axis: int) -> int:
+        """Return the number that the user knows an axis by, in the tensor as the model gives it."""
+        place = axis % self.ndim
+        return place - 1 if self.batch_axis is None or place <= self.batch_axis else axis
 
     @property
     def is_float(self) -> bool:

@@ -127,7 +127,8 @@ class Logits(OutputRule):
     def task(self) -> str:
         if self.output.ndim <= 2:
             return "a classifier"
-        return f"{'tagging' if self.output.ndim == 3 else 'segmentation'} along axis {self.axis}"
+        axis = self.output.model_axis(self.axis)
+        return f"{'tagging' if self.output.ndim == 3 else 'segmentation'} along axis {axis}"
 
     @property
     def keeps_padding(self) -> bool:

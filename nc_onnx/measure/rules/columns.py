@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from enum import Enum
-from itertools import pairwise
 
 import numpy as np
 
@@ -31,7 +30,6 @@ _MOST_POSITIONS = 256
 # The chance that sampling alone makes any column look worse than its allowance.
 _CHANCE = 0.02
 _SHORTEST_SIDE = 16
-_MOST_ASPECT = 4
 
 
 class Split(Enum):
@@ -55,6 +53,7 @@ class Columns:
         self.split = split
         self.within_samples = within_samples
         self._shape = output.shape
+        self._axis = output.model_axis(split) if isinstance(split, int) else None
         tensors = [without_fills(example)[0] for example in output.examples if example.size]
         examples = [self._arranged(tensor) for tensor in tensors or [np.zeros(1)]]
         self.count = examples[0].shape[1]
@@ -102,7 +101,7 @@ class Columns:
     def name(self, column: int) -> str:
         """Return a column's name for the verdict's reason."""
         if isinstance(self.split, int):
-            return f"column {column} of axis {self.split}"
+            return f"column {column} of axis {self._axis}"
         place = [int(index) for index in np.unravel_index(column, self._shape[1:])]
         return f"column {place[0] if len(place) == 1 else place}"
 
@@ -213,13 +212,17 @@ def _usual(powers: Array) -> Array:
 
 
 def _sides(output: Output) -> tuple[int, ...]:
-    """Return the axes of the height and the width, if the output has the shape of pictures."""
-    if output.ndim < 4:
+    """Return the axes of the height and the width, if the output maps a colour picture's pixels."""
+    lead = output.signature.lead
+    if output.ndim != 4 or lead is None or 3 not in output.picture_channels:
         return ()
-    pairs = reversed(list(pairwise(range(1, output.ndim))))
-    axes = max(pairs, key=lambda pair: min(output.shape[axis] for axis in pair))
-    shorter, longer = sorted(output.shape[axis] for axis in axes)
-    return axes if shorter >= _SHORTEST_SIDE and longer <= _MOST_ASPECT * shorter else ()
+    given = np.shape(output.feeds[0][lead.name])
+    height, width = given[2:] if given[1] == 3 else given[1:3]
+    for axes in ((2, 3), (1, 2)):
+        rows, columns = (output.shape[axis] for axis in axes)
+        if min(rows, columns) >= _SHORTEST_SIDE and rows * width == columns * height:
+            return axes
+    return ()
 
 
 def _is_squashed(output: Output) -> bool:

@@ -19,7 +19,8 @@ from nc_onnx.numerics.grid import Array
 #: Corners as [images, 4, anchors], and scores as [images, classes, anchors].
 _Anchors = tuple[Array, Array]
 
-_SAME_OBJECT = 0.5
+#: Two boxes show one object if they overlap by this much.
+SAME_OBJECT = 0.5
 _MOST_CANDIDATES = 1000
 # A box that moves by a third of its width overlaps its old place by a half.
 _SHIFT_OF_A_MISS = 1 / 9
@@ -33,7 +34,7 @@ def channel_axis(shape: tuple[int, ...]) -> int:
     return 1 if shape[1] <= shape[-1] else -1
 
 
-def _are_corners(rows: Array) -> bool:
+def are_corners(rows: Array) -> bool:
     """Return whether the boxes are given by two corners, and not by a centre and a size."""
     return bool(np.mean(rows[:, 2:4] > rows[:, :2]) > 0.99)
 
@@ -53,7 +54,7 @@ class Detections(Scores):
         if output.ndim < 3 or output.shape[self._axis] < 5:
             raise TypeError("that takes a box and at least one score for each anchor")
         rows = output.rows(self._axis)
-        self._has_corners = _are_corners(rows)
+        self._has_corners = are_corners(rows)
         # Then the first score says whether there is an object, and the others which.
         self._has_objectness = self._may_have_objectness(rows[:, 4:])
 
@@ -117,7 +118,7 @@ class Detections(Scores):
         kept = []
         while len(rows):
             kept.append(rows[0])
-            rows = rows[1:][_overlaps(rows[0], rows[1:]) < self.suppressed]
+            rows = rows[1:][overlaps(rows[0], rows[1:]) < self.suppressed]
         return np.reshape(kept, (-1, 5 + len(scores)))
 
     def _matched(self, boxes: Array, scores: Array, moved: Array, changed: Array) -> list[int]:
@@ -211,7 +212,7 @@ class Objects(Detections):
         A forecast's four quantiles are positive too, but they rise and fall together.
         """
         rows = boxes.rows()
-        if is_series(rows) or not (is_unit(rows) or _are_corners(rows)):
+        if is_series(rows) or not (is_unit(rows) or are_corners(rows)):
             return False
         joined = (join(pair) for pair in zip(boxes.examples, classes.examples, strict=False))
         return any(t is not None and t[..., 4:].max(initial=0) >= cls.confident for t in joined)
@@ -266,7 +267,8 @@ def _shift(boxes: Array, moved: Array) -> Array:
     return shifts
 
 
-def _overlaps(box: Array, others: Array) -> Array:
+def overlaps(box: Array, others: Array) -> Array:
+    """Return the intersection over union of a box with each of the others, all by their corners."""
     low = np.maximum(box[:2], others[:, :2])
     high = np.minimum(box[2:4], others[:, 2:4])
     shared = np.maximum(high - low, 0).prod(1)
@@ -277,6 +279,6 @@ def _overlaps(box: Array, others: Array) -> Array:
 
 def _is_among(row: Array, others: Array) -> bool:
     """Return whether the others hold this object. Classes about as likely may change places."""
-    is_there = (_overlaps(row, others) >= _SAME_OBJECT) & (np.abs(others[:, 4] - row[4]) <= SLACK)
+    is_there = (overlaps(row, others) >= SAME_OBJECT) & (np.abs(others[:, 4] - row[4]) <= SLACK)
     is_alike = others[:, 4] - others[:, 5 + row[5:].argmax()] <= SLACK
     return bool((is_there & is_alike).any())

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from nc_onnx.graph.values import direct_source, is_op
 from nc_onnx.measure.figures import Figure, Word
+from nc_onnx.measure.origins import origins_of
 from nc_onnx.measure.rules.base import Measurements, Output, OutputRule, Pair, Tally
 from nc_onnx.measure.rules.by_class import marked
 from nc_onnx.numerics.grid import Array
@@ -36,6 +38,15 @@ def is_rare(output: Output, values: Array) -> bool:
     return output.is_float and is_score and is_quiet(values)
 
 
+def is_confidence(output: Output) -> bool:
+    """Return whether the output holds the highest of a classifier's probabilities."""
+    node = direct_source(output.value).producer()
+    source = node.inputs[0] if node and is_op(node, "TopK", "ReduceMax") else None
+    if source is None or not output.is_float or output.ndim > 2:
+        return False
+    return origins_of(source) in ({"Softmax"}, {"Sigmoid"}) and is_unit(output.values())
+
+
 def score_noise(pair: Pair, want: Array, got: Array) -> Tally:
     """Return the tally of the noise in scores, against their power.
 
@@ -58,11 +69,13 @@ class Scores(OutputRule):
 
     @property
     def task(self) -> str:
-        return "scores of rare events"
+        return (
+            "a classifier's confidence" if is_confidence(self.output) else "scores of rare events"
+        )
 
     @classmethod
     def recognizes(cls, output: Output) -> bool:
-        return output.is_float and is_rare(output, output.values())
+        return output.is_float and (is_rare(output, output.values()) or is_confidence(output))
 
     def measure(self, pair: Pair) -> Measurements:
         want = pair.want.astype(np.float32)

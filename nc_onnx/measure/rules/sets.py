@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 
-from nc_onnx.graph.values import attribute, direct_source, is_op
+from nc_onnx.graph.values import array_of, attribute, direct_source, is_op
 from nc_onnx.measure.doubts import GRAVITY
 from nc_onnx.measure.figures import Figure, Word
 from nc_onnx.measure.rules.audio import is_waveform
@@ -21,6 +22,7 @@ from nc_onnx.measure.rules.base import (
     complement,
     samples_in,
 )
+from nc_onnx.measure.rules.detections import SAME_OBJECT, are_corners, overlaps
 from nc_onnx.measure.rules.rare import CONFIDENT, SLACK, is_unit
 from nc_onnx.numerics.grid import Array
 
@@ -49,19 +51,35 @@ class Items(OutputRule):
         self._is_wide = output.examples[0].shape[-1] > _WIDEST_RECORD
         rows = _without_padding(output.rows().astype(np.float64))
         may_hold_boxes = _BOX_VALUES <= rows.shape[1] <= _WIDEST_RECORD
-        self._slack = np.array([_slack(column, may_hold_boxes) for column in rows.T])
+        self._are_indices = np.array([_is_index(column) for column in rows.T])
+        is_identified = may_hold_boxes or bool(self._are_indices.any())
+        self._slack = np.array([_slack(column, is_identified) for column in rows.T])
         # A detector with a fixed number of places fills the spare ones with doubtful boxes.
         scores = [i for i, c in enumerate(rows.T) if self._slack[i] == SLACK and self._falls(i)]
         has_boxes = scores and not self._is_wide and rows.shape[1] > 4
         self._score = scores[0] if has_boxes and rows[:, scores[0]].max() >= CONFIDENT else None
+        self._box = self._find_box(rows) if may_hold_boxes else None
         # Where every list holds the same items, their order is the result.
         lists = [items for example in output.examples for items in example[..., 0]]
         self._is_ranking = rows.shape[1] == 1 and _are_permutations(lists)
         if self._is_ranking:
             self._slack = np.append(self._slack, SLACK * len(lists[0]))
         # TopK's indices, with or without their scores, may be a classifier's. Its first one counts.
-        is_top_k = is_op(direct_source(output.value).producer(), "TopK") and rows.shape[1] <= 2
-        self._has_winner = is_top_k and not self._is_ranking
+        is_top_k = _is_from_top_k(output.value) and rows.shape[1] <= 2
+        self._has_winner = is_top_k and self._are_indices.any() and not self._is_ranking
+
+    def _find_box(self, rows: Array) -> tuple[int, bool] | None:
+        """Return the first of four columns that are a box, and whether they are its corners."""
+        is_other = self._are_indices | (np.arange(rows.shape[1]) == self._score)
+        starts = range(rows.shape[1] - _BOX_VALUES + 1 if len(rows) else 0)
+        starts_of_four = [s for s in starts if not is_other[s : s + _BOX_VALUES].any()]
+        for start in starts_of_four:
+            if are_corners(rows[:, start:]):
+                return start, True
+        for start in starts_of_four if self._score is not None else ():
+            if (rows[:, start + 2 : start + _BOX_VALUES] > 0).all():
+                return start, False
+        return None
 
     @property
     def task(self) -> str:
@@ -97,8 +115,8 @@ class Items(OutputRule):
         held, found, lost, weight = (pair.total(column) for column in sums.T)
         tallies = {"loss": (lost, weight), "agreement": (held / 2, found / 2)}
         if self._has_winner and given.size and pair.want.size:
-            moved = np.abs(given[:, 0] - pair.want[:, 0]) > self._slack
-            tallies[_FIRST] = pair.mean(~moved.any(1))
+            is_same = (given[:, 0] == pair.want[:, 0])[:, self._are_indices]
+            tallies[_FIRST] = pair.mean(is_same.all(1))
         return tallies
 
     def _first_word(self, figures: Mapping[str, Figure]) -> Word:
@@ -134,11 +152,33 @@ class Items(OutputRule):
             )
             norm, root = (2, np.sqrt(len(self._slack))) if self._is_wide else (np.inf, 1)
             distances = KDTree(targets).query(points, p=norm)[0] / root
+            if self._box is not None:
+                boxes, others = (_corners(rows, *self._box) for rows in (these, those))
+                for item in np.flatnonzero((distances > 0) & (distances <= 1)):
+                    # The slack goes with the picture's size, and a small box can move off in it.
+                    is_near = np.abs(targets - points[item]).max(1) <= 1
+                    has_area = (boxes[item, 2:] > boxes[item, :2]).all()
+                    if has_area and overlaps(boxes[item], others[is_near]).max() < SAME_OBJECT:
+                        distances[item] = np.inf
         # Both the number of items that drop out and their rank grow with the noise's size, so
         # weights that fall with rank make the loss follow its power.
         weights = 2 - (2 * np.arange(len(these)) + 1) / max(1, len(these))
         lost = np.where(distances <= 1, np.square(SLACK * np.minimum(distances, 1)), 1)
         return np.array([np.sum(distances <= 1), len(these), weights @ lost, len(these)])
+
+
+def _corners(rows: Array, start: int, has_corners: bool) -> Array:
+    boxes = rows[:, start : start + _BOX_VALUES]
+    half = boxes[:, 2:] / 2
+    return boxes if has_corners else np.hstack([boxes[:, :2] - half, boxes[:, :2] + half])
+
+
+def _is_from_top_k(value: ir.Value) -> bool:
+    """Return whether TopK gives the value, or the places at which it is looked up in a table."""
+    node = direct_source(value).producer()
+    if node is not None and is_op(node, "Gather") and array_of(node.inputs[0]) is not None:
+        return node.inputs[1] is not None and _is_from_top_k(node.inputs[1])
+    return is_op(node, "TopK")
 
 
 def _item_axis(output: Output) -> int:
@@ -192,16 +232,23 @@ def _without_padding(rows: Array) -> Array:
     return real
 
 
-def _slack(column: Array, may_be_of_a_box: bool) -> float:
+def _is_index(column: Array) -> bool:
+    column = column[np.isfinite(column)]
+    return bool(column.size and (column == np.round(column)).all())
+
+
+def _slack(column: Array, is_identified: bool) -> float:
     """Return how far a value may move and be the same: an index not at all, else by a tenth.
 
-    That is a tenth of what varies, so that a level hides nothing. Boxes may all be of one size,
-    and theirs is a tenth of that.
+    Args:
+        column: The float model's values.
+        is_identified: Whether an index or a box says which item it is. If not, the tenth is of
+            what varies, so that a level hides nothing.
     """
-    column = column[np.isfinite(column)]
-    if column.size and (column == np.round(column)).all():
+    if _is_index(column):
         return 1e-3
-    if not column.size or is_unit(column):
+    column = column[np.isfinite(column)]
+    if not column.size or (is_unit(column) and column.max() >= CONFIDENT):
         return SLACK
-    varies = not may_be_of_a_box and column.size >= _FEWEST_FOR_A_DEVIATION and np.ptp(column) > 0
+    varies = not is_identified and column.size >= _FEWEST_FOR_A_DEVIATION and np.ptp(column) > 0
     return SLACK * float(column.std() if varies else np.mean(column**2) ** 0.5)
