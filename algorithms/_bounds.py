@@ -22,13 +22,6 @@ def _variables(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None and array_of(value) is None]
 
 
-def _operand(value: ir.Value | None, *op_types: str) -> ir.Value | None:
-    """The one input that is not constant, if one of `op_types` writes `value` from it."""
-    node = value.producer() if value is not None else None
-    variables = _variables(node) if node is not None and is_op(node, *op_types) else []
-    return variables[0] if len(variables) == 1 else None
-
-
 def is_never_negative(value: ir.Value) -> bool:
     """Whether the tensor comes from a Relu or the like, through nodes that keep its sign."""
     while (node := value.producer()) is not None:
@@ -37,10 +30,10 @@ def is_never_negative(value: ir.Value) -> bool:
             return bounds is not None and min(bounds) >= 0
         if is_op(node, "Transpose", *_VIEWS, *_SELECTIONS) and node.inputs[0] is not None:
             value = node.inputs[0]
-        elif (source := _operand(value, "Mul")) is not None:
+        elif is_op(node, "Mul") and len(variables := _variables(node)) == 1:
             if any((factor := array_of(v)) is not None and factor.min() < 0 for v in node.inputs):
                 return False
-            value = source
+            value = variables[0]
         else:
             return is_op(node, *_NEVER_NEGATIVE)
     return False

@@ -295,9 +295,9 @@ def _streamlining(task: _Task, fixed: list[Layer]) -> list[BaseConfig]:
 
 def _precautions(task: _Task) -> list[BaseConfig]:
     """Safer forms for the kinds of layer that often fail, since without data none is measured."""
-    forms = _in_mixed_units(task.layers)
     if _are_all_in_mixed_units(task.layers):
         return [task.config.derive(SmoothQuantConfig, alpha=0)]
+    forms = _in_mixed_units(task.layers)
     if not forms:
         return []
     task.context.notes.append(f"Without data, {len(forms)} layer(s) at risk get a safer form.")

@@ -21,6 +21,7 @@ from nc_onnx.files._writing import (
     make_private_folder,
     output_errors,
     publish,
+    real_path,
     reason,
     temporary_errors,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "publish",
     "read_document",
     "read_text",
+    "real_path",
     "reason",
     "resuming",
     "temporary_errors",

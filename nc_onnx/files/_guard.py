@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from nc_onnx.errors import OutputError
 from nc_onnx.files._signals import cleaning_up
-from nc_onnx.files._writing import PathLike, check_writable, expanded
+from nc_onnx.files._writing import PathLike, check_writable, real_path
 
 INPUT = "input"
 _Product = TypeVar("_Product")
@@ -123,7 +123,7 @@ def resuming(guard: Guard) -> Iterator[None]:
 
 def _real(path: PathLike) -> str:
     # realpath also sees through "missing/../model.onnx", whose folder a write would create.
-    return os.path.realpath(expanded(path))
+    return str(real_path(path))
 
 
 def _identity(name: str) -> Hashable:

@@ -24,12 +24,17 @@ def expanded(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def real_path(path: PathLike) -> Path:
+    """The absolute path that `path` leads to, through any links. It need not exist."""
+    return Path(os.path.realpath(expanded(path)))
+
+
 def check_writable(path: PathLike) -> None:
     """Raise OutputError now if `path` could not be written later. Creates nothing."""
     with output_errors(path):
         if os.path.basename(path) in ("", ".", ".."):
             raise OutputError(f"The output {os.fspath(path)!r} has no file name. Give it one.")
-        target = Path(os.path.realpath(expanded(path)))
+        target = real_path(path)
         with contextlib.suppress(FileNotFoundError):
             mode = os.stat(expanded(path)).st_mode
             if not stat.S_ISREG(mode):
@@ -46,7 +51,7 @@ def check_writable(path: PathLike) -> None:
 def atomic_write(path: PathLike, content: bytes | str) -> None:
     """Replace `path` with `content` (text as UTF-8), entirely or not at all."""
     check_writable(path)
-    target = Path(os.path.realpath(expanded(path)))
+    target = real_path(path)
     with output_errors(path), draft_file(target.parent) as draft:
         draft.write(content.encode() if isinstance(content, str) else content)
         publish(draft, target)

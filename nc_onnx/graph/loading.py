@@ -13,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from nc_onnx.errors import ModelError, NcOnnxError
-from nc_onnx.files import existing, expanded, reason
+from nc_onnx.files import existing, expanded, real_path, reason
 from nc_onnx.graph.external_data import ExternalData, refuse_lfs_pointer
 from nc_onnx.graph.finite_weights import check_finite_weights
 from nc_onnx.graph.ownership import every_graph, own_contents, own_tensor
@@ -58,7 +58,7 @@ def read_model(source: ModelSource, *, check_weights: bool = True) -> tuple[ir.M
     """Load a model as `load_model` does, and also return its size and the files that were read."""
     model, files = _load(source, check_weights)
     if isinstance(source, str | os.PathLike):
-        files[os.path.realpath(expanded(source))] = os.path.getsize(expanded(source))
+        files[str(real_path(source))] = os.path.getsize(expanded(source))
         return model, Source(
             sum(files.values()), tuple(files), path=os.path.abspath(expanded(source))
         )

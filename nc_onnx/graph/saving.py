@@ -14,7 +14,16 @@ import onnx
 import onnx_ir as ir
 
 from nc_onnx.errors import OutputError
-from nc_onnx.files import Guard, draft_file, expanded, limit_mode, locked, output_errors, publish
+from nc_onnx.files import (
+    Guard,
+    draft_file,
+    expanded,
+    limit_mode,
+    locked,
+    output_errors,
+    publish,
+    real_path,
+)
 from nc_onnx.graph.skeleton import Skeleton, is_external, make_skeleton, point_at, tensor_bytes
 from nc_onnx.graph.source import NO_SOURCE, Source
 from nc_onnx.graph.wire import header
@@ -59,7 +68,7 @@ def save_model(
         if external_data and skeleton.weights:
             # Runtimes look for data beside the name that they are given, not a link's target.
             return _save_with_data(skeleton, expanded(path), guard, source.path)
-        target = Path(os.path.realpath(expanded(path)))
+        target = real_path(path)
         with draft_file(target.parent) as draft:
             limit_mode(draft, target, source.path)
             for piece in pieces:

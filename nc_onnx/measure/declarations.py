@@ -12,6 +12,8 @@ from typing import Any
 
 import onnx_ir as ir
 
+from nc_onnx.measure.rules.detections import BOX_VALUES
+
 
 @dataclass(frozen=True)
 class Declaration:
@@ -50,8 +52,6 @@ _POOLING_MODES = {
 # Vision transformers whose pooled output is their class token. A text encoder's is too, but most
 # of those that serve search were trained on the mean.
 _POOLS_BY_CLASS_TOKEN = ("vit", "deit", "dinov2", "dinov2_with_registers", "clip_vision_model")
-# The four values of a box come before the classes' scores.
-_BOX_VALUES = 4
 
 
 def declarations_of(
@@ -89,7 +89,7 @@ def _by_ultralytics(metadata: Mapping[str, str]) -> Iterator[Declaration]:
         classes = len(ast.literal_eval(metadata.get("names", "")))
     except (ValueError, SyntaxError, TypeError):
         return
-    yield Declaration("detections", "the model's metadata", (3,), _BOX_VALUES + classes, axis=1)
+    yield Declaration("detections", "the model's metadata", (3,), BOX_VALUES + classes, axis=1)
 
 
 def _by_sentence_transformers(folder: Path) -> Iterator[Declaration]:
@@ -141,7 +141,7 @@ def _head(architecture: str, config: Mapping[str, Any]) -> Iterator[Declaration]
     elif architecture.endswith("ForCTC"):
         yield Declaration("ctc", _CONFIG, (3,), config.get("vocab_size", 0))
     elif architecture.endswith("ForObjectDetection"):
-        yield Declaration("objects", _CONFIG, (3,), _BOX_VALUES)
+        yield Declaration("objects", _CONFIG, (3,), BOX_VALUES)
     elif architecture.endswith(("ForDepthEstimation", "ForPrediction", "ForRegression")):
         yield Declaration("numbers", _CONFIG, (2, 3, 4))
 

@@ -21,9 +21,9 @@ from nc_onnx.interface.state import fed_back, is_cache
 from nc_onnx.measure.criteria import Criteria, OwnRule
 from nc_onnx.measure.origins import selected_tensors
 from nc_onnx.measure.outputs import pool
-from nc_onnx.measure.parts import Tensors, find_parts, samples_in
+from nc_onnx.measure.parts import Tensors, find_parts
 from nc_onnx.measure.readings import STATED, Reading, StatedKind
-from nc_onnx.measure.rules.base import Measurements, OutputRule, Pair
+from nc_onnx.measure.rules.base import Measurements, OutputRule, Pair, samples_in
 from nc_onnx.measure.rules.numbers import State
 from nc_onnx.measure.tally import LENGTH_ERROR, Measured, without_broken
 from nc_onnx.measure.timing import timed
@@ -228,6 +228,7 @@ class Judge:
         own: dict[int, Measurements] = {}
         sizes = {}
         sameness = Sameness()
+        is_listed = any(part.rule.aligns for part in self.parts)
         pooled = {}
         for number, raw in zip(batches, runs, strict=True):
             feed = self.samples[number]
@@ -239,7 +240,6 @@ class Judge:
                 own[number] = without_broken(self._own.tallies(score, self._perfect[number], count))
                 want = self._named(want["raw"])
             wanted = [part.take(want) for part in self.parts]
-            is_listed = any(part.rule.aligns for part in self.parts)
             sizes[number] = count if is_listed else rows_with_a_result(wanted, count)
             sameness.add(wanted, count)
             with np.errstate(all="ignore"):

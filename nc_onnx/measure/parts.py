@@ -27,7 +27,6 @@ from nc_onnx.measure.readings import (
     stated_readings,
 )
 from nc_onnx.measure.rules import Claim, Output, OutputRule, output_rules, rule_for
-from nc_onnx.measure.rules.base import samples_in as samples_in
 from nc_onnx.measure.rules.detections import Detections, channel_axis
 from nc_onnx.measure.rules.numbers import State
 from nc_onnx.measure.rules.rare import is_quiet

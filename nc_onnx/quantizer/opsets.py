@@ -11,8 +11,8 @@ from nc_onnx.config import QuantType, WeightFormat
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.traversal import all_nodes, nodes_of
 from nc_onnx.graph.values import MICROSOFT
+from nc_onnx.ops.integer_ops import PAIR
 from nc_onnx.quantizer.layer_chains import separate_layers
-from nc_onnx.quantizer.pairs import PAIR
 from nc_onnx.quantizer.plan import Mode, Plan
 
 # onnxruntime 1.32 runs opset 28, but has no kernel for its QuantizeLinear and DequantizeLinear.

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from nc_onnx.graph.editor import GraphEditor, attributes_of
 from nc_onnx.graph.traversal import all_nodes, nodes_of
 from nc_onnx.graph.values import array_of, input_at, is_op, name_of
+from nc_onnx.ops.integer_ops import PAIR
 from nc_onnx.ops.table import Role, activation_indices, operator_of
 
-PAIR = ("QuantizeLinear", "DequantizeLinear")
 _PROPAGATING = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 # onnxruntime first removes these where they do nothing, and so sees through them.
 _MAY_VANISH = ("Expand", "Identity", "Cast")

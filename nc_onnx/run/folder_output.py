@@ -22,10 +22,10 @@ from nc_onnx.files import (
     cleaning_up,
     current_guard,
     draft_file,
-    expanded,
     is_system_litter,
     locked,
     output_errors,
+    real_path,
     reason,
     resuming,
 )
@@ -47,7 +47,7 @@ def check_output(output: PathLike, layout: Layout) -> Path:
     It may be new, empty, or an earlier output. Whatever else an earlier output holds is kept.
     """
     with output_errors(output):
-        target = Path(os.path.realpath(expanded(output)))
+        target = real_path(output)
         origin = layout.folder.path.resolve()
         if target.is_relative_to(origin) or origin.is_relative_to(target):
             raise OutputError(

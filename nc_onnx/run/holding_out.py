@@ -14,7 +14,7 @@ from nc_onnx.data import Samples
 from nc_onnx.errors import ModelError
 from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.judge import runs_by_block
-from nc_onnx.measure.parts import samples_in
+from nc_onnx.measure.rules.base import samples_in
 from nc_onnx.measure.verdict import FEWEST_SAMPLES
 from nc_onnx.runtime.session import RuntimeOptions, Session
 

@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from nc_onnx.data import TextFile, sample_files
-from nc_onnx.files import Guard, current_guard, expanded
+from nc_onnx.files import Guard, current_guard, real_path
 from nc_onnx.graph.source import Source
 from nc_onnx.run.checkpoints import Checkpoints
 from nc_onnx.run.feeding import by_file
@@ -57,8 +57,8 @@ def plan_layout(
     sources = {name: source for name, (_, source) in loaded.items()}
     data_files = {name: _data_files(folder, name, source) for name, source in sources.items()}
     needed = {*sources, *(file for files in data_files.values() for file in files)}
-    work = None if work_dir is None else _real(work_dir)
-    private = dict.fromkeys(map(_real, _sample_paths(data, sources)), SAMPLES)
+    work = None if work_dir is None else real_path(work_dir)
+    private = dict.fromkeys(map(real_path, _sample_paths(data, sources)), SAMPLES)
     private |= {work: "the work folder"} if work else {}
     checkpoints = Checkpoints(folder, loaded)
 
@@ -67,18 +67,14 @@ def plan_layout(
         # A folder of samples is listed as one entry, unless the application's files lie in it too.
         above = [str(parent) for parent in reversed(PurePosixPath(name).parents[:-1])]
         whole = [each for each in above if not any(lies_in(file, [each]) for file in needed)]
-        entry = next((x for x in (*whole, name) if _real(folder.path / x) in private), None)
+        entry = next((x for x in (*whole, name) if real_path(folder.path / x) in private), None)
         if entry is not None:
-            left_out[entry] = private[_real(folder.path / entry)]
+            left_out[entry] = private[real_path(folder.path / entry)]
         elif is_hidden(name):
             left_out[name] = HIDDEN
         elif checkpoints.is_one(name):
             left_out[name] = "float weights in another format"
     return Layout(folder, data_files, dict(sorted(left_out.items())), work, current_guard())
-
-
-def _real(path: PathLike) -> Path:
-    return Path(os.path.realpath(expanded(path)))
 
 
 def _data_files(folder: Folder, model: str, source: Source) -> list[str]:

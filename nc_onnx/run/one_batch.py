@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
 from nc_onnx.measure.judge import Judge
-from nc_onnx.measure.parts import samples_in
+from nc_onnx.measure.rules.base import samples_in
 from nc_onnx.measure.verdict import Verdict
 from nc_onnx.ops.quantized import has_dynamic_scales
 from nc_onnx.runtime.session import Session

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from nc_onnx.data import Samples, evenly
 from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.doubts import Doubt
-from nc_onnx.measure.parts import samples_in
+from nc_onnx.measure.rules.base import samples_in
 from nc_onnx.measure.verdict import FEWEST_SAMPLES
 from nc_onnx.precision.sizes import multiply_adds
 from nc_onnx.run.holding_out import Split

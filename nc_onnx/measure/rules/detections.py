@@ -19,6 +19,7 @@ from nc_onnx.numerics.grid import Array
 #: Corners as [images, 4, anchors], and scores as [images, classes, anchors].
 _Anchors = tuple[Array, Array]
 
+BOX_VALUES = 4
 #: Two boxes show one object if they overlap by this much.
 SAME_OBJECT = 0.5
 _MOST_CANDIDATES = 1000
@@ -37,6 +38,15 @@ def channel_axis(shape: tuple[int, ...]) -> int:
 def are_corners(rows: Array) -> bool:
     """Return whether the boxes are given by two corners, and not by a centre and a size."""
     return bool(np.mean(rows[:, 2:4] > rows[:, :2]) > 0.99)
+
+
+def corners_of(rows: Array, start: int, has_corners: bool) -> Array:
+    """Return the corners of the boxes whose four values begin at `start` along axis 1."""
+    boxes = rows[:, start : start + BOX_VALUES]
+    if has_corners:
+        return boxes
+    half = boxes[:, 2:] / 2
+    return np.concatenate([boxes[:, :2] - half, boxes[:, :2] + half], 1)
 
 
 class Detections(Scores):
@@ -87,11 +97,8 @@ class Detections(Scores):
     def _unpacked(self, tensor: Array) -> _Anchors:
         tensor = np.moveaxis(tensor, self._axis, 1).astype(np.float32, copy=False)
         tensor = tensor.reshape(*tensor.shape[:2], -1)
-        boxes = tensor[:, :4]
-        scores = tensor[:, 4:]
-        if not self._has_corners:
-            half = boxes[:, 2:] / 2
-            boxes = np.concatenate([boxes[:, :2] - half, boxes[:, :2] + half], 1)
+        boxes = corners_of(tensor, 0, self._has_corners)
+        scores = tensor[:, BOX_VALUES:]
         return boxes, scores[:, :1] * scores[:, 1:] if self._has_objectness else scores
 
     def measure(self, pair: Pair) -> Measurements:

@@ -22,13 +22,18 @@ from nc_onnx.measure.rules.base import (
     complement,
     samples_in,
 )
-from nc_onnx.measure.rules.detections import SAME_OBJECT, are_corners, overlaps
+from nc_onnx.measure.rules.detections import (
+    BOX_VALUES,
+    SAME_OBJECT,
+    are_corners,
+    corners_of,
+    overlaps,
+)
 from nc_onnx.measure.rules.rare import CONFIDENT, SLACK, is_unit
 from nc_onnx.numerics.grid import Array
 
 # An item with more values than this is a vector, and its values are not held to one by one.
 _WIDEST_RECORD = 8
-_BOX_VALUES = 4
 _FEWEST_FOR_A_DEVIATION = 8
 _FAR = 1e9
 _FIRST = "first_agreement"
@@ -50,7 +55,7 @@ class Items(OutputRule):
             raise TypeError("that takes lists of numbers")
         self._is_wide = output.examples[0].shape[-1] > _WIDEST_RECORD
         rows = _without_padding(output.rows().astype(np.float64))
-        may_hold_boxes = _BOX_VALUES <= rows.shape[1] <= _WIDEST_RECORD
+        may_hold_boxes = BOX_VALUES <= rows.shape[1] <= _WIDEST_RECORD
         self._are_indices = np.array([_is_index(column) for column in rows.T])
         is_identified = may_hold_boxes or bool(self._are_indices.any())
         self._slack = np.array([_slack(column, is_identified) for column in rows.T])
@@ -71,13 +76,13 @@ class Items(OutputRule):
     def _find_box(self, rows: Array) -> tuple[int, bool] | None:
         """Return the first of four columns that are a box, and whether they are its corners."""
         is_other = self._are_indices | (np.arange(rows.shape[1]) == self._score)
-        starts = range(rows.shape[1] - _BOX_VALUES + 1 if len(rows) else 0)
-        starts_of_four = [s for s in starts if not is_other[s : s + _BOX_VALUES].any()]
+        starts = range(rows.shape[1] - BOX_VALUES + 1 if len(rows) else 0)
+        starts_of_four = [s for s in starts if not is_other[s : s + BOX_VALUES].any()]
         for start in starts_of_four:
             if are_corners(rows[:, start:]):
                 return start, True
         for start in starts_of_four if self._score is not None else ():
-            if (rows[:, start + 2 : start + _BOX_VALUES] > 0).all():
+            if (rows[:, start + 2 : start + BOX_VALUES] > 0).all():
                 return start, False
         return None
 
@@ -153,7 +158,7 @@ class Items(OutputRule):
             norm, root = (2, np.sqrt(len(self._slack))) if self._is_wide else (np.inf, 1)
             distances = KDTree(targets).query(points, p=norm)[0] / root
             if self._box is not None:
-                boxes, others = (_corners(rows, *self._box) for rows in (these, those))
+                boxes, others = (corners_of(rows, *self._box) for rows in (these, those))
                 for item in np.flatnonzero((distances > 0) & (distances <= 1)):
                     # The slack goes with the picture's size, and a small box can move off in it.
                     is_near = np.abs(targets - points[item]).max(1) <= 1
@@ -165,12 +170,6 @@ class Items(OutputRule):
         weights = 2 - (2 * np.arange(len(these)) + 1) / max(1, len(these))
         lost = np.where(distances <= 1, np.square(SLACK * np.minimum(distances, 1)), 1)
         return np.array([np.sum(distances <= 1), len(these), weights @ lost, len(these)])
-
-
-def _corners(rows: Array, start: int, has_corners: bool) -> Array:
-    boxes = rows[:, start : start + _BOX_VALUES]
-    half = boxes[:, 2:] / 2
-    return boxes if has_corners else np.hstack([boxes[:, :2] - half, boxes[:, :2] + half])
 
 
 def _is_from_top_k(value: ir.Value) -> bool:
