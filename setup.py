@@ -20,6 +20,7 @@ setup(
     packages=[
         *find_packages(include=["nc_onnx", "nc_onnx.*"]),
         "nc_onnx_algorithms",
+        "nc_onnx_algorithms.auto",
         "nc_onnx_algorithms.rewrites",
     ],
     # The name "algorithms" is taken on PyPI, so the folder installs under another.

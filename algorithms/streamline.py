@@ -23,7 +23,7 @@ _RULES: dict[str, RewriteRule[Any]] = {
 @register_config(algo_name="streamline", priority=15)
 @dataclass(kw_only=True)
 class StreamlineConfig(LayerConfig):
-    """Float rewrites for speed on onnxruntime's CPU provider. Add it to a quantizing config."""
+    """Rewrites for speed on onnxruntime's CPU provider. Add it to a quantizing config."""
 
     model_level_fields: ClassVar[tuple[str, ...]] = (*LayerConfig.model_level_fields, *_RULES)
 
@@ -36,8 +36,19 @@ class StreamlineConfig(LayerConfig):
 
 
 @register_stage("streamline", Stage.REWRITE)
-def streamline(context: Context, config: StreamlineConfig) -> None:
-    """Apply the rules that the config turns on."""
-    rules = [rule for field, rule in _RULES.items() if getattr(config, field)]
-    if not apply_rules(context, config, rules):
+def streamline_float(context: Context, config: StreamlineConfig) -> None:
+    """Apply the rules for the float graph that the config turns on."""
+    apply_rules(context, config, _rules_of(config, Stage.REWRITE))
+
+
+@register_stage("streamline", Stage.FINISH)
+def streamline_quantized(context: Context, config: StreamlineConfig) -> None:
+    """Apply the rules for the quantized graph that the config turns on."""
+    apply_rules(context, config, _rules_of(config, Stage.FINISH))
+    if not any(rule.name in context.rewrites for rule in _RULES.values()):
         context.withdraw(config)
+
+
+def _rules_of(config: StreamlineConfig, stage: Stage) -> list[RewriteRule[Any]]:
+    chosen = (rule for field, rule in _RULES.items() if getattr(config, field))
+    return [rule for rule in chosen if rule.stage is stage]

@@ -94,6 +94,8 @@ class Context:
         self.configs: list[BaseConfig] = []
         #: Sentences for the report that say what was chosen, and why.
         self.notes: list[str] = []
+        #: For each rewrite rule that has acted, by name, the number of places.
+        self.rewrites: dict[str, int] = {}
         #: Sentences for the report's warnings.
         self.warnings: list[str] = []
         #: Whether some algorithm will fit the weights' rounding to the samples.
@@ -132,6 +134,7 @@ class Context:
         fork._unsettled = None
         fork._claims = dict(self._claims)
         fork.notes = list(self.notes)
+        fork.rewrites = dict(self.rewrites)
         fork.warnings = list(self.warnings)
         fork.plan = replace(
             plan,
@@ -169,7 +172,7 @@ class Context:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[GraphEditor]:
-        """Give an editor of the float graph, for a REWRITE step that replaces nodes.
+        """Give an editor of the graph, for a REWRITE or FINISH step that replaces nodes.
 
         When the block ends, its edits are committed and unused nodes are removed. A new layer that
         stands for the user's layers then takes the name of the first.

@@ -44,8 +44,8 @@ class Built:
     raised: list[str]
     #: The float graph's name for each node that was renamed. None if a plain function built it.
     origins: dict[str, str] | None
-    notes: list[str]
-    warnings: list[str]
+    #: The context that it was written from, which has the notes and warnings for the report.
+    context: Context
     #: How each static activation is quantized, by its name in the float graph.
     activations: dict[str, TensorScale] = field(default_factory=dict)
     integer_io: Grids = field(default_factory=dict)
@@ -158,6 +158,8 @@ class Fitted:
         with spilling(settings.spill):
             # A search often ends on the model that it measured last.
             built = latest[1] if latest and latest[0] == choice else self._write(choice, last)
+            with collector_paused():
+                run_stage(built.context, self.jobs, Stage.FINISH)
             for algorithm, config in self.jobs:
                 if not stages_of(algorithm):
                     built.model = run_function(self.context, built.model, algorithm, config)
@@ -173,15 +175,14 @@ class Fitted:
         self._check_size(built.model)
         check_result(built.model, settings.target, self.custom_operators)
         providers = list(map(provider_name, settings.options.providers))
-        built.warnings.extend(provider_warnings(built.model, providers))
+        built.context.warnings.extend(provider_warnings(built.model, providers))
         return built
 
     def _write(self, choice: Choice, in_place: bool = False) -> Built:
         """Have `Quantizer` write the plan's nodes."""
         if not self.jobs:
             model = self.model if in_place else copy_model(self.model)
-            context = self.context
-            return Built(model, [*self.layers], [], None, [*context.notes], [*context.warnings])
+            return Built(model, [*self.layers], [], None, self.context.fork(model))
         context = self.settled(choice, in_place)
         plan = context.plan
         layers = weighted_nodes(context.model)
@@ -189,10 +190,7 @@ class Fitted:
         with collector_paused():
             origins = apply_plan(context.model, plan, self.settings.options.threads)
         layers = [with_form(layer, plan) for layer in layers]
-        notes = context.notes
-        return Built(
-            context.model, layers, raised, origins, notes, context.warnings, plan.activations
-        )
+        return Built(context.model, layers, raised, origins, context, plan.activations)
 
     def _check_size(self, model: ir.Model) -> None:
         """Trained integers, named layers and plain functions are beyond the size search's reach."""

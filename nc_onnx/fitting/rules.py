@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from nc_onnx.config import BaseConfig
 from nc_onnx.fitting.context import Context
+from nc_onnx.fitting.stages import Stage
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.values import name_of
 from nc_onnx.ops.layers import layers_of
@@ -36,7 +37,7 @@ _Match = TypeVar("_Match", bound=Match)
 
 
 class RewriteRule(ABC, Generic[_Match]):
-    """A rewrite of the float graph that keeps what it computes. `apply_rules` runs it.
+    """A rewrite of the graph that keeps what it computes. `apply_rules` runs it.
 
     For example:
 
@@ -58,6 +59,8 @@ class RewriteRule(ABC, Generic[_Match]):
 
     #: What the report calls the rule.
     name: ClassVar[str]
+    #: REWRITE for a rule on the float graph, and FINISH for one on the quantized graph.
+    stage: ClassVar[Stage] = Stage.REWRITE
 
     @abstractmethod
     def find(self, context: Context, nodes: Collection[ir.Node]) -> Iterable[_Match]:
@@ -118,7 +121,7 @@ def apply_rules(context: Context, config: BaseConfig, rules: Iterable[RewriteRul
     A rule that acted is named in the report. The reason for each skipped match is logged.
 
     Args:
-        context: The run, in its REWRITE stage.
+        context: The run, in the rules' stage.
         config: Selects the nodes that may be rewritten. No node that any config of the run
             excludes is among them.
         rules: The rules, in the order to apply them.
@@ -136,6 +139,7 @@ def apply_rules(context: Context, config: BaseConfig, rules: Iterable[RewriteRul
                     editor.beside(None)
                 rule.replace(context, editor, match)
             rule.update_statistics(context, matches)
+        context.rewrites[rule.name] = len(matches)
         context.notes.append(f"The rewrite {rule.name} acted in {counted(len(matches), 'place')}.")
         acted = True
     return acted

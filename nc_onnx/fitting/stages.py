@@ -30,6 +30,7 @@ class Stage(IntEnum):
     ADJUST = 3  # Revises the plan.
     ROUND = 4  # Chooses the integer weights. Afterwards the activations' scales are fixed.
     CORRECT = 5  # Makes up for the error that is left.
+    FINISH = 6  # Changes the quantized graph for speed, but not what it computes.
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nc_onnx.calibration.statistics import Key, Statistics, Summary, summaries_for
 from nc_onnx.choosing.first_forms import first_forms
 from nc_onnx.choosing.search import choose
-from nc_onnx.config import BaseConfig, as_config
+from nc_onnx.config import BaseConfig, ComposableConfig, as_config
 from nc_onnx.data import Samples
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.fitting.drafting import draft
@@ -158,16 +158,16 @@ class Run:
         announce("Building the quantized model")
         built = fitted.build(chosen.forms, last=last)
         settings = fitted.settings
-        recipe = recipe or fitted.recipe
+        recipe = recipe or ComposableConfig(built.context.configs)
         algorithms = " + ".join(part.name for part in recipe.parts)
         report = Report(
             self.source.size,
             serialized_size(built.model, fitted.has_external_data),
             recipe.to_recipe(),
-            " ".join([f"{algorithms}.", *built.notes, *chosen.notes]),
+            " ".join([f"{algorithms}.", *built.context.notes, *chosen.notes]),
             settings.target.name,
             layers=built.layers,
-            warnings=built.warnings,
+            warnings=built.context.warnings,
             raised_layers=built.raised,
             integer_io=built.integer_io,
         )

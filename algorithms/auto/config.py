@@ -1,0 +1,63 @@
+"""The options of the default recipe, and what a recipe is chosen for."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from nc_onnx import (
+    register_config,
+)
+from nc_onnx.plugin import (
+    Context,
+    Layer,
+    LayerConfig,
+)
+
+_Config = TypeVar("_Config", bound=LayerConfig)
+
+_BUDGET_FIELDS = ("max_bytes", "bits_per_weight")
+
+
+@register_config(algo_name="auto", priority=100)
+@dataclass(kw_only=True)
+class AutoConfig(LayerConfig):
+    """The default: a recipe chosen from the graph, the data and the target."""
+
+    holds_out_samples: ClassVar[bool] = True
+    model_level_fields: ClassVar[tuple[str, ...]] = (
+        *LayerConfig.model_level_fields,
+        *_BUDGET_FIELDS,
+    )
+
+    #: Give the most accurate model within this size...
+    max_bytes: int | None = None
+    #: ...or within this many bits, all bytes counted, for each weight of the float model.
+    bits_per_weight: float | None = None
+
+    def validate(self) -> None:
+        for name in _BUDGET_FIELDS:
+            budget = getattr(self, name)
+            self.require(budget is None or 0 < budget < math.inf, name, "positive")
+        is_single = self.max_bytes is None or self.bits_per_weight is None
+        self.require(is_single, "bits_per_weight", "unset when max_bytes is set")
+
+    def derive(self, cls: type[_Config], **fields: Any) -> _Config:
+        """Make a config of the class `cls`, with `fields`, that selects the same nodes."""
+        own = self.to_dict()
+        shared = {k: v for k, v in own.get("global", own).items() if k not in _BUDGET_FIELDS}
+        derived = cls(**shared, **fields)
+        for selector, local in self.local_config.items():
+            derived.set_local(selector, local if isinstance(local, str) else {})
+        return derived
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a recipe is chosen for."""
+
+    context: Context
+    config: AutoConfig
+    #: The layers that the config selects.
+    layers: list[Layer]
