@@ -15,15 +15,16 @@ from .config import Task
 
 
 def streamlining(task: Task, fixed: list[Layer]) -> list[BaseConfig]:
-    """The rewrites that win back the time that smoothing's Muls, or odd channel counts, cost."""
+    """The rewrites for speed, if the target has the kernels that they aim at.
+
+    Args:
+        task: What the recipe is chosen for.
+        fixed: The layers that the recipe gives fixed scales.
+    """
     context = task.context
     if not (context.target.onnxruntime_cpu and context.target.contrib_ops):
         return []
-    streamline = task.config.derive(StreamlineConfig)
-    if not fixed:
-        return [streamline]
     # Widening speeds a static depthwise Conv up, and slows a float one down by less.
     odd = [x for x in task.layers if x.is_depthwise and x.rows % constants.CONV_LANES]
-    if odd and 2 * sum(layer in fixed for layer in odd) >= len(odd):
-        return [streamline.replace(channels=True, gelu=False, masks=False)]
-    return []
+    widens = bool(odd) and 2 * sum(layer in fixed for layer in odd) >= len(odd)
+    return [task.config.derive(StreamlineConfig, channels=widens)]

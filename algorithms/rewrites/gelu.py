@@ -16,10 +16,12 @@ from nc_onnx.plugin import (
     Context,
     GraphEditor,
     Match,
+    Mode,
     RewriteRule,
     array_of,
     constants,
     is_op,
+    layers_of,
     name_of,
     sole_consumer,
 )
@@ -44,6 +46,8 @@ class GeluTanhForm(RewriteRule[Gelu]):
     def check(self, context: Context, match: Gelu) -> str | None:
         if match.result.is_graph_output():
             return "onnxruntime does not fuse a tanh form that writes a graph's output"
+        if not _has_gelu_operator(context.model) and _follows_static_conv(context, match.source):
+            return "onnxruntime does not fuse a tanh form that reads a DequantizeLinear"
         return None
 
     def replace(self, context: Context, editor: GraphEditor, match: Gelu) -> None:
@@ -81,6 +85,12 @@ def join_gelus(context: Context) -> None:
 
 def _has_gelu_operator(model: ir.Model) -> bool:
     return model.opset_imports[""] >= constants.GELU_OPSET
+
+
+def _follows_static_conv(context: Context, value: ir.Value) -> bool:
+    producer = value.producer()
+    layers = layers_of(producer) if producer is not None and is_op(producer, "Conv") else []
+    return any(context.form(layer).mode is Mode.STATIC for layer in layers)
 
 
 def _exact_gelus(nodes: Iterable[ir.Node]) -> Iterator[Gelu]:

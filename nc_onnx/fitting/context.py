@@ -92,6 +92,8 @@ class Context:
         self.plan = Plan(self.target)
         #: The configs of all the algorithms in this fit.
         self.configs: list[BaseConfig] = []
+        #: Those of them that only decide the layers' forms, such as `static_quant` and `rtn`.
+        self.quantizers: list[BaseConfig] = []
         #: Sentences for the report that say what was chosen, and why.
         self.notes: list[str] = []
         #: For each rewrite rule that has acted, by name, the number of places.
@@ -204,9 +206,22 @@ class Context:
         return [(layer, local) for layer, local in pairs if not isinstance(local, str)]
 
     def excluded(self) -> set[str]:
-        """The nodes that some config of the run keeps in a float type."""
-        chosen = (self.resolve(config) for config in self.configs)
-        return {name for each in chosen for name, local in each.items() if isinstance(local, str)}
+        """The nodes that some config of the run keeps in a float type.
+
+        A node that one quantizer of a sum excludes and another covers is not among them, since
+        the other one quantizes it.
+        """
+        kept: set[str] = set()
+        passed_over: set[str] = set()
+        covered: set[str] = set()
+        for config in self.configs:
+            is_quantizer = any(config is other for other in self.quantizers)
+            for name, local in self.resolve(config).items():
+                if isinstance(local, str):
+                    (passed_over if is_quantizer and local == "fp32" else kept).add(name)
+                elif is_quantizer:
+                    covered.add(name)
+        return kept | (passed_over - covered)
 
     def form(self, layer: Layer) -> NodePlan:
         """The form that a layer has or, before the PLAN stage, is going to get."""

@@ -93,6 +93,7 @@ def _dispatch(context: Context, jobs: list[Job]) -> list[Job]:
     """Run the plain functions at the start of the sum, and plan the other jobs. Returns those."""
     jobs = _with_recipes_chosen(context, jobs)
     context.configs = [config for _, config in jobs]
+    context.quantizers = [job[1] for job in jobs if _is_quantizer(job)]
     before = list(itertools.takewhile(lambda job: not stages_of(job[0]), jobs))
     for function, config in before:
         context.model = run_function(context, context.model, function, config)

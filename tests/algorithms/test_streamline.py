@@ -246,3 +246,44 @@ def test_a_selector_of_gelus_nodes_applies_to_the_tanh_form():
     (tanh_form,) = (node for node in nodes if node.op_type == "Gelu")
     (cast,) = (node for node in nodes if node.output[0] == tanh_form.input[0])
     assert (cast.op_type, cast.attribute[0].i) == ("Cast", onnx.TensorProto.FLOAT16)
+
+
+def convs_before_products():
+    """Static Convs of 24 channels, then dynamic products. A GELU follows one of each."""
+    text = """(float[1,8,16,16] x) => (float[1,64,8] y) {
+        [up] a = Conv(x, wu) b = Relu(a)
+        [depthwise] d = Conv<group = 24, pads = [1,1,1,1]>(b, taps) m = Relu(d)
+        [down] c = Conv<strides = [2,2]>(m, wd)
+        s1 = Div(c, root) e1 = Erf(s1) g1 = Add(e1, one) p1 = Mul(c, g1) h1 = Mul(p1, half)
+        flat = Reshape(h1, shape) n = LayerNormalization(flat, gain)
+        [hidden] h = MatMul(n, wh)
+        s2 = Div(h, root) e2 = Erf(s2) g2 = Add(e2, one) p2 = Mul(h, g2) h2 = Mul(p2, half)
+        [head] y = MatMul(h2, wy) }"""
+    convs = {"wu": (24, 8, 1, 1), "taps": (24, 1, 3, 3), "wd": (64, 24, 1, 1)}
+    numbers = {"root": 2**0.5, "one": 1.0, "half": 0.5, "shape": [1, 64, 64]}
+    return written(text, wh=(64, 64), wy=(64, 8), gain=np.ones(64, "f"), **convs, **numbers)
+
+
+def test_a_mixed_recipe_gets_the_rewrites_of_both_its_static_and_its_dynamic_layers():
+    kinds = ("static_conv", "static_depthwise_odd", "static_call", "quantize", "layout")
+    costs = dict.fromkeys(kinds, 0)
+    target = Target("priced", "a processor", prefers={"reduce_range": True}, costs=costs)
+    model, samples = convs_before_products()
+    result = nc_onnx.quantize(model, data=samples, target=target, verify=False)
+    assert "depthwise" in result.report.recipe["dynamic_quant"]["nodes_to_exclude"]
+    assert groups_of(result.model) == 32
+    kernels = optimized_op_types(load_model(result.model))
+    assert kernels["FastGelu"] == 1 and not kernels["Tanh"]
+    assert min(sqnr(model, result.model, samples)) > 25
+
+
+@pytest.mark.parametrize(("also_static", "groups"), [([], 32), (["depthwise"], 24)])
+def test_a_layer_counts_as_excluded_only_if_no_quantizer_takes_it(also_static, groups):
+    model, samples = convs_before_products()
+    config = {
+        "dynamic_quant": {"nodes_to_exclude": ["up", "depthwise", "down"]},
+        "static_quant": {"nodes_to_exclude": also_static},
+        "streamline": {"channels": True},
+    }
+    result = nc_onnx.quantize(model, None, config, data=samples, verify=False)
+    assert groups_of(result.model) == groups
