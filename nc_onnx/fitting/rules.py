@@ -17,7 +17,6 @@ from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.values import name_of
 from nc_onnx.ops.layers import layers_of
 from nc_onnx.progress import log
-from nc_onnx.report.text import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +139,5 @@ def apply_rules(context: Context, config: BaseConfig, rules: Iterable[RewriteRul
                 rule.replace(context, editor, match)
             rule.update_statistics(context, matches)
         context.rewrites[rule.name] = len(matches)
-        context.notes.append(f"The rewrite {rule.name} acted in {counted(len(matches), 'place')}.")
         acted = True
     return acted

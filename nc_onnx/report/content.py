@@ -38,6 +38,16 @@ class LayerReport:
         return self.merged_into or self.name
 
 
+@dataclass(frozen=True)
+class OperatorReport:
+    """One type of operator that the runtime runs for the quantized model, after its fusions."""
+
+    op_type: str
+    nodes: int
+    #: Its share, from 0 to 1, of the time of all operators.
+    share: float
+
+
 class Analysis:
     """Layer errors that are measured on first use. The models are let go afterwards."""
 
@@ -115,6 +125,10 @@ class Evidence:
     #: For a decoder, the time for one more token. The latencies above are then for a prompt.
     float_decode_ms: float | None = None
     quantized_decode_ms: float | None = None
+    #: The operators that take the most time in the run that was timed, the costliest first.
+    operators: list[OperatorReport] = field(default_factory=list)
+    #: For each rewrite rule that acted, by name, the number of places.
+    rewrites: dict[str, int] = field(default_factory=dict)
     #: Where the figures were measured, and whether that only stood in for the target.
     runtime: str = ""
     emulated: bool = False

@@ -19,11 +19,11 @@ from nc_onnx.measure.figures import (
     LayerErrorReport,
     OutputReport,
 )
-from nc_onnx.report.content import Analysis, Evidence, LayerReport, TrialReport
+from nc_onnx.report.content import Analysis, Evidence, LayerReport, OperatorReport, TrialReport
 from nc_onnx.report.page import render
 from nc_onnx.report.text import summarize
 
-__all__ = ["Analysis", "LayerReport", "Report", "TrialReport"]
+__all__ = ["Analysis", "LayerReport", "OperatorReport", "Report", "TrialReport"]
 FORMAT_VERSION = 3
 
 
@@ -57,6 +57,7 @@ class Report(Evidence):
             fields["checks"] = [_check(entry) for entry in fields.get("checks", ())]
             constants = fields.get("float_constants", ())
             fields["float_constants"] = [FloatConstant(**entry) for entry in constants]
+            fields["operators"] = [OperatorReport(**each) for each in fields.get("operators", ())]
             fields["parts"] = {n: cls.from_dict(p) for n, p in fields.get("parts", {}).items()}
             errors = [_layer_error(entry) for entry in fields.pop("layer_errors")]
             return cls(**fields, _analysis=Analysis(known=errors))

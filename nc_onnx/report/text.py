@@ -10,6 +10,7 @@ from nc_onnx.report.content import Evidence
 
 _LISTED = 3
 _MOST_ROWS = 6
+_OPERATORS = 5
 _FIGURES = {
     "agreement": ("agreement", ".1%"),
     "overall_agreement": ("agreement over all positions", ".1%"),
@@ -79,6 +80,12 @@ def describe_constant(constant: FloatConstant, report: Evidence) -> str:
     return (
         f"{constant.name} stays float, {share:.0%} of the file ({constant.op_type} {constant.node})"
     )
+
+
+def describe_rewrites(report: Evidence) -> str:
+    """Return the rewrites that acted, each with its number of places."""
+    places = report.rewrites.items()
+    return ", ".join(f"{name} ({counted(count, 'place')})" for name, count in places)
 
 
 def describe_left_out(report: Evidence) -> list[str]:
@@ -171,6 +178,8 @@ def summarize(report: Evidence) -> str:
         rows.append(("Goal", describe_goal(report)))
     if report.description:
         rows.append(("Recipe", report.description))
+    if report.rewrites:
+        rows.append(("Rewrites", describe_rewrites(report)))
     if report.raised_layers:
         rows.append(("Raised", _some(report.raised_layers)))
     sizes = f"{format_bytes(report.float_bytes)} -> {format_bytes(report.quantized_bytes)}"
@@ -182,6 +191,9 @@ def summarize(report: Evidence) -> str:
     if report.decode_speedup is not None:
         times = f"{report.float_decode_ms:.3g} ms -> {report.quantized_decode_ms:.3g} ms a token"
         rows.append(("Decoding", f"{times} ({report.decode_speedup:.2f}x float's speed)"))
+    if report.operators:
+        shares = (f"{each.op_type} {each.share:.0%}" for each in report.operators[:_OPERATORS])
+        rows.append(("Time in", ", ".join(shares)))
     rows.extend(_output_rows(report))
     for check in report.checks[1:]:
         figure = check.findings[0].summary if check.findings else check.reason

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -31,7 +32,7 @@ from nc_onnx.run.candidate import Candidate
 from nc_onnx.run.holding_out import Split
 from nc_onnx.run.one_batch import in_one_batch
 from nc_onnx.run.sampling import Rows, affordable_batches
-from nc_onnx.run.speed import record_speed
+from nc_onnx.run.speed import record_operators, record_speed
 from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.kernels import Kernel
 
@@ -142,7 +143,9 @@ def _measure(found: Examination, runtime: Runtime) -> None:
     report = found.report
     float_names = _float_names(found)
     if candidate.split is not None:
-        _compare(found, candidate.split, runtime)
+        # The profiler's session is opened once those of the comparison have freed their memory.
+        if (timed := _compare(found, candidate.split, runtime)) is not None:
+            record_operators(report, runtime, candidate.judged, timed)
     else:
         runtime.open(candidate.model)
         if report.goal_met is None:  # After tuning, the user's own evaluation has measured it.
@@ -182,8 +185,11 @@ def _record_kernels(report: Report, kernels: Mapping[str, Kernel], product: str)
             )
 
 
-def _compare(found: Examination, split: Split, runtime: Runtime) -> None:
-    """Run both models on as many of the samples as verification can afford."""
+def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str, Any] | None:
+    """Run both models on as many of the samples as verification can afford.
+
+    Returns the batch on which their speed was measured, if it was.
+    """
     candidate = found.candidate
     report = found.report
     reference = candidate.reference
@@ -234,7 +240,8 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> None:
         )
     elif runtime.has_speed:
         timed = runtime.to_time((reference, candidate.judged), sessions)
-        record_speed(report, judge, reference, timed, is_cold=tuple(timed) != sessions)
+        return record_speed(report, judge, reference, timed, is_cold=tuple(timed) != sessions)
+    return None
 
 
 def _groups(whole: Verdict, unseen: list[int]) -> dict[str, Verdict]:

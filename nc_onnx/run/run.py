@@ -169,6 +169,7 @@ class Run:
             layers=built.layers,
             warnings=built.context.warnings,
             raised_layers=built.raised,
+            rewrites=dict(built.context.rewrites),
             integer_io=built.integer_io,
         )
         report.recipe.update(_as_recipe(settings.criteria))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from nc_onnx.graph.values import is_op, is_random
 from nc_onnx.ops.table import Role, operator_of
 from nc_onnx.ops.targets import Target
 from nc_onnx.runtime.kernels import Kernel, layer_kernels
+from nc_onnx.runtime.profiling import OperatorTimes, operator_times
 from nc_onnx.runtime.providers import CPU, provider_name
 from nc_onnx.runtime.session import Optimization, RuntimeOptions, Session
 
@@ -119,6 +121,22 @@ class Runtime:
                 if kernel.op_type in ("MatMulNBits", "QMoE"):
                     kernels[name] = replace(kernel, integer=False)
         return kernels
+
+    def operator_times(self, model: ir.Model, feed: Mapping[str, Any], runs: int) -> OperatorTimes:
+        """Return the time that each type of operator in the quantized `model` takes on `feed`.
+
+        It is known only on onnxruntime's CPU provider. The profiler writes a file, and so does not
+        run in memory-only mode.
+
+        Args:
+            model: The quantized model.
+            feed: The inputs of each run.
+            runs: How often to run it.
+        """
+        is_own_runtime = self.target is None or self.target.onnxruntime_cpu
+        if not (self._on_cpu and is_own_runtime) or self.plain.in_memory:
+            return {}
+        return operator_times(model, self.plain, feed, runs)
 
     def warnings(self, model: ir.Model) -> list[str]:
         """Return sentences for the report about what this runtime does badly with `model`."""

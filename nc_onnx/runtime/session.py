@@ -109,6 +109,7 @@ class Session:
             "all". From "extended" on, Q/DQ pairs are fused into integer kernels.
         spin: Let idle threads spin, as they do in a default session. Otherwise they sleep, so
             that they do not starve numpy between runs.
+        profile_prefix: Time every node until `end_profiling`, for a file whose path starts so.
 
     Raises:
         ModelError: onnxruntime cannot load the model.
@@ -122,9 +123,13 @@ class Session:
         *,
         optimization: Optimization = "all",
         spin: bool = False,
+        profile_prefix: Path | None = None,
     ) -> None:
         options = options or RuntimeOptions()
         settings = session_settings(options, optimization, spin=spin)
+        if profile_prefix is not None:
+            settings.enable_profiling = True
+            settings.profile_file_prefix = os.fspath(profile_prefix)
         self._session, self._buffers = open_session(model, options, settings)
         self._input_names = {value.name for value in model.graph.inputs}
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
@@ -146,6 +151,10 @@ class Session:
         }
         with _runtime_errors("run the model", "Check the inputs' names, shapes, types and values."):
             return list(self._session.run(names, inputs))
+
+    def end_profiling(self) -> Path:
+        """Stop timing the nodes, and return the JSON file of the profiler's events."""
+        return Path(self._session.end_profiling())
 
     def nodes_left_by(self, plugin: str) -> dict[str, str]:
         """Return the type of each node, by name, that the provider `plugin` did not take."""

@@ -138,8 +138,8 @@ def test_the_report_lists_the_users_layers(quantize, rules, quantizer):
         for each in (result, plain)
     ]
     assert described[0] == described[1]
-    assert all(f"The rewrite {rule.name} acted" in result.report.description for rule in rules)
-    assert "rewrite" not in plain.report.description
+    assert list(result.report.rewrites) == [rule.name for rule in rules]
+    assert not plain.report.rewrites
 
 
 @pytest.mark.parametrize(("rules", "names"), [("merged", ["query", "head"]), ("renamed", NAMES)])
@@ -189,7 +189,7 @@ DISAGREEING = {
 def test_a_rule_does_not_merge_layers_that_a_config_treats_differently(quantize, config):
     result = quantize(RULES["merged"], config)
     assert result.model == quantize([], config).model
-    assert "rewrite" not in result.report.description
+    assert not result.report.rewrites
 
 
 def test_if_a_step_merges_regardless_an_exclusion_wins(quantize):

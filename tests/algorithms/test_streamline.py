@@ -231,11 +231,11 @@ def test_the_report_names_the_rules_that_acted_and_omits_an_idle_streamline():
     model, samples = networks.encoder()
     report = nc_onnx.quantize(model, data=samples, verify=False).report
     assert "streamline" in report.recipe
-    assert f"gelu_tanh_form acted in {op_types(model)['Erf']} places" in report.description
-    assert "widen_depthwise" not in report.description
+    assert report.rewrites["gelu_tanh_form"] == op_types(model)["Erf"]
+    assert "widen_depthwise" not in report.rewrites
     model, samples = networks.mlp()
     report = nc_onnx.quantize(model, data=samples, verify=False).report
-    assert "streamline" not in report.recipe and "rewrite" not in report.description
+    assert "streamline" not in report.recipe and not report.rewrites
 
 
 def test_a_selector_of_gelus_nodes_applies_to_the_tanh_form():
