@@ -86,7 +86,7 @@ def _entry(table: Any, where: str, *paths: str) -> dict[str, Any]:
 def _data(settings: Mapping[str, Any], base: Path) -> Any:
     """Return the data that a task's settings describe. Its paths start at `base`."""
     data = settings.get("data")
-    if data is not None and data.lower() not in ("random", "generated"):
+    if data is not None and data.lower() not in ("random", "generated", "none"):
         data = base / os.path.expanduser(data)
     options = dict(settings)
     if "tokenizer" in options:

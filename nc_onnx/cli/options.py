@@ -35,7 +35,8 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="a .npy, .npz, .csv or text file, a folder of those or images, random or generated",
+        help="a .npy, .npz, .csv or text file, a folder of those or images, random, generated "
+        "or none",
     )
     group.add_argument(
         "--tokenizer", metavar="FILE", help="for text; default: the model's tokenizer.json"

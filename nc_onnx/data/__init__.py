@@ -5,13 +5,14 @@ items (`_items`), which are cast and cut to the model's batch size (`_batches`),
 inputs that follow from the others (`_derive`), and kept as `Samples`.
 """
 
+from nc_onnx.data._generated import VariedText
 from nc_onnx.data._images import ImageFolder
 from nc_onnx.data._load import load_samples
 from nc_onnx.data._random import RandomData
 from nc_onnx.data._reader import CalibrationDataReader, drain
 from nc_onnx.data._recorded import recorded_samples
 from nc_onnx.data._samples import Samples, evenly
-from nc_onnx.data._sources import sample_files
+from nc_onnx.data._sources import declines_data, sample_files
 from nc_onnx.data._text import TextFile, with_tokenizer
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "RandomData",
     "Samples",
     "TextFile",
+    "VariedText",
+    "declines_data",
     "drain",
     "evenly",
     "load_samples",

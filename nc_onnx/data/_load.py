@@ -83,8 +83,9 @@ def _collect(
         pad = reading.pad_token if lacks_mask and kind.may_be_padded else None
         with naming(batch.origin, DataError):
             feeds.append(complete(batch.values, signature, pad))
-        for notice in derivation_notices(batch.values, signature, pad):
-            reading.notice(notice)
+        if reading.written is None:  # Otherwise the user gave nothing that could lack an input.
+            for notice in derivation_notices(batch.values, signature, pad):
+                reading.notice(notice)
         labels.append({"label": batch.label})
         has_labels |= batch.label is not None
         has_content |= not batch.values or any(map(_has_content, batch.values.values()))
@@ -95,6 +96,7 @@ def _collect(
         labels=labels if has_labels else None,
         notices=reading.notices,
         synthetic=kind.is_synthetic,
+        written=reading.written,
     )
 
 

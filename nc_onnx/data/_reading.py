@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from nc_onnx.data._samples import WrittenText
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.pieces import leave_weights_in_place
 from nc_onnx.graph.spill import is_huge
@@ -45,6 +46,8 @@ class Reading:
     limit: int | None = None
     #: What the user is told about how the data was read. The keys are an ordered set.
     notices: dict[str, None] = field(default_factory=dict)
+    #: Set by the reader that has the model write its own text.
+    written: WrittenText | None = None
 
     @cached_property
     def signature(self) -> Signature:

@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
+
+
+@dataclass(frozen=True)
+class WrittenText:
+    """Describes text that a language model wrote itself."""
+
+    #: The number of tokens in a window.
+    length: int
+    #: A clause that says why it cannot stand for real text, or "" if it can.
+    flaw: str = ""
 
 
 class Samples(Sequence[dict[str, np.ndarray]]):
@@ -18,6 +29,7 @@ class Samples(Sequence[dict[str, np.ndarray]]):
         labels: For each batch, a dict that holds its labels under "label".
         notices: What the user should hear about how the data was read.
         synthetic: Whether the data is random.
+        written: None unless the data is text that the model wrote.
     """
 
     def __init__(
@@ -27,12 +39,14 @@ class Samples(Sequence[dict[str, np.ndarray]]):
         labels: Sequence[dict[str, Any]] | None = None,
         notices: Iterable[str] = (),
         synthetic: bool = False,
+        written: WrittenText | None = None,
     ) -> None:
         self._feeds = feeds
         self._labels = labels
         self._positions: Sequence[int] = range(len(feeds))
         self.notices = list(notices)
         self.synthetic = synthetic
+        self.written = written
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -49,11 +63,21 @@ class Samples(Sequence[dict[str, np.ndarray]]):
     def __repr__(self) -> str:
         return f"<Samples: {len(self)} batches>"
 
+    def with_feeds(
+        self, feeds: Sequence[dict[str, Any]], labels: Sequence[dict[str, Any]] | None = None
+    ) -> Samples:
+        """Return samples of the same origin as these, with other `feeds` and `labels`."""
+        return Samples(
+            feeds,
+            labels=labels,
+            notices=self.notices,
+            synthetic=self.synthetic,
+            written=self.written,
+        )
+
     def subset(self, indices: Iterable[int]) -> Samples:
         """Return a view of the batches at `indices`, in that order."""
-        view = Samples(
-            self._feeds, labels=self._labels, notices=self.notices, synthetic=self.synthetic
-        )
+        view = self.with_feeds(self._feeds, self._labels)
         view._positions = [self._positions[index] for index in indices]
         return view
 

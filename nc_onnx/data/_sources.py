@@ -32,7 +32,7 @@ import numpy as np
 from nc_onnx.data._batches import checked
 from nc_onnx.data._files import read_arrays, read_records, read_tensors
 from nc_onnx.data._folders import Listing, is_named, list_files
-from nc_onnx.data._generated import write_text
+from nc_onnx.data._generated import VariedText, write_text
 from nc_onnx.data._images import (
     IMAGE_NAMES,
     ImageFolder,
@@ -105,7 +105,14 @@ def sample_files(data: Any) -> list[Path]:
     Args:
         data: Anything that `load_samples` takes. For other values, such as None, there are none.
     """
+    if declines_data(data):
+        return []
     return next((source.files(data) for source in SOURCES if source.recognizes(data)), [])
+
+
+def declines_data(data: Any) -> bool:
+    """Return whether `data` is "none", which also keeps a language model from writing its own."""
+    return _is_word(data, "none")
 
 
 def _is_word(data: Any, word: str) -> bool:
@@ -202,8 +209,8 @@ SOURCES = [
     ),
     DataSource(
         "generated text",
-        lambda _, reading: write_text(reading),
-        recognizes=lambda data: _is_word(data, "generated"),
+        write_text,
+        recognizes=lambda data: isinstance(data, VariedText) or _is_word(data, "generated"),
         may_be_padded=False,
     ),
     DataSource("recording", _read_recording, recognizes=is_recording, files=_files_below),

@@ -1,4 +1,4 @@
-"""What the files that lie with a model declare about its text: the pad token and the length."""
+"""What the files that lie with a model declare about its text: special tokens and the length."""
 
 from __future__ import annotations
 
@@ -78,6 +78,28 @@ def pad_token(files: ModelFiles) -> PadToken | None:
     adds_start = is_start and files.settings("tokenizer_config.json").get("add_bos_token") is True
     starts_decoder = pad in _declared_ids(files, "decoder_start_token")
     return PadToken(pad, pad in ends, is_start, adds_start, starts_decoder)
+
+
+@dataclass(frozen=True)
+class StartToken:
+    """The token that starts a text."""
+
+    id: int
+    #: False if the model's tokenizer is known to leave it out, so that text does well without it.
+    may_be_needed: bool
+
+
+def start_token(files: ModelFiles) -> StartToken | None:
+    """Return the token that starts a text, or None if a model's `files` declare none."""
+    start = next(_declared_ids(files, "bos_token"), None)
+    if start is None:
+        return None
+    tokenizer = files.settings("tokenizer.json")
+    processor = _table(tokenizer, "post_processor")
+    steps = [processor, *(processor.get("processors") or ())]
+    adds_tokens = any(isinstance(step, dict) and step.get("special_tokens") for step in steps)
+    adds_start = files.settings("tokenizer_config.json").get("add_bos_token") is True
+    return StartToken(start, adds_tokens or adds_start or not tokenizer)
 
 
 def declared_length(files: ModelFiles) -> int | None:

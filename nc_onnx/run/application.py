@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
+from nc_onnx.data import declines_data
 from nc_onnx.errors import ConfigError, NcOnnxError, naming
 from nc_onnx.files import DOCUMENT_SUFFIXES, current_guard, read_document
 from nc_onnx.fitting.garbage import collector_paused
@@ -22,7 +23,7 @@ from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.values import name_of
 from nc_onnx.progress import announce
-from nc_onnx.run.feeding import Feeding, by_file, share_out
+from nc_onnx.run.feeding import Feeding, by_file, share_out, written_by
 from nc_onnx.run.folder import PathLike, is_folder, read_folder
 from nc_onnx.run.folder_output import check_output
 from nc_onnx.run.layout import Layout, plan_layout
@@ -58,6 +59,7 @@ class Application:
         eval_data: Any = None,
         output: PathLike | None = None,
         work_dir: PathLike | None = None,
+        writes_text: bool = False,
     ) -> Application:
         """Read the models and the data, and refuse whatever is wrong before any long work.
 
@@ -69,6 +71,7 @@ class Application:
             eval_data: Other samples, to score models on.
             output: Where the result will be saved, if anywhere.
             work_dir: A tuning run's work folder, which may lie in the input or the output.
+            writes_text: Whether a language model writes its own text if it is given no data.
         """
         if output is not None and not isinstance(output, str | os.PathLike):
             raise ConfigError(f"output must be a path, not {output!r}. Pass a config as config=.")
@@ -76,7 +79,9 @@ class Application:
         names = folder.models if folder else [ALONE]
         parts = {name: config_for(configs, name).parts for name in names}
         settings = {name: Settings(parts[name], arguments) for name in names}
+        may_write = writes_text and not declines_data(data)
         data = data_source([part for own in parts.values() for part in own], data)
+        writes_text = may_write and data is None
         if folder is None and output is not None:
             current_guard().will_write("model", output)
         if arguments.work_dir is not None:
@@ -109,7 +114,7 @@ class Application:
             )
             runs[name].settings(*parts[name])  # This checks the stated kinds against the outputs.
         place = folder.path if folder else None
-        feeding = share_out(data, opened, place)
+        feeding = written_by(opened) if writes_text else share_out(data, opened, place)
         eval_feeding = None if eval_data is None else share_out(eval_data, opened, place)
         for name, run in runs.items():
             eval_samples = eval_feeding.samples.get(name) if eval_feeding else None
@@ -175,6 +180,7 @@ def config_for(configs: Configs, name: str) -> BaseConfig:
 
 def data_source(configs: Collection[BaseConfig], data: Any) -> Any:
     """The samples that the argument or a config gives, still unread, or None."""
+    data = None if declines_data(data) else data
     readers = [getattr(config, "calibration_data_reader", None) for config in configs]
     sources = {id(source): source for source in (data, *readers) if source is not None}
     if len(sources) > 1:

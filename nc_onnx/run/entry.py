@@ -57,7 +57,8 @@ def quantize(
             if that cannot be made accurate. For a folder, `config` and `data` may also be mappings
             from the names of its files.
         data: Samples for calibration and verification, a recording, a text file, "random", or
-            "generated" for what a language model writes by itself.
+            "generated" for what a language model writes by itself. It does that unasked if there
+            are no data or statistics and the config fits to samples. "none" prevents it.
         target: The runtime or device to quantize for.
         verify: Whether to run the result beside the float model.
         statistics: Those of an earlier result, or their file.
@@ -81,7 +82,14 @@ def quantize(
     with reporting(progress), guarded():
         configs = read_configs(config, model)
         result = run_quantization(
-            model, output, configs, arguments, data=data, measure=verify, statistics=statistics
+            model,
+            output,
+            configs,
+            arguments,
+            data=data,
+            measure=verify,
+            statistics=statistics,
+            writes_text=statistics is None,
         )
     warn(result.report)
     return result

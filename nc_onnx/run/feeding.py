@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from nc_onnx.data import Samples, drain, recorded_samples
 from nc_onnx.data.generation import find_wiring, generate
-from nc_onnx.errors import ConfigError, DataError, naming, suggest
+from nc_onnx.errors import ConfigError, DataError, ModelError, naming, suggest
+from nc_onnx.interface.vocabulary import is_language_model
 from nc_onnx.recording.calls import Call
 from nc_onnx.recording.reading import Recording, identity_of, is_recording, read_recording
 from nc_onnx.run.opening import Opened
@@ -72,6 +73,23 @@ def share_out(data: Any, models: Mapping[str, Opened], folder: Path | None) -> F
         causes = " ".join(f"{name}: {cause}" for cause, name in reversed(first_with.items()))
         raise DataError(f"The data fit no model of the folder. {causes}")
     _generate_for_decoders(feeding, models, folder, named or ())
+    return feeding
+
+
+def written_by(models: Mapping[str, Opened]) -> Feeding:
+    """Have each language model write its own text, if its config fits to samples.
+
+    A model that cannot write goes without samples, and a note says why.
+    """
+    feeding = Feeding()
+    for name, model in models.items():
+        if not model.settings.fits_to_samples or not is_language_model(model.reference):
+            continue
+        try:
+            feeding.samples[name] = model.write_text()
+        except (DataError, ModelError) as error:
+            cause = str(error).rstrip(".")
+            feeding.notes.append(f"{name or 'The model'} got no text of its own writing: {cause}.")
     return feeding
 
 

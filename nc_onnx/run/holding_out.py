@@ -57,6 +57,10 @@ def hold_out(samples: Samples, model: ir.Model, options: RuntimeOptions) -> Spli
     batches = len(samples)
     if batches >= _FEWEST_BATCHES:
         count = max(1, min(_MOST_HELD_OUT, batches // _HOLD_OUT_ONE_IN))
+        if (
+            samples.written
+        ):  # The model wrote these windows for verification as much as for fitting.
+            count = max(count, min(FEWEST_SAMPLES, batches // _FEWEST_BATCHES))
         return Split(samples, tuple((2 * n + 1) * batches // (2 * count) for n in range(count)))
     signature = Signature(model)
     rows = [samples_in(feed, signature) for feed in samples]
@@ -89,7 +93,7 @@ def _by_rows(samples: Samples, signature: Signature, rows: list[int]) -> Split |
         if kept < count:
             unseen[number] = _part(feed, signature, count, slice(kept, None))
     feeds = [*seen, *unseen.values()]
-    divided = Samples(feeds, notices=samples.notices, synthetic=samples.synthetic)
+    divided = samples.with_feeds(feeds)
     return Split(divided, tuple(range(len(seen), len(feeds))), (*range(len(seen)), *unseen))
 
 

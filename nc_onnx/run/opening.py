@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from nc_onnx.data import Samples, drain, load_samples, with_tokenizer
+from nc_onnx.data import Samples, VariedText, drain, load_samples, with_tokenizer
 from nc_onnx.errors import DataError
 from nc_onnx.fitting.garbage import collector_paused
 from nc_onnx.fitting.settings import Settings
@@ -66,6 +66,10 @@ class Opened:
         )
         return _like(given, self._load(feeds, self.reference))
 
+    def write_text(self) -> Samples:
+        """Text that the model writes itself. A DataError gives the cause if it cannot."""
+        return self._load(VariedText(), self.reference)
+
     def _load(self, data: Any, model: ir.Model) -> Samples:
         limit = self.settings.sampling_size
         options = self.settings.options
@@ -76,6 +80,7 @@ def _like(given: Samples, converted: Samples) -> Samples:
     """Carry over what is known of the origin of samples that were read a second time."""
     converted.notices = given.notices
     converted.synthetic = given.synthetic
+    converted.written = given.written
     return converted
 
 

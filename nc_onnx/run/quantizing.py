@@ -44,10 +44,13 @@ def run_quantization(
     data: Any = None,
     measure: bool = True,
     statistics: StatisticsSource | None = None,
+    writes_text: bool = False,
 ) -> QuantizationResult:
     """Open, quantize, verify and save: all that `quantize` does, short of issuing warnings."""
     with guarded():
-        app = Application.open(model, arguments, configs=configs, data=data, output=output)
+        app = Application.open(
+            model, arguments, configs=configs, data=data, output=output, writes_text=writes_text
+        )
         if statistics is not None and len(app.runs) > 1:
             raise ConfigError("Statistics belong to one model. Give a folder its data.")
         app.require_samples_to_judge()

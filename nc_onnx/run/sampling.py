@@ -40,6 +40,8 @@ def affordable_batches(
     """
     feeds = [samples[index] for index in sorted({0, len(samples) // 2, len(samples) - 1})]
     needed = math.ceil(FEWEST_SAMPLES / min(samples_in(feed, signature) for feed in feeds))
+    if samples.written:  # A fifth of the room then goes to seen batches, and the rest to unseen.
+        needed += needed // 4
     if len(samples) <= needed:
         return needed
     typical = sorted(feeds, key=lambda feed: sum(map(np.size, _arrays(feed))))[len(feeds) // 2]
@@ -109,6 +111,8 @@ class Rows:
         if self._split.samples.synthetic:
             # Noise lies outside the ranges that real data calibrated, so a good model can fail.
             yield Doubt("they are random and say little of real inputs", voids_failure=True)
+        if (written := self._split.samples.written) and written.flaw:
+            yield Doubt(written.flaw, voids_failure=True)
         keys = [key for number in chosen for key in self._keys[number]]
         distinct = len(set(keys))
         has_repeats = distinct < sum(map(len, self._keys))

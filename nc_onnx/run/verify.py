@@ -126,7 +126,12 @@ def _alone(found: Examination) -> tuple[Word, str]:
     """The verdict on one model by its own checks."""
     if found.candidate.is_unchanged:
         return conclude([("accurate", "it is unchanged")], found.doubts)
-    return conclude(found.findings or [("unverified", Report.reason)], found.doubts)
+    findings = found.findings
+    split = found.candidate.split
+    if split is not None and (written := split.samples.written):
+        origin = f"in windows of {written.length} tokens that the float model wrote itself"
+        findings = [(verdict, f"{reason}, {origin}") for verdict, reason in findings]
+    return conclude(findings or [("unverified", Report.reason)], found.doubts)
 
 
 def _named(name: str, text: str) -> str:
@@ -233,6 +238,7 @@ def _report(app: Application, examined: Examinations, chain: ChainEvidence | Non
         if not examined[name].candidate.is_unchanged:
             part.warnings = list(dict.fromkeys([*part.warnings, *advice(part)]))
     if app.layout is None:
+        parts[ALONE].unchecked += app.evidence.notes
         return parts[ALONE]
 
     report = current_guard().adopt(_of_folder(app, parts))

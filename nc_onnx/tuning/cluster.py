@@ -55,9 +55,7 @@ def _in_memory(samples: Samples | None) -> Samples | None:
     if samples is None:
         return None
     labels = samples.labels and [{"label": label} for label in samples.labels]
-    return Samples(
-        list(samples), labels=labels or None, notices=samples.notices, synthetic=samples.synthetic
-    )
+    return samples.with_feeds(list(samples), labels or None)
 
 
 class _Shipment:

@@ -46,5 +46,5 @@ def test_both_branches_of_a_merged_decoder_share_one_table(config, floor):
 def test_a_budget_is_used_up_where_wide_groups_would_pad_the_rows():
     source = built_decoder(width=192, layers=3)
     weights = sum(np.prod(t.dims) for t in source.graph.initializer if len(t.dims) == 2)
-    report = nc_onnx.quantize(source, None, {"auto": {"bits_per_weight": 5.5}}).report
+    report = nc_onnx.quantize(source, None, {"auto": {"bits_per_weight": 5.5}}, data="none").report
     assert 5.4 < 8 * report.quantized_bytes / weights <= 5.5
