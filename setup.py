@@ -2,14 +2,17 @@ from setuptools import find_packages, setup
 
 IMAGES = ["pillow>=10.1"]
 TEXT = ["tokenizers>=0.20"]
+HUB = ["huggingface_hub>=0.34", *TEXT]
+# Before 2.6, torch can be made to run code from a checkpoint. accelerate finds tied weights.
+EXPORT = [*HUB, "optimum-onnx>=0.1", "torch>=2.6", "accelerate", "sentencepiece", "timm"]
 YAML = ["pyyaml>=6.0.1"]
 DASK = ["distributed>=2025.1"]
 # Olive 0.13 imports requests without asking for it, and fails with a newer opentelemetry.
 OLIVE = ["olive-ai>=0.13", "requests", "opentelemetry-sdk==1.39.1"]
 OPENVINO = ["openvino>=2025.1"]
 QNN = ["onnxruntime-qnn>=2.7; sys_platform != 'darwin'"]
-SPEECH = ["optimum-onnx", "accelerate", "sentencepiece", "silero-vad"]
-PYTEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *TEXT, *YAML]
+LOADERS = ["sentence-transformers>=5", "onnxruntime-genai>=0.18", "silero-vad"]
+PYTEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *HUB, *YAML]
 TEST = [*PYTEST, *DASK, *OPENVINO, *QNN]
 
 setup(
@@ -40,16 +43,18 @@ setup(
     extras_require={
         "images": IMAGES,
         "text": TEXT,
+        "hub": HUB,
+        "export": EXPORT,
         "yaml": YAML,
         "dask": DASK,
         "openvino": OPENVINO,
         "qnn": QNN,
         "olive": OLIVE,
-        "demo": ["huggingface_hub>=0.26", *TEXT],
+        "demo": HUB,
         "benchmark": ["nncf>=3.4", "sympy", "onnxruntime-genai>=0.18", *OPENVINO, *QNN, *IMAGES],
         "test": TEST,
         "floor": [*PYTEST, "numpy==1.26.*", "onnx==1.20.*", "onnxruntime==1.23.*", "scipy==1.13.*"],
-        "integration": [*TEST, *OLIVE, "optuna>=4", "scikit-learn", "skl2onnx", *SPEECH],
+        "integration": [*TEST, *OLIVE, "optuna>=4", "scikit-learn", "skl2onnx", *EXPORT, *LOADERS],
         "dev": [*TEST, "ruff", "mypy", "import-linter", "types-tqdm", "types-PyYAML"],
     },
     entry_points={

@@ -42,6 +42,10 @@ class MissingFileError(NcOnnxError, FileNotFoundError):
     """An input file does not exist."""
 
 
+class HubError(NcOnnxError, OSError):
+    """A model cannot be fetched from the Hugging Face Hub."""
+
+
 class OutputError(NcOnnxError, OSError):
     """An output cannot be written."""
 

@@ -35,6 +35,11 @@ def show_progress(enabled: bool = True) -> Iterator[None]:
         _shown.reset(token)
 
 
+def is_progress_shown() -> bool:
+    """Return whether bars are wanted, for a library that draws its own."""
+    return _shown.get()
+
+
 @contextmanager
 def reporting(callback: Progress | None = None) -> Iterator[None]:
     """Log the work inside this block, and tell `callback`, whose exception ends the block."""

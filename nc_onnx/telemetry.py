@@ -1,4 +1,4 @@
-"""Turn off the telemetry of onnxruntime and Olive, unless the user has chosen otherwise.
+"""Turn off the telemetry of the libraries that we load, unless the user has chosen otherwise.
 
 Each library reads its switch from the environment once, as it starts. The variable is set for that
 moment only, so the program and the processes that it starts keep the environment that they had.
@@ -73,11 +73,16 @@ class _OnnxruntimeFinder:
         return spec
 
 
+def importing_hub() -> contextlib.AbstractContextManager[None]:
+    """Around the import of `huggingface_hub.constants`, which reads that library's switch."""
+    return _switched_on("HF_HUB_DISABLE_TELEMETRY")
+
+
 @contextlib.contextmanager
 def importing_olive() -> Iterator[None]:
     """Around the import of Olive: turn off its telemetry, if that has not started yet."""
     # Olive imports huggingface_hub, which has a switch of its own.
-    with _switched_on("HF_HUB_DISABLE_TELEMETRY"):
+    with importing_hub():
         yield
     if (os.environ.get("OLIVE_DISABLE_TELEMETRY") or "1") == "1":
         telemetry = importlib.import_module("olive.telemetry.telemetry")

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import errno
 import io
+import logging
 import os
 import sys
 import warnings
@@ -41,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # This logs the Hub's notices, such as its advice to log in. A failure becomes our own error.
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
     try:
         with (
             warnings.catch_warnings(),

@@ -12,7 +12,9 @@ from nc_onnx.files import expanded
 
 def register(commands: options.Commands) -> None:
     parser = options.add_command(commands, "batch", "Quantize many models with one recipe.")
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="a file, folder or wildcard")
+    parser.add_argument(
+        "models", nargs="+", metavar="MODEL", help="a file, folder, wildcard or hf://ORG/NAME"
+    )
     parser.add_argument(
         "-o", "--output", required=True, metavar="FOLDER", help="where NAME_intBITS.onnx go"
     )

@@ -1,4 +1,4 @@
-"""nc-onnx info"""
+"""The command `nc-onnx info`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nc_onnx.errors import ModelError, naming
 
 def register(commands: options.Commands) -> None:
     parser = options.add_command(commands, "info", "Describe a model's inputs, size and layers.")
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file, or a folder")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file, a folder or hf://ORG/NAME")
     parser.set_defaults(run=run)
 
 

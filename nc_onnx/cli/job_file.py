@@ -10,7 +10,7 @@ from typing import Any
 
 from nc_onnx.cli.options import described_data
 from nc_onnx.cli.recipe import build_recipe
-from nc_onnx.cli.tasks import Task, find_models, name_outputs
+from nc_onnx.cli.tasks import Task, find_models, model_at, name_outputs
 from nc_onnx.config import as_config, coerce
 from nc_onnx.errors import ConfigError, naming, suggest
 from nc_onnx.files import DOCUMENT_SUFFIXES, read_document, upgraded
@@ -98,7 +98,7 @@ def _task(settings: dict[str, Any], base: Path, source: str, destination: str) -
     lists = {key: [v] for key in ("algo", "exclude") if isinstance(v := settings.get(key), str)}
     recipe = as_config(settings["recipe"]) if "recipe" in settings else None
     return Task(
-        base / source,
+        model_at(source, base),
         base / destination,
         build_recipe({**settings, **lists}, recipe, settings.get("set", {})),
         get_target(settings.get("target", "cpu")).name,

@@ -110,8 +110,12 @@ def add_report_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="the float .onnx file")
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
+    parser.add_argument(
+        "model", metavar="MODEL", help="the float .onnx file, a folder or hf://ORG/NAME"
+    )
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="OUT", help="the file or folder to write"
+    )
     parser.add_argument(
         "--external-data", action="store_true", default=None, help="put weights in their own file"
     )

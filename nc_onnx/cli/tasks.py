@@ -16,15 +16,17 @@ import nc_onnx
 from nc_onnx.cli import judging, options
 from nc_onnx.cli.deployment import add_deployment_options, deployment_arguments
 from nc_onnx.cli.output import complain, show
-from nc_onnx.errors import MissingFileError, NcOnnxError
-from nc_onnx.files import current_guard, existing
+from nc_onnx.errors import MissingFileError, NcOnnxError, OutputError
+from nc_onnx.files import current_guard, existing, real_path
+from nc_onnx.hub import Address, is_address
 
 
 @dataclass(frozen=True)
 class Task:
     """One model to quantize."""
 
-    input: Path
+    #: A path, or an address on the Hub.
+    input: Path | str
     output: Path
     config: nc_onnx.BaseConfig | None
     target: str = "cpu"
@@ -43,8 +45,15 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
     options.add_runtime_options(parser)
 
 
-def find_models(pattern: str, base: Path = Path()) -> list[Path]:
-    """The file, the .onnx files of the folder, or the matches of the wildcards."""
+def model_at(name: str, base: Path) -> Path | str:
+    """Return a checked address on the Hub as it is, and anything else as a path from `base`."""
+    return str(Address.parse(name)) if is_address(name) else base / name
+
+
+def find_models(pattern: str, base: Path = Path()) -> Sequence[Path | str]:
+    """The file or address, the .onnx files of the folder, or the matches of the wildcards."""
+    if is_address(pattern):
+        return [model_at(pattern, base)]
     pattern = os.path.expanduser(pattern)
     path = base / pattern
     if os.path.isdir(path):
@@ -59,16 +68,23 @@ def find_models(pattern: str, base: Path = Path()) -> list[Path]:
 
 
 def name_outputs(
-    models: Sequence[Path], folder: Path, config: nc_onnx.BaseConfig | None
-) -> dict[Path, Path]:
+    models: Sequence[Path | str], folder: Path, config: nc_onnx.BaseConfig | None
+) -> dict[Path | str, Path]:
     """Each model's output in `folder`. What an earlier run wrote there is not an input."""
     unique = {os.path.realpath(model): model for model in models}
     bits = _weight_bits(config)
-    outputs = {model: folder / f"{model.stem}_int{bits}.onnx" for model in unique.values()}
+    outputs = {model: folder / _output_name(model, bits) for model in unique.values()}
     written = set(map(os.path.realpath, outputs.values()))
     return {
         model: path for model, path in outputs.items() if os.path.realpath(model) not in written
     }
+
+
+def _output_name(model: Path | str, bits: int) -> str:
+    if isinstance(model, Path):
+        return f"{model.stem}_int{bits}.onnx"
+    address = Address.parse(model)
+    return f"{address.name}_int{bits}{'.onnx' if address.is_file else ''}"
 
 
 def _weight_bits(config: nc_onnx.BaseConfig | None) -> int:
@@ -113,22 +129,34 @@ def _guard_files(tasks: Sequence[Task], args: argparse.Namespace) -> None:
     """Refuse, before any task starts, an output that another one would read or write."""
     from nc_onnx.data import sample_files
     from nc_onnx.graph.loading import read_model
+    from nc_onnx.run.folder import is_folder
 
     guard = current_guard()
-    # The run of a folder checks its own output.
-    writing = (task for task in tasks if not _is_skipped(task, args) and not task.input.is_dir())
-    outputs = [task.output for task in writing]
+    # The run of a folder checks its own output, but would take another's for an earlier one.
+    writing = (task for task in tasks if not _is_skipped(task, args))
+    outputs = []
+    folders: dict[Path, Path | str] = {}
+    for task in writing:
+        if not is_folder(task.input):
+            outputs.append(task.output)
+        elif folders.setdefault(real_path(task.output), task.input) != task.input:
+            raise OutputError(
+                f"Two results would both be written to {task.output}. Name them apart."
+            )
+    inputs = [task.input for task in tasks if not is_address(task.input)]
     sources = {repr(task.data): task.data for task in tasks}.values()
     if any(map(os.path.exists, outputs)):
-        for task in tasks:
+        for model in inputs:
             with contextlib.suppress(NcOnnxError):  # The task will report it.
-                read_model(task.input, check_weights=False)  # which notes its external data
+                read_model(model, check_weights=False)  # which notes its external data
     guard.will_write("model", *outputs)
-    guard.reads(*(task.input for task in tasks), *(f for s in sources for f in sample_files(s)))
+    guard.reads(*inputs, *(f for s in sources for f in sample_files(s)))
 
 
 def _is_skipped(task: Task, args: argparse.Namespace) -> bool:
-    exists = any(task.output.rglob("*.onnx")) if task.input.is_dir() else task.output.is_file()
+    from nc_onnx.run.folder import is_folder
+
+    exists = any(task.output.rglob("*.onnx")) if is_folder(task.input) else task.output.is_file()
     return (task.skip_existing or args.skip_existing) and exists
 
 
@@ -151,7 +179,8 @@ def _run_task(task: Task, args: argparse.Namespace, entry: dict[str, Any]) -> st
         Settings(task.config.parts if task.config else [], Arguments.among(arguments))
         # The first of the samples' files is the one that the user named.
         for path in (task.input, *sample_files(task.data)[:1]):
-            existing(path)
+            if not is_address(path):  # A dry run does not reach the network.
+                existing(path)
         recipe = task.config.to_recipe() if task.config else {"auto": {}}
         entry.update(status="planned", recipe=recipe, target=task.target)
         return f" ({' + '.join(recipe)} for {task.target})"

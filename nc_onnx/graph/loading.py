@@ -36,6 +36,7 @@ from nc_onnx.graph.validation import (
 )
 from nc_onnx.graph.values import name_of
 from nc_onnx.graph.wire import Weights, read_apart
+from nc_onnx.hub import fetch_file, is_address
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model | bytes
 
@@ -48,14 +49,15 @@ def load_model(source: ModelSource, *, check_weights: bool = True) -> ir.Model:
     """Return a checked model that shares nothing with `source` but read-only weight memory.
 
     Args:
-        source: A path, a proto, its bytes or an IR model.
+        source: A path, an address on the Hub, a proto, its bytes or an IR model.
         check_weights: Whether to refuse NaN and infinity in weights, which takes reading them all.
     """
-    return _load(source, check_weights)[0]
+    return _load(_local(source), check_weights)[0]
 
 
 def read_model(source: ModelSource, *, check_weights: bool = True) -> tuple[ir.Model, Source]:
     """Load a model as `load_model` does, and also return its size and the files that were read."""
+    source = _local(source)
     model, files = _load(source, check_weights)
     if isinstance(source, str | os.PathLike):
         files[str(real_path(source))] = os.path.getsize(expanded(source))
@@ -69,6 +71,10 @@ def read_model(source: ModelSource, *, check_weights: bool = True) -> tuple[ir.M
     elif isinstance(source, bytes) and not files:
         size = len(source)
     return model, Source(size, tuple(files))
+
+
+def _local(source: ModelSource) -> ModelSource:
+    return fetch_file(source) if is_address(source) else source
 
 
 def _load(source: ModelSource, check_weights: bool) -> tuple[ir.Model, dict[str, int]]:

@@ -22,6 +22,7 @@ from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.values import name_of
+from nc_onnx.hub import is_address
 from nc_onnx.progress import announce
 from nc_onnx.run.feeding import Feeding, by_file, share_out, written_by
 from nc_onnx.run.folder import PathLike, is_folder, read_folder
@@ -29,6 +30,7 @@ from nc_onnx.run.folder_output import check_output
 from nc_onnx.run.layout import Layout, plan_layout
 from nc_onnx.run.opening import Opened
 from nc_onnx.run.run import Run
+from nc_onnx.run.variants import without_variants
 
 #: The name of a model that was given by itself, and not in a folder.
 ALONE = ""
@@ -64,7 +66,7 @@ class Application:
         """Read the models and the data, and refuse whatever is wrong before any long work.
 
         Args:
-            model: A file or a folder, or a model in memory. It is never changed.
+            model: A file, a folder, an address on the Hub or a model in memory. It is not changed.
             arguments: The caller's arguments.
             configs: They may change a model's interface, and say how to read its samples.
             data: Samples for calibration and verification, in any form.
@@ -75,7 +77,11 @@ class Application:
         """
         if output is not None and not isinstance(output, str | os.PathLike):
             raise ConfigError(f"output must be a path, not {output!r}. Pass a config as config=.")
-        folder = read_folder(model) if is_folder(model) else None
+        if is_address(model):
+            _check_download(model, arguments, output)
+        folder = None
+        if is_folder(model):
+            folder = without_variants(read_folder(model), [data, eval_data, configs])
         names = folder.models if folder else [ALONE]
         parts = {name: config_for(configs, name).parts for name in names}
         settings = {name: Settings(parts[name], arguments) for name in names}
@@ -94,7 +100,9 @@ class Application:
                 loaded[name] = read_any(folder.path / name if folder else model)
         layout = None
         if folder is not None:
-            layout = plan_layout(folder, loaded, [data, eval_data], work_dir or arguments.work_dir)
+            work_dir = work_dir or arguments.work_dir
+            target = settings[names[0]].target.name
+            layout = plan_layout(folder, loaded, [data, eval_data], work_dir, target)
             if output is not None:
                 check_output(output, layout)
 
@@ -188,6 +196,20 @@ def data_source(configs: Collection[BaseConfig], data: Any) -> Any:
             "Samples are given more than once, as data= or calibration_data_reader. Give one."
         )
     return next(iter(sources.values()), None)
+
+
+def _check_download(address: str, arguments: Arguments, output: PathLike | None) -> None:
+    """Refuse, before a model is fetched from the Hub, the arguments that cannot go with that."""
+    if arguments.in_memory:
+        raise ConfigError(
+            f"{address} is downloaded to the Hub's cache on disk, which in_memory forbids. "
+            "Drop in_memory, or give a local copy."
+        )
+    if is_folder(address) and output is not None and os.fspath(output).lower().endswith(".onnx"):
+        raise ConfigError(
+            f"{address} is a folder, so its result is one too, and {os.fspath(output)} names a "
+            "file. Name a folder, or give one file of the repository: hf://ORG/NAME/FILE.onnx."
+        )
 
 
 def _siblings(

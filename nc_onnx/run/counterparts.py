@@ -26,6 +26,8 @@ def read_counterparts(app: Application, quantized: ModelSource) -> dict[str, Can
     if app.layout is None:
         return {ALONE: _read(app.runs[ALONE], quantized)}
     if not is_folder(quantized):
+        if len(app.runs) == 1:
+            return {name: _read(run, quantized) for name, run in app.runs.items()}
         raise ModelError("The float model is a folder, so the quantized one must be a folder too.")
     other = read_folder(quantized)
     missing = [name for name in app.runs if name not in other.models]

@@ -10,14 +10,24 @@ from typing import Any, TypeGuard
 
 from nc_onnx.errors import MissingFileError, ModelError
 from nc_onnx.files import current_guard, existing, is_system_litter, reason
+from nc_onnx.hub import Address, fetch, is_address
 from nc_onnx.recording.reading import is_recording
 
 PathLike = str | os.PathLike[str]
 HIDDEN = "hidden"
 RECORDING = "a recording"
+NOT_FETCHED = "not downloaded"
+
+
+def variant_of(model: str) -> str:
+    """Return the reason for which a variant of this float model is skipped."""
+    return f"a variant of {model}"
 
 
 def is_folder(model: Any) -> TypeGuard[PathLike]:
+    """Whether a model is given as a folder, here or on the Hub. This needs no network."""
+    if is_address(model):
+        return not Address.parse(model).is_file
     return isinstance(model, str | os.PathLike) and os.path.isdir(os.path.expanduser(model))
 
 
@@ -32,7 +42,7 @@ class Folder:
 
     path: Path
     files: tuple[str, ...]
-    #: The subfolders that are no part of the application and were not read, each with why.
+    #: The files and subfolders that are no part of the application, each with why.
     skipped: dict[str, str]
 
     @property
@@ -43,6 +53,8 @@ class Folder:
 
 def read_folder(path: PathLike) -> Folder:
     """List a folder that holds models. Links are followed, as a Hugging Face cache needs."""
+    if is_address(path):
+        return _fetch_folder(path)
     root = existing(path, "folder").absolute()
     try:
         entries = {entry.relative_to(root).as_posix(): why for entry, why in _walk(root, ())}
@@ -59,6 +71,14 @@ def read_folder(path: PathLike) -> Folder:
         raise ModelError(f"The folder {os.fspath(path)} has no .onnx file. Check the path.")
     current_guard().reads(*(root / name for name in files))
     return folder
+
+
+def _fetch_folder(address: str) -> Folder:
+    fetched = fetch(address)
+    skipped = {name: NOT_FETCHED for name in fetched.others if not is_hidden(name)}
+    skipped |= {name: variant_of(model) for name, model in fetched.variants.items()}
+    current_guard().reads(*(fetched.folder / name for name in fetched.files))
+    return Folder(fetched.folder, fetched.files, skipped)
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, str]]:

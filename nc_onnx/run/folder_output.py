@@ -14,8 +14,6 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
-import onnx_ir as ir
-
 from nc_onnx.errors import NcOnnxError, OutputError
 from nc_onnx.files import (
     Guard,
@@ -30,15 +28,18 @@ from nc_onnx.files import (
     resuming,
 )
 from nc_onnx.graph.loading import load_model
-from nc_onnx.ops.quantized import is_quantized
+from nc_onnx.run.data_files import chunks_of
 from nc_onnx.run.folder import RECORDING, Folder, PathLike, is_hidden, lies_in
 from nc_onnx.run.layout import SAMPLES, Layout
+from nc_onnx.run.transformers_js import alias_of
+from nc_onnx.run.variants import is_float32
 
 # Linux can swap two folders in one step, with renameat2 and these two constants.
 _CAN_EXCHANGE = sys.platform == "linux"
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
-_HASHED_DATA = re.compile(r"\.[0-9a-f]{16}\.data$")
+# What follows a model's name in the names that we give to its data.
+_DATA_ENDING = re.compile(r"(\.[0-9a-f]{16}\.data|_data(_\d+)?)$")
 
 
 def check_output(output: PathLike, layout: Layout) -> Path:
@@ -92,10 +93,20 @@ def _is_float(file: Path) -> bool:
             model = load_model(file, check_weights=False)
     except NcOnnxError:  # Nothing is lost with a damaged file.
         return False
-    tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
-    halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    has_halves = any(tensor is not None and tensor.dtype in halves for tensor in tensors)
-    return not has_halves and not is_quantized(model)
+    return is_float32(model)
+
+
+def _is_alias(target: Path, name: str, layout: Layout) -> bool:
+    """Whether a file of an earlier output is one of its models again, under the name for "q8"."""
+    model = next((each for each in layout.folder.models if alias_of(each) == name), None)
+    if model is None or name in layout.folder.models:
+        return False
+    # With external data, the two graphs differ in the names of their chunks.
+    first, second = (chunks_of(target / each) or [target / each] for each in (model, name))
+    return len(first) == len(second) and all(
+        one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
+        for one, other in zip(first, second, strict=True)
+    )
 
 
 def _in_the_way(target: Path, layout: Layout) -> Iterator[str]:
@@ -112,6 +123,11 @@ def _in_the_way(target: Path, layout: Layout) -> Iterator[str]:
         # A tuning run's work folder keeps its best model.
         is_trial = (path.parent.parent / "tuning.json").is_file()
         is_other_model = name.lower().endswith(".onnx") and name not in models and not is_trial
+        if is_other_model and layout.js is not None and name in layout.js.aliases:
+            is_other_model = not _is_copy(target, name, layout.folder)
+        elif name in layout.left_out:  # The user has copied a variant there, and it stays.
+            is_other_model = False
+        is_other_model = is_other_model and not _is_alias(target, name, layout)
         if name in folders or is_other_model:
             yield name
         elif not is_earlier_output and not _is_copy(target, name, layout.folder):
@@ -125,7 +141,8 @@ def _is_outdated(target: Path, name: str, layout: Layout) -> bool:
     if is_hidden(name) or current_guard().is_input(target / name):
         return False
     is_data = any(name in files for files in layout.data_files.values())
-    is_data |= _HASHED_DATA.sub("", name) in layout.folder.models
+    owner = _DATA_ENDING.sub("", name)
+    is_data |= owner in layout.folder.models or _is_alias(target, owner, layout)
     private = [entry for entry, why in layout.left_out.items() if why in (SAMPLES, RECORDING)]
     return is_data or (lies_in(name, private) and _is_copy(target, name, layout.folder))
 

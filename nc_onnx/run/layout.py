@@ -16,6 +16,7 @@ from nc_onnx.graph.source import Source
 from nc_onnx.run.checkpoints import Checkpoints
 from nc_onnx.run.feeding import by_file
 from nc_onnx.run.folder import HIDDEN, Folder, PathLike, is_hidden, lies_in
+from nc_onnx.run.transformers_js import JsNames, js_names
 
 SAMPLES = "samples"
 
@@ -33,6 +34,8 @@ class Layout:
     work_dir: Path | None
     #: That of the run, through which the result is saved later too.
     guard: Guard
+    #: What transformers.js needs of the output, if it can load the folder.
+    js: JsNames | None
 
     @property
     def shipped(self) -> list[str]:
@@ -45,6 +48,7 @@ def plan_layout(
     loaded: Mapping[str, tuple[ir.Model, Source]],
     data: Iterable[Any],
     work_dir: PathLike | None,
+    target: str,
 ) -> Layout:
     """Sort a folder's files into those that are shipped and those that are left out.
 
@@ -53,6 +57,7 @@ def plan_layout(
         loaded: Each of its models, and what was read for it.
         data: The run's samples, in the forms in which they were given.
         work_dir: The run's work folder, if it has one.
+        target: The name of the run's target.
     """
     sources = {name: source for name, (_, source) in loaded.items()}
     data_files = {name: _data_files(folder, name, source) for name, source in sources.items()}
@@ -74,7 +79,10 @@ def plan_layout(
             left_out[name] = HIDDEN
         elif checkpoints.is_one(name):
             left_out[name] = "float weights in another format"
-    return Layout(folder, data_files, dict(sorted(left_out.items())), work, current_guard())
+    js = js_names(folder, is_for_web=target == "web")
+    for alias in left_out.keys() & (js.aliases if js else ()):
+        left_out[alias] += ", whose name the result has too"
+    return Layout(folder, data_files, dict(sorted(left_out.items())), work, current_guard(), js)
 
 
 def _data_files(folder: Folder, model: str, source: Source) -> list[str]:

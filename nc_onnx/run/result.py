@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import json
-import os
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -22,13 +21,14 @@ from nc_onnx.files import atomic_write, expanded, output_errors, resuming
 from nc_onnx.fitting.garbage import collector_paused
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.saving import MAX_PROTO_BYTES, save_model, serialized_size, to_proto
-from nc_onnx.graph.skeleton import is_external, tensor_protos
 from nc_onnx.graph.source import Source
 from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.report.model import Report
+from nc_onnx.run.data_files import move_data
 from nc_onnx.run.folder import PathLike
 from nc_onnx.run.folder_output import copy_files, draft_folder
 from nc_onnx.run.layout import Layout
+from nc_onnx.run.transformers_js import CHUNK_BYTES
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,8 @@ def _save_folder(content: WholeFolder, output: PathLike, external_data: bool | N
             for name, part in parts.items():
                 part.save(draft / name, external_data=external_data)
                 part.report.quantized_bytes += _finish_model(draft, name, layout)
+            if layout.js is not None:
+                layout.js.finish(draft)
         paths = {name: expanded(output) / name for name in parts}
     finally:
         for name, part in parts.items():
@@ -160,24 +162,24 @@ def _save_folder(content: WholeFolder, output: PathLike, external_data: bool | N
 
 
 def _finish_model(draft: Path, name: str, layout: Layout) -> int:
-    """Give a model and its data the names and modes of the input's. Returns the bytes added."""
+    """Give a model and its data the names that loaders look for, and the modes of the input's.
+
+    Returns:
+        The bytes that this added.
+    """
     model = draft / name
     own = layout.data_files[name]
     added = 0
     for written in list(model.parent.glob(f"{glob.escape(model.name)}.{'?' * 16}.data")):
-        shutil.copymode(layout.folder.path / (own[0] if own else name), written)
-        if len(own) == 1 and not (draft / own[0]).exists():  # Loaders look for this name.
-            added = _rename_data(model, written, draft / own[0])
+        is_for_js = layout.js is not None and name in layout.js.models
+        wanted = [f"{name}_data"] if is_for_js else own
+        files = [written]
+        if len(wanted) == 1 and not (draft / wanted[0]).exists():
+            location = (draft / wanted[0]).relative_to(model.parent).as_posix()
+            added -= model.stat().st_size + written.stat().st_size
+            files = move_data(model, written, location, CHUNK_BYTES if is_for_js else None)
+            added += sum(file.stat().st_size for file in (model, *files))
+        for file in files:
+            shutil.copymode(layout.folder.path / (own[0] if own else name), file)
     shutil.copymode(layout.folder.path / name, model)
     return added
-
-
-def _rename_data(model: Path, data: Path, renamed: Path) -> int:
-    """Move a model's data file, and point the model at it. Returns how much the model grew."""
-    proto = onnx.load(model, "protobuf", load_external_data=False)
-    before = model.stat().st_size
-    for tensor in filter(is_external, tensor_protos(proto)):
-        location = next(entry for entry in tensor.external_data if entry.key == "location")
-        location.value = renamed.relative_to(model.parent).as_posix()
-    os.renames(data, renamed)
-    return model.write_bytes(proto.SerializeToString(deterministic=True)) - before
