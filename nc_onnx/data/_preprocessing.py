@@ -80,7 +80,9 @@ def resize_sides(image: Image, height: int | None, width: int | None) -> Image:
     return resize(image, size)
 
 
-def resize_shortest(image: Image, shortest: int, longest: int | None, resample: int) -> Image:
+def resize_shortest(
+    image: Image, shortest: int, longest: int | None, resample: int, multiple: int = 1
+) -> Image:
     """Resize an image by its shorter side, and keep its aspect ratio. Rounds as transformers does.
 
     Args:
@@ -88,16 +90,49 @@ def resize_shortest(image: Image, shortest: int, longest: int | None, resample: 
         shortest: The new length of the shorter side.
         longest: If given, the image is made smaller where its longer side would exceed this.
         resample: A Pillow filter.
+        multiple: Both sides are rounded down to a multiple of this.
     """
     short = min(image.size)
     long = max(image.size)
     exact: float = shortest
     if longest is not None and long / short * shortest > longest:
         exact = longest * short / long
-    if round(exact) == short:
-        return image
     sides = (round(exact), int(exact * long / short))
-    return resize(image, sides if image.height <= image.width else sides[::-1], resample)
+    # YOLOS, which alone has a multiple, keeps the size of wide images only.
+    if round(exact) == short and (multiple == 1 or image.height <= image.width):
+        sides = (short, long)
+    height, width = sides if image.height <= image.width else sides[::-1]
+    return resize(image, (height - height % multiple, width - width % multiple), resample)
+
+
+def resize_longest(image: Image, longest: int, resample: int) -> Image:
+    """Resize `image` so that its longer side is `longest`, and keep its aspect ratio."""
+    scale = longest / max(image.size)
+    return resize(
+        image, (int(image.height * scale + 0.5), int(image.width * scale + 0.5)), resample
+    )
+
+
+def resize_to_multiple(
+    image: Image, size: Size, multiple: int, keeps_aspect: bool, resample: int
+) -> Image:
+    """Resize an image towards a size, to sides that a number of patches fills, as DPT does.
+
+    Args:
+        image: The image.
+        size: The size to aim for.
+        multiple: Both sides are rounded to the nearest multiple of this.
+        keeps_aspect: Whether both sides are scaled alike, as the one that changes less.
+        resample: A Pillow filter.
+    """
+    vertical = size[0] / image.height
+    horizontal = size[1] / image.width
+    if keeps_aspect:
+        vertical = min(vertical, horizontal, key=lambda scale: abs(1 - scale))
+        horizontal = vertical
+    height = round(vertical * image.height / multiple) * multiple
+    width = round(horizontal * image.width / multiple) * multiple
+    return resize(image, (height, width), resample)
 
 
 def resize_within(image: Image, bounds: Size, resample: int) -> Image:

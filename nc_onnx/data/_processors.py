@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from nc_onnx.data._preprocessing import (
     BICUBIC,
@@ -19,13 +16,24 @@ from nc_onnx.data._preprocessing import (
     Size,
     center_crop,
     resize,
+    resize_longest,
     resize_shortest,
+    resize_to_multiple,
     resize_within,
+)
+from nc_onnx.data._settings import (
+    Settings,
+    class_name,
+    count,
+    number,
+    numbers,
+    refuse_unknown_keys,
+    stated_settings,
+    unknown_class,
+    wrong_value,
 )
 from nc_onnx.errors import DataError, naming
 from nc_onnx.interface.model_files import ModelFiles
-
-Settings = Mapping[str, Any]
 
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
 _IMAGENET = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
@@ -50,6 +58,7 @@ _DEFAULTS = {
 }
 #: The processors whose every step is known, with their own defaults. Others may do things that
 #: the file does not mention. tests/integration holds each row against the class in transformers.
+#: A key that starts with an underscore stands for something that is fixed in the class.
 PROCESSORS: dict[str, Settings] = {
     "Beit": {**_HALVES, "size": 224, "crop_size": 224, "resample": BICUBIC},
     "Bit": _CLIP,
@@ -66,6 +75,13 @@ PROCESSORS: dict[str, Settings] = {
     "DeformableDetr": _DETR,
     "DeiT": {**_HALVES, **_CROPPED, "size": 256, "resample": BICUBIC},
     "Detr": _DETR,
+    "DPT": {
+        **_HALVES,
+        "size": 384,
+        "resample": BICUBIC,
+        "ensure_multiple_of": 1,
+        "keep_aspect_ratio": False,
+    },
     "MobileNetV1": _MOBILENET,
     "MobileNetV2": _MOBILENET,
     "MobileViT": {
@@ -77,21 +93,30 @@ PROCESSORS: dict[str, Settings] = {
         "do_normalize": False,
         "do_flip_channel_order": True,
     },
+    "Pvt": {**_IMAGENET, "size": 224, "resample": BICUBIC},
     "RTDetr": {**_IMAGENET, **_BY_SHORTER_SIDE, "size": (640, 640), "do_normalize": False},
+    "Sam": {
+        **_IMAGENET,
+        "_by_longer_side": True,
+        "size": {"longest_edge": 1024},
+        "do_pad": True,
+        "pad_size": 1024,
+    },
     "Segformer": {**_IMAGENET, "size": 512},
     "Siglip": {**_HALVES, "size": 224, "resample": BICUBIC},
     "ViT": {**_HALVES, "size": 224},
+    "Yolos": {**_DETR, "_multiple": 16},
 }
 _FOLLOWED_KEYS = {
     *_DEFAULTS,
     *("size", "max_size", "crop_pct", "do_center_crop", "crop_size", "image_mean", "image_std"),
     *("do_pad", "pad_size", "do_flip_channel_order", "do_flip_channels"),
 }
-# These name classes, or concern labels and the form of the arrays. The model sets the channels.
+# These concern labels and the form of the arrays. The model sets the channels.
 _HARMLESS_KEYS = {
-    *("image_processor_type", "feature_extractor_type", "processor_class", "transformers_version"),
     *("format", "do_convert_annotations", "do_reduce_labels", "reduce_labels"),
     *("return_segmentation_masks", "pad_and_return_pixel_mask", "do_convert_rgb"),
+    *("mask_size", "mask_pad_size"),
     *("data_format", "input_data_format", "return_tensors", "device", "disable_grouping"),
 }
 # ConvNeXt crops below this size, and stretches from it on.
@@ -109,19 +134,15 @@ def processor_preprocessing(files: ModelFiles, size: Size | None) -> Preprocessi
     Raises:
         DataError: The file has a step or a processor that is not known here, or a wrong value.
     """
-    # A processor for images and text may keep both parts' settings in one file.
-    name = "processor_config.json"
-    stated = files.settings(name).get("image_processor")
-    if not isinstance(stated, dict):
-        name = "preprocessor_config.json"
-        stated = files.settings(name)
-    if files.find(name) is None:
+    found = stated_settings(files, "image_processor")
+    if found is None:
         return None
-    with naming(files.find(name), DataError):
+    file, stated = found
+    with naming(file, DataError):
         settings = _with_defaults(stated)
         is_padded = size is None and settings.get("do_pad") and "pad_size" in settings
         return Preprocessing(
-            origin=name,
+            origin=file.name,
             steps=_steps(settings) if size is None else (_stretch(size, settings),),
             scaling=_scaling(settings),
             is_bgr=bool(settings.get("do_flip_channel_order", settings.get("do_flip_channels"))),
@@ -131,17 +152,13 @@ def processor_preprocessing(files: ModelFiles, size: Size | None) -> Preprocessi
 
 def _with_defaults(stated: Settings) -> Settings:
     """Add the processor's defaults, and refuse whatever could be a step that we do not take."""
-    stated = {key: value for key, value in stated.items() if value is not None}
-    class_name = str(stated.get("image_processor_type", stated.get("feature_extractor_type", "")))
-    processor = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", class_name)
-    if class_name and processor not in PROCESSORS:
-        raise DataError(f"the steps of {class_name} are not known to nc_onnx.")
-    for key, value in stated.items():
-        is_known = key in _FOLLOWED_KEYS or key in _HARMLESS_KEYS or key.startswith("_")
-        if not is_known and value is not False:
-            raise DataError(f"the setting {key!r} is not known to nc_onnx.")
+    name = class_name(stated)
+    processor = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", name)
+    if name and processor not in PROCESSORS:
+        raise unknown_class(name)
     # A file that names no processor has no default size.
     own_defaults = PROCESSORS.get(processor, {"do_resize": "size" in stated})
+    refuse_unknown_keys(stated, {*_FOLLOWED_KEYS, *_HARMLESS_KEYS, *own_defaults})
     return {**_DEFAULTS, **own_defaults, **stated}
 
 
@@ -156,19 +173,34 @@ def _resizing(settings: Settings) -> list[ImageStep]:
     sides = _sides(settings, "size", is_square=settings["default_to_square"])
     resample = _filter(settings)
     if sides.keys() == {"height", "width"}:
-        return [_stretch((sides["height"], sides["width"]), settings)]
+        size = (sides["height"], sides["width"])
+        if "ensure_multiple_of" not in settings:
+            return [_stretch(size, settings)]
+        multiple = count(settings, "ensure_multiple_of", most=min(size))
+        keeps_aspect = bool(settings["keep_aspect_ratio"])
+        return [
+            partial(
+                resize_to_multiple,
+                size=size,
+                multiple=multiple,
+                keeps_aspect=keeps_aspect,
+                resample=resample,
+            )
+        ]
+    if sides.keys() == {"longest_edge"} and settings.get("_by_longer_side"):
+        return [partial(resize_longest, longest=sides["longest_edge"], resample=resample)]
     if sides.keys() == {"max_height", "max_width"}:
         bounds = (sides["max_height"], sides["max_width"])
         return [partial(resize_within, bounds=bounds, resample=resample)]
     if sides.keys() - {"longest_edge"} != {"shortest_edge"}:
-        raise _wrong_value(settings, "size")
+        raise wrong_value(settings, "size")
     shortest = sides["shortest_edge"]
     shrink = partial(resize_shortest, longest=sides.get("longest_edge"), resample=resample)
     if "crop_pct" not in settings:
-        return [partial(shrink, shortest=shortest)]
+        return [partial(shrink, shortest=shortest, multiple=settings.get("_multiple", 1))]
     if shortest >= _SMALLEST_UNCROPPED:
         return [_stretch((shortest, shortest), settings)]
-    (share,) = _numbers(settings, "crop_pct", is_positive=True, most=1)
+    share = number(settings, "crop_pct", is_positive=True)
     crop = partial(center_crop, size=(shortest, shortest))
     return [partial(shrink, shortest=int(shortest / share)), crop]
 
@@ -180,18 +212,18 @@ def _stretch(size: Size, settings: Settings) -> ImageStep:
 def _filter(settings: Settings) -> int:
     resample = settings["resample"]
     if not isinstance(resample, int) or resample not in _PILLOW_FILTERS:
-        raise _wrong_value(settings, "resample")
+        raise wrong_value(settings, "resample")
     return resample
 
 
 def _scaling(settings: Settings) -> Scaling:
     divisor = 1.0
     if settings["do_rescale"]:
-        divisor /= _numbers(settings, "rescale_factor", is_positive=True, most=1)[0]
+        divisor /= number(settings, "rescale_factor", is_positive=True)
     if not settings["do_normalize"]:
         return Scaling(divisor)
-    mean = _numbers(settings, "image_mean")
-    return Scaling(divisor, mean, _numbers(settings, "image_std", is_positive=True))
+    mean = numbers(settings, "image_mean")
+    return Scaling(divisor, mean, numbers(settings, "image_std", is_positive=True))
 
 
 def _sides(settings: Settings, key: str, *, is_square: bool) -> dict[str, int]:
@@ -204,34 +236,15 @@ def _sides(settings: Settings, key: str, *, is_square: bool) -> dict[str, int]:
     elif isinstance(size, list | tuple) and len(size) == 2:
         size = {"height": size[0], "width": size[1]}
     if not isinstance(size, dict):
-        raise _wrong_value(settings, key)
+        raise wrong_value(settings, key)
     sides = {side: length for side, length in size.items() if length is not None}
     if not all(type(length) is int and length > 0 for length in sides.values()):
-        raise _wrong_value(settings, key)
+        raise wrong_value(settings, key)
     return sides
 
 
 def _height_and_width(settings: Settings, key: str) -> Size:
     sides = _sides(settings, key, is_square=True)
     if sides.keys() != {"height", "width"}:
-        raise _wrong_value(settings, key)
+        raise wrong_value(settings, key)
     return sides["height"], sides["width"]
-
-
-def _numbers(
-    settings: Settings, key: str, *, is_positive: bool = False, most: int = 4
-) -> tuple[float, ...]:
-    """Return a setting that is a number, or a list of up to `most` numbers."""
-    value: Any = settings.get(key)
-    numbers = tuple(value) if isinstance(value, list | tuple) else (value,)
-    lowest = 0 if is_positive else -math.inf
-    are_valid = all(isinstance(x, int | float) and lowest < x < math.inf for x in numbers)
-    if not are_valid or not 0 < len(numbers) <= most:
-        raise _wrong_value(settings, key)
-    return numbers
-
-
-def _wrong_value(settings: Settings, key: str) -> DataError:
-    if key not in settings:
-        return DataError(f"it gives no {key!r}.")
-    return DataError(f"the value {settings[key]!r:.60} of {key!r} is not understood.")

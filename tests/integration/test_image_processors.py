@@ -22,6 +22,14 @@ REPOSITORIES = {
     "facebook/dinov2-small": "Bit",
     "facebook/detr-resnet-50": "Detr",
 }
+#: optimum holds transformers at release 4, and nc_onnx follows the defaults of release 5.
+IS_RELEASE_4 = transformers.__version__.startswith("4.")
+CHANGED_IN_RELEASE_5 = {
+    "Beit": {"size": 224, "do_center_crop": False},
+    "ConvNext": {"resample": 3},
+    "MobileViT": {"resample": 3},
+    "Pvt": {"resample": 3},
+}
 
 
 def processor_class(name):
@@ -44,7 +52,8 @@ def assert_same_as(processor, folder):
     for number, size in enumerate(SIZES):
         image = Image.fromarray(random.integers(0, 256, (*size, 3), np.uint8))
         image.save(folder / f"photos/{number}.png")
-        wanted.append(processor(image))
+        prepared = processor(image)
+        wanted.append({name: prepared[name] for name in prepared if name.startswith("pixel_")})
     source = Source(path=str(folder / "onnx/model.onnx"))
     samples = load_samples(folder / "photos", model_with(wanted[0]), source=source)
     for feed, want in zip(samples, wanted, strict=True):
@@ -65,12 +74,12 @@ def test_files_that_transformers_saves(name, tmp_path):
     assert_same_as(processor, tmp_path)
 
 
-@pytest.mark.skipif(transformers.__version__ < "5", reason="some defaults changed in release 5")
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_defaults_where_the_file_is_silent(name, tmp_path):
     config = {"image_processor_type": f"{name}ImageProcessor"}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
-    assert_same_as(processor_class(name)(), tmp_path)
+    changed = CHANGED_IN_RELEASE_5.get(name, {}) if IS_RELEASE_4 else {}
+    assert_same_as(processor_class(name)(**changed), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +96,9 @@ def test_defaults_where_the_file_is_silent(name, tmp_path):
                 "pad_size": {"height": 128, "width": 128},
             },
         ),
+        ("DPT", {"size": 140, "keep_aspect_ratio": True, "ensure_multiple_of": 14}),
+        ("Sam", {"size": {"longest_edge": 99}, "pad_size": {"height": 99, "width": 101}}),
+        ("Yolos", {"size": 200, "max_size": 300}),
         ("ViT", {"do_resize": False, "do_rescale": False, "image_mean": [120, 110, 100]}),
     ],
 )
