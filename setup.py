@@ -1,6 +1,7 @@
 from setuptools import find_packages, setup
 
 IMAGES = ["pillow>=10.1"]
+AUDIO = ["soundfile>=0.12", "soxr>=0.5"]
 TEXT = ["tokenizers>=0.20"]
 HUB = ["huggingface_hub>=0.34", *TEXT]
 # Before 2.6, torch can be made to run code from a checkpoint. accelerate finds tied weights.
@@ -12,7 +13,7 @@ OLIVE = ["olive-ai>=0.13", "requests", "opentelemetry-sdk==1.39.1"]
 OPENVINO = ["openvino>=2025.1"]
 QNN = ["onnxruntime-qnn>=2.7; sys_platform != 'darwin'"]
 LOADERS = ["sentence-transformers>=5", "onnxruntime-genai>=0.18", "silero-vad"]
-PYTEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *HUB, *YAML]
+PYTEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *AUDIO, *HUB, *YAML]
 TEST = [*PYTEST, *DASK, *OPENVINO, *QNN]
 
 setup(
@@ -30,7 +31,7 @@ setup(
     package_dir={"nc_onnx_algorithms": "algorithms"},
     package_data={"": ["py.typed", "templates/*", "releases.json"]},
     install_requires=[
-        "jinja2>=3.1",
+        "jinja2>=3.1.6",  # Chat templates run in its sandbox, which had holes before.
         "ml_dtypes>=0.5",
         "numpy>=1.26",
         "onnx>=1.20",
@@ -42,6 +43,7 @@ setup(
     ],
     extras_require={
         "images": IMAGES,
+        "audio": AUDIO,
         "text": TEXT,
         "hub": HUB,
         "export": EXPORT,

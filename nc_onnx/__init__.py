@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         StaticQuantConfig,
         WeightFormat,
     )
-    from nc_onnx.data import CalibrationDataReader, ImageFolder, RandomData, TextFile
+    from nc_onnx.data import AudioFolder, CalibrationDataReader, ImageFolder, RandomData, TextFile
     from nc_onnx.errors import (
         AccuracyError,
         AlreadyQuantizedError,
@@ -72,6 +72,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AccuracyError",
     "AlreadyQuantizedError",
+    "AudioFolder",
     "BaseConfig",
     "CalibrationDataReader",
     "CalibrationMethod",

@@ -25,10 +25,10 @@ _SETTINGS: dict[str, Any] = {
     "recipe": dict,
     **dict.fromkeys(("pixels", "tokenizer"), str),
     **dict.fromkeys(("mean", "std"), float | list[float]),
-    **dict.fromkeys(("max_length", "batch_size"), int),
+    **dict.fromkeys(("max_length", "batch_size", "sampling_rate"), int),
     "resize": int | list[int],
-    "max_value": float,
-    "field": int | str,
+    **dict.fromkeys(("max_value", "max_seconds"), float),
+    **dict.fromkeys(("field", "pair_field"), int | str),
     "set": dict,
 }
 _TOP = {**_SETTINGS, "version": int, "models": list, "batch": dict}

@@ -15,10 +15,13 @@ if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
 
 
-#: The options that describe --data, under the names of their flags, in the order of the arguments
-#: of `TextFile` and of `ImageFolder`.
-TEXT_OPTIONS = ("tokenizer", "max_length", "batch_size", "field")
-IMAGE_OPTIONS = ("resize", "mean", "std", "max_value", "pixels")
+#: For each class of data, the options that describe it. They have the names of their flags, and
+#: the order of its arguments.
+DATA_OPTIONS = {
+    "TextFile": ("tokenizer", "max_length", "batch_size", "field", "pair_field"),
+    "ImageFolder": ("resize", "mean", "std", "max_value", "pixels"),
+    "AudioFolder": ("sampling_rate", "max_seconds"),
+}
 
 
 def add_command(commands: Commands, name: str, summary: str) -> argparse.ArgumentParser:
@@ -28,15 +31,15 @@ def add_command(commands: Commands, name: str, summary: str) -> argparse.Argumen
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
-    """Add --data to a command's `parser`, with the flags that describe text and images."""
+    """Add --data to a command's `parser`, with the flags that describe text, images and audio."""
     # argparse would take the -1..1 of --pixels for a flag, as it is no plain negative number.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     group = parser.add_argument_group("data")
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="a .npy, .npz, .csv or text file, a folder of those or images, random, generated "
-        "or none",
+        help="a .npy, .npz, .csv or text file, a folder of those, of images or of audio clips, "
+        "random, generated or none",
     )
     group.add_argument(
         "--tokenizer", metavar="FILE", help="for text; default: the model's tokenizer.json"
@@ -44,6 +47,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--max-length", type=int, metavar="N", help="tokens in a window of text")
     group.add_argument("--batch-size", type=int, metavar="N", help="lines of text in a batch")
     group.add_argument("--field", metavar="NAME", help="the JSON field or CSV column of the text")
+    group.add_argument("--pair-field", metavar="NAME", help="likewise, the second text of a pair")
     group.add_argument(
         "--pixels",
         metavar="PRESET",
@@ -54,6 +58,13 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--mean", type=float, nargs="+", metavar="X", help="of pixels in 0..1")
     group.add_argument("--std", type=float, nargs="+", metavar="X", help="of pixels in 0..1")
     group.add_argument("--max-value", type=float, metavar="X", help="white, in deep images")
+    group.add_argument(
+        "--sampling-rate",
+        type=int,
+        metavar="HZ",
+        help="the rate of the audio that the model takes; default: as its files say",
+    )
+    group.add_argument("--max-seconds", type=float, metavar="X", help="a window of audio")
 
 
 def data_source(args: argparse.Namespace) -> Any:
@@ -62,23 +73,21 @@ def data_source(args: argparse.Namespace) -> Any:
 
 
 def described_data(data: Any, options: Mapping[str, Any]) -> Any:
-    """Return some data as a TextFile or an ImageFolder if options describe it, or else as it is.
+    """Return some data as the class that its options belong to, or as it is if it has none.
 
     Args:
         data: The value of --data, or None.
-        options: Values for any of `TEXT_OPTIONS` and `IMAGE_OPTIONS`. Other keys are ignored.
+        options: Values for any of the `DATA_OPTIONS`. Other keys are ignored.
     """
-    text = [options.get(name) for name in TEXT_OPTIONS]
-    images = [options.get(name) for name in IMAGE_OPTIONS]
-    is_text = any(value is not None for value in text)
-    is_images = any(value is not None for value in images)
-    if (is_text or is_images) and data is None:
-        raise ConfigError("The text and image options describe --data, which is missing.")
-    if is_text and is_images:
-        raise ConfigError("Give either the text options or the image options, not both.")
-    if is_text:
-        return nc_onnx.TextFile(data, *text)
-    return nc_onnx.ImageFolder(data, *images) if is_images else data
+    values = {kind: [options.get(name) for name in names] for kind, names in DATA_OPTIONS.items()}
+    kinds = [kind for kind in values if any(value is not None for value in values[kind])]
+    if not kinds:
+        return data
+    if data is None:
+        raise ConfigError("The text, image and audio options describe --data, which is missing.")
+    if len(kinds) > 1:
+        raise ConfigError("Give either the text options, the image options or the audio options.")
+    return getattr(nc_onnx, kinds[0])(data, *values[kinds[0]])
 
 
 def add_runtime_options(parser: argparse.ArgumentParser) -> None:

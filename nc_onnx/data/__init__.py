@@ -5,6 +5,7 @@ items (`_items`), which are cast and cut to the model's batch size (`_batches`),
 inputs that follow from the others (`_derive`), and kept as `Samples`.
 """
 
+from nc_onnx.data._audio import AudioFolder
 from nc_onnx.data._generated import VariedText
 from nc_onnx.data._images import ImageFolder
 from nc_onnx.data._load import load_samples
@@ -16,6 +17,7 @@ from nc_onnx.data._sources import declines_data, sample_files
 from nc_onnx.data._text import TextFile, with_tokenizer
 
 __all__ = [
+    "AudioFolder",
     "CalibrationDataReader",
     "ImageFolder",
     "RandomData",

@@ -48,7 +48,9 @@ def checked_value(value: Any, spec: Input, reading: Reading) -> Any:
     array = cast(given, spec)
     if reading.add_batch_axis:
         array = with_batch_axis(array, spec)
-    if not spec.fits(array.shape, any_batch=reading.signature.has_rows(spec)):
+    # Most values fit as they are, which is much quicker to see.
+    fits = spec.fits(array.shape)
+    if not fits and not spec.fits(array.shape, any_batch=reading.signature.has_rows(spec)):
         refuse_shape(given.shape, spec)
     is_cast_image = given.dtype == np.uint8 and array.dtype.kind == "f" and array.ndim > 2
     if is_cast_image and given.max(initial=0) > 1:

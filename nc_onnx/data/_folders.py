@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 from pathlib import Path
 
 from nc_onnx.files import is_system_litter
@@ -27,6 +29,13 @@ class Listing:
         wanted = tuple(file for file in self.files if is_named(file, names))
         others = tuple(file for file in self.files if not is_named(file, names))
         return replace(self, files=wanted, skipped=others + self.skipped)
+
+    def in_turns(self) -> Iterator[Path]:
+        """Yield one file of each subfolder in turn, so that the first few cover all classes."""
+        folders: dict[Path, list[Path]] = {}
+        for file in self.files:
+            folders.setdefault(file.parent, []).append(file)
+        return filter(None, chain.from_iterable(zip_longest(*folders.values())))
 
     def notice(self, noun: str, companions: str = "") -> str | None:
         """Return a sentence on what is read and what is skipped, or None if nothing is skipped.

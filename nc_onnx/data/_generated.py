@@ -82,6 +82,7 @@ def write_text(data: object, reading: Reading) -> Iterator[Item]:
         raise DataError(_REPEATS)
     else:
         flaw = _REPEATS
+    reading.has_given_inputs = False
     reading.written = WrittenText(windows.shape[1], flaw)
     reading.notice(
         "The samples are text that the model wrote itself. Real text of the kind that it will "

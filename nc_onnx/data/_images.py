@@ -6,9 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, zip_longest
 from numbers import Real
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -105,18 +103,10 @@ def read_images(
     preprocessing = _preprocessing(options, target, reading)
     keeps_depth = target.spec.is_integer and target.spec.dtype != np.uint8 and not options.max_value
     decoder = ImageDecoder(listing.files, target.channels, options.max_value, keeps_depth, reading)
-    for file in _interleave(listing.files):
+    for file in listing.in_turns():
         image = decoder.decode(file)
         with naming(file, DataError):
             yield Item(_inputs(image, preprocessing, target), origin=str(file))
-
-
-def _interleave(files: Sequence[Path]) -> Iterator[Path]:
-    """Yield one file of each subfolder in turn, so that the first few cover all classes."""
-    folders: dict[Path, list[Path]] = {}
-    for file in files:
-        folders.setdefault(file.parent, []).append(file)
-    return filter(None, chain.from_iterable(zip_longest(*folders.values())))
 
 
 def _preprocessing(options: ImageFolder, target: ImageInput, reading: Reading) -> Preprocessing:

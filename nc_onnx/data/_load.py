@@ -83,7 +83,7 @@ def _collect(
         pad = reading.pad_token if lacks_mask and kind.may_be_padded else None
         with naming(batch.origin, DataError):
             feeds.append(complete(batch.values, signature, pad))
-        if reading.written is None:  # Otherwise the user gave nothing that could lack an input.
+        if reading.has_given_inputs:
             for notice in derivation_notices(batch.values, signature, pad):
                 reading.notice(notice)
         labels.append({"label": batch.label})

@@ -1,13 +1,14 @@
-"""The pieces of text in a plain, JSON Lines or CSV file."""
+"""The texts, pairs of texts and chats in a plain, JSON Lines or CSV file."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from nc_onnx.data._chats import Chat, as_chat, is_chat
 from nc_onnx.data._folders import is_named
 from nc_onnx.data._reading import LABEL_KEYS, Reading
 from nc_onnx.data._tables import (
@@ -25,28 +26,51 @@ from nc_onnx.data._tables import (
 )
 from nc_onnx.errors import DataError, suggest
 from nc_onnx.files import read_text
+from nc_onnx.interface.pairs import scores_pairs
 
 _USUAL_FIELDS = ("text", "sentence", "content")
+# transformers' own names for a pair say that the model gets the two texts together.
+_JOINED_FIELDS = ("text", "text_pair")
+_PAIR_FIELDS = (
+    _JOINED_FIELDS,
+    *((f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question", "sentence_", "text_")),
+    *((f"{stem}_a", f"{stem}_b") for stem in ("sentence", "text")),
+    *product(("query", "question"), ("passage", "document", "context", *_USUAL_FIELDS)),
+    ("premise", "hypothesis"),
+    ("anchor", "positive"),
+)
 _IDENTIFIER = re.compile(r"(.*_)?(u?u?id|guid|idx|index)")
-_REMEDY = "Name the one with the text as field (--field)."
+_REMEDY = (
+    "Name the one with the text as field (--field), and the second text of a pair as pair_field "
+    "(--pair-field)."
+)
 
 
-def passages(file: Path, field: str | int | None, reading: Reading) -> Iterator[str]:
-    """Yield the text of each line, row or record that has any.
+class Pair(NamedTuple):
+    """Two texts that the model reads at once."""
+
+    first: str
+    second: str
+
+
+Passage = str | Pair | Chat
+#: The names, or the numbers from 1, of the one or two fields or columns that hold the text.
+Fields = Sequence[str | int]
+
+
+def passages(file: Path, fields: Fields, reading: Reading) -> Iterator[Passage]:
+    """Yield the text, pair or chat of each line, row or record that has any.
 
     Args:
         file: A plain text, JSON Lines, JSON, CSV or TSV file.
-        field: The field or column that holds the text. By default it has to be evident.
+        fields: Those that the user named. If there are none, they have to be evident.
         reading: The reading that the file belongs to.
     """
-    found: Iterable[str]
     if is_named(file, TABLE_NAMES):
-        found = _column(file, field, reading)
-    elif field is not None or is_named(file, RECORD_NAMES) or file.suffix.lower() == ".json":
-        found = _field(file, field, reading)
-    else:
-        found = read_text(file).split("\n")
-    return filter(None, map(str.strip, found))
+        return _from_columns(file, fields, reading)
+    if fields or is_named(file, RECORD_NAMES) or file.suffix.lower() == ".json":
+        return _from_records(file, fields, reading)
+    return filter(None, map(str.strip, read_text(file).split("\n")))
 
 
 def holds_text(file: Path, token_input: str) -> bool:
@@ -59,18 +83,48 @@ def holds_text(file: Path, token_input: str) -> bool:
     if not is_named(file, TABLE_NAMES):
         record = next((record for _, record in json_records(file)), None)
         has_other_keys = isinstance(record, Mapping) and token_input not in record
-        return has_other_keys or isinstance(record, str)
+        return has_other_keys or isinstance(record, str) or _is_two_texts(record) or is_chat(record)
     rows = [cells for _, cells in without_titles(list(islice(table_rows(file), HEAD_ROWS)))]
     if not rows or key_of(token_input) in map(key_of, rows[0]):
         return False
     return any(_may_be_text(rows[0][index]) for index in _columns_of_words(rows))
 
 
-def _named(names: Iterable[str], field: str | int | None) -> str | None:
-    """Return the one of `names` that `field` means, or by default a usual one."""
+def _named(names: Iterable[str], field: str | int) -> str | None:
+    """Return the one of `names` that `field` means, in any spelling."""
+    return {key_of(name): name for name in names}.get(key_of(str(field)))
+
+
+def _usual_fields(names: Iterable[str]) -> list[str]:
+    """Return those of `names` that usually hold a pair, or else the one that usually holds text."""
     by_key = {key_of(name): name for name in names}
-    wanted = _USUAL_FIELDS if field is None else [key_of(str(field))]
-    return next((by_key[key] for key in wanted if key in by_key), None)
+    choices = [*_PAIR_FIELDS, *((field,) for field in _USUAL_FIELDS)]
+    found = next((keys for keys in choices if by_key.keys() >= set(keys)), ())
+    return [by_key[key] for key in found]
+
+
+def _is_two_texts(value: Any) -> bool:
+    return isinstance(value, list) and list(map(type, value)) == [str, str]
+
+
+def _are_joined(stated: Fields, found: Iterable[str | int], reading: Reading) -> bool:
+    """Return whether the model gets the texts of the fields `found` together, if there are two."""
+    is_said = len(stated) == 2 or tuple(key_of(str(name)) for name in found) == _JOINED_FIELDS
+    return is_said or scores_pairs(reading.model)
+
+
+def _as_passages(texts: Iterable[str], are_joined: bool, reading: Reading) -> Sequence[Passage]:
+    """Return the passages that the one or two texts of a record or a row make."""
+    filled = [text for text in map(str.strip, texts) if text]
+    if len(filled) < 2:
+        return filled
+    if are_joined:
+        return [Pair(*filled)]
+    reading.notice(
+        "The model gives no score for a pair, so it got the two texts of each one at a time. To "
+        "keep them together, name them as field and pair_field (--field, --pair-field)."
+    )
+    return filled
 
 
 def _may_be_text(name: str) -> bool:
@@ -79,37 +133,63 @@ def _may_be_text(name: str) -> bool:
     return key not in (*LABEL_KEYS, *LIKELY_LABELS) and not _IDENTIFIER.fullmatch(key)
 
 
-def _field(file: Path, field: str | int | None, reading: Reading) -> Iterator[str]:
+def _from_records(file: Path, stated: Fields, reading: Reading) -> Iterator[Passage]:
+    fields = stated
+    are_joined = _are_joined(stated, fields, reading)
     for where, record in json_records(file):
-        text = record
+        values = record if _is_two_texts(record) else [record]
+        tools = None
         if isinstance(record, Mapping):
-            if field is None:
-                field = _evident_field(record, where)
-                if sum(isinstance(value, str) for value in record.values()) > 1:
-                    reading.notice(f"Only the field {field!r} of {file.name} was read.")
-            name = field if field in record else _named(record, field)
-            if name is None:
-                raise DataError(f"{where} has no field {field!r}. {suggest(str(field), record)}")
-            text = record[name]
-        if not isinstance(text, str | None):
-            raise DataError(f"{where} holds {text!r:.40}, which is not text. {_REMEDY}")
-        yield text or ""
+            if not fields:
+                fields = _evident_fields(record, where)
+                are_joined = _are_joined(stated, fields, reading)
+                reading.notice(_unread_notice(file, record, fields))
+            values = [_value(record, field, where) for field in fields]
+            tools = record.get("tools")
+        if len(values) == 1 and is_chat(values[0]):
+            yield as_chat(values[0], tools, where)
+            continue
+        for value in values:
+            if not isinstance(value, str | None):
+                raise DataError(f"{where} holds {value!r:.40}, which is not text. {_REMEDY}")
+        yield from _as_passages(filter(None, values), are_joined, reading)
 
 
-def _evident_field(record: Mapping[str, Any], where: str) -> str:
-    """Return the field with a usual name for text, or else the only one that has words in it."""
-    if usual := _named(record, None):
+def _value(record: Mapping[Any, Any], field: str | int, where: str) -> Any:
+    name = field if field in record else _named(record, field)
+    if name is None:
+        raise DataError(f"{where} has no field {field!r}. {suggest(str(field), record)}")
+    return record[name]
+
+
+def _evident_fields(record: Mapping[str, Any], where: str) -> list[str]:
+    """Return the fields with usual names for text, or else the only chat, or the only words."""
+    if usual := _usual_fields(record):
         return usual
+    chats = [name for name, value in record.items() if is_chat(value)]
+    if len(chats) == 1 or "messages" in chats:
+        return chats if len(chats) == 1 else ["messages"]
     wordy = [name for name, value in record.items() if _may_be_text(name) and _has_words(value)]
     if len(wordy) == 1 and isinstance(record[wordy[0]], str):
-        return wordy[0]
+        return wordy
     fields = f"{where} has the fields {', '.join(record):.200}."
-    if any(not isinstance(record[name], str) for name in wordy):
+    if not chats and any(not isinstance(record[name], str) for name in wordy):
         raise DataError(
-            f"{fields} Text within lists or objects, as in a chat, is not read. Write each sample "
-            "as the model gets it into a field 'text', or name another as field (--field)."
+            f"{fields} Text within lists or objects is read only as a chat, in which each message "
+            "has a 'role' and its 'content'. Otherwise write each sample into a field 'text', or "
+            "name another as field (--field)."
         )
     raise DataError(f"{fields} {_REMEDY}")
+
+
+def _unread_notice(file: Path, record: Mapping[str, Any], read: Fields) -> str | None:
+    """Return a sentence on the fields that are `read`, if others in the record have text too."""
+    others = (value for name, value in record.items() if name not in read and _may_be_text(name))
+    if not any(isinstance(value, str) for value in others):
+        return None
+    if len(read) == 1:
+        return f"Only the field {read[0]!r} of {file.name} was read."
+    return f"Only the fields {read[0]!r} and {read[1]!r} of {file.name} were read."
 
 
 def _has_words(value: Any) -> bool:
@@ -118,43 +198,57 @@ def _has_words(value: Any) -> bool:
     return any(map(_has_words, value)) if isinstance(value, list) else isinstance(value, str)
 
 
-def _column(file: Path, field: str | int | None, reading: Reading) -> Iterator[str]:
+def _from_columns(file: Path, stated: Fields, reading: Reading) -> Iterator[Passage]:
     rows = table_rows(file)
     head = list(islice(rows, HEAD_ROWS))
-    header = _header_with(field, [cells for _, cells in head])
+    header = _header_with(stated, [cells for _, cells in head])
     if header is not None:
         names = head[header][1]
         head = head[header + 1 :]
-        index = names.index(_named(names, field) or "")
+        indices = [_column_index(file, names, field) for field in stated or _usual_fields(names)]
     elif head := without_titles(head):
         names = head[0][1]
-        index = _unnamed_column(file, [cells for _, cells in head], field)
+        indices = [_column_index(file, names, field) for field in stated]
+        indices = indices or [_only_column_of_words(file, [cells for _, cells in head])]
         # A header has words above the columns of numbers as well.
         if len(head) > 1 and sum(map(_is_text, names)) > sum(map(_is_text, head[1][1])):
             del head[0]
-        reading.notice(f"Column {index + 1} of {file.name} was read as the text.")
+        if len(indices) == 1:
+            reading.notice(f"Column {indices[0] + 1} of {file.name} was read as the text.")
     else:
         return
+    are_joined = _are_joined(stated, [names[index] for index in indices], reading)
     for row in chain(head, rows):
-        yield check_width(file, row, len(names))[index]
+        cells = check_width(file, row, len(names))
+        yield from _as_passages((cells[index] for index in indices), are_joined, reading)
 
 
-def _header_with(field: str | int | None, rows: list[list[str]]) -> int | None:
-    """Return the index of the row that is a header and names the column of the text, if any."""
-    start = next((index for index, cells in enumerate(rows) if _named(cells, field)), None)
-    if start is None or isinstance(field, int):
+def _header_with(stated: Fields, rows: list[list[str]]) -> int | None:
+    """Return the index of the row that is a header and names the columns of the text, if any."""
+
+    def is_header(cells: list[str]) -> bool:
+        if not stated:
+            return bool(_usual_fields(cells))
+        return any(_named(cells, field) for field in stated if isinstance(field, str))
+
+    start = next((index for index, cells in enumerate(rows) if is_header(cells)), None)
+    if start is None:
         return None
     # Above a header there are only titles, which fill one cell, or fewer than the header does.
     filled = [sum(map(bool, cells)) for cells in rows[: start + 1]]
     return start if all(count < max(filled[start], 2) for count in filled[:start]) else None
 
 
-def _unnamed_column(file: Path, rows: list[list[str]], field: str | int | None) -> int:
-    """Return the index of the column that `field` numbers, or else of the only one with words."""
-    if str(field).isdigit() and 1 <= int(str(field)) <= len(rows[0]):
-        return int(str(field)) - 1
-    if field is not None:
-        raise DataError(f"{file} has no column {field!r}. {suggest(str(field), rows[0])}")
+def _column_index(file: Path, first_row: list[str], field: str | int) -> int:
+    """Return the index of the column that `field` names or numbers."""
+    if isinstance(field, str) and (name := _named(first_row, field)):
+        return first_row.index(name)
+    if str(field).isdecimal() and 1 <= int(field) <= len(first_row):
+        return int(field) - 1
+    raise DataError(f"{file} has no column {field!r}. {suggest(str(field), first_row)}")
+
+
+def _only_column_of_words(file: Path, rows: list[list[str]]) -> int:
     wordy = _columns_of_words(rows)
     if len(wordy) != 1 or not _may_be_text(rows[0][wordy[0]]):
         raise DataError(f"{file} has the columns {', '.join(rows[0]):.200}. {_REMEDY}")

@@ -44,6 +44,8 @@ class Reading:
     add_batch_axis: bool = True
     #: The most batches that will be taken, if there is a limit.
     limit: int | None = None
+    #: Whether the user made the inputs. Otherwise a reader did, and none can be said to be lacking.
+    has_given_inputs: bool = True
     #: What the user is told about how the data was read. The keys are an ordered set.
     notices: dict[str, None] = field(default_factory=dict)
     #: Set by the reader that has the model write its own text.

@@ -1,15 +1,14 @@
 """The table of data sources: how each is recognised, which files it names, and how it is read.
 
 A source is one row of `SOURCES`. A row recognises a value of `data`, or the names of files. This
-row makes a `.wav` file, or a folder of them, data for every entry point:
+row would make a `.raw` file, or a folder of them, data for every entry point:
 
-    def read_clips(listing: Listing, reading: Reading) -> Iterator[Item]:
+    def read_raw(listing: Listing, reading: Reading) -> Iterator[Item]:
         (spec,) = reading.signature.essential
         for file in listing.files:
-            waveform, _ = soundfile.read(file, dtype="float32")
-            yield Item({spec.name: waveform}, origin=str(file))
+            yield Item({spec.name: np.fromfile(file, spec.dtype)}, origin=str(file))
 
-    DataSource("audio clip", read_clips, file_names=r".*[.]wav")
+    DataSource("raw file", read_raw, file_names=r".*[.]raw")
 
 A reader only yields values by input name. `load_samples` checks and casts them, adds the batch
 axis and the inputs that can be derived, and protects the files from being overwritten. A reader
@@ -23,15 +22,22 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nc_onnx.data._audio import (
+    AUDIO_NAMES,
+    TRANSCRIPT_NAMES,
+    AudioFolder,
+    read_audio_folder,
+    read_clips,
+)
 from nc_onnx.data._batches import checked
 from nc_onnx.data._files import read_arrays, read_records, read_tensors
-from nc_onnx.data._folders import Listing, is_named, list_files
+from nc_onnx.data._folders import Listing, list_files
 from nc_onnx.data._generated import VariedText, write_text
 from nc_onnx.data._images import (
     IMAGE_NAMES,
@@ -47,16 +53,17 @@ from nc_onnx.data._reading import Item, Reading
 from nc_onnx.data._recorded import recorded_samples
 from nc_onnx.data._samples import Samples
 from nc_onnx.data._tables import RECORD_NAMES, TABLE_NAMES
-from nc_onnx.data._text import is_text, is_text_for_model, read_tokens, text_files
+from nc_onnx.data._text import PLAIN_TEXT_NAMES, is_text, is_text_for_model, read_tokens, text_files
 from nc_onnx.errors import DataError
 from nc_onnx.files import existing, expanded
+from nc_onnx.interface.audio import takes_audio
 from nc_onnx.interface.images import takes_images
 from nc_onnx.interface.signature import Signature
 from nc_onnx.recording.reading import is_recording, read_recording
 
 _REMEDY = (
     "Give arrays, an iterable of feeds, a reader with get_next, a file or folder of samples, "
-    'an ImageFolder, a TextFile, "random" or "generated".'
+    'an ImageFolder, an AudioFolder, a TextFile, "random" or "generated".'
 )
 
 
@@ -132,8 +139,10 @@ def _files_below(location: str | os.PathLike[str]) -> list[Path]:
     if not os.fspath(location):
         return []  # pathlib would take it for the working directory.
     listing = list_files(expanded(location))
-    names = "|".join(source.file_names for source in SOURCES if source.file_names)
-    return [listing.path, *(file for file in listing.files if is_named(file, names))]
+    patterns = {source.file_names for source in SOURCES} - {"", PLAIN_TEXT_NAMES}
+    # Plain text beside other samples is never read, and may be a file that the model needs.
+    files = listing.only("|".join(patterns)).files or listing.only(PLAIN_TEXT_NAMES).files
+    return [listing.path, *files]
 
 
 def _read_path(location: str | os.PathLike[str], reading: Reading) -> Iterable[Item] | Samples:
@@ -149,20 +158,28 @@ def _source_of_files(listing: Listing, reading: Reading) -> DataSource:
     """Return the first row that has files here, unless a later one holds more samples."""
     counts = {s: len(listing.only(s.file_names).files) for s in SOURCES if s.file_names}
     present = [source for source, count in counts.items() if count]
+    if reading.signature.tokens is None:
+        present = [source for source in present if source.file_names != PLAIN_TEXT_NAMES]
     if not present:
         problem = "No samples in" if listing.path.is_dir() else "Cannot read samples from"
         raise DataError(
-            f"{problem} {listing.path}. Give .npy, .npz, .csv, .jsonl, input_N.pb or image files; "
-            "text needs a tokenizer as well (TextFile). Pickles are never loaded."
+            f"{problem} {listing.path}. Give .npy, .npz, .csv, .jsonl, .txt, input_N.pb, image or "
+            "audio files (WAV, FLAC, Ogg, MP3, AIFF). Pickles are never loaded."
         )
     first = present[0]
     for rival in present[1:]:
+        if _suits(rival, reading) and first.suits is not None and not _suits(first, reading):
+            return rival
         if rival.suits is None or counts[rival] <= counts[first]:
             continue
         samples = _count_samples(first, listing, reading, most=counts[rival])
-        if not samples or (samples < counts[rival] and rival.suits(reading.signature)):
+        if not samples or (samples < counts[rival] and _suits(rival, reading)):
             return rival
     return first
+
+
+def _suits(source: DataSource, reading: Reading) -> bool:
+    return source.suits is not None and source.suits(reading.signature)
 
 
 def _count_samples(source: DataSource, listing: Listing, reading: Reading, most: int) -> int:
@@ -182,9 +199,14 @@ def _text_or(
     """Return a reader for a format that holds either text, or what `read_values` reads."""
 
     def read(listing: Listing, reading: Reading) -> Iterator[Item]:
-        for file in listing.files:
-            read_file = read_tokens if is_text_for_model(file, reading) else read_values
-            yield from read_file(file, reading)
+        kinds = groupby(listing.files, key=lambda file: is_text_for_model(file, reading))
+        for holds_text, files in kinds:
+            if holds_text:
+                # The files share one reading of the tokenizer.
+                yield from read_tokens(listing.path, reading, list(files))
+            else:
+                for file in files:
+                    yield from read_values(file, reading)
 
     return read
 
@@ -222,6 +244,12 @@ SOURCES = [
         files=lambda folder: _files_below(folder.path),
     ),
     DataSource(
+        "folder of audio clips",
+        read_audio_folder,
+        recognizes=lambda data: isinstance(data, AudioFolder),
+        files=lambda folder: _files_below(folder.path),
+    ),
+    DataSource(
         "file or folder",
         _read_path,
         recognizes=lambda data: isinstance(data, str | os.PathLike),
@@ -235,8 +263,20 @@ SOURCES = [
         companions=r"output_\d+\.pb|.*\.onnx",
     ),
     DataSource("image", read_images, file_names=IMAGE_NAMES, suits=takes_images),
+    DataSource(
+        "audio clip",
+        read_clips,
+        file_names=AUDIO_NAMES,
+        companions=TRANSCRIPT_NAMES,
+        suits=takes_audio,
+    ),
     DataSource("table", _text_or(read_numbers), file_names=TABLE_NAMES),
     DataSource("JSON Lines file", _text_or(read_records), file_names=RECORD_NAMES),
+    DataSource(
+        "text file",
+        lambda listing, reading: read_tokens(listing.path, reading, listing.files),
+        file_names=PLAIN_TEXT_NAMES,
+    ),
     DataSource(
         "reader",
         lambda reader, reading: read_batches(drain(reader), reading),

@@ -158,7 +158,9 @@ def check_width(file: Path, row: Row, width: int) -> list[str]:
 def json_records(file: Path) -> Iterator[tuple[str, Any]]:
     """Yield where each record of `file` is, and its value. The file may also be one JSON list."""
     text = read_text(file)
-    is_list = re.match(r"\s*\[" if file.suffix.lower() == ".json" else r"\s*\[\s*\{", text)
+    opens_list = re.match(r"\s*\[" if file.suffix.lower() == ".json" else r"\s*\[\s*\{", text)
+    # Within one JSON value, a comma would stand between two lists.
+    is_list = opens_list and not re.search(r"\][ \t]*\n\s*\[", text)
     for number, line in enumerate([text] if is_list else text.split("\n"), 1):
         if not line.strip():
             continue

@@ -1,11 +1,10 @@
-"""A text file and a tokenizer as a data source."""
+"""Files of text and a tokenizer as a data source."""
 
 from __future__ import annotations
 
 import bisect
-import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -14,26 +13,31 @@ from typing import Any
 import numpy as np
 
 from nc_onnx.data._derive import complete
+from nc_onnx.data._folders import list_files
 from nc_onnx.data._passages import holds_text, passages
 from nc_onnx.data._reading import Item, Reading
-from nc_onnx.errors import DataError, ModelError, check_positive, import_extra
-from nc_onnx.files import existing, expanded, read_text
+from nc_onnx.data._tables import RECORD_NAMES, TABLE_NAMES
+from nc_onnx.data._tokenizer import TOKENIZER_FILE, Tokenizer, Window
+from nc_onnx.errors import ConfigError, DataError, ModelError, check_positive
+from nc_onnx.files import existing, expanded
 from nc_onnx.graph.source import Source
 from nc_onnx.interface.model_files import ModelFiles
 from nc_onnx.interface.signature import Input, InputRole, Signature, check_size
-from nc_onnx.interface.tokens import declared_length, pad_token
 
+#: A pattern for the names of a folder's plain text files. The others describe a model or the data.
+PLAIN_TEXT_NAMES = r"(?!(vocab|merges|readme|licen[cs]e)\.).*\.txt"
+
+_KINDS = (TABLE_NAMES, RECORD_NAMES, PLAIN_TEXT_NAMES)
 _DEFAULT_LENGTH = 256
 _USUAL_POSITIONS = 512
-_TOKENIZER = "tokenizer.json"
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """A UTF-8 file with a sample of text in each line, row or record.
+    """A UTF-8 file with a text, a pair of texts or a chat in each line, row or record.
 
     Args:
-        path: A plain text, JSON Lines, JSON, CSV or TSV file.
+        path: A plain text, JSON Lines, JSON, CSV or TSV file, or a folder of such files.
         tokenizer: A `tokenizer.json`, or its folder. By default it is the one in the model's
             folder, or else in the folder above.
         max_length: Longer samples are split into windows of at most this many tokens, or of
@@ -42,6 +46,8 @@ class TextFile:
         batch_size: The windows in a batch. By default it is the model's fixed number, or else 1.
         field: The JSON field or the CSV column that holds the text. A column may also be given by
             its number, from 1.
+        pair_field: With `field`, the one that holds the second text of a pair. The model then gets
+            the two together, as a cross-encoder does.
     """
 
     path: str | os.PathLike[str]
@@ -49,13 +55,17 @@ class TextFile:
     max_length: int | None = None
     batch_size: int | None = None
     field: str | int | None = None
+    pair_field: str | int | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_length", "batch_size"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
-        if not isinstance(self.field, str | None):
-            check_positive("field, unless it is a name,", self.field)
+        for name in ("field", "pair_field"):
+            if not isinstance(getattr(self, name), str | None):
+                check_positive(f"{name}, unless it is a name,", getattr(self, name))
+        if self.pair_field is not None and self.field is None:
+            raise ConfigError("pair_field names the second text. Name the first as field too.")
 
 
 def is_text(data: Any) -> bool:
@@ -71,17 +81,19 @@ def is_text_for_model(file: Path, reading: Reading) -> bool:
     Such a file may just as well hold numbers, token ids included.
     """
     spec = _token_input(reading.signature)
-    has_tokenizer = reading.model_files.find(_TOKENIZER) is not None
+    has_tokenizer = reading.model_files.find(TOKENIZER_FILE) is not None
     return spec is not None and has_tokenizer and holds_text(file, spec.name)
 
 
 def text_files(data: TextFile | str | os.PathLike[str]) -> list[Path]:
-    """Return the path of the text in `data`, and those of the tokenizer that it names."""
+    """Return the paths of the text in `data`, and those of the tokenizer that it names."""
     text = _as_text_file(data)
+    path = expanded(text.path)
+    below = list_files(path).only("|".join(_KINDS)).files if path.is_dir() else ()
     if text.tokenizer is None:
-        return [expanded(text.path)]
+        return [path, *below]
     tokenizer = expanded(text.tokenizer)
-    return [expanded(text.path), tokenizer, tokenizer / _TOKENIZER]
+    return [path, *below, tokenizer, tokenizer / TOKENIZER_FILE]
 
 
 def with_tokenizer(data: Any, model: Source) -> Any:
@@ -94,8 +106,16 @@ def with_tokenizer(data: Any, model: Source) -> Any:
     return _with_tokenizer(data, ModelFiles(model.path)) if is_text(data) else data
 
 
-def read_tokens(data: TextFile | str | os.PathLike[str], reading: Reading) -> Iterator[Item]:
-    """Yield the text in `data` as batches of token ids, padded on the right and masked."""
+def read_tokens(
+    data: TextFile | str | os.PathLike[str], reading: Reading, files: Sequence[Path] = ()
+) -> Iterator[Item]:
+    """Yield text as batches of token ids, padded on the right and masked.
+
+    Args:
+        data: A file or a folder of text, with or without options.
+        reading: The reading that it belongs to.
+        files: The files to read, if they have been listed already.
+    """
     text = _with_tokenizer(data, reading.model_files)
     signature = reading.signature
     spec = _token_input(signature)
@@ -109,17 +129,34 @@ def read_tokens(data: TextFile | str | os.PathLike[str], reading: Reading) -> It
             "with TextFile(path, tokenizer) or --tokenizer."
         )
     batch_size = _batch_size(text, spec)
-    lines = passages(existing(text.path, "text file"), text.field, reading)
-    tokenizer = _Tokenizer(existing(text.tokenizer, "tokenizer"), reading.model_files)
-    first = next(lines, None)
+    fields = [field for field in (text.field, text.pair_field) if field is not None]
+    files = files or _listed(existing(text.path, "text file"), reading)
+    found = chain.from_iterable(passages(file, fields, reading) for file in files)
+    tokenizer = Tokenizer(existing(text.tokenizer, "tokenizer"), reading.model_files)
+    first = next(found, None)
     if first is None:
         return
-    length = _window_length(text, spec, tokenizer, tokenizer.encode(first), reading)
+    reading.has_given_inputs = False
+    length = _window_length(text, spec, tokenizer, tokenizer.whole(first).ids, reading)
     windows = (
-        w for line in chain([first], lines) for w in tokenizer.windows(line, length, reading)
+        w for each in chain([first], found) for w in tokenizer.windows(each, length, reading)
     )
+    origin = os.fspath(text.path)
     while batch := list(islice(windows, batch_size)):
-        yield Item(_padded(batch, spec, tokenizer.pad_id, signature), origin=os.fspath(text.path))
+        yield Item(_padded(batch, spec, tokenizer.pad_id, signature), origin=origin)
+
+
+def _listed(path: Path, reading: Reading) -> Sequence[Path]:
+    """Return the file `path`, or the files of that folder that are of the first kind it has."""
+    if not path.is_dir():
+        return [path]
+    everything = list_files(path)
+    listings = map(everything.only, _KINDS)
+    listing = next((listing for listing in listings if listing.files), None)
+    if listing is None:
+        return []
+    reading.notice(listing.notice("text file"))
+    return listing.files
 
 
 def _as_text_file(data: TextFile | str | os.PathLike[str]) -> TextFile:
@@ -128,7 +165,9 @@ def _as_text_file(data: TextFile | str | os.PathLike[str]) -> TextFile:
 
 def _with_tokenizer(data: TextFile | str | os.PathLike[str], files: ModelFiles) -> TextFile:
     text = _as_text_file(data)
-    return text if text.tokenizer is not None else replace(text, tokenizer=files.find(_TOKENIZER))
+    return (
+        text if text.tokenizer is not None else replace(text, tokenizer=files.find(TOKENIZER_FILE))
+    )
 
 
 def _token_input(signature: Signature) -> Input | None:
@@ -159,7 +198,7 @@ def _batch_size(text: TextFile, spec: Input) -> int:
 
 
 def _window_length(
-    text: TextFile, spec: Input, tokenizer: _Tokenizer, example: list[int], reading: Reading
+    text: TextFile, spec: Input, tokenizer: Tokenizer, example: list[int], reading: Reading
 ) -> int:
     """Return the most tokens in a window. `example` holds some ids to try the model on."""
     if fixed_length := spec.fixed(-1):
@@ -184,7 +223,8 @@ def _longest_that_runs(length: int, example: list[int], spec: Input, reading: Re
 
     def feed_of(count: int) -> dict[str, Any]:
         rows = 1 if _is_flat(spec) else spec.fixed(0) or 1
-        values = _padded([np.resize(example, count).tolist()] * rows, spec, 0, reading.signature)
+        window = Window(np.resize(example, count).tolist(), [0] * count)
+        values = _padded([window] * rows, spec, 0, reading.signature)
         inputs = reading.signature.inputs
         typed = {name: value.astype(inputs[name].dtype) for name, value in values.items()}
         return complete(typed, reading.signature)
@@ -207,67 +247,21 @@ def _longest_that_runs(length: int, example: list[int], spec: Input, reading: Re
 
 
 def _padded(
-    batch: list[list[int]], spec: Input, pad_id: int, signature: Signature
+    batch: list[Window], spec: Input, pad_id: int, signature: Signature
 ) -> dict[str, np.ndarray]:
-    """Return the ids of some windows as one array, with its mask if the model takes one."""
-    lengths = np.array([len(ids) for ids in batch])
-    is_token = np.arange(spec.fixed(-1) or lengths.max()) < lengths[:, None]
-    ids = np.full(is_token.shape, pad_id, np.int64)
-    ids[is_token] = np.concatenate(batch)
+    """Return the ids of some windows as one array, with the mask and types that the model takes."""
+    shape = (len(batch), spec.fixed(-1) or max(len(window.ids) for window in batch))
+    ids = np.full(shape, pad_id, np.int64)
+    is_token = np.zeros(shape, np.int64)
+    types = np.zeros(shape, np.int64)
+    for row, window in enumerate(batch):
+        count = len(window.ids)
+        ids[row, :count] = window.ids
+        is_token[row, :count] = 1
+        types[row, :count] = window.types
     values: dict[str, np.ndarray] = {spec.name: ids}
-    masks = [mask for mask in signature.with_role(InputRole.MASK) if len(mask.shape or ()) <= 2]
-    if masks:
-        values[masks[0].name] = is_token
+    for role, array in ((InputRole.MASK, is_token), (InputRole.TOKEN_TYPES, types)):
+        takers = [each for each in signature.with_role(role) if len(each.shape or ()) <= 2]
+        if takers:
+            values[takers[0].name] = array
     return {name: value[0] for name, value in values.items()} if _is_flat(spec) else values
-
-
-class _Tokenizer:
-    """A `tokenizer.json` that neither pads nor truncates.
-
-    Args:
-        path: The file, or its folder.
-        model_files: The files that lie with the model, which may be elsewhere.
-    """
-
-    def __init__(self, path: Path, model_files: ModelFiles) -> None:
-        tokenizers = import_extra("tokenizers", "text", "Reading text")
-        file = existing(path / _TOKENIZER, "tokenizer") if path.is_dir() else path
-        try:
-            # The file's format is the same before and after tokenizers 1.0. The setters are not.
-            settings = json.loads(read_text(file))
-            plain = json.dumps({**settings, "padding": None, "truncation": None})
-            self._tokenizer = tokenizers.Tokenizer.from_str(plain)
-            if hasattr(self._tokenizer, "compile"):
-                self._tokenizer = self._tokenizer.compile()
-        except Exception as error:  # tokenizers raises plain Exception.
-            raise DataError(
-                f"Cannot read the tokenizer {file}: {error}. Give the model's tokenizer.json."
-            ) from error
-        files = model_files.with_tokenizer(file, settings)
-        pad = pad_token(files)
-        self.pad_id = 0 if pad is None else pad.id
-        self.declared_length = declared_length(files)
-
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
-        except Exception as error:  # tokenizers raises plain Exception.
-            raise DataError(f"The tokenizer cannot encode {text[:60]!r}: {error}") from error
-
-    def windows(self, text: str, length: int, reading: Reading) -> list[list[int]]:
-        """Return a text's ids in equal parts of at most `length`, each with the special tokens."""
-        ids = self.encode(text)
-        if len(ids) <= length:
-            return [ids] if ids else []
-        bare = self.encode(text, add_special_tokens=False)
-        added = len(ids) - len(bare)
-        if added >= length:
-            raise DataError(
-                f"The tokenizer adds {added} tokens, so max_length must be more than that."
-            )
-        start = next((i for i in range(added + 1) if ids[i : i + len(bare)] == bare), 0)
-        before = ids[:start]
-        after = ids[start + len(bare) :]
-        reading.notice(f"Text of over {length} tokens was split into windows.")
-        parts = np.array_split(bare, -(-len(bare) // (length - added)))
-        return [[*before, *part.tolist(), *after] for part in parts]

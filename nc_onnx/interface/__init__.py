@@ -10,6 +10,8 @@
 | `vocabulary` | Whether a model predicts tokens, and how many there are |
 | `wiring` | Which files of a folder are an encoder and its decoder, and what passes between them |
 | `images` | Which input takes an image, and in what layout |
+| `audio` | Which input takes sound, and along which axis |
+| `pairs` | Whether a model reads two texts at once |
 | `tokens` | Which token pads a text, and how long a text may be |
 | `model_files` | What the settings files beside a model declare |
 """
