@@ -55,6 +55,8 @@ _SEARCH: dict[str, Any] = {
 }
 _COMBINE: dict[str, Callable[[Array], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
 _OP_TYPES = ("Gemm", "Conv", "MatMul", "FusedConv")
+# The factor that takes an unused channel out of its tensor's range.
+_MUTED = 1e6
 
 
 @register_config(algo_name="smooth_quant", priority=PRIORITY_SMOOTH_QUANT)
@@ -177,9 +179,11 @@ def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[flo
     # A channel that was silent in calibration may speak later, so it is not amplified much.
     inputs = np.maximum(inputs, np.median(inputs) / 4)
     live = (inputs > 1e-12) & (weights > 1e-12)
+    # Without data, a channel that no weight reads may be of any size, and must not set the range.
+    muting = np.where(live | bool(seen), 1, _MUTED) if live.any() else 1
     inputs = np.where(live, inputs, 1)
     weights = np.where(live, weights, 1)
-    return lambda alpha: tamed(inputs**alpha / weights ** (1 - alpha), live)
+    return lambda alpha: muting * tamed(inputs**alpha / weights ** (1 - alpha), live)
 
 
 def _shared_needs(context: Context, config: SmoothQuantConfig) -> list[Need]:

@@ -150,6 +150,19 @@ def test_a_nan_that_arises_inside_the_model_is_not_turned_into_numbers():
     assert 0.1 < want.mean() < 0.99 and np.mean(want == got) > 0.9
 
 
+def test_large_columns_that_no_weight_reads_do_no_harm_without_data():
+    g = GraphBuilder()
+    units = np.geomspace(0.1, 1000, WIDTH, dtype=np.float32)
+    weight = g.normal(WIDTH, WIDTH) / units[:, None]
+    weight[-20:] = 0
+    g.op("MatMul", ["x", g.const("w", weight)], "y")
+    model = g.model([value("x", ["batch", WIDTH])], [value("y", ["batch", WIDTH])])
+    feed = {"x": g.normal(32, WIDTH) * units}
+    result = nc_onnx.quantize(model)
+    assert result.report.shrink > 2
+    assert error(run(result.model, feed)[0], run(model, feed)[0]) < 0.03
+
+
 @pytest.mark.parametrize("has_data", [False, True])
 def test_a_narrow_product_on_columns_in_different_units_is_still_balanced(has_data):
     g = GraphBuilder()
