@@ -63,7 +63,10 @@ def test_verification_runs_each_model_little_more_than_once_a_sample(monkeypatch
     monkeypatch.setattr(Session, "run", lambda s, *a: runs.update([s]) or plain_run(s, *a))
     model = mlp(*PLAIN)
     nc_onnx.compare(model, noisy(model, 0.01), data=batches(24, 1, 64))
-    assert list(runs.values()) == [26, 26]
+    floats, quantized, profiled = runs.values()
+    # Timing takes up to five rounds if the quantized model seems slower.
+    assert 24 < floats == quantized <= 30
+    assert profiled <= 3
 
 
 @pytest.mark.parametrize(
