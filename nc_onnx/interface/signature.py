@@ -26,6 +26,11 @@ _SPREADS_NAN = {"MatMul", "Gemm", "Einsum", "Conv", "Softmax", "Shape", "Size"}
 _RECURRENT = ("RNN", "GRU", "LSTM")
 # Their inputs for the first hidden state and the first cell state.
 _INITIAL_STATES = (5, 6)
+# These leave the two leading axes of their first input as they are.
+_KEEPS_AXES = {
+    *("Cast", "Identity", "Dropout", "Add", "Sub", "Mul", "Div", "MatMul"),
+    *("Relu", "Tanh", "Sigmoid", "Clip", "LayerNormalization"),
+}
 _TOKEN_NAME = re.compile(r"(input_|token_|input_word_)ids|(input_)?tokens", re.IGNORECASE)
 _ANY_MASK_NAME = re.compile(r"mask|att(entio)?n_?bias", re.IGNORECASE)
 
@@ -186,6 +191,8 @@ class Signature:
             shape = spec.shape or ()
             if lead.batch_name and lead.batch_name in shape and not spec.batch_name:
                 self.inputs[name] = replace(spec, batch_axis=shape.index(lead.batch_name))
+            elif lead.batch_axis == 1 and spec.is_initial_state and len(shape) == 3:
+                self.inputs[name] = replace(spec, batch_axis=1)
 
     def _find_tokens(self) -> Input | None:
         integers = [spec for spec in self.essential if spec.is_integer and _rank(spec) > 0]
@@ -293,8 +300,29 @@ def _describe(value: ir.Value, graph: ir.Graph, is_imputed: bool) -> Input:
         is_added=any(node.op_type == "Add" or "Attention" in node.op_type for node, _ in uses),
         is_imputed=is_imputed,
         is_initial_state=_is_initial_state(value),
-        batch_axis=next(batch_axes, 0),
+        batch_axis=next(batch_axes, int(_is_time_first(value))),
     )
+
+
+def _is_time_first(value: ir.Value) -> bool:
+    """Return whether a recurrent operator steps along axis 0 of `value`. Axis 1 is the batch."""
+    sizes = list(value.shape or ())
+    if sizes[:2] == [1, 1]:  # It is one step of one sample, and users stack those along axis 0.
+        return False
+    rank = len(sizes)
+    pending = [value] if rank == 3 else []
+    if rank == 2:  # Token ids get their third axis from a table.
+        pending = [node.outputs[0] for node, index in value.uses() if index and _table_rows(node)]
+    seen = set(pending)
+    while pending:
+        for node, index in pending.pop().uses():
+            if node.op_type in _RECURRENT and index == 0:
+                return node.attributes.get_int("layout", 0) == 0
+            is_operand = index == 0 or node.op_type in ("Add", "Mul")
+            if node.op_type in _KEEPS_AXES and is_operand and node.outputs[0] not in seen:
+                seen.add(node.outputs[0])
+                pending.append(node.outputs[0])
+    return False
 
 
 def _is_initial_state(value: ir.Value) -> bool:

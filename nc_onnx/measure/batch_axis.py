@@ -1,7 +1,7 @@
 """Find where an output keeps its samples, so that every rule can take them along axis 0.
 
-A model may give time first, or squeeze a batch of one away. Its columns would then be taken for
-samples, and could cover for each other.
+A model may give time first, flatten its batch, or squeeze a batch of one away. Its columns would
+then be taken for samples, and could cover for each other.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ def batch_axis(output: Output) -> int | None:
         # An axis may be as long as the batch by chance, unless the batches differ in size.
         if len(set(counts)) == 1:
             axes = _by_structure(output, axes, counts[0])
-        return axes[0] if axes else 0
+        if axes:
+            return axes[0]
+        return None if rows_per_sample(output) else 0
     if 0 in axes or _follows_a_list(output):
         return 0
     return 1 if output.ndim == 3 and 1 in axes else None
@@ -39,9 +41,22 @@ def _by_structure(output: Output, axes: list[int], count: int) -> list[int]:
         if named := [axis for axis in axes if batch and str(declared[axis]) == batch]:
             return named
         axes = [axis for axis in axes if declared.is_dynamic(axis)]
+        if declared.is_static(0):
+            return axes
     # A table whose rows are a multiple of the samples has been flattened, and ends in its columns.
-    ends_in_columns = output.shape[0] % count == 0 or count in head_widths(output.value)
+    widths = head_widths(output.value)
+    is_flattened = output.shape[0] % count == 0 and output.shape[0] not in widths
+    ends_in_columns = is_flattened or count in widths
     return [axis for axis in axes if not (axis == output.ndim - 1 > 0 and ends_in_columns)]
+
+
+def rows_per_sample(output: Output) -> int | None:
+    """Return how many entries of axis 0 each sample has, if the batch is flattened into it."""
+    counts = [samples_in(feed, output.signature) for feed in output.feeds]
+    shares = {len(example) / count for example, count in zip(output.examples, counts, strict=True)}
+    share = shares.pop()
+    is_even = not shares and share.is_integer()
+    return int(share) if is_even and share > 1 and max(counts) > 1 else None
 
 
 def _follows_a_list(output: Output) -> bool:
@@ -51,8 +66,16 @@ def _follows_a_list(output: Output) -> bool:
     return any([np.shape(feed.get(name, ())) for feed in output.feeds] == lengths for name in lists)
 
 
-def batch_first(axis: int | None, tensor: Array) -> Array:
-    """Return the tensor with its samples along axis 0, given their `batch_axis`."""
+def batch_first(axis: int | None, rows: int | None, tensor: Array) -> Array:
+    """Return the tensor with its samples along axis 0.
+
+    Args:
+        axis: The output's `batch_axis`.
+        rows: Its `rows_per_sample`.
+        tensor: What a model gave for one batch.
+    """
     if axis is None:
+        if rows and not len(tensor) % rows:
+            return tensor.reshape(len(tensor) // rows, rows, *tensor.shape[1:])
         return tensor[None]
     return np.moveaxis(tensor, axis, 0) if 0 < axis < tensor.ndim else tensor

@@ -176,6 +176,10 @@ class Judge:
         stored: Tensors = self._wanted[batch]
         return self._named(stored["raw"]) if self._own else stored
 
+    def outputs_for(self, session: Session, feed: Tensors) -> Tensors:
+        """Return a model's outputs for any feed, in the form that `float_outputs` has."""
+        return self._named(session.run(dict(feed), list(self._values)))
+
     def _named(self, raw: list[Any]) -> dict[str, Any]:
         return dict(zip(self._values, map(_as_arrays, raw), strict=True))
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 
+import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.traversal import reachable
-from nc_onnx.graph.values import MICROSOFT, dims_of, is_op, reads, subgraphs_of
+from nc_onnx.graph.values import MICROSOFT, array_of, dims_of, is_op, reads, subgraphs_of
 from nc_onnx.ops.table import Role, operator_of
 
 #: Stands for every spelling of LayerNormalization and its kin.
@@ -25,6 +26,12 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _POOLING = ("Div", "Mul", "ReduceSum", "ReduceMax")
 _SELECTIONS = ("NonMaxSuppression", "NonZero", "Unique", "Compress", "TopK")
 _CHOICES = (*_SELECTIONS, "ArgMax", "ArgMin", "Hardmax", "Multinomial")
+# These make digits of a layer's result, and the next ones can put each digit in a place of its own.
+_DIGITS = (
+    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Sign"),
+    *("Round", "Floor", "Ceil", "ArgMax", "ArgMin"),
+)
+_PLACING = ("Mul", "MatMul", "Gemm", "Einsum", "BitShift", "Where", "Gather", "Add", "BitwiseOr")
 
 
 def _is_constant(value: ir.Value | None) -> bool:
@@ -145,6 +152,39 @@ def _selects(node: ir.Node) -> bool:
         count = ir.convenience.get_const_tensor(node.inputs[1])
         return count is None or count.numpy().item() != 1
     return is_op(node, *_SELECTIONS)
+
+
+def may_be_a_code(output: ir.Value) -> bool:
+    """Return whether the graph packs decisions into the output, or looks an id up by them.
+
+    The bits of a hash and the digits of a codebook's index are packed so. A plain count is not.
+    """
+    graph = output.graph
+    assert graph is not None
+    computed = {value for value in graph.inputs if not _is_constant(value)}
+    digits: set[ir.Value] = set()
+    codes: set[ir.Value] = set()
+    for node in graph:
+        sources = computed.intersection(reads(node))
+        if not sources or is_op(node, "Shape", "Size"):
+            continue
+        computed.update(node.outputs)
+        if is_op(node, *_DIGITS):
+            digits.update(node.outputs)
+        elif sources <= digits:
+            others = [array_of(value) for value in node.inputs if value and value not in sources]
+            # Fractions are the weights of a layer that makes plain numbers again.
+            if any(a is not None and a.dtype.kind == "f" and (a % 1).any() for a in others):
+                continue
+            digits.update(node.outputs)
+            # Gather's constant may be the indices, and then it only slices.
+            is_placing = is_op(node, *_PLACING) and not (
+                is_op(node, "Gather") and node.inputs[0] in sources
+            )
+            has_places = len(sources) > 1 or any(a is None or np.unique(a).size > 1 for a in others)
+            if sources & codes or (is_placing and has_places):
+                codes.update(node.outputs)
+    return output in codes
 
 
 def may_be_chosen(output: ir.Value) -> bool:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from nc_onnx.graph.values import name_of
 from nc_onnx.interface.signature import Signature
-from nc_onnx.measure.batch_axis import batch_axis, batch_first
+from nc_onnx.measure.batch_axis import batch_axis, batch_first, rows_per_sample
 from nc_onnx.measure.criteria import Criteria
 from nc_onnx.measure.declarations import Declaration
 from nc_onnx.measure.origins import origins_of
@@ -100,8 +100,9 @@ def find_parts(
         is_list = stated.kind == Items.kind if stated else value in selected
         output = Output(value, origins_of(value), tensors, feeds, signature, criteria.tolerance)
         axis = 0 if is_list else batch_axis(output)
-        takes[name] = partial(_take, name, axis)
-        tensors = [batch_first(axis, tensor) for tensor in tensors]
+        arrange = partial(batch_first, axis, rows_per_sample(output))
+        takes[name] = partial(_take, name, arrange)
+        tensors = list(map(arrange, tensors))
         output = replace(output, examples=tensors, batch_axis=axis, is_selected=value in selected)
         outputs[name] = stated.applied_to(output) if stated else output
 
@@ -163,9 +164,9 @@ def _take_joined(takes: Sequence[_Take], claim: Claim, run: Tensors) -> Array | 
     return claim.join(tensors) if len(tensors) == len(takes) else None
 
 
-def _take(name: str, axis: int | None, run: Tensors) -> Array | None:
+def _take(name: str, arrange: Callable[[Array], Array], run: Tensors) -> Array | None:
     tensor = tensor_of(run[name])
-    return None if tensor is None else batch_first(axis, tensor)
+    return None if tensor is None else arrange(tensor)
 
 
 def _take_cut(take: _Take, cut: _Cut, run: Tensors) -> Array | None:

@@ -15,9 +15,10 @@ import numpy as np
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.declarations import Declaration
-from nc_onnx.measure.origins import head_widths
+from nc_onnx.measure.origins import head_widths, may_be_a_code
 from nc_onnx.measure.rules import BUILT_IN, Output, OutputRule, output_rules, rule_for
 from nc_onnx.measure.rules.audio import is_waveform
+from nc_onnx.measure.rules.bits import is_whole
 from nc_onnx.measure.rules.by_class import MOST_CLASSES
 from nc_onnx.measure.rules.class_axes import (
     axis_of_probabilities,
@@ -32,7 +33,7 @@ from nc_onnx.measure.rules.embeddings import POOLINGS
 from nc_onnx.measure.rules.multilabel import are_decided, are_probabilities, may_be_several_labels
 from nc_onnx.measure.rules.numbers import UnlikelyNumbers
 from nc_onnx.measure.rules.ranking import has_one_score
-from nc_onnx.measure.rules.rare import CONFIDENT, is_confidence
+from nc_onnx.measure.rules.rare import CONFIDENT, highest_of, is_confidence
 from nc_onnx.measure.rules.sequences import UnlikelyTags, scores_a_vocabulary
 from nc_onnx.numerics.grid import Array
 
@@ -143,6 +144,9 @@ def readings_of(output: Output, declarations: Sequence[Declaration]) -> list[Rea
         known = replace(output, kind=declared.kind, axis=axis, pooling=declared.pooling)
         return _layouts(declared.kind, known, f"from {declared.source}")
     readings = _layouts(likeliest.kind, output, ASSUMED)
+    if likeliest.kind == "numbers" and may_be_a_code(output.value) and is_whole(output):
+        # A code that is off by one may be as wrong as any other.
+        return [*readings, _rival("bits", output), _rival("labels", output)]
     return [*readings, *(_rivals(likeliest.kind, output) if output.is_float else ())]
 
 
@@ -201,6 +205,10 @@ def _rivals_of_scores(output: Output) -> Iterator[Reading]:
     is_squashed = bool(output.origins & {"Sigmoid", "Softmax"})
     is_score = (is_squashed or is_confidence(output)) and highest >= CONFIDENT
     yield _unlikely_numbers(output) if is_score else _rival("numbers", output)
+    # The highest of a sigmoid's values also says whether anything was found at all.
+    is_yes_or_no = highest_of(output) == {"Sigmoid"} and has_one_score(output)
+    if is_yes_or_no and output.values().min() < 0.5 < highest:
+        yield _rival("probabilities", output)
     if output.ndim in (2, 4) and highest > 0.5 and not is_confidence(output):
         axis = class_axes(output)[0]
         if 1 < output.shape[axis] <= MOST_CLASSES:

@@ -175,7 +175,8 @@ class Measured:
 
     def _decision(self, figures: dict[str, Figure]) -> tuple[Word, str]:
         if share := self._fault(NOT_FINITE):
-            return "inaccurate", f"{share:.0%} of the samples give values that are not finite"
+            percent = f"{share:.0%}" if share >= 0.01 else "under 1%"
+            return "inaccurate", f"{percent} of the samples give values that are not finite"
         if length := self._fault(LENGTH_ERROR):
             word: Word = "inaccurate" if length > _INACCURATE_LENGTH else "unverified"
             return word, f"lengths differ by {length**0.5:.0%}, so positions cannot be compared"

@@ -30,6 +30,7 @@ from nc_onnx.report.text import counted
 from nc_onnx.run.analysis import layer_errors
 from nc_onnx.run.candidate import Candidate
 from nc_onnx.run.holding_out import Split
+from nc_onnx.run.linked_rows import linked_rows
 from nc_onnx.run.one_batch import in_one_batch
 from nc_onnx.run.sampling import Rows, affordable_batches
 from nc_onnx.run.speed import record_operators, record_speed
@@ -226,6 +227,8 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
     report.outputs = pooled.outputs
     report.samples = len(pooled.sizes)
     found.doubts += rows.doubts(chosen)
+    if floats is not None:
+        found.doubts += linked_rows(judge, floats)
     if candidate.is_fitted and not unseen:
         found.doubts.append(Doubt("it was fitted to all of them: give more, in several batches"))
     _weigh_checks(found, groups)

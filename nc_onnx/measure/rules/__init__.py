@@ -8,6 +8,7 @@ from typing import TypeVar
 from nc_onnx.errors import ConfigError
 from nc_onnx.measure.rules.audio import Audio
 from nc_onnx.measure.rules.base import Claim, Output, OutputRule, Pair
+from nc_onnx.measure.rules.bits import Bits
 from nc_onnx.measure.rules.classes import Logits, Probabilities
 from nc_onnx.measure.rules.detections import Detections, Objects
 from nc_onnx.measure.rules.embeddings import Embedding, Features
@@ -35,7 +36,7 @@ _Rule = TypeVar("_Rule", bound=type[OutputRule])
 
 BUILT_IN: tuple[type[OutputRule], ...] = (
     *(Numbers, State, Ranking, Audio, Logits, MultiLabel, Scores, Mask, Detections, Objects),
-    *(Features, Embedding, Probabilities, Transcript, Lines, Tokens, Labels, Items),
+    *(Features, Embedding, Probabilities, Transcript, Lines, Tokens, Labels, Bits, Items),
 )
 #: The later a rule is entered, the earlier it is asked.
 output_rules: Registry[type[OutputRule]] = Registry("output kind")

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from nc_onnx.measure.doubts import GRAVITY
+from nc_onnx.measure.figures import Figure, Word
 from nc_onnx.measure.rules.base import (
     LOSS_PER_CHANGE,
     Measurements,
@@ -14,8 +16,10 @@ from nc_onnx.measure.rules.base import (
     OutputRule,
     Pair,
     Tally,
+    complement,
     samples_in,
     some_rows,
+    word_for,
 )
 from nc_onnx.numerics.grid import Array
 
@@ -26,6 +30,14 @@ _NEAR_TIE = 0.5
 # Normal noise of a share s of the scores' deviation turns s / pi of the pairs around.
 _LOSS_PER_NOISE = LOSS_PER_CHANGE / math.pi**2
 _QUARTILES_PER_DEVIATION = 1.349
+# Users read the top of a list, whose pairs are too few to show among all. They are counted apart.
+_TOP = "top_agreement"
+_TOP_ITEMS = 10
+# In tolerances of a score's room for noise: a near tie at the top, where all scores lie close.
+# Noise that the whole list bears seldom bridges it.
+_NEAR_TIE_AT_THE_TOP = 4.0
+# In tolerances: the share of the top's pairs that may change their order.
+_LEEWAY_AT_THE_TOP = 2.0
 
 
 def has_one_score(output: Output) -> bool:
@@ -62,20 +74,34 @@ class Ranking(OutputRule):
         if self._is_among_samples and len(want) == pair.samples:
             return {"want": want, "got": got, "counted": np.ones(pair.samples)}
         owners = pair.owners_of(want)
-        sums = np.zeros((4, pair.samples))
+        sums = np.zeros((6, pair.samples))
         for sample in np.unique(owners):
             sums[:, sample] = self._compare(want[owners == sample], got[owners == sample]).sum(1)
-        return {"agreement": (sums[0], sums[1]), "loss": (sums[2], sums[3])}
+        return _tallies(sums)
 
     def across(self, records: Mapping[str, Array]) -> dict[str, Tally]:
         is_counted = records["counted"] > 0
-        sums = np.zeros((4, len(is_counted)))
+        sums = np.zeros((6, len(is_counted)))
         if is_counted.any():
             sums[:, is_counted] = self._compare(*(records[k][is_counted] for k in ("want", "got")))
-        return {"agreement": (sums[0], sums[1]), "loss": (sums[2], sums[3])}
+        return _tallies(sums)
+
+    def _top_word(self, figures: Mapping[str, Figure]) -> Word:
+        if _TOP not in figures:
+            return "accurate"
+        limit = _LEEWAY_AT_THE_TOP * self.tolerance
+        return word_for(complement(figures[_TOP]), limit, limit, 1)
+
+    def describe(self, figures: Mapping[str, Figure]) -> str:
+        if self._top_word(figures) == "accurate":
+            return super().describe(figures)
+        return f"among the top {_TOP_ITEMS}, {self.counts} {figures[_TOP]:.1%}"
+
+    def decide(self, figures: Mapping[str, Figure]) -> Word:
+        return max(super().decide(figures), self._top_word(figures), key=GRAVITY.__getitem__)
 
     def _compare(self, want: Array, got: Array) -> Array:
-        """Return for each item: the shares of its pairs that hold and count, its loss, and 1."""
+        """Return each item's share of the tallies, in the order that `_tallies` takes."""
         rivals = some_rows(np.arange(len(want)), _MOST_RIVALS)
         gaps = want[:, None] - want[rivals]
         counts = np.abs(gaps) > _NEAR_TIE * self.tolerance * self._spread
@@ -84,4 +110,20 @@ class Ranking(OutputRule):
         noise = np.square(got - want - np.median(got - want))
         room = np.maximum(self._spread**2, np.square(want - np.median(want)) / 2)
         loss = _LOSS_PER_NOISE * noise / room
-        return np.array([holds.mean(1), counts.mean(1), loss, np.ones(len(want))])
+        at_the_top = self._compare_tops(want, got, room)
+        return np.array([holds.mean(1), counts.mean(1), loss, np.ones(len(want)), *at_the_top])
+
+    def _compare_tops(self, want: Array, got: Array, room: Array) -> Array:
+        """Return for each item how many of its pairs within either model's top hold, and count."""
+        top = np.union1d(np.argsort(-want)[:_TOP_ITEMS], np.argsort(-got)[:_TOP_ITEMS])
+        gaps = want[top, None] - want[top]
+        ties = _NEAR_TIE_AT_THE_TOP * self.tolerance * np.sqrt((room[top, None] + room[top]) / 2)
+        counts = np.abs(gaps) > ties
+        holds = counts & (gaps * (got[top, None] - got[top]) > 0)
+        sums = np.zeros((2, len(want)))
+        sums[:, top] = holds.sum(1), counts.sum(1)
+        return sums
+
+
+def _tallies(sums: Array) -> dict[str, Tally]:
+    return {"agreement": (sums[0], sums[1]), "loss": (sums[2], sums[3]), _TOP: (sums[4], sums[5])}

@@ -38,13 +38,18 @@ def is_rare(output: Output, values: Array) -> bool:
     return output.is_float and is_score and is_quiet(values)
 
 
-def is_confidence(output: Output) -> bool:
-    """Return whether the output holds the highest of a classifier's probabilities."""
+def highest_of(output: Output) -> frozenset[str]:
+    """Return the origins of the values of which the output holds the highest, if it does."""
     node = direct_source(output.value).producer()
     source = node.inputs[0] if node and is_op(node, "TopK", "ReduceMax") else None
-    if source is None or not output.is_float or output.ndim > 2:
+    return frozenset() if source is None else origins_of(source)
+
+
+def is_confidence(output: Output) -> bool:
+    """Return whether the output holds the highest of a classifier's probabilities."""
+    if not output.is_float or output.ndim > 2:
         return False
-    return origins_of(source) in ({"Softmax"}, {"Sigmoid"}) and is_unit(output.values())
+    return highest_of(output) in ({"Softmax"}, {"Sigmoid"}) and is_unit(output.values())
 
 
 def score_noise(pair: Pair, want: Array, got: Array) -> Tally:

@@ -36,6 +36,10 @@ from nc_onnx.numerics.grid import Array
 _WIDEST_RECORD = 8
 _FEWEST_FOR_A_DEVIATION = 8
 _FAR = 1e9
+# The four columns of a box differ in size by at most the first factor. Whole numbers may be the
+# indices along four axes, and must keep to the second.
+_MOST_UNEVEN_BOX = 200
+_MOST_UNEVEN_PIXELS = 3
 _FIRST = "first_agreement"
 
 
@@ -63,7 +67,11 @@ class Items(OutputRule):
         scores = [i for i, c in enumerate(rows.T) if self._slack[i] == SLACK and self._falls(i)]
         has_boxes = scores and not self._is_wide and rows.shape[1] > 4
         self._score = scores[0] if has_boxes and rows[:, scores[0]].max() >= CONFIDENT else None
-        self._box = self._find_box(rows) if may_hold_boxes else None
+        self._box = self._find_box(rows) if may_hold_boxes and len(rows) else None
+        if self._box is not None:  # Corners that are rounded to whole pixels are no indices.
+            for column in range(self._box[0], self._box[0] + BOX_VALUES):
+                if self._are_indices[column]:
+                    self._slack[column] = SLACK * np.sqrt(np.mean(rows[:, column] ** 2))
         # Where every list holds the same items, their order is the result.
         lists = [items for example in output.examples for items in example[..., 0]]
         self._is_ranking = rows.shape[1] == 1 and _are_permutations(lists)
@@ -75,16 +83,28 @@ class Items(OutputRule):
 
     def _find_box(self, rows: Array) -> tuple[int, bool] | None:
         """Return the first of four columns that are a box, and whether they are its corners."""
-        is_other = self._are_indices | (np.arange(rows.shape[1]) == self._score)
-        starts = range(rows.shape[1] - BOX_VALUES + 1 if len(rows) else 0)
-        starts_of_four = [s for s in starts if not is_other[s : s + BOX_VALUES].any()]
-        for start in starts_of_four:
-            if are_corners(rows[:, start:]):
-                return start, True
-        for start in starts_of_four if self._score is not None else ():
-            if (rows[:, start + 2 : start + BOX_VALUES] > 0).all():
-                return start, False
-        return None
+        sizes = np.sqrt(np.mean(rows**2, 0)) + 1e-12
+        are_scores = [is_unit(column) and not _is_index(column) for column in rows.T]
+        found = []
+        for start in range(rows.shape[1] - BOX_VALUES + 1):
+            four = slice(start, start + BOX_VALUES)
+            # A score beside three coordinates passes for corners too, but is of another size.
+            unevenness = sizes[four].max() / sizes[four].min()
+            if self._score in range(start, four.stop) or unevenness > _MOST_UNEVEN_BOX:
+                continue
+            has_corners = are_corners(rows[:, four])
+            if self._are_indices[four].any():
+                is_even = unevenness < _MOST_UNEVEN_PIXELS
+                is_box = has_corners and is_even and self._are_indices[four].all()
+            else:
+                has_score = sum(are_scores) > sum(are_scores[four])
+                is_box = has_corners or (has_score and (rows[:, four][:, 2:] > 0).all())
+            if is_box:
+                found.append((not has_corners, unevenness, start))
+        if not found:
+            return None
+        has_sizes, _, start = min(found)
+        return start, not has_sizes
 
     @property
     def task(self) -> str:
