@@ -40,7 +40,7 @@ floor:
 
 # Olive sends a first event even with its telemetry off, unless CI is set.
 integration: $(VENV)/installed-integration
-	CI=1 OLIVE_DISABLE_TELEMETRY=1 $(BIN)/python -m pytest tests/integration $(ARGS)
+	CI=1 OLIVE_DISABLE_TELEMETRY=1 ZOO="$(ZOO)" $(BIN)/python -m pytest tests/integration $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -48,7 +48,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-demo: $(VENV)/installed-demo
+demo: $(VENV)/installed-hub
 	$(BIN)/python examples/demo.py build/demo
 
 # Whatever needs torch, the exporters and two of the peers, has an environment of its own.
@@ -78,6 +78,9 @@ $(ZOO)/t5.eval.npz: benchmarks/speech_export.py | build/speech-venv/with-torch
 $(ZOO)/genai-fp32/genai_config.json: | build/genai-venv/with-torch
 	build/genai-venv/bin/python -m onnxruntime_genai.models.builder -e cpu -p fp32 -o "$(@D)" \
 		-m HuggingFaceTB/SmolLM2-135M-Instruct -c "$(ZOO)/cache" --extra_options hf_token=false
+
+# The builder needs a newer transformers than optimum takes, so the test cannot run it.
+integration: $(ZOO)/genai-fp32/genai_config.json
 
 EXPORTS := $(ZOO)/smollm2.onnx $(ZOO)/t5.eval.npz $(ZOO)/genai-fp32/genai_config.json
 PEERS := build/aimet-venv/with-torch build/quark-venv/with-torch

@@ -5,7 +5,7 @@ AUDIO = ["soundfile>=0.12", "soxr>=0.5"]
 TEXT = ["tokenizers>=0.20"]
 HUB = ["huggingface_hub>=0.34", *TEXT]
 # Before 2.6, torch can be made to run code from a checkpoint. accelerate finds tied weights.
-EXPORT = [*HUB, "optimum-onnx>=0.1", "torch>=2.6", "accelerate", "sentencepiece", "timm"]
+EXPORT = [*HUB, "optimum-onnx>=0.1", "torch>=2.6", "accelerate", "sentencepiece", *IMAGES]
 YAML = ["pyyaml>=6.0.1"]
 DASK = ["distributed>=2025.1"]
 # Olive 0.13 imports requests without asking for it, and fails with a newer opentelemetry.
@@ -52,7 +52,6 @@ setup(
         "openvino": OPENVINO,
         "qnn": QNN,
         "olive": OLIVE,
-        "demo": HUB,
         "benchmark": ["nncf>=3.4", "sympy", "onnxruntime-genai>=0.18", *OPENVINO, *QNN, *IMAGES],
         "test": TEST,
         "floor": [*PYTEST, "numpy==1.26.*", "onnx==1.20.*", "onnxruntime==1.23.*", "scipy==1.13.*"],

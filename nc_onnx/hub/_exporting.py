@@ -14,6 +14,7 @@ from nc_onnx.errors import MissingExtraError, ModelError
 from nc_onnx.files import cleaning_up, output_errors
 from nc_onnx.hub._companions import checkpoint_in, fetch_companions
 from nc_onnx.hub._repository import Repository
+from nc_onnx.hub._variants import merged_halves
 from nc_onnx.progress import announce
 
 _EXPORTER = Path(__file__).with_name("_run_optimum.py")
@@ -98,9 +99,13 @@ def _run_optimum(repository: Repository, output: Path) -> None:
 
 
 def _arrange(draft: Path, snapshot: Path, companions: list[str]) -> None:
-    """Leave only the models and their data in `onnx`, and add the files that optimum omits."""
-    for entry in list((draft / "onnx").iterdir()):
-        if ".onnx" not in entry.name:
+    """Leave in `onnx` only the models that loaders take, and add the files that optimum omits."""
+    entries = list((draft / "onnx").iterdir())
+    halves = tuple(merged_halves([entry.name for entry in entries]))
+    for entry in entries:
+        if entry.name.startswith(halves):
+            entry.unlink()
+        elif ".onnx" not in entry.name:
             entry.rename(draft / entry.name)
     for name in companions:
         if not (draft / name).exists():

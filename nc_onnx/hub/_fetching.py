@@ -15,7 +15,7 @@ from nc_onnx.hub._address import Address
 from nc_onnx.hub._companions import fetch_companions
 from nc_onnx.hub._exporting import exported, has_checkpoint
 from nc_onnx.hub._repository import Repository
-from nc_onnx.hub._variants import find_variants, is_named_quantized
+from nc_onnx.hub._variants import find_variants, is_named_quantized, merged_halves
 
 # An application has a few models. A repository with more is a collection, of many gigabytes.
 _MOST_MODELS = 16
@@ -50,6 +50,7 @@ def fetch(text: str) -> Fetched:
     named = [name for name in available if PurePosixPath(name).is_relative_to(address.path)]
     variants = find_variants(named)
     models = [name for name in named if name not in variants]
+    models = sorted(set(models).difference(merged_halves(models)))
     if not address.path and has_checkpoint(repository) and all(map(is_named_quantized, models)):
         folder = exported(repository)
         files = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())

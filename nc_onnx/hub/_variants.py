@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 # How transformers.js, sentence-transformers, optimum and onnxruntime-genai name a precision.
 _FLOAT32 = r"fp32|f32|float32"
@@ -20,6 +20,7 @@ _PRECISION = f"{_FLOAT32}|{_OPTIMIZED}|{_HALF}|{_INTEGER}"
 _ENDING = re.compile(rf"(^|[-_.])({_PRECISION})([-_.]({_PRECISION}|{_DETAIL}))*$")
 # From the best source to the worst. A name without any of the words comes before them all.
 _RANKS = (_FLOAT32, _OPTIMIZED, _HALF, _INTEGER)
+_HALF_OF_DECODER = re.compile(r"decoder(_with_past)?_model\.onnx$")
 
 
 def find_variants(models: Iterable[str]) -> dict[str, str]:
@@ -41,6 +42,20 @@ def find_variants(models: Iterable[str]) -> dict[str, str]:
             others = (name for name in family if name != source and _rank(name) > 1)
             variants |= dict.fromkeys(others, source)
     return variants
+
+
+def merged_halves(models: Collection[str]) -> list[str]:
+    """Return optimum's two decoders wherever their merged form, which loaders take, is there too.
+
+    Args:
+        models: The paths of .onnx files within a folder.
+    """
+    return [
+        name
+        for name in models
+        if (merged := _HALF_OF_DECODER.sub("decoder_model_merged.onnx", name)) != name
+        and merged in models
+    ]
 
 
 def is_named_quantized(name: str) -> bool:

@@ -50,7 +50,7 @@ def quantize(
     """Quantize a model or a folder of them, and measure the result against it.
 
     Args:
-        model: A file or folder, a ModelProto or its bytes. It is never changed.
+        model: A file or folder, "hf://ORG/NAME", a ModelProto or its bytes. It is never changed.
         output: Where to save the result, if anywhere.
         config: A config, a sum of configs, their dict form, an algorithm's name or a file.
             By default a recipe is chosen from the graph and the data, and AccuracyError is raised
@@ -115,7 +115,7 @@ def compare(
     """Measure a quantized model from any tool against its float original.
 
     Args:
-        float_model: A file or folder, a ModelProto or its bytes.
+        float_model: A file or folder, "hf://ORG/NAME", a ModelProto or its bytes.
         quantized_model: The same. The files of two folders are paired by name.
         data: Samples to compare the outputs and the latency on. All of them are used. Without
             any, the report has only sizes and kernels.

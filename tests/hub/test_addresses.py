@@ -68,6 +68,18 @@ def test_the_result_does_not_depend_on_what_else_the_cache_holds(hub, net):
     assert contents(Path("first")) == contents(Path("second")) and not hub.downloaded
 
 
+def test_a_merged_decoder_takes_the_place_of_its_halves(hub):
+    names = (
+        "a/decoder_model_merged",
+        "b/decoder_model",
+        "a/decoder_model",
+        "a/decoder_with_past_model",
+    )
+    hub.add("acme/net", {f"{name}.onnx": stored(seed) for seed, name in enumerate(names)})
+    assert list(nc_onnx.quantize(ADDRESS).parts) == [f"{name}.onnx" for name in names[:2]]
+    assert len(hub.downloaded) == 2
+
+
 def test_a_revision_is_a_branch_or_a_commit(hub):
     commit = hub.add("acme/net", {"model.onnx": stored(0)})
     hub.add("acme/net", {"model.onnx": stored(1)})
