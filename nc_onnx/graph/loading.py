@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from nc_onnx.errors import ModelError, NcOnnxError
+from nc_onnx.errors import MissingFileError, ModelError, NcOnnxError
 from nc_onnx.files import existing, expanded, real_path, reason
 from nc_onnx.graph.external_data import ExternalData, refuse_lfs_pointer
 from nc_onnx.graph.finite_weights import check_finite_weights
@@ -36,7 +36,7 @@ from nc_onnx.graph.validation import (
 )
 from nc_onnx.graph.values import name_of
 from nc_onnx.graph.wire import Weights, read_apart
-from nc_onnx.hub import fetch_file, is_address
+from nc_onnx.hub import fetch_file, is_address, likely_address
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto | ir.Model | bytes
 
@@ -74,7 +74,15 @@ def read_model(source: ModelSource, *, check_weights: bool = True) -> tuple[ir.M
 
 
 def _local(source: ModelSource) -> ModelSource:
-    return fetch_file(source) if is_address(source) else source
+    """Return the model, with an address on the Hub replaced by the downloaded file."""
+    if is_address(source):
+        return fetch_file(source)
+    if isinstance(source, str) and not os.path.exists(source) and (meant := likely_address(source)):
+        raise MissingFileError(
+            f"The model {source!r} does not exist. Check the path, or write {meant} for the one "
+            "on the Hugging Face Hub."
+        )
+    return source
 
 
 def _load(source: ModelSource, check_weights: bool) -> tuple[ir.Model, dict[str, int]]:

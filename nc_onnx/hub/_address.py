@@ -20,6 +20,13 @@ def is_address(model: object) -> TypeGuard[str]:
     return isinstance(model, str) and model.startswith(_PREFIX)
 
 
+def likely_address(text: str) -> str | None:
+    """Return the address that was probably meant, if `text` is a repository's name or its page."""
+    address = _PREFIX + text.removeprefix("https://huggingface.co/")
+    match = _FORM.fullmatch(address)
+    return address if match and not match["path"] and ".onnx" not in text.lower() else None
+
+
 @dataclass(frozen=True)
 class Address:
     """The parts of `hf://ORG/NAME[/PATH][@REVISION]`."""

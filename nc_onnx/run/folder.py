@@ -68,7 +68,12 @@ def read_folder(path: PathLike) -> Folder:
                 f"{root / name} is a broken link, or not a regular file. Restore or remove it."
             )
     if not folder.models:
-        raise ModelError(f"The folder {os.fspath(path)} has no .onnx file. Check the path.")
+        remedy = "Check the path."
+        if "config.json" in files:
+            remedy = (
+                "Export a checkpoint with `optimum-cli export onnx`, or give its hf:// address."
+            )
+        raise ModelError(f"The folder {os.fspath(path)} has no .onnx file. {remedy}")
     current_guard().reads(*(root / name for name in files))
     return folder
 

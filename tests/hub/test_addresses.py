@@ -183,8 +183,10 @@ def test_a_cache_that_cannot_be_written_is_named(hub, net, monkeypatch):
 
 
 def test_nothing_but_a_whole_address_reaches_the_network(hub, net, monkeypatch):
-    for name in ("acme/net", Path(ADDRESS)):
-        with pytest.raises(nc_onnx.MissingFileError):
+    with pytest.raises(nc_onnx.MissingFileError):
+        nc_onnx.quantize(Path(ADDRESS))
+    for name in ("acme/net", "https://huggingface.co/acme/net"):
+        with pytest.raises(nc_onnx.MissingFileError, match=f"write {ADDRESS} for"):
             nc_onnx.quantize(name)
     for text in ("hf://", "hf://net", "hf://acme/net@", "hf://acme/net/../x", "hf://a b/c"):
         with pytest.raises(nc_onnx.ConfigError, match="hf://ORG/NAME"):
@@ -229,6 +231,12 @@ def test_a_checkpoint_is_exported_once(hub, checkpoint):
     hub.failure = 0
     nc_onnx.quantize(ADDRESS, "again")
     assert contents(Path("again")) == contents(Path("out"))
+
+
+def test_a_local_checkpoint_is_told_from_a_wrong_path(hub, checkpoint):
+    snapshot = snapshot_download("acme/net", ignore_patterns="*.onnx")
+    with pytest.raises(nc_onnx.ModelError, match="optimum-cli export onnx"):
+        nc_onnx.quantize(snapshot)
 
 
 def test_a_failed_export_says_why_and_is_not_kept(hub, checkpoint):
