@@ -20,6 +20,7 @@ from nc_onnx.config import BaseConfig
 from nc_onnx.data import Samples
 from nc_onnx.errors import ConfigError, DataError, suggest
 from nc_onnx.fitting import user_names
+from nc_onnx.fitting.probing import Probe
 from nc_onnx.fitting.settings import Settings
 from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.edits import set_input_constant
@@ -98,6 +99,8 @@ class Context:
         self.notes: list[str] = []
         #: For each rewrite rule that has acted, by name, the number of places.
         self.rewrites: dict[str, int] = {}
+        #: What `offer` has collected: each sentence, with the step that it speaks of.
+        self.offers: dict[str, Callable[[Context], object]] = {}
         #: Sentences for the report's warnings.
         self.warnings: list[str] = []
         #: Whether some algorithm will fit the weights' rounding to the samples.
@@ -115,6 +118,7 @@ class Context:
         self._plan_all: Callable[[Context], None] | None = None
         self._preview: Context | None = None
         self._rounding = _Rounding()
+        self._probe: Probe | None = None
 
     @property
     def accurate_db(self) -> float:
@@ -137,6 +141,8 @@ class Context:
         fork._claims = dict(self._claims)
         fork.notes = list(self.notes)
         fork.rewrites = dict(self.rewrites)
+        fork.offers = {}
+        fork._probe = None
         fork.warnings = list(self.warnings)
         fork.plan = replace(
             plan,
@@ -279,6 +285,24 @@ class Context:
         )
         if self.budget.needs_samples:
             self.require_samples("mixed_precision")
+
+    def probe(self) -> Probe:
+        """For a FINISH step: the shapes of the tensors in two runs, which are made only once.
+
+        A step that changes a tensor's shape must say so with `Probe.record`.
+        """
+        if self._probe is None:
+            self._probe = Probe(self.model, self.samples, self.runtime)
+        return self._probe
+
+    def offer(self, sentence: str, step: Callable[[Context], object]) -> None:
+        """For a FINISH step: have the report suggest a rewrite that needs the user's word.
+
+        Args:
+            sentence: When it is right, and how to ask for it, without a full stop.
+            step: Applies it to a context. Verification times the result, and gives the gain.
+        """
+        self.offers[sentence] = step
 
     def work(self) -> Work:
         """The target's model of how long the graph takes under a plan. It reads no clock."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -34,6 +35,23 @@ from nc_onnx.report.model import LayerReport
 from nc_onnx.runtime.providers import provider_name
 
 
+@dataclass(frozen=True)
+class Offer:
+    """A rewrite that a FINISH step left for the user to ask for. See `Context.offer`."""
+
+    sentence: str
+    step: Callable[[Context], object]
+    #: A context on its own copy of the model, from before that was tidied.
+    context: Context
+
+    def build(self) -> ir.Model:
+        """The model with the rewrite."""
+        context = self.context.fork(copy_model(self.context.model))
+        self.step(context)
+        finalize(context.model)
+        return context.model
+
+
 @dataclass
 class Built:
     """A quantized model, and what became of each layer."""
@@ -49,6 +67,7 @@ class Built:
     #: How each static activation is quantized, by its name in the float graph.
     activations: dict[str, TensorScale] = field(default_factory=dict)
     integer_io: Grids = field(default_factory=dict)
+    offers: list[Offer] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -158,8 +177,7 @@ class Fitted:
         with spilling(settings.spill):
             # A search often ends on the model that it measured last.
             built = latest[1] if latest and latest[0] == choice else self._write(choice, last)
-            with collector_paused():
-                run_stage(built.context, self.jobs, Stage.FINISH)
+            self._finish(built)
             for algorithm, config in self.jobs:
                 if not stages_of(algorithm):
                     built.model = run_function(self.context, built.model, algorithm, config)
@@ -177,6 +195,16 @@ class Fitted:
         providers = list(map(provider_name, settings.options.providers))
         built.context.warnings.extend(provider_warnings(built.model, providers))
         return built
+
+    def _finish(self, built: Built) -> None:
+        """Run the FINISH stage on the quantized graph."""
+        context = built.context
+        with collector_paused():
+            run_stage(context, self.jobs, Stage.FINISH)
+            for sentence, step in context.offers.items():
+                built.offers.append(Offer(sentence, step, context.fork(copy_model(built.model))))
+        # Only now can a rewrite know that it changed nothing, and leave the recipe.
+        self.context.configs = context.configs
 
     def _write(self, choice: Choice, in_place: bool = False) -> Built:
         """Have `Quantizer` write the plan's nodes."""

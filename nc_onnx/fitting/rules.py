@@ -26,10 +26,12 @@ class Match:
     Args:
         replaced: The nodes that go away. The new nodes stand for them, in the scope of the last.
         kept: The nodes that stay, but that the rule edits or relies on.
+        count: For the report, the number of places, if one match holds several.
     """
 
     replaced: Sequence[ir.Node] = ()
     kept: Sequence[ir.Node] = ()
+    count: int = 1
 
 
 _Match = TypeVar("_Match", bound=Match)
@@ -138,6 +140,6 @@ def apply_rules(context: Context, config: BaseConfig, rules: Iterable[RewriteRul
                     editor.beside(None)
                 rule.replace(context, editor, match)
             rule.update_statistics(context, matches)
-        context.rewrites[rule.name] = len(matches)
+        context.rewrites[rule.name] = sum(match.count for match in matches)
         acted = True
     return acted

@@ -66,6 +66,11 @@ def _first_release() -> dict[str, str]:
     return {name: first for first, names in table.items() for name in names.split(" | ")} | _LATER
 
 
+def first_release(feature: str) -> str:
+    """Return the oldest release that has a feature of releases.json, such as "opset 23"."""
+    return _first_release().get(feature, OLDEST)
+
+
 def _features(model: ir.Model) -> Iterator[str]:
     """Yield the name of each thing in the model that some release may lack, or "" for nothing.
 

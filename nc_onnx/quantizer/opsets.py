@@ -9,14 +9,19 @@ import onnx_ir as ir
 
 from nc_onnx.config import QuantType, WeightFormat
 from nc_onnx.errors import ModelError
+from nc_onnx.graph.normalize import LAST_AT_21, convert_opset
 from nc_onnx.graph.traversal import all_nodes, nodes_of
-from nc_onnx.graph.values import MICROSOFT
+from nc_onnx.graph.values import MICROSOFT, is_op
 from nc_onnx.ops.integer_ops import PAIR
+from nc_onnx.ops.releases import first_release, is_newer
+from nc_onnx.ops.targets import Target
 from nc_onnx.quantizer.layer_chains import separate_layers
 from nc_onnx.quantizer.plan import Mode, Plan
 
 # onnxruntime 1.32 runs opset 28, but has no kernel for its QuantizeLinear and DequantizeLinear.
 _LAST_QDQ_OPSET = 27
+# onnxruntime 1.23 runs opset 23, but has no kernel for its QuantizeLinear. Its own one always runs.
+_LAST_QUANTIZE_OPSET_AT_FLOOR = 22
 _ONLY_GAINED_TYPES = {*PAIR, "Cast"}
 
 
@@ -39,9 +44,66 @@ def required_opset(plan: Plan) -> int:
 
 def keep_pairs_runnable(model: ir.Model, plan: Plan) -> None:
     """Edit a quantized model where the target's runtime would refuse or miscompute its pairs."""
+    _use_own_quantizers(model, plan.target)
     _keep_to_opset_with_kernels(model, plan)
     if plan.target.separates_layers:
         separate_layers(model)
+
+
+def can_raise_opset(model: ir.Model, target: Target, version: int) -> bool:
+    """Whether a quantized model can move to a newer opset, and stay as fast and as portable.
+
+    Args:
+        model: The quantized model.
+        target: Its target, which may name the oldest release that must load it.
+        version: The opset that is wanted.
+    """
+    if model.opset_imports[""] >= version:
+        return True
+    if is_newer(first_release(f"opset {version}"), target.min_runtime):
+        return False
+    if nodes_of(model, *LAST_AT_21):
+        return False
+    # Pairs must stay standard operators, for the runtime to fuse them.
+    quantizers = nodes_of(model, "QuantizeLinear")
+    are_movable = target.contrib_ops and all(map(_rounds_rows, quantizers))
+    return version <= _LAST_QUANTIZE_OPSET_AT_FLOOR or are_movable or not quantizers
+
+
+def raise_opset(model: ir.Model, target: Target, version: int) -> None:
+    """Move a quantized model to a newer opset. The arguments are those of `can_raise_opset`."""
+    convert_opset(model, version)
+    _use_own_quantizers(model, target)
+
+
+def has_standard_quantizer(model: ir.Model, target: Target) -> bool:
+    """Whether the oldest onnxruntime that must load `model` runs QuantizeLinear at its opset.
+
+    Args:
+        model: The quantized model.
+        target: Its target. Unless that names a release, the result must load on 1.23.
+    """
+    if model.opset_imports[""] <= _LAST_QUANTIZE_OPSET_AT_FLOOR:
+        return True
+    is_stated = target.min_runtime is not None and model.opset_imports[""] <= _LAST_QDQ_OPSET
+    return is_stated and not is_newer(first_release("QuantizeLinear-23"), target.min_runtime)
+
+
+def _rounds_rows(quantizer: ir.Node) -> bool:
+    """Whether the QuantizeLinear only feeds products with row scales, perhaps transposed."""
+    readers = [
+        reader
+        for node in quantizer.successors()
+        for reader in (node.successors() if is_op(node, "Transpose") else [node])
+    ]
+    return all(reader.op_type == "MatMulIntegerToFloat" for reader in readers)
+
+
+def _use_own_quantizers(model: ir.Model, target: Target) -> None:
+    if target.contrib_ops and model.opset_imports[""] > _LAST_QUANTIZE_OPSET_AT_FLOOR:
+        for node in filter(_rounds_rows, nodes_of(model, "QuantizeLinear")):
+            node.domain = MICROSOFT
+            model.opset_imports.setdefault(MICROSOFT, 1)
 
 
 def _keep_to_opset_with_kernels(model: ir.Model, plan: Plan) -> None:

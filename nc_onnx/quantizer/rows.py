@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from nc_onnx.graph.values import MICROSOFT
 from nc_onnx.numerics.row_scales import LEAST_SCALE, RowScales
 from nc_onnx.quantizer.storage import QuantizedValue, Storage
-
-# onnxruntime 1.23 runs opset 23, but has no kernel for its QuantizeLinear. Its own one always runs.
-_LAST_OPSET_WITH_KERNEL = 22
 
 
 def quantize_rows(storage: Storage, tensor: str, rows: RowScales, axis: int) -> QuantizedValue:
@@ -39,7 +35,5 @@ def quantize_rows(storage: Storage, tensor: str, rows: RowScales, axis: int) -> 
     divided = editor.add("Div", [tensor, scales], f"{tensor}_divided")
     zero_point = storage.scalar(np.uint8(rows.zero_point))
     inputs = [divided, storage.scalar(np.float32(1)), zero_point]
-    is_too_new = editor.model.opset_imports[""] > _LAST_OPSET_WITH_KERNEL
-    domain = MICROSOFT if is_too_new and storage.plan.target.contrib_ops else None
-    levels = editor.add("QuantizeLinear", inputs, f"{tensor}_quantized", domain=domain)
+    levels = editor.add("QuantizeLinear", inputs, f"{tensor}_quantized")
     return QuantizedValue(tensor, levels, scales, zero_point)

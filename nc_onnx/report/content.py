@@ -129,6 +129,8 @@ class Evidence:
     operators: list[OperatorReport] = field(default_factory=list)
     #: For each rewrite rule that acted, by name, the number of places.
     rewrites: dict[str, int] = field(default_factory=dict)
+    #: Options that would make the model faster, each with the gain that was measured.
+    suggestions: list[str] = field(default_factory=list)
     #: Where the figures were measured, and whether that only stood in for the target.
     runtime: str = ""
     emulated: bool = False

@@ -194,6 +194,7 @@ def summarize(report: Evidence) -> str:
     if report.operators:
         shares = (f"{each.op_type} {each.share:.0%}" for each in report.operators[:_OPERATORS])
         rows.append(("Time in", ", ".join(shares)))
+    rows.extend(("Faster", sentence) for sentence in report.suggestions)
     rows.extend(_output_rows(report))
     for check in report.checks[1:]:
         figure = check.findings[0].summary if check.findings else check.reason

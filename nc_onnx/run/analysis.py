@@ -22,7 +22,10 @@ def layer_errors(candidate: Candidate) -> list[LayerErrorReport]:
         if candidate.origins is None or candidate.fitted is None:
             return measure_layers(candidate.normalized(), candidate.judged, samples, runtime, None)
         fitted = candidate.fitted()
-        errors = measure_layers(fitted.model, candidate.judged, samples, runtime, candidate.origins)
+        quantized = candidate.judged
+        if candidate.report.rewrites and candidate.unfinished is not None:
+            quantized = candidate.unfinished()
+        errors = measure_layers(fitted.model, quantized, samples, runtime, candidate.origins)
         worst = {entry.name for entry in worst_layers(errors)}
         forms = remedies(fitted, worst - set(candidate.report.raised_layers), samples)
     return [replace(e, safer_form=forms[e.name]) if e.name in forms else e for e in errors]

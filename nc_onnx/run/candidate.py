@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Statistics
-from nc_onnx.fitting.fitted import Fitted
+from nc_onnx.fitting.fitted import Fitted, Offer
 from nc_onnx.fitting.integer_io import with_float_io
 from nc_onnx.fitting.settings import Settings
 from nc_onnx.numerics.grid import TensorScale
@@ -35,6 +35,10 @@ class Candidate:
     origins: Mapping[str, str] | None = None
     #: Gives the fit that the model was built from, if it was built from a plan.
     fitted: Callable[[], Fitted] | None = None
+    #: Gives the model as it was before the FINISH stage, whose tensors match the fit's.
+    unfinished: Callable[[], ir.Model] | None = None
+    #: The faster models that the user could ask for.
+    offers: Sequence[Offer] = ()
     #: These give what a result offers, and are called only if the user asks for that.
     statistics: Callable[[], Statistics] = Statistics
     activations: Callable[[], Mapping[str, TensorScale]] = dict

@@ -31,6 +31,7 @@ from nc_onnx.run.analysis import layer_errors
 from nc_onnx.run.candidate import Candidate
 from nc_onnx.run.holding_out import Split
 from nc_onnx.run.linked_rows import linked_rows
+from nc_onnx.run.offers import record_offers
 from nc_onnx.run.one_batch import in_one_batch
 from nc_onnx.run.sampling import Rows, affordable_batches
 from nc_onnx.run.speed import record_operators, record_speed
@@ -147,6 +148,7 @@ def _measure(found: Examination, runtime: Runtime) -> None:
         # The profiler's session is opened once those of the comparison have freed their memory.
         if (timed := _compare(found, candidate.split, runtime)) is not None:
             record_operators(report, runtime, candidate.judged, timed)
+            record_offers(report, candidate, runtime)
     else:
         runtime.open(candidate.model)
         if report.goal_met is None:  # After tuning, the user's own evaluation has measured it.

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from nc_onnx.calibration.statistics import Key, Statistics, Summary, summaries_for
 from nc_onnx.choosing.first_forms import first_forms
 from nc_onnx.choosing.search import choose
-from nc_onnx.config import BaseConfig, ComposableConfig, as_config
+from nc_onnx.config import BaseConfig, as_config
 from nc_onnx.data import Samples
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.fitting.drafting import draft
@@ -158,7 +158,7 @@ class Run:
         announce("Building the quantized model")
         built = fitted.build(chosen.forms, last=last)
         settings = fitted.settings
-        recipe = recipe or ComposableConfig(built.context.configs)
+        recipe = recipe or fitted.recipe
         algorithms = " + ".join(part.name for part in recipe.parts)
         report = Report(
             self.source.size,
@@ -183,6 +183,8 @@ class Run:
             split=self.to_verify_on(settings),
             origins=built.origins,
             fitted=lambda: fitted,
+            unfinished=partial(fitted.trial, chosen.forms),
+            offers=[] if built.integer_io else built.offers,
             # This must not refer to the fit, which a result would then keep alive.
             statistics=partial(_statistics, reference, fitted.context.calibrator.summaries),
             activations=built.activations.copy,

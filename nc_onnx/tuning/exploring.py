@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
+import onnx_ir as ir
+
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.config import BaseConfig
 from nc_onnx.data import Samples
@@ -116,9 +118,16 @@ def _candidate(search: Search, trials: Trials, winner: Winner, warnings: list[st
     report.raised_layers = list(dict.fromkeys(raised))
     report.warnings = [*warnings, *report.warnings]
 
-    def activations() -> dict[str, TensorScale]:
+    def rebuilt() -> Candidate:
         """The model may come from a work folder or a cluster, so it is built once more."""
-        return dict((workload.rebuild(jobs) or workload.build(jobs)).activations())
+        return workload.rebuild(jobs) or workload.build(jobs)
+
+    def activations() -> dict[str, TensorScale]:
+        return dict(rebuilt().activations())
+
+    def unfinished() -> ir.Model:
+        make = rebuilt().unfinished
+        return winner.model if make is None else make()
 
     is_static = any(layer.form.startswith(Mode.STATIC) for layer in report.layers)
     statistics = trials.statistics(config) or Statistics()
@@ -132,6 +141,7 @@ def _candidate(search: Search, trials: Trials, winner: Winner, warnings: list[st
         split=run.to_verify_on(settings),
         origins=winner.entry.origins,
         fitted=lambda: workload.fit(jobs),
+        unfinished=unfinished,
         statistics=lambda: statistics,
         activations=activations if is_static else dict,
         is_fitted=run.samples is not None and fits_to_samples(config.parts),

@@ -10,12 +10,13 @@ from nc_onnx.graph.normalize._halves import storable_as_float16
 from nc_onnx.graph.normalize._initializers import lift_constants
 from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._normalize import normalize
-from nc_onnx.graph.normalize._opset import convert_opset
+from nc_onnx.graph.normalize._opset import LAST_AT_21, convert_opset
 from nc_onnx.graph.normalize._precision import FROM_FLOAT16, Float32View
 from nc_onnx.graph.normalize._shapes import infer_shapes
 
 __all__ = [
     "FROM_FLOAT16",
+    "LAST_AT_21",
     "Float32View",
     "convert_opset",
     "finalize",
