@@ -6,12 +6,14 @@ from .auto import AutoConfig
 from .awq import AWQConfig
 from .bias_correction import BiasCorrectionConfig
 from .cle import CLEConfig
+from .conv_as_matmul import ConvAsMatMulConfig
 from .gptq import GPTQConfig, gptq_solve
 from .hadamard import HadamardConfig
 from .half_precision import HalfPrecisionConfig
 from .hqq import HQQConfig
 from .judge import JudgeConfig
 from .mixed_precision import MixedPrecisionConfig
+from .precompute import PrecomputeConfig
 from .rotation import RotationConfig
 from .smooth_quant import SmoothQuantConfig
 from .streamline import StreamlineConfig
@@ -22,12 +24,14 @@ __all__ = [
     "AutoConfig",
     "BiasCorrectionConfig",
     "CLEConfig",
+    "ConvAsMatMulConfig",
     "GPTQConfig",
     "HQQConfig",
     "HadamardConfig",
     "HalfPrecisionConfig",
     "JudgeConfig",
     "MixedPrecisionConfig",
+    "PrecomputeConfig",
     "RotationConfig",
     "SmoothQuantConfig",
     "StreamlineConfig",

@@ -16,11 +16,14 @@ from nc_onnx.fitting.rules import Match, RewriteRule, apply_rules
 from nc_onnx.fitting.stages import Stage
 from nc_onnx.fitting.sums import is_alone, require_effect, require_followed
 from nc_onnx.graph.editor import GraphEditor
+from nc_onnx.graph.normalize import infer_shapes
+from nc_onnx.graph.pieces import extract, upstream
 from nc_onnx.graph.provenance import originals_of
 from nc_onnx.graph.values import (
     array_of,
     clamp_bounds,
     is_op,
+    is_random,
     name_of,
     reads,
     sole_consumer,
@@ -34,7 +37,9 @@ from nc_onnx.numerics.row_scales import RowScales
 from nc_onnx.numerics.scale_search import search_scales
 from nc_onnx.numerics.summaries import ChannelSummary, Histogram, Range
 from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, fit_scales, round_weight
+from nc_onnx.ops.cost_tables import costs_of
 from nc_onnx.ops.layers import Layer, LayerKind, layers_of
+from nc_onnx.ops.loose import mark_loose_weights
 from nc_onnx.ops.roles import (
     before_last_layer,
     mask_arithmetic,
@@ -44,6 +49,8 @@ from nc_onnx.ops.roles import (
 from nc_onnx.ops.table import Operator, Role, is_listed, operator_of, register_operator
 from nc_onnx.ops.targets import Target, register_target
 from nc_onnx.precision import constants
+from nc_onnx.precision.costs import Work
+from nc_onnx.precision.sizes import multiply_adds
 from nc_onnx.progress import track
 from nc_onnx.quantizer.forms import integer_weight, stored_only
 from nc_onnx.quantizer.placement import activation_specs
@@ -91,26 +98,33 @@ __all__ = [
     "TensorScale",
     "WeightOnlyConfig",
     "WeightSpec",
+    "Work",
     "activation_specs",
     "apply_rules",
     "array_of",
     "before_last_layer",
     "clamp_bounds",
     "constants",
+    "costs_of",
+    "extract",
     "faster_in_float",
     "faster_on_integers",
     "fit_scales",
     "fittable",
+    "infer_shapes",
     "input_rows",
     "integer_weight",
     "is_alone",
     "is_language_model",
     "is_listed",
     "is_op",
+    "is_random",
     "layer_moments",
     "layers_of",
+    "mark_loose_weights",
     "mask_arithmetic",
     "mixed_scale_heads",
+    "multiply_adds",
     "name_of",
     "need_for",
     "operator_of",
@@ -132,4 +146,5 @@ __all__ = [
     "subgraphs_of",
     "suggest",
     "track",
+    "upstream",
 ]

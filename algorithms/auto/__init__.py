@@ -14,6 +14,7 @@ from nc_onnx.plugin import Context, Stage, register_stage
 from .budget import budget_recipe, has_budget
 from .config import AutoConfig, Task
 from .language import is_language_task, language_recipe
+from .precomputing import precomputing
 from .regions import needs_fixed_scales, regional_recipe, static_recipe
 
 __all__ = ["AutoConfig"]
@@ -41,5 +42,5 @@ def choose_recipe(context: Context, config: AutoConfig) -> BaseConfig:
     """Return the sum of configs that runs in place of `auto`."""
     task = Task(context, config, [layer for layer, _ in context.select(config)])
     case = next(case for case in _CASES if case.applies(task))
-    first, *others = case.recipe(task)
+    first, *others = *case.recipe(task), *precomputing(task)
     return sum(others, first)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import onnx_ir as ir
-
 from nc_onnx import (
     BaseConfig,
     DataError,
@@ -16,20 +14,18 @@ from nc_onnx import (
 from nc_onnx.plugin import (
     Layer,
     LayerKind,
-    array_of,
     constants,
     faster_on_integers,
-    is_listed,
-    is_op,
-    operator_of,
 )
 
 from .._risks import reads_mixed_units
+from ..conv_as_matmul import ConvAsMatMulConfig
 from ..gptq import GPTQConfig
 from ..mixed_precision import MixedPrecisionConfig
 from ..smooth_quant import SmoothQuantConfig
 from ..static_quant import plan_static
 from .config import Task
+from .products import better_as_products, integer_region
 from .speed import streamlining
 
 
@@ -45,10 +41,19 @@ def static_recipe(task: Task) -> list[BaseConfig]:
 
 def regional_recipe(task: Task) -> list[BaseConfig]:
     """Use fixed scales in the regions where they save time, and run-time scales elsewhere."""
+    fixed = _gaining_from_fixed_scales(task)
+    products = better_as_products(task, fixed)
+    recipe = _by_region(task, [layer for layer in fixed if layer not in products], products)
+    if not products:
+        return recipe
+    return [*recipe, ConvAsMatMulConfig(layers=[layer.name for layer in products])]
+
+
+def _by_region(task: Task, fixed: list[Layer], products: list[Layer]) -> list[BaseConfig]:
+    """The recipe in which the `fixed` layers are static, and the Convs in `products` dynamic."""
     context = task.context
     config = task.config
     layers = task.layers
-    fixed = _gaining_from_fixed_scales(task)
     static = best_static(task)
     dynamic = config.derive(
         DynamicQuantConfig,
@@ -61,7 +66,7 @@ def regional_recipe(task: Task) -> list[BaseConfig]:
         context.notes.append(f"The statistics were not used: they {why}.")
     if static is None or not fixed:
         context.notes.append("Scales are measured at run time.")
-        if any(layer.kind is LayerKind.CONV for layer in layers):
+        if any(layer.kind is LayerKind.CONV and layer not in products for layer in layers):
             why = "integer kernels need data" if fixed else "integer kernels would not be faster"
             context.notes.append(f"Convolutions compute in float: {why}.")
         return _refined(task, [dynamic], [])
@@ -83,17 +88,7 @@ def _gaining_from_fixed_scales(task: Task) -> list[Layer]:
     scratch = task.context.scratch()
     plan_static(scratch, task.config.derive(StaticQuantConfig))
     paying = faster_on_integers(scratch, convs, constants.WORTH_FIXED_SCALES)
-    on_integers = {layer.node for layer in paying}
-    # A region goes on through each integer operator that reads nothing from outside it.
-    for node in task.context.model.graph.all_nodes():
-        is_passing = is_listed(node) and operator_of(node).fuses(node) and not is_op(node, "Conv")
-        producers = {
-            value.producer()
-            for value in node.inputs
-            if value and value.dtype == ir.DataType.FLOAT and array_of(value) is None
-        }
-        if is_passing and producers and producers <= on_integers:
-            on_integers.add(node)
+    on_integers = integer_region(task.context.model, paying)
     return [layer for layer in task.layers if layer.node in on_integers]
 
 

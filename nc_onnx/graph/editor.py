@@ -191,6 +191,17 @@ class GraphEditor:
         """Have input `index` of `node` read the tensor named `tensor`, from the next commit on."""
         self._rewired.append((name_of(node), index, tensor))
 
+    def substitute(self, value: ir.Value, tensor: str) -> None:
+        """Have all readers of a node's output read another tensor, from the next commit on.
+
+        Args:
+            value: The output. If it is a graph's output too, an Identity writes it.
+            tensor: The name of the tensor that takes its place.
+        """
+        self.write("Identity", [tensor], [name_of(value)])
+        for node, index in value.uses():
+            self.rewire(node, index, tensor)
+
     def commit(self) -> None:
         """Apply the queued edits, and leave every graph sorted."""
         replaced = self._create_outputs()

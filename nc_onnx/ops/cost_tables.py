@@ -31,6 +31,7 @@ _VNNI: dict[str, float] = {
     "float_curve": 32, "static_curve": 38, "float_copy": 40, "static_copy": 29,
     "float_pool": 2.4, "static_pool": 3, "static_average": 69,
     "float_reduce": 12, "static_reduce": 31,
+    "cubic_resize": 8000,  # measured alone, on 384 planes of 37 x 37 that become 16 x 16
     # For each value converted. Patches are copied out for a Conv with few input channels.
     "quantize": 20, "dequantize": 8.1, "layout": 6.7, "dynamic_input": 25, "static_patches": 62,
     # For each row, in each pass that finds or applies the rows' scales.

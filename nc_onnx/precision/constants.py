@@ -37,6 +37,23 @@ BARE_LAYER_FLOOR_DB = 30.0
 #: Fixed scales add error, so they must be predicted to save this share of the time. Judgement.
 WORTH_FIXED_SCALES = 0.03
 
+#: Convs become matrix products only if that is predicted to save this share of the time over
+#: computing them in float. Judgement: it is the same bar, since these too add error.
+WORTH_A_PRODUCT = 0.03
+
+#: Products that miss the layers' floor themselves still replace noisy static Convs if they leave at
+#: most this share of the noise. Judgement: it is one bit. In wav2vec2 they leave about a twentieth.
+PRODUCT_NOISE = 0.25
+
+#: Tensors that depend on shapes alone are folded if that saves this share of the layers' time, or
+#: of their bytes. Judgement: the result is exact, and costs only a few more nodes.
+WORTH_PRECOMPUTING = 0.005
+
+#: With free axes, at most this many shapes of the inputs get a folded path, and the runtime holds
+#: at most this many bytes of results for one region. Judgement.
+MOST_FOLDED_SHAPES = 4
+MOST_FOLDED_BYTES = 64 << 20
+
 #: Where the number of a product's rows is free, integers must also be faster at this many.
 #: Derived: by then, the time for each row outweighs that of the calls and of reading the weight.
 MANY_ROWS = 4096

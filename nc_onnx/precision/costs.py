@@ -62,6 +62,11 @@ class Work:
         self._nodes = all_nodes(model)
         self._places = {name_of(node): index for index, node in enumerate(self._nodes)}
 
+    @property
+    def sizes(self) -> Sizes:
+        """The shape that each tensor has in the run."""
+        return self._sizes
+
     @cached_property
     def in_float(self) -> dict[ir.Node, float]:
         """Each node's time with nothing quantized."""

@@ -50,7 +50,7 @@ class Operations:
 
     def of(self, node: ir.Node) -> Amounts:
         form = self._plan.nodes.get(name_of(node))
-        layers = [x for x in layers_of(node) if x.kind is not LayerKind.TABLE]
+        layers = [x for x in layers_of(node) if x.kind is not LayerKind.TABLE and not x.loose]
         if is_op(node, "Conv") and layers:
             yield from self._convolution(layers[0], form)
         elif layers or is_op(node, "MatMul", "Gemm", "Conv"):
@@ -180,6 +180,8 @@ class Operations:
             window = math.prod(attribute(node, "kernel_shape", ()))
             kind = f"{how}_pool" if window > 1 else f"{how}_reduce"
             yield kind, max(results * window, self._sizes.count(input_at(node, 0)))
+        elif is_op(node, "Resize") and attribute(node, "mode") == "cubic":
+            yield "cubic_resize", results
         elif role is Role.MOVER or is_op(node, "Concat"):
             yield f"{how}_copy", results
         elif node.op_type in _CURVES or "Normalization" in node.op_type:

@@ -135,7 +135,12 @@ def _input_shape(value: ir.Value, given: Any) -> ir.Shape | None:
 
 
 def multiply_adds(model: ir.Model, sample: Mapping[str, Any]) -> float:
-    """The multiply-adds of a normalised model's layers on one batch, without running it."""
+    """The multiply-adds of a normalised model's layers on one batch, without running it.
+
+    Args:
+        model: The float model.
+        sample: The batch. An input that it lacks is taken to hold one image or sequence.
+    """
     sizes = Sizes(model, sample, None, may_run=False)
-    layers = (layer for layer in find_layers(model) if layer.kind is not LayerKind.TABLE)
+    layers = (x for x in find_layers(model) if x.kind is not LayerKind.TABLE and not x.loose)
     return sum(layer.size * max(1, sizes.count(layer.output) / layer.rows) for layer in layers)

@@ -20,6 +20,7 @@ from nc_onnx import (
     register_config,
 )
 from nc_onnx.registry import config_classes, observers
+from tests.algorithms.test_precompute import pictures, positions
 from tests.models import networks
 from tests.models.builder import op_types, sqnr
 from tests.models.operator_cases import CASES
@@ -170,9 +171,13 @@ def test_a_registered_observer_sets_the_ranges():
 
 @pytest.mark.parametrize("name", sorted(algos_mapping))
 def test_every_entry_is_callable_as_a_plain_function(name):
-    model, samples = {"rotation": networks.decoder, "streamline": networks.encoder}.get(
-        name, networks.mlp
-    )()
+    needed = {
+        "rotation": networks.decoder,
+        "streamline": networks.encoder,
+        "conv_as_matmul": networks.resnet,
+        "precompute": lambda: (positions(), pictures(*[(1, 9, 9)] * 2)),
+    }
+    model, samples = needed.get(name, networks.mlp)()
     config_class = nc_onnx.registered_configs()[name]
     fields = {"iterations": 10} if name == "adaround" else {}
     if name == "mixed_precision":

@@ -20,7 +20,9 @@ QUICKER = {"adaround": {"iterations": 30}}
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_our_own_algorithms_pass(name):
-    gains = testing.check_algorithm({name: QUICKER.get(name, {})})
+    # A Conv computes in float beside some quantizers, and its product rounds the input too.
+    tolerance = {"tolerance_db": 9} if name == "conv_as_matmul" else {}
+    gains = testing.check_algorithm({name: QUICKER.get(name, {})}, **tolerance)
     if name == "gptq":
         assert np.mean([gain for label, gain in gains.items() if label.endswith("rtn")]) > 0.5
         assert {label.split(", ")[1] for label in gains} >= {"cpu", "onnx", "tensorrt", "npu"}
