@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -125,6 +125,7 @@ def _start(layer: Layer, kernel: ir.Node) -> tuple[Endpoint, ir.Value] | None:
         return Endpoint(value), value
     endpoint = _integers(value, input_encoding(kernel, index)) if has_scales else None
     transposes = layer.input_axis == 0 and not kernel.attributes.get_int("transA", 0)
+    is_rearranged = _reads_blocks(layer, kernel)
     while (node := value.producer()) is not None and node.inputs and node.inputs[0] is not None:
         source = node.inputs[0]
         if (measured := run_time_source(value)) is not None:
@@ -134,6 +135,9 @@ def _start(layer: Layer, kernel: ir.Node) -> tuple[Endpoint, ir.Value] | None:
             return endpoint or Endpoint(source), source
         if node.op_type == "DequantizeLinear":
             endpoint = _integers(source, input_encoding(node, 0))
+        elif is_rearranged and is_op(node, "Transpose", "Reshape", "Pad"):
+            is_rearranged = not is_op(node, "Pad")
+            endpoint = endpoint and replace(endpoint, value=source)
         elif transposes and node.op_type == "Transpose":
             transposes = False
         elif node.op_type != "Cast" or layer.input.name == value.name:
@@ -144,6 +148,14 @@ def _start(layer: Layer, kernel: ir.Node) -> tuple[Endpoint, ir.Value] | None:
         if endpoint is None:
             return None
     return endpoint if endpoint is not None and endpoint.value is value else Endpoint(value), value
+
+
+def _reads_blocks(layer: Layer, kernel: ir.Node) -> bool:
+    """Whether a Conv has lost its stride, because its picture is padded and cut into blocks."""
+    has_stride = (
+        is_op(layer.node, "Conv") and max(layer.node.attributes.get_ints("strides", [1])) > 1
+    )
+    return has_stride and "strides" not in kernel.attributes
 
 
 def _tail(value: ir.Value) -> Iterator[ir.Node]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class WeightSpec:
             fits.
         positions: The number of a Conv's kernel positions. Integer kernels sum over all channels of
             one position before the next, which decides the pairs.
+        more_pairs: Further pairs of columns to keep within that limit, for a kernel that is
+            rearranged once it is rounded. No column is in two of them.
     """
 
     grid: Grid
@@ -34,6 +36,8 @@ class WeightSpec:
     group_size: int | None = None
     safe_pairs: bool = False
     positions: int = 1
+    # The spec's text names its files in a work folder, and there the config implies this field.
+    more_pairs: tuple[tuple[int, int], ...] = field(default=(), repr=False)
 
     def group_width(self, columns: int) -> int:
         """Return how many values share a scale, within a row of `columns` values."""
@@ -120,6 +124,8 @@ def fit_scales(
     if spec.safe_pairs:
         summed = _in_summing_order(matrix, spec)
         sums = summed[:, : matrix.shape[1] - 1 : 2] + summed[:, 1::2]
+        if spec.more_pairs:
+            sums = np.hstack([sums, matrix[:, np.array(spec.more_pairs)].sum(axis=2)])
         peak = np.maximum(np.abs(matrix).max(axis=1), np.abs(sums).max(axis=1, initial=0))
         return fit_scales(peak[:, None], WeightSpec(grid))
     if importance is None and grid.power_of_two is PowerOfTwo.MinMSE:
@@ -207,14 +213,24 @@ def within_pair_limit(weight: QuantizedWeight) -> QuantizedWeight:
     if not weight.spec.safe_pairs:
         return weight
     levels = _in_summing_order(weight.levels, weight.spec).copy(order="K")
-    even = levels[:, : levels.shape[1] - 1 : 2]
-    odd = levels[:, 1::2]
-    sums = even.astype(np.int16) + odd
-    excess = sums - sums.clip(-128, 128)
-    even -= (excess // 2).astype(np.int8)
-    odd -= (excess - excess // 2).astype(np.int8)
+    _limit_sums(levels[:, : levels.shape[1] - 1 : 2], levels[:, 1::2])
     by_position = levels.reshape(len(levels), weight.spec.positions, -1)
-    return replace(weight, levels=by_position.swapaxes(1, 2).reshape(levels.shape))
+    levels = by_position.swapaxes(1, 2).reshape(levels.shape)
+    if weight.spec.more_pairs:
+        # Levels only move towards zero, so the first pairs stay within the limit.
+        columns = np.array(weight.spec.more_pairs)
+        pairs = levels[:, columns]
+        _limit_sums(pairs[..., 0], pairs[..., 1])
+        levels[:, columns] = pairs
+    return replace(weight, levels=levels)
+
+
+def _limit_sums(first: Array, second: Array) -> None:
+    """Reduce two arrays of int8 levels in place, wherever their sum is beyond ±128."""
+    sums = first.astype(np.int16) + second
+    excess = sums - sums.clip(-128, 128)
+    first -= (excess // 2).astype(np.int8)
+    second -= (excess - excess // 2).astype(np.int8)
 
 
 def pack_bits(levels: Array, bits: int) -> Array:

@@ -63,6 +63,9 @@ class NodePlan:
     raised: bool = False
     #: Whether it computes in float because that is faster, so that no node is added for its sake.
     for_speed: bool = False
+    #: For a static Conv with a stride: whether a FINISH step is going to make each block of pixels
+    #: one pixel of more channels, which changes what the layer costs.
+    in_blocks: bool = False
     #: Why the node does not get an integer kernel, for the report.
     reason: str = ""
 

@@ -18,6 +18,7 @@ from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.narrowing import narrow
 from nc_onnx.graph.normalize import convert_opset, name_everything
+from nc_onnx.graph.provenance import originals_of, set_originals
 from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import array_of, name_of
 from nc_onnx.numerics.grid import Array
@@ -214,6 +215,8 @@ class Quantizer:
         editor.commit()
         for name in quantized:
             if name in editor.nodes:
+                # The selectors of a FINISH step still know the node by the user's name.
+                set_originals(editor.nodes[name], originals_of(editor.nodes[name]))
                 editor.rename(editor.nodes[name], f"{name}_quant")
         editor.commit()
         self._end_step()
