@@ -8,15 +8,27 @@ from typing import Any, ClassVar
 from nc_onnx import register_config
 from nc_onnx.plugin import Context, LayerConfig, RewriteRule, Stage, apply_rules, register_stage
 
+from .rewrites.attention import FuseAttention
 from .rewrites.depthwise_channels import WidenDepthwise
+from .rewrites.fused_attention import UnfuseAttention
 from .rewrites.gelu import GeluTanhForm
 from .rewrites.masks import ExpandMaskOnce
+from .rewrites.pack_tokens import PackTokens, account_for_padding
+from .rewrites.row_scales import ShortenRowScales
+from .rewrites.skip_norms import SplitSkipNorm
+from .rewrites.unread_rows import SkipUnreadRows
 
 #: The rules in the order that they run, each by the config's field that turns it on.
 _RULES: dict[str, RewriteRule[Any]] = {
+    "unfuse": UnfuseAttention(),
     "gelu": GeluTanhForm(),
     "masks": ExpandMaskOnce(),
     "channels": WidenDepthwise(),
+    "attention": FuseAttention(),
+    "unread_rows": SkipUnreadRows(),
+    "skip_padding": PackTokens(),
+    "row_scales": ShortenRowScales(),
+    "norms": SplitSkipNorm(),
 }
 
 
@@ -33,6 +45,18 @@ class StreamlineConfig(LayerConfig):
     masks: bool = True
     #: Add idle channels around depthwise Convs, up to a multiple of 16. It pays if they are static.
     channels: bool = False
+    #: Write each attention as one operator, if `min_runtime` allows opset 23.
+    attention: bool = True
+    #: Where a head reads one token, compute only that token's row of the last block.
+    unread_rows: bool = True
+    #: Leave a batch's padding out. None does so only if no output can show the padded positions.
+    skip_padding: bool | None = None
+    #: Find and apply the scales of a product's rows with fewer nodes, or in one pass.
+    row_scales: bool = True
+    #: Take onnxruntime's own attention operators apart, so that their products get row scales.
+    unfuse: bool = True
+    #: Keep a residual sum and its norm apart, since their fused kernel is slower.
+    norms: bool = True
 
 
 @register_stage("streamline", Stage.REWRITE)
@@ -45,10 +69,13 @@ def streamline_float(context: Context, config: StreamlineConfig) -> None:
 def streamline_quantized(context: Context, config: StreamlineConfig) -> None:
     """Apply the rules for the quantized graph that the config turns on."""
     apply_rules(context, config, _rules_of(config, Stage.FINISH))
+    if config.skip_padding is not False and PackTokens.name not in context.rewrites:
+        account_for_padding(context, config, is_stated=bool(config.skip_padding))
     if not any(rule.name in context.rewrites for rule in _RULES.values()):
         context.withdraw(config)
 
 
 def _rules_of(config: StreamlineConfig, stage: Stage) -> list[RewriteRule[Any]]:
-    chosen = (rule for field, rule in _RULES.items() if getattr(config, field))
+    rules = {**_RULES, "skip_padding": PackTokens(is_stated=bool(config.skip_padding))}
+    chosen = (rule for field, rule in rules.items() if getattr(config, field) is not False)
     return [rule for rule in chosen if rule.stage is stage]

@@ -12,6 +12,7 @@ from nc_onnx.fitting.context import Claim, Context
 from nc_onnx.fitting.meter import OutputMeter
 from nc_onnx.fitting.moments import fittable, layer_moments
 from nc_onnx.fitting.planning import plan_nodes, plan_weight_only
+from nc_onnx.fitting.probing import Probe, product
 from nc_onnx.fitting.rules import Match, RewriteRule, apply_rules
 from nc_onnx.fitting.stages import Stage
 from nc_onnx.fitting.sums import is_alone, require_effect, require_followed
@@ -20,8 +21,11 @@ from nc_onnx.graph.normalize import infer_shapes
 from nc_onnx.graph.pieces import extract, upstream
 from nc_onnx.graph.provenance import originals_of
 from nc_onnx.graph.values import (
+    MASK_LEVEL,
     array_of,
+    attribute,
     clamp_bounds,
+    input_at,
     is_op,
     is_random,
     name_of,
@@ -53,6 +57,7 @@ from nc_onnx.precision.costs import Work
 from nc_onnx.precision.sizes import multiply_adds
 from nc_onnx.progress import track
 from nc_onnx.quantizer.forms import integer_weight, stored_only
+from nc_onnx.quantizer.opsets import can_raise_opset, has_standard_quantizer, raise_opset
 from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.run.staged import register_stage
@@ -61,6 +66,7 @@ from nc_onnx.runtime.kernels import Kernel
 from nc_onnx.runtime.session import Session
 
 __all__ = [
+    "MASK_LEVEL",
     "ActivationSpec",
     "Array",
     "Calibrator",
@@ -85,6 +91,7 @@ __all__ = [
     "OutputRule",
     "Pair",
     "Plan",
+    "Probe",
     "QuantizedWeight",
     "Range",
     "RewriteRule",
@@ -102,7 +109,9 @@ __all__ = [
     "activation_specs",
     "apply_rules",
     "array_of",
+    "attribute",
     "before_last_layer",
+    "can_raise_opset",
     "clamp_bounds",
     "constants",
     "costs_of",
@@ -111,7 +120,9 @@ __all__ = [
     "faster_on_integers",
     "fit_scales",
     "fittable",
+    "has_standard_quantizer",
     "infer_shapes",
+    "input_at",
     "input_rows",
     "integer_weight",
     "is_alone",
@@ -131,6 +142,8 @@ __all__ = [
     "originals_of",
     "plan_nodes",
     "plan_weight_only",
+    "product",
+    "raise_opset",
     "reads",
     "register_operator",
     "register_output_rule",

@@ -16,6 +16,7 @@ from .config import AutoConfig, Task
 from .language import is_language_task, language_recipe
 from .precomputing import precomputing
 from .regions import needs_fixed_scales, regional_recipe, static_recipe
+from .speed import exact_streamlining
 
 __all__ = ["AutoConfig"]
 
@@ -42,5 +43,6 @@ def choose_recipe(context: Context, config: AutoConfig) -> BaseConfig:
     """Return the sum of configs that runs in place of `auto`."""
     task = Task(context, config, [layer for layer, _ in context.select(config)])
     case = next(case for case in _CASES if case.applies(task))
-    first, *others = *case.recipe(task), *precomputing(task)
+    recipe = case.recipe(task)
+    first, *others = *recipe, *exact_streamlining(task, recipe), *precomputing(task)
     return sum(others, first)

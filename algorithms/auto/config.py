@@ -18,6 +18,8 @@ from nc_onnx.plugin import (
 _Config = TypeVar("_Config", bound=LayerConfig)
 
 _BUDGET_FIELDS = ("max_bytes", "bits_per_weight")
+#: The fields that the recipe's own configs do not inherit.
+_OWN_FIELDS = (*_BUDGET_FIELDS, "skip_padding")
 
 
 @register_config(algo_name="auto", priority=100)
@@ -28,13 +30,16 @@ class AutoConfig(LayerConfig):
     holds_out_samples: ClassVar[bool] = True
     model_level_fields: ClassVar[tuple[str, ...]] = (
         *LayerConfig.model_level_fields,
-        *_BUDGET_FIELDS,
+        *_OWN_FIELDS,
     )
 
     #: Give the most accurate model within this size...
     max_bytes: int | None = None
     #: ...or within this many bits, all bytes counted, for each weight of the float model.
     bits_per_weight: float | None = None
+    #: True says that nothing reads the outputs' padded positions, so that they can be left out.
+    #: None leaves them out only if no output can show them, and False never does.
+    skip_padding: bool | None = None
 
     def validate(self) -> None:
         for name in _BUDGET_FIELDS:
@@ -46,7 +51,7 @@ class AutoConfig(LayerConfig):
     def derive(self, cls: type[_Config], **fields: Any) -> _Config:
         """Make a config of the class `cls`, with `fields`, that selects the same nodes."""
         own = self.to_dict()
-        shared = {k: v for k, v in own.get("global", own).items() if k not in _BUDGET_FIELDS}
+        shared = {k: v for k, v in own.get("global", own).items() if k not in _OWN_FIELDS}
         derived = cls(**shared, **fields)
         for selector, local in self.local_config.items():
             derived.set_local(selector, local if isinstance(local, str) else {})

@@ -21,6 +21,7 @@ _FIELDS = {
     "min_elements": "min_elements",
     "size_budget": "max_bytes",
     "bits_per_weight": "bits_per_weight",
+    "skip_padding": "skip_padding",
 }
 
 
@@ -45,6 +46,11 @@ def add_recipe_options(parser: argparse.ArgumentParser, *, has_max_bytes: bool =
         group.add_argument(
             "--max-bytes", type=int, dest="size_budget", metavar="N", help="a budget for the file"
         )
+    group.add_argument(
+        "--skip-padding",
+        action=argparse.BooleanOptionalAction,
+        help="leave padded tokens out, since nothing reads them in the outputs",
+    )
     group.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
     group.add_argument(
         "--method", metavar="NAME", help="minmax, percentile, entropy, mse or moving_average"

@@ -137,13 +137,23 @@ def run_time_source(levels: ir.Value) -> ir.Value | None:
     if is_op(quantizer, "DynamicQuantizeLinear"):
         return source
     is_quantizer = quantizer is not None and quantizer.op_type == "QuantizeLinear"  # of any domain
-    if not is_quantizer or before is None or not is_op(before, "Div"):
+    if quantizer is None or not is_quantizer:
         return None
-    # Rows are divided by their scales, and then rounded with a scale of 1.
-    scales = before.inputs[1]
+    if _is_row_scale(quantizer.inputs[1], levels):
+        return source
+    # Otherwise the rows are divided first, and then rounded with a constant scale.
+    if before is None or not is_op(before, "Div") or (scales := before.inputs[1]) is None:
+        return None
     encoding = per_tensor(output_encoding(quantizer))
-    is_measured = scales is not None and is_op(scales.producer(), "Max")
-    return before.inputs[0] if is_measured and encoding is not None and encoding[0] == 1 else None
+    is_plain = is_op(scales.producer(), "Max") and encoding is not None and encoding[0] == 1
+    return before.inputs[0] if is_plain or _is_row_scale(scales, levels) else None
+
+
+def _is_row_scale(scales: ir.Value | None, levels: ir.Value) -> bool:
+    """Whether `scales` is a maximum that the readers of `levels` read too."""
+    if scales is None or not is_op(scales.producer(), "Max", "ReduceMax"):
+        return False
+    return all(scales in reader.inputs for reader in levels.consumers())
 
 
 def is_scale(value: ir.Value) -> bool:

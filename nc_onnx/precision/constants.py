@@ -83,6 +83,11 @@ NOISE_AFTER_FITTING = 0.5
 #: 100 in minilm and 99 in distilbert. This is twice 105.
 STEPS_WITH_SAFE_PAIRS = 210
 
+#: Finding a batch's real tokens may cost as much as this many tokens do in the layers. A model for
+#: which it costs more is not packed unless the user asks. Judgement: one sentence of 20 tokens then
+#: loses a tenth at most, and a padded batch gains far more.
+PACKING_COST_IN_TOKENS = 2
+
 #: A smoothing Mul costs time in every run, so it must remove this share of a layer's noise.
 #: Tuned, from 0.2. Dropping further Muls took minilm from 0.96 to 0.98 of the fastest peer's
 #: speed, and its error from 0.0009 to 0.0032.

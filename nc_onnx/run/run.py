@@ -41,6 +41,7 @@ StatisticsSource = Statistics | str | os.PathLike[str]
 
 # How often a size search is repeated to make room for what later steps add to the model.
 _RETRIES = 2
+_BUDGET_FIELDS = ("max_bytes", "bits_per_weight")
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,7 +208,9 @@ class Run:
         If this is the `last` use of the run and nothing will be compared to the float model, it is
         quantized in place, which spares a large model's memory.
         """
-        in_place = last and self.samples is None and statistics is None
+        # A model over its budget is made again, from the float one.
+        has_budget = any(getattr(c, name, None) for _, c in jobs for name in _BUDGET_FIELDS)
+        in_place = last and self.samples is None and statistics is None and not has_budget
         reserved = 0
         retries = 0 if in_place else _RETRIES
         while True:
@@ -217,7 +220,7 @@ class Run:
             try:
                 return self.build(fitted, last=in_place)
             except OverBudgetError as error:
-                # Corrected biases and shared weights come after the size search, which spends all.
+                # Biases, shared weights and rewrites come after the size search, which spends all.
                 if not retries or not fitted.context.budget.scope:
                     raise
                 retries -= 1

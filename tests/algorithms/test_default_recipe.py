@@ -72,7 +72,7 @@ def test_without_data_it_says_that_nothing_was_measured():
     model, samples = networks.encoder()
     with pytest.warns(nc_onnx.NcOnnxWarning, match="not measured"):
         result = nc_onnx.quantize(model)
-    assert list(result.report.recipe) == ["dynamic_quant"]
+    assert list(result.report.recipe) == ["dynamic_quant", "streamline"]
     assert min(sqnr(model, result.model, samples)) > 20
 
 
