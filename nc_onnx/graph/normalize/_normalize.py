@@ -15,6 +15,7 @@ from nc_onnx.graph.normalize._einsum import lower_einsums
 from nc_onnx.graph.normalize._fences import fence_kernels
 from nc_onnx.graph.normalize._functions import inline_functions
 from nc_onnx.graph.normalize._initializers import hoist_large_initializers, lift_constants
+from nc_onnx.graph.normalize._invariants import uncarry_invariants
 from nc_onnx.graph.normalize._linear_models import expose_coefficients
 from nc_onnx.graph.normalize._names import name_everything
 from nc_onnx.graph.normalize._opset import convert_opset
@@ -55,6 +56,9 @@ def normalize(model: ir.Model, *, fold_batch_norm: bool = True) -> dict[str, str
     standard = {node.op_type for node in all_nodes(model) if node.domain == ""}
     needed = [opset for op_type, opset in _FIRST_VALID_OPSET.items() if op_type in standard]
     convert_opset(model, max(needed, default=_PER_CHANNEL_OPSET), rewriter)
+    if uncarry_invariants(rewriter):
+        remove_dead_code(model)
+        remove_pass_throughs(model)
     widen_halves(rewriter)
     fold_parameter_chains(rewriter)
     expose_coefficients(rewriter)
