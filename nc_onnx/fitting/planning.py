@@ -15,6 +15,7 @@ from nc_onnx.fitting.sums import yields_storage
 from nc_onnx.graph.values import name_of
 from nc_onnx.ops.fragile import fragile_nodes
 from nc_onnx.ops.layers import LayerKind, layers_of
+from nc_onnx.ops.loose import stays_float_among_shapes
 from nc_onnx.ops.roles import shape_arithmetic
 from nc_onnx.quantizer.forms import stay_float, weight_only_plan
 from nc_onnx.quantizer.plan import Mode, NodePlan
@@ -67,7 +68,7 @@ def plan_nodes(
             plan = stay_float(fragile[node]) if layers else None
         elif not layers and has_integer_weight(node):
             plan = None
-        elif node in from_shapes and not any(x.loose or x.kind is LayerKind.TABLE for x in layers):
+        elif node in from_shapes and all(stays_float_among_shapes(x, from_shapes) for x in layers):
             plan = stay_float("it computes from shapes and constants") if layers else None
         elif layers and layers[0].kind is not LayerKind.CONV and layers[0].columns == 1:
             plan = stay_float("each weight would need a scale of its own")

@@ -27,6 +27,9 @@ _SMALLEST_EMBEDDING = 8
 #: A key in Value.meta. It marks a constant that is to be stored as integers although the operator
 #: table does not list it as a weight.
 LOOSE = "nc_onnx.loose"
+#: Another such key. It is true if those constants are so little of the float model that fewer than
+#: 8 bits would not be worth their error.
+MINOR = "nc_onnx.minor"
 # At least this many values of such a constant share a scale.
 _SHORTEST_ROW = 32
 _HOLDS_MASK = "nc_onnx.holds_mask"

@@ -20,7 +20,7 @@ from nc_onnx.errors import ConfigError
 from nc_onnx.numerics.grid import Grid
 from nc_onnx.numerics.observers import ActivationSpec
 from nc_onnx.numerics.weights import WeightSpec
-from nc_onnx.ops.layers import Layer, LayerKind
+from nc_onnx.ops.layers import MINOR, Layer, LayerKind
 from nc_onnx.ops.targets import Target
 from nc_onnx.quantizer.experts import has_expert_kernel
 from nc_onnx.quantizer.plan import Mode, NodePlan
@@ -166,7 +166,8 @@ def stored_only(layer: Layer, config: IntegerConfig, target: Target, reason: str
 
 def weight_only_plan(layer: Layer, config: WeightOnlyConfig, target: Target) -> NodePlan:
     """Plan a layer as a weight-only config asks. ConfigError if the target refuses that."""
-    bits = max(config.weight_bits, config.tied_bits) if layer.is_tied else config.weight_bits
+    is_spared = layer.is_tied or layer.source.meta.get(MINOR)
+    bits = max(config.weight_bits, config.tied_bits) if is_spared else config.weight_bits
     named = QuantType(config.storage_type) if config.storage_type else None
     signed = named.signed if named else config.weight_sym
     dtype = QuantType.of(max(1 << (bits - 1).bit_length(), named.bits if named else 0), signed)

@@ -77,6 +77,29 @@ CASES = {
         places=normal(1, 256, 128),
         w=(128, 8),
     ),
+    "scanned": written(
+        """(float[8,64] x) => (float[8,64] y) {
+            y = Scan(x, ups, downs) <num_scan_inputs = 2, body = block (
+                float[8,64] h, float[64,128] u, float[128,64] d) => (float[8,64] out) {
+                a = MatMul(h, u) b = Relu(a) c = MatMul(b, d) out = Add(h, c) }> }""",
+        ups=(3, 64, 128),
+        downs=(3, 128, 64),
+    ),
+    "scanned_with_data": written(
+        """(float[6,4,64] x) => (float[6,4,96] y) {
+            y = Scan(x, stack) <num_scan_inputs = 2, scan_input_axes = [0, 2], body = step (
+                float[4,64] row, float[96,64] w) => (float[4,96] out) {
+                out = Gemm <transB = 1> (row, w) }> }""",
+        stack=normal(96, 64, 6),
+    ),
+    "queries": written(
+        """(float[N,128] x) => (float[N,128] y) {
+            s = Shape(x) q = Expand(query, s) a = MatMul(q, u) b = Tanh(a) c = Add(x, b)
+            y = MatMul(c, w) }""",
+        query=normal(1, 128),
+        u=(128, 128),
+        w=(128, 128),
+    ),
     "deformable": written(
         """(float[1,32,6,6] x, float[1,18,4,4] shift) => (float[1,64,4,4] y) {
             y = DeformConv(x, w, shift) }""",
@@ -115,7 +138,7 @@ def test_integer_kernels_are_used_where_the_runtime_has_them(name):
     assert all(layer.integer for layer in result.report.layers), str(result.report)
 
 
-@pytest.mark.parametrize("name", ["routed", "sliced", "added", "einsum_by_head"])
+@pytest.mark.parametrize("name", ["routed", "sliced", "added", "einsum_by_head", "scanned"])
 @pytest.mark.parametrize("target", ["onnx", "npu"])
 def test_other_targets_store_them_too(name, target):
     model, samples = CASES[name]
@@ -138,8 +161,14 @@ def test_the_node_that_reads_it_can_be_excluded():
         ("a = Div(x, table)", np.exp(normal(64, 128))),
         ("t = Mul(x, table) a = Sin(t)", 100 * normal(64, 128)),
         ("t = Less(x, table) a = Cast <to=1> (t)", normal(64, 128)),
+        ("a = Sub(x, table)", 300 * normal(128) + normal(64, 128)),
+        (
+            """a = Scan(x, table) <num_scan_inputs = 2, body = step (
+                float[128] row, float[128] by) => (float[128] out) { out = Div(row, by) }>""",
+            np.exp(normal(64, 128)),
+        ),
     ],
-    ids=["coordinates", "mask", "divisor", "angles", "thresholds"],
+    ids=["coordinates", "mask", "divisor", "angles", "thresholds", "offsets", "scanned divisor"],
 )
 def test_constants_that_need_their_exact_values_keep_them(use, table):
     text = f"(float[64,128] x) => (float[64,8] y) {{ {use} y = MatMul(a, w) }}"
@@ -147,10 +176,34 @@ def test_constants_that_need_their_exact_values_keep_them(use, table):
     np.testing.assert_array_equal(constants(nc_onnx.quantize(model).model)["table"], table)
 
 
-def test_a_constant_that_is_little_of_the_file_stays_float():
-    text = "(float[32,128] x) => (float[32,1024] y) { a = Add(x, places) y = MatMul(a, w) }"
-    model, _ = written(text, places=normal(32, 128), w=(128, 1024))
-    assert constants(nc_onnx.quantize(model).model)["places"].dtype == np.float32
+def placed(layers):
+    """A table of 4,096 positions before some layers of 65,536 weights each."""
+    products = " ".join(f"h{i + 1} = MatMul(h{i}, w{i})" for i in range(layers))
+    text = f"(float[16,256] x) => (float[16,256] h{layers}) {{ h0 = Add(x, places) {products} }}"
+    return written(text, places=normal(16, 256), **{f"w{i}": (256, 256) for i in range(layers)})
+
+
+def test_a_constant_that_is_little_of_the_result_stays_float():
+    assert constants(nc_onnx.quantize(placed(6)[0]).model)["places"].dtype == np.float32
+
+
+@pytest.mark.parametrize("config", [None, "rtn"])
+def test_a_constant_that_is_much_of_the_result_only_gets_8_bits(config):
+    model, samples = placed(2)
+    result = nc_onnx.quantize(model, None, config)
+    assert "places" not in constants(result.model)
+    assert "int8" in result.report.layers[0].form
+    assert sqnr(model, result.model, samples)[0] > (15 if config else 30)
+
+
+def test_a_layer_that_computes_indices_from_shapes_stays_float():
+    text = """(float[N,128] x) => (float[N,128] y) {
+        s = Shape(x) q = Expand(query, s) a = MatMul(q, u) b = Floor(a) c = Add(x, b)
+        y = MatMul(c, w) }"""
+    model, _ = written(text, query=normal(1, 128), u=(128, 128), w=(128, 128))
+    np.testing.assert_array_equal(
+        constants(nc_onnx.quantize(model).model)["u"], constants(model)["u"]
+    )
 
 
 def test_the_blocked_layout_is_stored_small_and_its_cause_is_named(tmp_path):
