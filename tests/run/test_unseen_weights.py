@@ -58,8 +58,9 @@ CASES = {
         w=(4, 64, 96),
     ),
     "sliced": written(
-        f"""{SMALL} {{ n = Shape <end=1> (x) ["picks"] p = Slice(table, zero, n, zero)
-            a = Add(x, p) y = MatMul(a, w) }}""",
+        """(float[N,128] x) => (float[N,8] y) {
+            n = Shape <end=1> (x) ["picks"] p = Slice(table, zero, n, zero)
+            a = Add(x, p) y = MatMul(a, w) }""",
         table=normal(500, 128),
         zero=ints(0),
         w=(128, 8),
