@@ -110,13 +110,28 @@ def test_transformers_js_fetches_external_data_in_chunks(
     assert least_cosine(float_embeddings, embedded_by_js(tmp_path / "out", "wasm")) > 0.98
 
 
-def test_sentence_transformers_loads_an_export(tmp_path):
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """The result for a new export, which takes more rewrites, and torch's own embeddings."""
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    report = nc_onnx.quantize(f"hf://{name}", tmp_path / "out", data=TEXT).report
-    want = SentenceTransformer(name).encode(SENTENCES)
+    out = tmp_path_factory.mktemp("exported") / "out"
+    assert nc_onnx.quantize(f"hf://{name}", out, data=TEXT).report.verdict == "accurate"
+    return out, SentenceTransformer(name).encode(SENTENCES)
+
+
+@pytest.mark.parametrize("device", ["cpu", "wasm"])
+def test_transformers_js_loads_an_export(exported, embedded_by_js, device):
+    out, want = exported
+    assert 0.995 < least_cosine(want, embedded_by_js(out, device)) < 0.99999
+
+
+@pytest.mark.parametrize("use_io_binding", [False, True])
+def test_sentence_transformers_loads_an_export(exported, use_io_binding):
+    out, want = exported
+    options = {"use_io_binding": use_io_binding}
     # The folder has no checkpoint, so the loader cannot fall back on an export of its own.
-    got = SentenceTransformer(str(tmp_path / "out"), backend="onnx").encode(SENTENCES)
-    assert report.verdict == "accurate" and 0.995 < least_cosine(want, got) < 0.99999
+    got = SentenceTransformer(str(out), backend="onnx", model_kwargs=options).encode(SENTENCES)
+    assert 0.995 < least_cosine(want, got) < 0.99999
     assert np.linalg.norm(got, axis=1) == pytest.approx(1, abs=1e-4)  # Its last module acted.
 
 
