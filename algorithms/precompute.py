@@ -20,6 +20,7 @@ from .rewrites.usual_shapes import FoldUsualShapes
 
 
 # It runs first, so that the other algorithms take the results for the constants that they are.
+# It finishes last, so that its branches hide no pattern from them.
 @register_config(algo_name="precompute", priority=97)
 @dataclass(kw_only=True)
 class PrecomputeConfig(BaseConfig):

@@ -60,8 +60,12 @@ def stages_of(algorithm: object) -> Mapping[Stage, StageStep]:
 
 
 def run_stage(context: Context, jobs: list[Job], stage: Stage) -> None:
-    """Run one stage of all jobs: PLAN in the order of the sum, and the others by priority."""
-    ordered = jobs if stage is Stage.PLAN else sorted(jobs, key=lambda job: -job[1].priority)
+    """Run one stage of all jobs: PLAN in the order of the sum, and the others by priority.
+
+    FINISH goes from the lowest priority up, so that the first to rewrite has the last word.
+    """
+    sign = 1 if stage is Stage.FINISH else -1
+    ordered = jobs if stage is Stage.PLAN else sorted(jobs, key=lambda job: sign * job[1].priority)
     for algorithm, config in ordered:
         if stage in stages_of(algorithm):
             announce(f"{config.name}: {stage.name.lower()}", logging.DEBUG)

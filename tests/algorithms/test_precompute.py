@@ -145,3 +145,21 @@ def test_a_shape_that_follows_the_values_gets_no_branch():
     )
     feeds = [{"x": np.full((1, 32, 4, 4), level, np.float32)} for level in (3, 5)]
     assert not op_types(precomputed(model, data=feeds))["If"]
+
+
+def test_branches_hide_no_attention_from_the_rewrite_that_fuses_it():
+    """The queries are learned, as in a detector's decoder, so they depend on the batch alone."""
+    text = """(float[N,T,64] x) => (float[N,50,64] y) {
+        n = Shape<end = 1>(x) size = Concat<axis = 0>(n, rest) e = Expand(queries, size)
+        a = MatMul(e, wq) b = Reshape(a, heads) q = Transpose<perm = [0, 2, 1, 3]>(b)
+        c = MatMul(x, wk) d = Reshape(c, heads) k = Transpose<perm = [0, 2, 3, 1]>(d)
+        f = MatMul(x, wv) g = Reshape(f, heads) v = Transpose<perm = [0, 2, 1, 3]>(g)
+        s = MatMul(q, k) p = Softmax<axis = -1>(s) m = MatMul(p, v)
+        t = Transpose<perm = [0, 2, 1, 3]>(m) j = Reshape(t, joined) y = MatMul(j, wo) }"""
+    weights = dict.fromkeys(("wq", "wk", "wv", "wo"), (64, 64))
+    shapes = {"rest": [50, 64], "heads": [0, 0, 4, 16], "joined": [0, 0, 64]}
+    model, samples = written(text, queries=(1, 50, 64), **weights, **shapes)
+    config = PrecomputeConfig() + nc_onnx.StreamlineConfig()
+    result = nc_onnx.quantize(model, None, config, data=samples, verify=False)
+    assert {"fuse_attention", "fold_usual_shapes"} <= result.report.rewrites.keys()
+    assert_same(model, result.model, [samples[0], {"x": GraphBuilder().normal(3, 7, 64)}])
