@@ -18,6 +18,7 @@ _FIGURES = {
     "first_agreement": ("agreement on the first item", ".1%"),
     "error": ("error against what varies", ".1%"),
     "column_error": ("error in the worst column", ".1%"),
+    "relative_error": ("error against each pixel's own value", ".1%"),
     "mel_db": ("log-mel distance in dB", ".2f"),
     "duration_change": ("change of duration", ".1%"),
     "token_loss": ("loss of single tokens", ".2g"),

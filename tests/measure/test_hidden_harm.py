@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.ndimage import gaussian_filter
 
 import nc_onnx
 from tests.models.builder import run_all, worst_sqnr_db
@@ -151,3 +152,35 @@ def test_random_inputs_do_not_condemn_a_model_calibrated_on_real_ones():
     report = nc_onnx.compare(model, result.model, data="random")
     assert worst_sqnr_db(result.report) > 30 > 10 > worst_sqnr_db(report)
     assert report.verdict == "unverified" and "random" in report.reason
+
+
+def rounded_to(step, shape):
+    """A model that passes its picture's first channel on, in steps of this size."""
+    text = f"""(float[N,3,32,32] x) => (float{shape} y) {{
+        a = Conv(x, first)  b = Div(a, step)  c = Round(b)  d = Mul(c, step)
+        y = Reshape(d, to) }}"""
+    first = np.float32([1, 0, 0]).reshape(1, 3, 1, 1)
+    return written(text, first=first, step=step, to=[-1, *[1] * ("1," in shape), 32, 32])[0]
+
+
+@pytest.mark.parametrize("shape", ["[N,1,32,32]", "[N,32,32]"])
+def test_the_sky_of_a_depth_map_does_not_hide_what_is_near(shape):
+    relief = gaussian_filter(normal(24, 3, 32, 32), (0, 0, 3, 3))
+    metres = np.exp(1.5 + 1.6 * relief / relief.std()).clip(0.3, 80)
+    exact = rounded_to(1e-4, shape)
+    # Steps of 1.2 m are 3% of what varies, and change the average pixel by a fifth.
+    coarse, fine = (finding(exact, rounded_to(step, shape), metres) for step in (1.2, 0.05))
+    assert (coarse.verdict, fine.verdict) == ("inaccurate", "accurate")
+    # In a map that fades to nothing, the smallest values need no precision.
+    assert finding(exact, rounded_to(1.2, shape), metres - 0.3).verdict == "accurate"
+
+
+def test_the_places_of_people_do_not_hide_their_keypoints():
+    places = np.random.default_rng(0).uniform(100, 540, (200, 1, 2))
+    points = np.float32(places + 10 * normal(200, 17, 2))
+    text = """(float[N,17,2] x) => (float[N,17,2] y) {
+        a = MatMul(x, eye)  b = Div(a, step)  c = Round(b)  y = Mul(c, step) }"""
+    eye = np.eye(2, dtype=np.float32)
+    exact, fine, coarse = (written(text, eye=eye, step=step)[0] for step in (1e-3, 0.5, 16.0))
+    assert nc_onnx.compare(exact, fine, data=points).verdict == "accurate"
+    assert nc_onnx.compare(exact, coarse, data=points).verdict != "accurate"

@@ -32,6 +32,9 @@ _SURELY_RUINED = 0.5
 _MOST_GAIN_OF_SCORES = 2.0
 # Of so many columns with the largest errors, one is the worst after allowing for chance.
 _SUSPECTS = 16
+# A map of distances spans at most this factor. Other positive maps, such as densities, fade to 0.
+_WIDEST_SPAN_OF_DISTANCES = 1000
+_SHORTEST_SIDE_OF_A_MAP = 16
 
 
 class Numbers(OutputRule):
@@ -48,6 +51,7 @@ class Numbers(OutputRule):
         self._columns = [(split, column) for split in apart for column in range(split.count)]
         values = output.values()
         self._is_void = output.is_float and bool(values.size and np.isnan(values).all())
+        self._nearest = _nearest_distance(output)
 
     @property
     def task(self) -> str:
@@ -75,7 +79,15 @@ class Numbers(OutputRule):
             together[:, index] = _relative(noise.sum(1), signal.sum(1))
             if split.are_judged_apart:
                 apart.append(_relative(noise, signal))
-        return {"together": together, "apart": np.hstack(apart), "counted": np.ones(pair.samples)}
+        records = {
+            "together": together,
+            "apart": np.hstack(apart),
+            "counted": np.ones(pair.samples),
+        }
+        if self._nearest is not None:
+            total, count = pair.mean(np.abs(error) / np.maximum(want, self._nearest))
+            records["relative"] = (total / np.maximum(count, 1)) ** 2
+        return records
 
     def across(self, records: Mapping[str, Array]) -> dict[str, Tally]:
         counted = records["counted"]
@@ -92,6 +104,9 @@ class Numbers(OutputRule):
                 tallies["column_error"] = (own, counted)
                 tallies["worst_column"] = (suspects[place] * counted, counted)
                 power = own / allowances[place]
+        if "relative" in records and records["relative"].sum() > power.sum():
+            power = records["relative"]
+            tallies["relative_error"] = (power, counted)
         return {**tallies, "loss": (LOSS_PER_ERROR * power, counted)}
 
     def derive(self, means: dict[str, Array]) -> dict[str, Array]:
@@ -101,6 +116,8 @@ class Numbers(OutputRule):
 
     def describe(self, figures: Mapping[str, Figure]) -> str:
         text = f"the error is {figures['error']:.1%} of what varies"
+        if "relative_error" in figures:
+            return f"{text}, and a pixel is off by {figures['relative_error']:.1%} of its own value"
         if "worst_column" not in figures:
             return text
         split, column = self._columns[round(figures["worst_column"].value)]
@@ -150,6 +167,23 @@ class UnlikelyNumbers(Numbers):
 
     def decide(self, figures: Mapping[str, Figure]) -> Word:
         return "inaccurate" if self.is_ruined(figures) or self._distortion(figures) else "accurate"
+
+
+def _nearest_distance(output: Output) -> float | None:
+    """Return the least value of an output that may be a depth map, or None for any other.
+
+    Such a map gives each pixel of a colour picture one number, well above zero. Its far pixels are
+    most of what varies, and would hide the ruin of the near ones.
+    """
+    sides = [size for size in output.shape[1:] if size != 1]
+    is_map = len(sides) == 2 and min(sides) >= _SHORTEST_SIDE_OF_A_MAP
+    if not (is_map and output.is_float and 3 in output.picture_channels):
+        return None
+    values = output.values()
+    nearest = float(values.min())
+    farthest = float(values.max())
+    # Values up to 1 are more likely a matte or a drawing, whose dark pixels need no precision.
+    return nearest if 1 < farthest <= nearest * _WIDEST_SPAN_OF_DISTANCES else None
 
 
 def _relative(noise: Array, signal: Array) -> Array:
