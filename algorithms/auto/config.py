@@ -18,6 +18,8 @@ from nc_onnx.plugin import (
 _Config = TypeVar("_Config", bound=LayerConfig)
 
 _BUDGET_FIELDS = ("max_bytes", "bits_per_weight")
+# No file is large enough for more, and the budget in bytes could overflow.
+_MOST_BITS = 1e15
 #: The fields that the recipe's own configs do not inherit.
 _OWN_FIELDS = (*_BUDGET_FIELDS, "skip_padding")
 
@@ -45,6 +47,8 @@ class AutoConfig(LayerConfig):
         for name in _BUDGET_FIELDS:
             budget = getattr(self, name)
             self.require(budget is None or 0 < budget < math.inf, name, "positive")
+        is_countable = (self.bits_per_weight or 0) < _MOST_BITS
+        self.require(is_countable, "bits_per_weight", f"under {_MOST_BITS:g}")
         is_single = self.max_bytes is None or self.bits_per_weight is None
         self.require(is_single, "bits_per_weight", "unset when max_bytes is set")
 

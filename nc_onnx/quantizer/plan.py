@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nc_onnx.config import QuantType, WeightFormat
 from nc_onnx.errors import ConfigError
@@ -119,5 +120,19 @@ class Plan:
             raise ConfigError(
                 "float8 weights are rounded to the nearest value. Use static_quant alone."
             )
+        # numpy readily computes in 64 bits, which a model cannot hold.
+        weight = replace(
+            weight,
+            levels=_narrowed(weight.levels, weight.spec.grid.storage),
+            scale=np.asarray(weight.scale, np.float32),
+            zero_point=_narrowed(weight.zero_point, weight.spec.grid.storage),
+        )
         levels = store(within_pair_limit(weight).levels)
         self.fitted_weights[layer.key, weight.spec] = replace(weight, levels=levels)
+
+
+def _narrowed(values: Array, dtype: DTypeLike) -> Array:
+    """Convert to `dtype` if no value changes. Others stay as they are, to be reported as faults."""
+    with np.errstate(invalid="ignore"):
+        converted = np.asarray(values).astype(dtype, copy=False)
+    return converted if converted is values or np.array_equal(converted, values) else values

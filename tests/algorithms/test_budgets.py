@@ -176,3 +176,8 @@ def test_tune_raises_no_layer_beyond_its_configs_budget():
     with pytest.warns(nc_onnx.NcOnnxWarning):
         result = nc_onnx.tune(model, None, config, data=samples, tolerable_loss=1e-5, max_trials=4)
     assert result.model.ByteSize() <= 10_000 and not result.goal_met
+
+
+def test_a_budget_too_large_to_count_is_refused_by_name():
+    with pytest.raises(ConfigError, match="bits_per_weight must be under"):
+        nc_onnx.quantize(uneven()[0], None, {"auto": {"bits_per_weight": 1e308}})

@@ -60,6 +60,20 @@ def test_a_bad_weight_names_the_plugin_and_the_layer(fault, through_the_plan):
         run(step)
 
 
+@pytest.mark.parametrize("quantizer", ["rtn", "dynamic_quant", "static_quant"])
+@pytest.mark.parametrize("field", ["scale", "zero_point", "levels"])
+def test_a_weight_in_float64_gives_the_same_model(field, quantizer):
+    def step(context, config):
+        for layer in context.layers():
+            weight = context.plan.weight(layer)
+            values = getattr(weight, field)
+            context.set_weight(layer, replace(weight, **{field: values.astype(np.float64)}))
+
+    model, samples = testing.mlp()
+    plain = nc_onnx.quantize(model, config=quantizer, data=samples, verify=False)
+    assert sqnr(plain.model, run(step, quantizer).model, samples)[0] > 30
+
+
 def test_an_unknown_kind_of_statistic_is_refused():
     with pytest.raises(nc_onnx.ConfigError, match="Did you mean 'histogram'"):
         run(lambda context, config: context.statistics([Need("hidden", "histograms")]))
