@@ -13,7 +13,8 @@ OLIVE = ["olive-ai>=0.13", "requests", "opentelemetry-sdk==1.39.1"]
 OPENVINO = ["openvino>=2025.1"]
 QNN = ["onnxruntime-qnn>=2.7; sys_platform != 'darwin'"]
 LOADERS = ["sentence-transformers>=5", "onnxruntime-genai>=0.18", "silero-vad"]
-PYTEST = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100", *IMAGES, *AUDIO, *HUB, *YAML]
+RUNNERS = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100"]
+PYTEST = [*RUNNERS, "filelock", *IMAGES, *AUDIO, *HUB, *YAML]
 TEST = [*PYTEST, *DASK, *OPENVINO, *QNN]
 
 setup(
@@ -31,6 +32,8 @@ setup(
     package_dir={"nc_onnx_algorithms": "algorithms"},
     package_data={"": ["py.typed", "templates/*", "releases.json"]},
     install_requires=[
+        "filelock>=3.16; sys_platform == 'win32'",
+        "flatbuffers>=23",
         "jinja2>=3.1.6",  # Chat templates run in its sandbox, which had holes before.
         "ml_dtypes>=0.5",
         "numpy>=1.26",

@@ -17,6 +17,7 @@ from nc_onnx.errors import NcOnnxError, OutputError
 from nc_onnx.files._signals import cleaning_up
 
 PathLike = str | os.PathLike[str]
+_LOCK_FILE = ".nc-onnx.lock"
 
 
 def expanded(path: PathLike) -> Path:
@@ -102,12 +103,21 @@ def publish(draft: BinaryIO, target: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Take turns with other threads and processes, where the file system can lock a folder."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
+    """Take turns with other threads and processes that write to `folder`.
 
-            with contextlib.suppress(OSError):
+    A file system without locks is no reason to lose a result, so the block then runs without one.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32":
+                import filelock
+
+                # Windows locks only files. There, the library removes this one on release.
+                stack.enter_context(filelock.FileLock(folder / _LOCK_FILE))
+            else:
+                import fcntl
+
+                # Locking the folder itself leaves no file in it, as the library would here.
                 descriptor = os.open(folder, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)

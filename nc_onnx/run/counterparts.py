@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import filecmp
+import sys
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
@@ -68,8 +70,24 @@ def _read(run: Run, quantized: ModelSource) -> Candidate:
                 "their scale. Compare a model that was made without integer_io, or rely on the "
                 "report that quantize gave."
             )
+    if sys.platform == "win32" and len(source.files) > 1:
+        _copy_weights(model)
     target = run.settings().target.name
     return run.given(model, Report(run.source.size, source.size, target=target))
+
+
+def _copy_weights(model: ir.Model) -> None:
+    """Bring mapped weights into memory.
+
+    A report keeps its model, to measure the layers on request. Windows could not replace the
+    model's data file for as long as that is mapped.
+    """
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if (tensor := value.const_value) is not None and tensor.dtype != ir.DataType.STRING:
+                value.const_value = ir.Tensor(
+                    np.array(tensor.numpy()), tensor.dtype, name=value.name
+                )
 
 
 def judged_models(app: Application, given: QuantizationResult | ModelSource) -> dict[str, ir.Model]:

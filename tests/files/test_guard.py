@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -160,8 +162,10 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
         quantize("m.onnx", "~/m.onnx")
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs a lock on the folder")
-def test_two_writers_of_one_output_leave_a_whole_model(monkeypatch):
+@pytest.mark.parametrize("platform", sorted({sys.platform, "win32"}))
+def test_two_writers_of_one_output_leave_a_whole_model(platform, monkeypatch):
+    """Windows is imitated by taking its path through our code, with this system's file lock."""
+    monkeypatch.setattr("nc_onnx.files._writing.sys", SimpleNamespace(platform=platform))
     model, samples = written("(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=(64, 64))
     first, second = (
         quantize(model, None, {"dynamic_quant": {"per_channel": each}}) for each in (True, False)
