@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 from nc_onnx.data import Samples
 from nc_onnx.fitting.context import Context
@@ -12,12 +13,18 @@ from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.ops.layers import Layer, LayerKind
 from nc_onnx.precision.constants import BYTES_WEIGHT, NOISE_AFTER_FITTING
 from nc_onnx.precision.costs import bytes_of
-from nc_onnx.precision.estimate import FEW_SAMPLES, Estimate, estimate, estimate_from_weight
+from nc_onnx.precision.estimate import (
+    FEW_SAMPLES,
+    Estimate,
+    estimate,
+    estimate_from_weight,
+    sampled_inputs,
+)
 from nc_onnx.precision.ladder import Move, steps_of
 from nc_onnx.precision.ranking import LayerSensitivity, estimated
 from nc_onnx.precision.regions import regions_that_pay
 from nc_onnx.quantizer.forms import SAFER, named_form, stay_float
-from nc_onnx.quantizer.plan import NodePlan, Plan
+from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.ties import tables_by_head
 
 Estimates = dict[Layer, Estimate]
@@ -54,9 +61,26 @@ def estimate_layers(
     products = [x for x in layers if x.kind in (LayerKind.CONV, LayerKind.LINEAR)]
     found = {}
     if context.samples is not None:
-        blocks = context.blocks("mixed_precision", products, at_most=FEW_SAMPLES)
-        found = estimate(context.plan, blocks, menu)
+        # A search for a loss estimates again after the weights are fitted, from the same rows.
+        keeps = samples is None and context.budget.max_loss is not None
+        inputs = _inputs_of(context, products, keeps)
+        found = {layer: estimate(context.plan, layer, rows, menu) for layer, rows in inputs}
     return {x: found.get(x) or estimate_from_weight(context.plan, x, menu) for x in layers}
+
+
+def _inputs_of(
+    context: Context, layers: list[Layer], keeps: bool
+) -> Iterator[tuple[Layer, dict[str, Any]]]:
+    """Yield a few rows of each layer's input. If it `keeps` them, the model runs only once."""
+    kept = context.sampled_inputs
+    if keeps and all(layer.name in kept for layer in layers):
+        yield from ((layer, kept[layer.name]) for layer in layers)
+        return
+    blocks = context.blocks("mixed_precision", layers, at_most=FEW_SAMPLES)
+    for layer, rows in sampled_inputs(blocks):
+        if keeps:
+            kept[layer.name] = rows
+        yield layer, rows
 
 
 def work_per_batch(context: Context, estimates: Estimates) -> float:
@@ -66,15 +90,20 @@ def work_per_batch(context: Context, estimates: Estimates) -> float:
 
 
 def _pricing(fitted: Fitted, plan: Plan) -> Callable[[Layer, NodePlan], float]:
-    """A function that prices a form against `plan`, in shares of the model's time and bytes."""
+    """A function that prices a form against `plan`, in shares of the model's time and bytes.
+
+    A model may run on any processor of its target. Leaving integers costs most on those with the
+    fastest integer kernels, so their times count.
+    """
+    work = fitted.work.with_fastest_integers()
     own = {layer.name: layer for layer in fitted.context.layers()}
     forms = {x.key: (x, plan.nodes[x.name]) for x in own.values() if x.name in plan.nodes}
     size = sum(bytes_of(*pair) for pair in forms.values())
-    time = fitted.work.total(plan) or 1
+    time = work.total(plan) or 1
 
     def price(layer: Layer, form: NodePlan) -> float:
         larger = bytes_of(layer, form) - bytes_of(layer, plan.nodes[layer.name])
-        slower = max(fitted.work.of_layer(own[layer.name], form, plan), 0)
+        slower = max(work.of_layer(own[layer.name], form, plan), 0)
         return BYTES_WEIGHT * larger / size + slower / time
 
     return price
@@ -87,10 +116,26 @@ def priced(fitted: Fitted, context: Context, estimates: Estimates) -> Ranking:
     return estimated(context.plan, estimates, _pricing(fitted, context.plan), noise_left)
 
 
+def raised_form(layer: Layer, name: str, plan: Plan) -> NodePlan:
+    """A safer form for a layer whose weight has been fitted in the form that `plan` gives it.
+
+    Float arithmetic keeps those integers if they have a full 8 bits for each channel. Fitting
+    others would gain little, and take one more pass over the samples.
+    """
+    form = named_form(layer, name, plan.target)
+    now = plan.weight_spec(layer)
+    if name != "float_compute" or now is None or form.weight is None:
+        return form
+    is_as_fine = now.per_channel >= form.weight.per_channel and now.grid == form.weight.grid
+    return replace(form, weight=now) if is_as_fine else form
+
+
 def ordered_moves(fitted: Fitted, context: Context, ranking: Ranking) -> list[Move]:
     """The moves to safer forms, the most gain for the cost first.
 
-    A layer costs less to raise once its neighbours compute in float, because conversions fall away.
+    Each move is priced on the model that the moves before it leave. The first layer to leave an
+    integer region adds conversions on both of its sides. Its neighbours then cost less to raise,
+    and what is left of a broken region may cost nothing.
     """
     plan = replace(context.plan, nodes=dict(context.plan.nodes))
     price = _pricing(fitted, plan)
@@ -101,12 +146,17 @@ def ordered_moves(fitted: Fitted, context: Context, ranking: Ranking) -> list[Mo
     while waiting and len(taken) < _REPRICED_MOVES:
         move = max((own[0] for own in waiting.values()), key=lambda m: m.gain / m.cost)
         taken.append(waiting[move.layer].pop(0))
+        before = plan.nodes[move.layer]
         plan.nodes[move.layer] = named_form(layers[move.layer], move.form, plan.target)
-        waiting = {name: own for name, own in waiting.items() if own}
+        if not waiting[move.layer]:
+            del waiting[move.layer]
         place = names.index(move.layer)
         for name in waiting.keys() & names[max(place - _NEARBY, 0) : place + _NEARBY + 1]:
-            form = named_form(layers[name], waiting[name][0].form, plan.target)
-            waiting[name][0] = replace(waiting[name][0], cost=max(price(layers[name], form), 1e-9))
+            # Only layers that round their inputs share any conversions.
+            if {before.mode, plan.nodes[name].mode} <= {Mode.STATIC, Mode.DYNAMIC}:
+                step = waiting[name][0]
+                cost = price(layers[name], named_form(layers[name], step.form, plan.target))
+                waiting[name][0] = replace(step, cost=max(cost, 1e-9))
     rest = (move for own in waiting.values() for move in own)
     return taken + sorted(rest, key=lambda move: -move.gain / move.cost)
 

@@ -1,4 +1,4 @@
-"""Choose the forms of a fit's layers by measuring the loss at the model's outputs."""
+"""Choose the fastest forms for a fit's layers that keep the loss at the outputs within a limit."""
 
 from __future__ import annotations
 
@@ -6,29 +6,23 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nc_onnx.choosing.harm import (
-    RANKED_BATCHES,
-    affordable_judge,
-    affordable_measurements,
-    measure_harm,
-)
-from nc_onnx.choosing.pricing import estimate_layers, ordered_moves, priced
+from nc_onnx.choosing.climbing import Climb
+from nc_onnx.choosing.effort import is_slow, ranking_effort, spare_trials
+from nc_onnx.choosing.harm import HarmMeter
+from nc_onnx.choosing.pricing import Ranking, estimate_layers, ordered_moves, priced, raised_form
+from nc_onnx.choosing.whole_ranges import better_unclipped, sizing_the_outputs, unclipped_forms
+from nc_onnx.data import Samples
 from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.graph.spill import spilling
 from nc_onnx.measure.closeness import decibels
 from nc_onnx.measure.judge import Judge
-from nc_onnx.measure.rules.base import LOSS_PER_CHANGE
 from nc_onnx.measure.verdict import Verdict
 from nc_onnx.precision.budget import Budget
-from nc_onnx.precision.constants import CLEARLY_BETTER, NEARLY_LEAST_LOSS, TIME_PER_CHANGED_ANSWER
-from nc_onnx.precision.ladder import Ladder, Move, Point, affordable
+from nc_onnx.precision.constants import NEARLY_LEAST_LOSS
+from nc_onnx.precision.ladder import Move, affordable, steps_of
+from nc_onnx.precision.ranking import measured_where_costly
+from nc_onnx.precision.search_constants import UNSEEN_HARM
 from nc_onnx.quantizer.forms import Choice
-from nc_onnx.quantizer.plan import Mode, NodePlan
-
-Forms = dict[str, NodePlan]
-
-# If whole ranges are not clearly better or worse for all nodes, they are tried in this many runs.
-_RANGE_GROUPS = 4
 
 
 @dataclass(frozen=True)
@@ -38,115 +32,122 @@ class Chosen:
     forms: Choice
     notes: list[str] = field(default_factory=list)
     #: False if the budget's loss was out of reach.
-    is_met: bool = True
+    is_reachable: bool = True
+    #: Whether these very forms were measured, and found within the budget's loss.
+    is_measured_within: bool = False
 
 
 def choose(fitted: Fitted, named: Choice, budget: Budget) -> Chosen:
-    """Search for the forms that keep a model within the budget's loss.
+    """Search for the fastest forms that keep a model within the budget's loss.
+
+    What is measured stays with the fit, so a search for a lower loss repeats none of it.
 
     Args:
         fitted: The fit, with its weights rounded.
         named: Forms that the caller has settled. The search may raise those layers further.
         budget: The limits. Without a loss to meet or anything to weigh, nothing is measured.
     """
-    unclipped = _unclipped_forms(fitted, named) if budget.weigh else {}
-    if budget.max_loss is None and not unclipped:
-        return Chosen(named)
     with spilling(fitted.settings.spill):
-        judge = affordable_judge(fitted)
-        whole, verdict = _whole_ranges(fitted, judge, named, unclipped)
+        whole = _whole_ranges(fitted, named) if budget.weigh else {}
         start = {**whole, **named}
         notes = []
         if whole:
             notes.append("Some ranges are kept whole, since their rare values decide the result.")
-        if budget.max_loss is None or budget.is_met(verdict.loss, 0):
+        if budget.max_loss is None:
             return Chosen(start, notes)
-
-        def score(raised: dict[str, str]) -> Point:
-            return Point(raised, judge.verdict(fitted.trial({**start, **raised})).loss)
-
-        moves = _moves(fitted, start, budget, _on_worst_batches(fitted, judge, verdict))
-        ladder = Ladder(moves, score, Point({}, verdict.loss))
-        point = ladder.climb(Budget(budget.max_loss))
-        least = point.loss or 0.0
-        if least > budget.max_loss:
-            point = ladder.climb(Budget(least * NEARLY_LEAST_LOSS))
-            notes.append(
-                f"Raising layers brought the worst output to {decibels(1, point.loss or 0):.1f} "
-                f"dB, short of {decibels(1, budget.max_loss):.3g} dB."
-            )
-        elif budget.weigh:
-            point = ladder.best_value(point, _worth_in_time)
-        return Chosen({**start, **point.choice}, notes, least <= budget.max_loss)
+        if budget.is_met(_verdict(fitted, start).loss, 0):
+            return Chosen(start, notes, is_measured_within=True)
+        raised = _raised(fitted, start, budget, budget.max_loss)
+        return replace(raised, notes=notes + raised.notes)
 
 
-def _worth_in_time(loss: float) -> float:
-    """The share of the model's time that it would be worth to be rid of this loss."""
-    changed_answers: float = (loss / LOSS_PER_CHANGE) ** 0.5
-    return TIME_PER_CHANGED_ANSWER * changed_answers
+def _verdict(fitted: Fitted, forms: Choice) -> Verdict:
+    key = frozenset(forms.items())
+    if key not in fitted.verdicts:
+        fitted.verdicts[key] = fitted.judge.verdict(fitted.trial(forms))
+    return fitted.verdicts[key]
 
 
-def _moves(fitted: Fitted, start: Choice, budget: Budget, judge: Judge) -> list[Move]:
-    """The moves to safer forms, the best first, as far as the budget lets weights be float32."""
-    settled = fitted.settled(start)
+def _whole_ranges(fitted: Fitted, named: Choice) -> Choice:
+    """The forms with whole ranges that the task needs, or that give a better model.
+
+    A model that is slow to judge tries the latter only if it is not accurate as it is.
+    """
+    unclipped = unclipped_forms(fitted.planned(named).plan)
+    is_rare = unclipped and fitted.judge.needs_whole_ranges
+    exposed = sizing_the_outputs(fitted.model) if is_rare else set()
+    needed = {name: form for name, form in unclipped.items() if name in exposed}
+    others = {name: form for name, form in unclipped.items() if name not in exposed}
+
+    def verdict_with(forms: Choice) -> Verdict:
+        return _verdict(fitted, {**needed, **forms, **named})
+
+    if not others or (is_slow(fitted) and verdict_with({}).loss <= fitted.judge.criteria.max_loss):
+        return needed
+    return needed | better_unclipped(others, verdict_with, spare_trials(fitted))
+
+
+def _raised(fitted: Fitted, start: Choice, budget: Budget, limit: float) -> Chosen:
+    """Raise layers from `start`, whose loss is over the limit, until it is not."""
     planned = fitted.planned(start)
-    ranking = priced(fitted, planned, estimate_layers(settled, budget.scope))
-    ranking = measure_harm(settled, ranking, judge, affordable_measurements(fitted, judge))
+    layers = {layer.name: layer for layer in planned.layers()}
+
+    def forms_of(choice: dict[str, str]) -> Choice:
+        raised = {name: raised_form(layers[name], choice[name], planned.plan) for name in choice}
+        return {**start, **raised}
+
+    ranking = _ranking(fitted, start, budget.scope)
     sizes = {layer.name: layer.weights for layer in ranking}
 
     def float_weights(move: Move) -> int:
         return sizes[move.layer] if move.form == "fp32" else 0
 
     room = budget.max_float_share * sum(sizes.values())
-    return affordable(ordered_moves(fitted, planned, ranking), room, float_weights)
+    moves = affordable(ordered_moves(fitted, planned, ranking), room, float_weights)
+    climb = Climb(moves, lambda choice: _verdict(fitted, forms_of(choice)), spare_trials(fitted))
+    rung = climb.lowest_within(limit)
+    if (least := climb.verdict(rung).loss) > limit:
+        rung = climb.lowest_within(least * NEARLY_LEAST_LOSS)
+        if budget.weigh:
+            rung = climb.without_chance_gains(rung, least * NEARLY_LEAST_LOSS)
+        note = (
+            f"Raising layers brought the worst output to "
+            f"{decibels(1, climb.verdict(rung).loss):.1f} dB, short of {decibels(1, limit):.3g} dB."
+        )
+        return Chosen(forms_of(climb.choice(rung)), [note], is_reachable=False)
+    if budget.weigh:
+        rung = climb.with_cheap_precision(climb.without_chance_gains(rung, limit))
+    is_within = climb.verdict(rung).loss <= limit
+    return Chosen(forms_of(climb.choice(rung)), is_measured_within=is_within)
 
 
-def _on_worst_batches(fitted: Fitted, judge: Judge, verdict: Verdict) -> Judge:
-    """A judge on the few batches that add most to the loss, such as the pictures with objects."""
+def _ranking(fitted: Fitted, start: Choice, scope: frozenset[str]) -> Ranking:
+    """The layers by their harm in the forms of `start`, with the price of each safer form."""
+    key = frozenset(start.items()), scope
+    if key in fitted.rankings:
+        return fitted.rankings[key]
+    settled = fitted.settled(start)
+    estimated = priced(fitted, fitted.planned(start), estimate_layers(settled, scope))
+    judge = fitted.judge
+    verdict = _verdict(fitted, start)
+    batches, measurements = ranking_effort(fitted, len(estimated))
+    meter = HarmMeter(settled, _worst_batches(judge, verdict, batches), like=judge)
+    costs = {x.name: sum(move.cost for move in steps_of(x)[:1]) for x in estimated}
+    ranking = measured_where_costly(estimated, meter.loss_of, measurements, costs, meter.kinds)
+
+    # Some harm shows on only a few samples, as when a predicted length changes by one frame. So
+    # each layer is also given a little by its estimate, and none is taken to be harmless.
+    unseen = UNSEEN_HARM * min(verdict.loss, fitted.settings.criteria.max_loss)
+    total = sum(layer.error for layer in estimated) or 1
+    extra = {layer.name: unseen * layer.error / total for layer in estimated}
+    fitted.rankings[key] = [replace(x, error=x.error + extra[x.name]) for x in ranking]
+    return fitted.rankings[key]
+
+
+def _worst_batches(judge: Judge, verdict: Verdict, count: int) -> Samples:
+    """The few batches that add most to the loss, such as the pictures with objects."""
     numbers = range(len(judge.samples))
-    if len(numbers) <= RANKED_BATCHES:
-        return judge
+    if len(numbers) <= count:
+        return judge.samples
     without = [verdict.only([n for n in numbers if n != left_out]).loss for left_out in numbers]
-    worst = sorted(np.argsort(without, kind="stable")[:RANKED_BATCHES].tolist())
-    return Judge(fitted.model, judge.samples.subset(worst), judge.runtime, judge.criteria)
-
-
-def _unclipped_forms(fitted: Fitted, named: Choice) -> Forms:
-    """For each static node whose calibration may clip, the form that keeps its whole range."""
-    return {
-        name: replace(form, activation=replace(form.activation, method="minmax", percentile=None))
-        for name, form in fitted.planned(named).plan.nodes.items()
-        if form.mode is Mode.STATIC and form.activation.method == "mse"
-    }
-
-
-def _whole_ranges(
-    fitted: Fitted, judge: Judge, named: Choice, unclipped: Forms
-) -> tuple[Forms, Verdict]:
-    """The `unclipped` forms that give a better model, and the verdict on that model."""
-
-    def verdict_with(forms: Forms) -> Verdict:
-        return judge.verdict(fitted.trial({**forms, **named}))
-
-    if unclipped and judge.needs_whole_ranges:
-        return unclipped, verdict_with(unclipped)
-    whole: Forms = {}
-    verdict = verdict_with(whole)
-    for group in _groups(unclipped):
-        other = verdict_with(whole | group)
-        is_better = other.loss < verdict.loss * CLEARLY_BETTER
-        is_worse = verdict.loss < other.loss * CLEARLY_BETTER
-        if is_better:
-            verdict = other
-            whole = whole | group
-        if len(group) == len(unclipped) and (is_better or is_worse):
-            break
-    return whole, verdict
-
-
-def _groups(forms: Forms) -> list[Forms]:
-    """All the nodes together, and then each of a few runs of them, the last run first."""
-    items = list(forms.items())
-    step = -(-len(items) // _RANGE_GROUPS) or 1
-    runs = [dict(items[start : start + step]) for start in range(0, len(items), step)]
-    return [forms, *runs[::-1]] if len(runs) > 1 else runs
+    return judge.samples.subset(sorted(np.argsort(without, kind="stable")[:count].tolist()))

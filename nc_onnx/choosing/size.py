@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nc_onnx.choosing.harm import (
-    RANKED_BATCHES,
-    affordable_judge,
-    affordable_measurements,
-    measure_harm,
-)
+from nc_onnx.choosing.effort import size_ranking_effort
+from nc_onnx.choosing.harm import HarmMeter
 from nc_onnx.choosing.pricing import Ranking, estimate_layers, work_per_batch
 from nc_onnx.config import WeightFormat
 from nc_onnx.errors import ConfigError
@@ -88,8 +84,9 @@ def _ranking(draft: Fitted, start: Choice) -> Ranking:
     if context.samples is None:
         return ranking
     draft.work_per_batch = work_per_batch(context, estimates)
-    judge = affordable_judge(draft, (2, RANKED_BATCHES))
-    return measure_harm(context, ranking, judge, affordable_measurements(draft, judge))
+    batches, measurements = size_ranking_effort(draft)
+    meter = HarmMeter(context, context.few_samples("mixed_precision", batches))
+    return meter.ranked(ranking, measurements)
 
 
 def _starts(context: Context, scope: frozenset[str]) -> Iterator[Choice]:

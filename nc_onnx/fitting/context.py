@@ -31,11 +31,13 @@ from nc_onnx.numerics.weights import QuantizedWeight
 from nc_onnx.ops.layers import Layer, find_layers
 from nc_onnx.precision.budget import Budget
 from nc_onnx.precision.costs import Work
+from nc_onnx.precision.sizes import SizesCache
 from nc_onnx.quantizer.forms import Choice, named_form
 from nc_onnx.quantizer.placement import place_activations
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.quantizer.ties import keep_tied
+from nc_onnx.runtime.spool import KeyedSpool
 
 _Config = TypeVar("_Config", bound=BaseConfig)
 OnSet = Callable[[Layer, QuantizedWeight], None]
@@ -109,6 +111,8 @@ class Context:
         self.has_siblings = settings.siblings is not None
         #: What the search for forms keeps to. `limit` sets it.
         self.budget = Budget()
+        #: By layer name, the rows of its input that the search's estimates are made from.
+        self.sampled_inputs = KeyedSpool(self.runtime.in_memory)
         #: Operator types by node name, before normalising folded any node away.
         self._original_nodes = original_nodes
         #: The plan as it was before `settle`, once that has run.
@@ -118,6 +122,7 @@ class Context:
         self._plan_all: Callable[[Context], None] | None = None
         self._preview: Context | None = None
         self._rounding = _Rounding()
+        self._sizes = SizesCache()
         self._probe: Probe | None = None
 
     @property
@@ -128,9 +133,11 @@ class Context:
     def scratch(self) -> Context:
         """A context with the same graph and samples and an empty plan, to try decisions out on."""
         nodes = self._original_nodes
-        return Context(
+        scratch = Context(
             self.model, self.settings, self.samples, self.calibrator, nodes, is_scratch=True
         )
+        scratch._sizes = self._sizes
+        return scratch
 
     def fork(self, model: ir.Model) -> Context:
         """A copy of this context as it was before `settle`, on `model`: its graph or a copy."""
@@ -306,9 +313,8 @@ class Context:
 
     def work(self) -> Work:
         """The target's model of how long the graph takes under a plan. It reads no clock."""
-        return Work(
-            self.model, self.target, self.samples[0] if self.samples else None, self.runtime
-        )
+        sample = self.samples[0] if self.samples else None
+        return Work(self.model, self.target, sample, self.runtime, self._sizes)
 
     def assign(
         self, name: str, plan: NodePlan, config: BaseConfig, claim: Claim = Claim.ORDINARY

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -24,10 +24,12 @@ from nc_onnx.graph.normalize import finalize
 from nc_onnx.graph.saving import serialized_size
 from nc_onnx.graph.spill import spilling
 from nc_onnx.measure.judge import Judge
+from nc_onnx.measure.verdict import Verdict
 from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.ops.conformance import check_result, provider_warnings
 from nc_onnx.precision.budget import OverBudgetError
 from nc_onnx.precision.costs import Work
+from nc_onnx.precision.ranking import LayerSensitivity
 from nc_onnx.quantizer.forms import Choice
 from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.quantizer import apply_plan
@@ -92,7 +94,11 @@ class Fitted:
     store: WeightStore | None = None
     #: The multiply-adds of one batch, once a search has counted them.
     work_per_batch: float = 0.0
-    _judges: dict[int, Judge] = field(default_factory=dict, init=False)
+    #: Makes `judge`. The run that the fit belongs to sets this.
+    make_judge: Callable[[Fitted], Judge] | None = None
+    #: What searches have measured: the verdict on each choice, and rankings of the layers.
+    verdicts: dict[Hashable, Verdict] = field(default_factory=dict, init=False)
+    rankings: dict[Hashable, list[LayerSensitivity]] = field(default_factory=dict, init=False)
     _latest_trial: tuple[Choice, Built] | None = field(default=None, init=False)
 
     @property
@@ -113,13 +119,11 @@ class Fitted:
         """The target's estimate of the time that the graph takes under any plan."""
         return self.context.work()
 
-    def judge(self, batches: int) -> Judge:
-        """A judge on at most this many of the batches that were fitted to."""
-        if batches not in self._judges:
-            samples = self.context.few_samples("mixed_precision", batches)
-            settings = self.settings
-            self._judges[batches] = Judge(self.model, samples, settings.runtime, settings.criteria)
-        return self._judges[batches]
+    @cached_property
+    def judge(self) -> Judge:
+        """The judge of its searches. The fit has seen those batches, so others fare a bit worse."""
+        assert self.make_judge is not None
+        return self.make_judge(self)
 
     def round_weights(self, forms: Choice, store: WeightStore) -> Fitted:
         """Run the ROUND stage on a draft, which must not be used afterwards.

@@ -31,9 +31,9 @@ from nc_onnx.measure.verdict import MeasuredPart, Verdict
 from nc_onnx.measure.weak_outputs import Sameness, rows_with_a_result
 from nc_onnx.numerics.grid import Array
 from nc_onnx.progress import track
-from nc_onnx.runtime.emulation import Runtime, seeded, weighted_branches
+from nc_onnx.runtime.emulation import Runtime, draws_numbers, seeded, weighted_branches
 from nc_onnx.runtime.session import Session
-from nc_onnx.runtime.spool import Spool
+from nc_onnx.runtime.spool import KeyedSpool, Spool
 
 #: Each batch's outputs.
 Outputs = list[list[Any]]
@@ -65,6 +65,8 @@ class Judge:
             that are compared with it, or random operators will differ.
         caches: Whether to compare a decoder's caches too. They are large, and never judged.
         states: The outputs that may be state, if the samples do not show that they are fed back.
+        float_runs: The runs that other judges of this float model have made, which are not made
+            again. This judge's are added.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class Judge:
         session: Session | None = None,
         caches: bool = False,
         states: Collection[str] = (),
+        float_runs: KeyedSpool | None = None,
     ) -> None:
         self.samples = samples
         self.runtime = runtime
@@ -101,6 +104,8 @@ class Judge:
         #: The milliseconds that each batch took, in the float model and in the latest other.
         self.times: list[list[float]] = [[], []]
         self._wanted = Spool(in_memory=runtime.plain.in_memory)
+        # A random operator's numbers depend on how often its session has run.
+        self._float_runs = None if float_runs is None or draws_numbers(model) else float_runs
         if session is None and runs_by_block(model):
             outputs = self._by_block(model)
             extra = list[str]()
@@ -139,7 +144,19 @@ class Judge:
         extra = [name for name in session.output_names if name.startswith(Runtime.WATCHED)]
         names = [*self._values, *extra]
         feeds = track(self.samples, "Running the float model")
-        return (timed(session, feed, self.times[0], names) for feed in feeds), extra
+        return (self._float_run(session, feed, names) for feed in feeds), extra
+
+    def _float_run(self, session: Session, feed: Tensors, names: list[str]) -> list[Any]:
+        """Return the float model's outputs for a batch, and note how long they took."""
+        if self._float_runs is None:
+            return timed(session, feed, self.times[0], names)
+        key = self.runtime.name, *names, Samples([dict(feed)]).fingerprint()
+        if key not in self._float_runs:
+            times: list[float] = []
+            self._float_runs[key] = {"raw": timed(session, feed, times, names), "times": times}
+        run = self._float_runs[key]
+        self.times[0] += run["times"]
+        return list(run["raw"])
 
     def _by_block(self, model: ir.Model) -> Iterator[list[Any]]:
         name_everything(model := copy_model(seeded(model)))

@@ -49,7 +49,8 @@ def _sources(value: ir.Value, node: ir.Node) -> list[ir.Value | None]:
     return [node.inputs[0]] if node.op_type in _KEEPS_MEANING else []
 
 
-def _is_normalization(node: ir.Node) -> bool:
+def is_normalization(node: ir.Node) -> bool:
+    """Return whether the node divides each vector by its own size, as a layer norm does."""
     if is_op(node, "Div") and (divisor := node.inputs[1]) is not None:
         return is_op(divisor.producer(), "Sqrt")
     return bool(re.search("(Layer|RMS|Lp)Normalization", node.op_type))
@@ -75,7 +76,7 @@ def _last_nodes(output: ir.Value) -> set[ir.Node]:
 def origins_of(output: ir.Value) -> frozenset[str]:
     """Return the types of the last operators that gave the output its meaning."""
     nodes = _last_nodes(output)
-    return frozenset(NORMALIZATION if _is_normalization(node) else node.op_type for node in nodes)
+    return frozenset(NORMALIZATION if is_normalization(node) else node.op_type for node in nodes)
 
 
 def head_widths(output: ir.Value, *, through_sigmoid: bool = False) -> set[int | None]:
@@ -108,7 +109,7 @@ def is_pooled_normalization(output: ir.Value) -> bool:
     # A masked mean is Div(ReduceSum(Mul(tokens, mask)), count).
     nodes = _last_nodes(output)
     is_pooled = False
-    while len(nodes) == 1 and not _is_normalization(node := nodes.pop()):
+    while len(nodes) == 1 and not is_normalization(node := nodes.pop()):
         if not is_op(node, *_POOLING) or node.inputs[0] is None:
             return False
         is_pooled |= node.op_type.startswith("Reduce")

@@ -119,6 +119,13 @@ class Measured:
         table = self._by_sample if "loss" in self._by_sample else self._table
         return self._means(table)["loss"] * self.reading.weight
 
+    @property
+    def loss_draws(self) -> Array:
+        """The `loss` under each of the random weightings that give the intervals."""
+        if not self.reading.weight or not self._table:
+            return np.zeros(1)
+        return self._resampled()["loss"] * self.reading.weight
+
     def _resampled(self) -> dict[str, Array]:
         """Return the figures by the Bayesian bootstrap, in which samples get random weights."""
         random = np.random.default_rng(0)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import shlex
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+
+import numpy as np
 
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.doubts import GRAVITY, Doubt, conclude
@@ -14,6 +16,7 @@ from nc_onnx.measure.outputs import Pooled, output_report, total_closeness
 from nc_onnx.measure.rules.base import ACCURATE_LOSS, TOLERANCE
 from nc_onnx.measure.rules.numbers import INACCURATE_DB
 from nc_onnx.measure.tally import Measured
+from nc_onnx.numerics.grid import Array
 
 __all__ = ["ACCURATE_LOSS", "FEWEST_SAMPLES", "MeasuredPart", "Verdict"]
 
@@ -96,6 +99,15 @@ class Verdict:
     def loss(self) -> float:
         """The loss of the worst part. It follows the noise's power, on one scale for all kinds."""
         return max((part.loss for part in self.parts), default=0.0)
+
+    @cached_property
+    def loss_draws(self) -> Array:
+        """The loss under many random weightings of the samples.
+
+        Verdicts on the same samples get the same weightings, so their draws compare in pairs.
+        """
+        draws = (reading.loss_draws for part in self.parts for reading in part.readings)
+        return reduce(np.maximum, draws, np.zeros(1))
 
     @property
     def may_pass(self) -> bool:

@@ -56,9 +56,14 @@ def check_costs(target: Target) -> None:
         check_positive(f"The target's cost of {kind}", cost, numbers.Real, or_zero=True)
 
 
-def costs_of(target: Target) -> dict[str, float]:
-    """The table for the target's sort of hardware, with the target's own entries over it."""
+def costs_of(target: Target, *, fastest_integers: bool = False) -> dict[str, float]:
+    """The table for the target's sort of hardware, with the target's own entries over it.
+
+    Args:
+        target: The target.
+        fastest_integers: If its processors differ, take those with VNNI, and not those without.
+    """
     if not target.onnxruntime_cpu:
         return _ACCELERATOR | target.costs
     may_lack_vnni = target.setting(None, "reduce_range")
-    return (_AVX2 if may_lack_vnni else _VNNI) | target.costs
+    return (_AVX2 if may_lack_vnni and not fastest_integers else _VNNI) | target.costs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ from nc_onnx.ops.layers import Layer, LayerKind, find_layers
 from nc_onnx.ops.targets import Target
 from nc_onnx.precision.constants import CACHED_WEIGHT_COST, CACHED_WEIGHTS, MANY_ROWS
 from nc_onnx.precision.operations import Operations
-from nc_onnx.precision.sizes import Sizes
+from nc_onnx.precision.sizes import Sizes, SizesCache
 from nc_onnx.quantizer.placement import Placement
 from nc_onnx.quantizer.plan import NodePlan, Plan
 from nc_onnx.runtime.session import RuntimeOptions
@@ -54,11 +55,12 @@ class Work:
         target: Target,
         sample: Mapping[str, Any] | None = None,
         options: RuntimeOptions | None = None,
+        cache: SizesCache | None = None,
     ) -> None:
         self.model = model
         self._target = target
         self._costs = costs_of(target)
-        self._sizes = Sizes(model, sample, options)
+        self._sizes = (cache or SizesCache()).of(model, sample, options)
         self._nodes = all_nodes(model)
         self._places = {name_of(node): index for index, node in enumerate(self._nodes)}
 
@@ -71,6 +73,14 @@ class Work:
     def in_float(self) -> dict[ir.Node, float]:
         """Each node's time with nothing quantized."""
         return self.by_node(Plan(self._target))
+
+    def with_fastest_integers(self) -> Work:
+        """The same model's time on those of the target's processors that gain most by integers."""
+        other = copy.copy(self)
+        other._costs = costs_of(self._target, fastest_integers=True)
+        for cached in ("in_float", "_costs_with_caches"):
+            vars(other).pop(cached, None)
+        return other
 
     def total(self, plan: Plan) -> float:
         return sum(self.by_node(plan).values())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -57,10 +58,22 @@ def _rounded(stack: Array, spec: WeightSpec) -> Array:
     return round_weight(stack.reshape(-1, stack.shape[-1]), spec).dequantize().reshape(stack.shape)
 
 
-def _estimate(
-    plan: Plan, layer: Layer, arrays: list[tuple[Array, Array]], work: float, menu: Collection[str]
+def estimate(
+    plan: Plan, layer: Layer, sampled: Mapping[str, Any], menu: Collection[str] = SAFER
 ) -> Estimate:
-    rows, seen = (np.concatenate(part, axis=1) for part in zip(*arrays, strict=True))
+    """Estimate a Conv's or a matrix product's noise, as planned and in the forms of `menu`.
+
+    Args:
+        plan: It has the layer's form.
+        layer: The layer.
+        sampled: Its entry from `sampled_inputs`.
+        menu: The names of the other forms.
+    """
+    if not sampled["rows"]:
+        return estimate_from_weight(plan, layer, menu)
+    runs = zip(sampled["extremes"], sampled["rows"], strict=True)
+    seen = np.concatenate([as_quantized(plan, layer, *run) for run in runs], axis=1)
+    rows = np.concatenate(sampled["rows"], axis=1)
     step = -(-layer.rows // layer.groups // _OUTPUT_CHANNELS)
     exact, rounded = (
         matrix.reshape(layer.groups, -1, layer.columns)[:, ::step]
@@ -89,27 +102,31 @@ def _estimate(
 
     forms = safer_forms(layer, plan.nodes[layer.name], plan.target, menu)
     safer = {name: noise_in(form) for name, form in forms.items()}
+    work = sampled["multiply_adds"]
     return Estimate(noise(seen - rows, exact), noise(rows, rounded - exact), work, safer)
 
 
-def estimate(plan: Plan, blocks: Walk, menu: Collection[str] = SAFER) -> dict[Layer, Estimate]:
-    """Layers that the samples do not reach are left out."""
-    estimates = {}
+def sampled_inputs(blocks: Walk) -> Iterator[tuple[Layer, dict[str, Any]]]:
+    """Yield each layer with a few rows of its input, for `estimate`.
+
+    An entry has the "rows" of each run, the "extremes" of that run's whole input, and the layer's
+    "multiply_adds" in all runs. A layer that the samples do not reach has no rows.
+    """
     for block, samples in blocks:
-        taken: dict[Layer, list[tuple[Array, Array]]] = {layer: [] for layer in block}
-        work = dict.fromkeys(block, 0.0)
+        taken: dict[Layer, dict[str, Any]] = {
+            layer: {"rows": [], "extremes": [], "multiply_adds": 0.0} for layer in block
+        }
         for seed, inputs in enumerate(samples):
             for layer, (arrays,) in inputs.items():
+                own = taken[layer]
+                strides = np.prod(layer.node.attributes.get_ints("strides", [1]))
                 for array in (a for a in arrays if a.size and np.isfinite(a.sum())):
-                    strides = np.prod(layer.node.attributes.get_ints("strides", [1]))
-                    work[layer] += array.size / array.shape[layer.input_axis] / strides * layer.size
-                    if len(taken[layer]) < 4 * FEW_SAMPLES:
-                        rows = input_rows(layer, array, _ROWS_PER_SAMPLE, seed)
-                        taken[layer].append((rows, as_quantized(plan, layer, array, rows)))
-        estimates.update(
-            {x: _estimate(plan, x, taken[x], work[x], menu) for x in block if taken[x]}
-        )
-    return estimates
+                    positions = array.size / array.shape[layer.input_axis] / strides
+                    own["multiply_adds"] += positions * layer.size
+                    if len(own["rows"]) < 4 * FEW_SAMPLES:
+                        own["rows"].append(input_rows(layer, array, _ROWS_PER_SAMPLE, seed))
+                        own["extremes"].append(np.array([array.min(), array.max()]))
+        yield from taken.items()
 
 
 def estimate_from_weight(plan: Plan, layer: Layer, menu: Collection[str] = SAFER) -> Estimate:

@@ -1,4 +1,4 @@
-"""The one search for forms: order the ways of raising layers, and find how many are needed."""
+"""Order the ways of raising layers, and find by bisection how many of them a budget needs."""
 
 from __future__ import annotations
 
@@ -82,7 +82,10 @@ def remedy_for(layer: LayerSensitivity, *, stored: bool = False) -> str:
 
 
 class Ladder:
-    """The choices between a model and its float original: rung n makes the first n moves."""
+    """The choices between a model and its float original: rung n makes the first n moves.
+
+    It suits any score, such as a user's metric, since it relies only on the order of the losses.
+    """
 
     def __init__(
         self,
@@ -136,15 +139,6 @@ class Ladder:
             low, high = (low, middle) if is_enough(middle) else (middle, high)
             middle = (low + high) // 2
         return self.at(high)
-
-    def best_value(self, start: Point, harm: Callable[[float], float]) -> Point:
-        """From a point that was tried, go on as far as the `harm` spared outweighs the cost."""
-        first = next(rung for rung, point in self.points.items() if point is start)
-        spent = [0.0, *accumulate(move.cost for move in self._moves)]
-        scale = (start.loss or 0.0) / (self._error[first] or 1)
-        rungs = range(first, self.top + 1)
-        guess = min(rungs, key=lambda rung: harm(scale * self._error[rung]) + spent[rung])
-        return self.at(min((first, guess), key=lambda n: harm(self.at(n).loss or 0.0) + spent[n]))
 
     def _first_guess(self, limit: float) -> int:
         """The rung that meets the limit if loss is proportional to error."""

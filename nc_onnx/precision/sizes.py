@@ -16,7 +16,7 @@ from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import infer_shapes
 from nc_onnx.graph.pieces import extract
 from nc_onnx.graph.traversal import all_nodes, all_values
-from nc_onnx.graph.values import attribute, is_op, name_of
+from nc_onnx.graph.values import attribute, dims_of, is_op, name_of
 from nc_onnx.ops.layers import Layer, LayerKind, find_layers, layers_of
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
@@ -112,6 +112,33 @@ class Sizes:
             steps = layer.shape[1] * layer.groups * math.prod(attribute(node, "strides", ()))
             return 1, layer.rows, 1, max(count // steps, 1)
         return max(count // layer.columns, 1), layer.rows
+
+
+class SizesCache:
+    """Keeps the latest `Sizes`, which take a run of the model, until its graph is changed."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[object, Sizes] | None = None
+
+    def of(
+        self, model: ir.Model, sample: Mapping[str, Any] | None, options: RuntimeOptions | None
+    ) -> Sizes:
+        """The sizes of a model's tensors in the run of `sample`."""
+        wiring = [
+            (
+                node.op_type,
+                *((name_of(v), _constant_dims(v)) for v in (*node.inputs, *node.outputs)),
+            )
+            for node in all_nodes(model)
+        ]
+        key = wiring, sample and {name: getattr(v, "shape", None) for name, v in sample.items()}
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, Sizes(model, sample, options)
+        return self._latest[1]
+
+
+def _constant_dims(value: ir.Value | None) -> Dims | None:
+    return None if value is None or value.const_value is None else dims_of(value.const_value)
 
 
 def _declared(value: ir.Value) -> ir.Shape | None:

@@ -15,6 +15,7 @@ from nc_onnx.fitting.settings import Settings
 from nc_onnx.numerics.grid import TensorScale
 from nc_onnx.report.model import Report
 from nc_onnx.run.holding_out import Split
+from nc_onnx.runtime.spool import KeyedSpool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,6 +36,8 @@ class Candidate:
     origins: Mapping[str, str] | None = None
     #: Gives the fit that the model was built from, if it was built from a plan.
     fitted: Callable[[], Fitted] | None = None
+    #: The float model's runs that its search has made, if it made any.
+    float_runs: KeyedSpool | None = None
     #: Gives the model as it was before the FINISH stage, whose tensors match the fit's.
     unfinished: Callable[[], ir.Model] | None = None
     #: The faster models that the user could ask for.

@@ -211,7 +211,15 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
 
     floats = None if runs_by_block(reference) else runtime.open_float(reference)
     criteria = candidate.settings.criteria
-    judge = Judge(reference, samples.subset(chosen), runtime, criteria, session=floats, caches=True)
+    judge = Judge(
+        reference,
+        samples.subset(chosen),
+        runtime,
+        criteria,
+        session=floats,
+        caches=True,
+        float_runs=candidate.float_runs,
+    )
     session = runtime.open(candidate.judged)
     sessions = None if floats is None else (floats, session)
     whole = judge.verdict(session)

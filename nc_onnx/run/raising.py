@@ -9,13 +9,9 @@ from typing import Any
 from nc_onnx.config import BaseConfig, as_config, compose
 from nc_onnx.errors import AccuracyError
 from nc_onnx.fitting.stages import JUDGE, jobs_for
-from nc_onnx.precision.constants import (
-    LEAST_SHRINK,
-    MOST_FLOAT_WEIGHT_SHARE,
-    RAISING_ATTEMPTS,
-    RAISING_STEP_DB,
-)
+from nc_onnx.precision.constants import LEAST_SHRINK, MOST_FLOAT_WEIGHT_SHARE
 from nc_onnx.precision.recipes import MIXED, raised_layers, raising
+from nc_onnx.precision.search_constants import RAISING_STEPS_DB
 from nc_onnx.run.application import Application, about
 from nc_onnx.run.candidate import Candidate
 from nc_onnx.run.run import Run
@@ -69,19 +65,20 @@ def _attempts(
 ) -> Iterator[Verification]:
     """Ever more precise sets of models, each verified. They start with the one given."""
     yield attempt
-    for _ in range(RAISING_ATTEMPTS):
-        candidates = dict(attempt.candidates)
+    candidates = dict(attempt.candidates)
+    for step_db in RAISING_STEPS_DB:
         for name in (name for name in attempt.imprecise() if name in names):
             with about(name):
-                candidates[name] = _more_precise(app.runs[name], candidates[name])
+                candidates[name] = _more_precise(app.runs[name], candidates[name], step_db)
         is_stuck = all(
             _forms(each) == _forms(attempt.candidates[n]) for n, each in candidates.items()
         )
         is_at_the_top = is_stuck and not all(each.meets_budget for each in candidates.values())
         if is_at_the_top or not _is_worth_having(candidates.values()):
             break
-        attempt = Verification(app, candidates, earlier=attempt)
-        yield attempt
+        if not is_stuck:
+            attempt = Verification(app, candidates, earlier=attempt)
+            yield attempt
     # A folder can still gain from its other files, while the worst stays in float.
     while failing := [n for n, fails in attempt.imprecise().items() if fails and n in names]:
         name = failing[0]
@@ -102,8 +99,8 @@ def _is_worth_having(candidates: Collection[Candidate]) -> bool:
     return before >= LEAST_SHRINK * sum(each.report.quantized_bytes for each in candidates)
 
 
-def _more_precise(run: Run, candidate: Candidate) -> Candidate:
-    """The model again, with more weights allowed in float32 and a higher floor.
+def _more_precise(run: Run, candidate: Candidate, step_db: float) -> Candidate:
+    """The model again, with more weights allowed in float32 and a floor that is `step_db` higher.
 
     The new recipe says both, so that `quantize` makes the same model from it.
     """
@@ -116,7 +113,7 @@ def _more_precise(run: Run, candidate: Candidate) -> Candidate:
     if not was_searched:
         floor = candidate.settings.accurate_db
     elif not was_capped:
-        floor += RAISING_STEP_DB
+        floor += step_db
     search = search.replace(min_output_sqnr_db=floor, max_float_share=MOST_FLOAT_WEIGHT_SHARE)
     parts = [search if part.name == MIXED else part for part in as_config(recipe).parts]
     config = compose(parts if MIXED in recipe else [*parts, search])

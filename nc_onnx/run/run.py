@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Key, Statistics, Summary, summaries_for
+from nc_onnx.choosing.effort import judged_batches
 from nc_onnx.choosing.first_forms import first_forms
 from nc_onnx.choosing.search import choose
 from nc_onnx.config import BaseConfig, as_config
@@ -28,7 +29,9 @@ from nc_onnx.graph.normalize import normalize
 from nc_onnx.graph.saving import serialized_size
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.spill import spilling
+from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.criteria import Criteria
+from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.rules.base import TOLERANCE
 from nc_onnx.precision.budget import Budget, OverBudgetError
 from nc_onnx.progress import announce
@@ -36,6 +39,8 @@ from nc_onnx.quantizer.forms import Choice
 from nc_onnx.report.model import Report
 from nc_onnx.run.candidate import Candidate
 from nc_onnx.run.holding_out import Split, hold_out
+from nc_onnx.run.sampling import batches_to_search_on
+from nc_onnx.runtime.spool import KeyedSpool
 
 StatisticsSource = Statistics | str | os.PathLike[str]
 
@@ -69,6 +74,11 @@ class Run:
         model = copy_model(self.model)
         normalize(model)
         return model
+
+    @cached_property
+    def _float_runs(self) -> KeyedSpool:
+        """The outputs of `model` that searches have computed. Verification takes them from here."""
+        return KeyedSpool(self.settings().options.in_memory)
 
     def settings(self, *configs: BaseConfig) -> Settings:
         """The settings that the arguments and these configs give this model."""
@@ -133,8 +143,20 @@ class Run:
         with spilling(settings.spill):
             model = self.model if in_place else copy_model(self.model)
             planned = draft(jobs, model, self.source.size, settings, samples, seen, summaries)
+            planned.make_judge = self._judge_for
             forms = first_forms(planned, reserved_bytes)
             return planned.round_weights(forms, WeightStore(shared, folder))
+
+    def _judge_for(self, fitted: Fitted) -> Judge:
+        """The judge for a fit's searches. Like verification, it compares with the user's model."""
+        settings = fitted.settings
+        split = self.split(settings)
+        assert split is not None
+        count = judged_batches(fitted)
+        samples = batches_to_search_on(split, fitted.model, Signature(self.model), count)
+        return Judge(
+            self.model, samples, settings.runtime, settings.criteria, float_runs=self._float_runs
+        )
 
     def build(
         self,
@@ -184,6 +206,7 @@ class Run:
             split=self.to_verify_on(settings),
             origins=built.origins,
             fitted=lambda: fitted,
+            float_runs=self._float_runs if fitted.verdicts else None,
             unfinished=partial(fitted.trial, chosen.forms),
             offers=[] if built.integer_io else built.offers,
             # This must not refer to the fit, which a result would then keep alive.
@@ -191,8 +214,8 @@ class Run:
             activations=built.activations.copy,
             is_fitted=self.samples is not None and fits_to_samples(recipe.parts),
             # Integer inputs and outputs add an error that no search has seen.
-            is_known_good=chosen.is_met and limits.max_loss is not None and not built.integer_io,
-            meets_budget=chosen.is_met,
+            is_known_good=chosen.is_measured_within and not built.integer_io,
+            meets_budget=chosen.is_reachable,
         )
 
     def quantize(

@@ -49,6 +49,28 @@ def affordable_batches(
     return max(int(WORK_BUDGET // work), needed)
 
 
+def batches_to_search_on(
+    split: Split, normalized: ir.Model, signature: Signature, count: int
+) -> Samples:
+    """At most `count` of the batches that fitting saw, for a search to judge its models on.
+
+    Those that verification will take come first, since the float model then runs once for both.
+
+    Args:
+        split: The model's samples.
+        normalized: The float model, in its normalised form.
+        signature: The float model's.
+        count: How many batches the search can afford.
+    """
+    if count >= len(split.seen):
+        return split.seen
+    seen = set(range(len(split.samples))).difference(split.held_out)
+    room = affordable_batches(normalized, split.samples, signature)
+    shared = evenly([n for n in Rows(split, signature).choose(room) if n in seen], count)
+    others = evenly(sorted(seen.difference(shared)), count - len(shared))
+    return split.samples.subset(sorted(shared + others))
+
+
 def _arrays(feed: Mapping[str, Any]) -> list[np.ndarray]:
     return [value for value in feed.values() if isinstance(value, np.ndarray)]
 

@@ -207,12 +207,21 @@ def seeded(model: ir.Model) -> ir.Model:
     return model
 
 
+def draws_numbers(model: ir.Model) -> bool:
+    """Return whether the model has a random operator, so that equal runs may differ."""
+    return bool(_random_nodes(model))
+
+
 def _unseeded_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for node in _random_nodes(model) if "seed" not in node.attributes]
+
+
+def _random_nodes(model: ir.Model) -> list[ir.Node]:
     found = []
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             # Dropout's third input can switch training on.
             may_draw = is_random(node) or (is_op(node, "Dropout") and len(node.inputs) > 2)
-            if may_draw and not node.domain and "seed" not in node.attributes:
+            if may_draw and not node.domain:
                 found.append(node)
     return found

@@ -6,7 +6,7 @@ import contextlib
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -94,6 +94,28 @@ class Spool(Sequence[dict[str, Any]]):
         file.seek(stored.offset)
         file.readinto(_bytes_of(array))
         return array
+
+
+class KeyedSpool:
+    """A spool whose entries are looked up by a key, for results that are dear to compute again."""
+
+    def __init__(self, in_memory: bool = False) -> None:
+        self._spool = Spool(in_memory)
+        self._places: dict[Hashable, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._places
+
+    def __getitem__(self, key: Hashable) -> dict[str, Any]:
+        entry: dict[str, Any] = self._spool[self._places[key]]
+        return entry
+
+    def __setitem__(self, key: Hashable, entry: Mapping[str, Any]) -> None:
+        self._places[key] = len(self._spool)
+        self._spool.append(entry)
 
 
 def _glimpse(array: np.ndarray) -> bytes:
