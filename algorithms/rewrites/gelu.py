@@ -41,7 +41,7 @@ class GeluTanhForm(RewriteRule[Gelu]):
     name = "gelu_tanh_form"
 
     def find(self, context: Context, nodes: Collection[ir.Node]) -> Iterator[Gelu]:
-        return _exact_gelus(nodes)
+        return exact_gelus(nodes)
 
     def check(self, context: Context, match: Gelu) -> str | None:
         if match.result.is_graph_output():
@@ -78,7 +78,7 @@ def join_gelus(context: Context) -> None:
     if not _has_gelu_operator(context.model):
         return
     with context.editing() as editor:
-        for gelu in _exact_gelus(node for node in editor.nodes.values() if is_op(node, "Erf")):
+        for gelu in exact_gelus(node for node in editor.nodes.values() if is_op(node, "Erf")):
             editor.in_place_of(*gelu.replaced)
             editor.write("Gelu", [name_of(gelu.source)], [name_of(gelu.result)])
 
@@ -93,7 +93,7 @@ def _follows_static_conv(context: Context, value: ir.Value) -> bool:
     return any(context.form(layer).mode is Mode.STATIC for layer in layers)
 
 
-def _exact_gelus(nodes: Iterable[ir.Node]) -> Iterator[Gelu]:
+def exact_gelus(nodes: Iterable[ir.Node]) -> Iterator[Gelu]:
     """The exact GELUs whose Erf or Gelu node is among `nodes`."""
     for node in nodes:
         if is_op(node, "Erf") and (found := _around_erf(node)):

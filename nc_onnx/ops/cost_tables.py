@@ -36,12 +36,22 @@ _VNNI: dict[str, float] = {
     "quantize": 20, "dequantize": 8.1, "layout": 6.7, "dynamic_input": 25, "static_patches": 62,
     # For each row, in each pass that finds or applies the rows' scales.
     "row_pass": 740,
+    # Timed alone with AVX2, at 130 to a nanosecond, for the rewrites of a detector's operators.
+    # For each value: a Transpose that swaps two distant axes, a Softmax that is spelled out, and a
+    # nearest Resize of integers. For each row of a Softmax, and for each pixel that a Gather copies.
+    "strided_copy": 520, "softmax_in_parts": 270, "static_resize": 160,
+    "softmax_row": 2450, "gathered_pixel": 1400,
+    # For each value of a float SiLU, with the conversions from and to integers. It is derived from
+    # the 8% that YOLOv8n gained by it over the two integer kernels, with AVX-512.
+    "converted_silu": 44,
     # For each kernel that runs.
     "float_call": 35000, "static_call": 62000, "dynamic_call": 940, "blockwise_call": 0,
 }
 # fmt: on
 #: AVX2 alone takes three instructions for what VNNI does in one, and gains at most twice.
 _AVX2 = _VNNI | {"static_conv": 0.5, "static_product": 0.55, "blockwise_product": 1.7}
+#: There a float SiLU, with its conversions, takes 1.6 times as long as the integer kernels.
+_AVX2 |= {"converted_silu": 98}
 #: Not measured. A compiler fuses everything else into the layers, so only those count.
 _ACCELERATOR = (
     dict.fromkeys(_VNNI, 0.0)

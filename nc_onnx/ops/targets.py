@@ -184,6 +184,8 @@ TARGETS.update(
             "onnxruntime on Arm processors without dot products, such as the Cortex-A72",
             # There MatMulNBits computes in float, and more slowly than a float MatMul.
             nbits_kernels=(),
+            # The fast float SiLU needs AVX-512. This is its cost with AVX2.
+            costs={"converted_silu": 98},
         ),
         Target(
             "onnx",

@@ -85,6 +85,8 @@ class Operations:
         if layer.is_depthwise:
             is_odd = how == "static" and layer.rows % CONV_LANES
             yield f"{how}_depthwise{'_odd' if is_odd else ''}", results * layer.columns
+        elif how == "static" and form is not None and form.in_blocks:
+            yield from self._in_blocks(layer, results)
         else:
             rows = layer.rows // layer.groups
             yield (
@@ -97,6 +99,14 @@ class Operations:
         yield f"{how}_conv_result", results
         if how == "dynamic":
             yield "dynamic_input", self._sizes.count(layer.input)
+
+    def _in_blocks(self, layer: Layer, results: int) -> Amounts:
+        """A Conv on blocks of pixels. It takes a Pad and two Transposes, and a larger kernel."""
+        strides = attribute(layer.node, "strides")
+        sides = (side + -side % step for side, step in zip(layer.shape[2:], strides, strict=True))
+        yield "static_conv", results * layer.shape[1] * math.prod(sides)
+        yield "static_copy", 3 * self._sizes.count(layer.input)
+        yield "static_call", 6
 
     def _product(self, node: ir.Node, layers: list[Layer], form: NodePlan | None) -> Amounts:
         how = self._arithmetic(node)
