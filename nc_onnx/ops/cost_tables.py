@@ -38,7 +38,7 @@ _VNNI: dict[str, float] = {
     "row_pass": 740,
     # Timed alone with AVX2, at 130 to a nanosecond, for the rewrites of a detector's operators.
     # For each value: a Transpose that swaps two distant axes, a Softmax that is spelled out, and a
-    # nearest Resize of integers. For each row of a Softmax, and for each pixel that a Gather copies.
+    # nearest Resize of integers. For each row of a Softmax, and each pixel that a Gather copies.
     "strided_copy": 520, "softmax_in_parts": 270, "static_resize": 160,
     "softmax_row": 2450, "gathered_pixel": 1400,
     # For each value of a float SiLU, with the conversions from and to integers. It is derived from
