@@ -5,6 +5,7 @@ from .adaround import AdaRoundConfig
 from .auto import AutoConfig
 from .awq import AWQConfig
 from .bias_correction import BiasCorrectionConfig
+from .centring import CentringConfig
 from .cle import CLEConfig
 from .conv_as_matmul import ConvAsMatMulConfig
 from .gptq import GPTQConfig, gptq_solve
@@ -24,6 +25,7 @@ __all__ = [
     "AutoConfig",
     "BiasCorrectionConfig",
     "CLEConfig",
+    "CentringConfig",
     "ConvAsMatMulConfig",
     "GPTQConfig",
     "HQQConfig",

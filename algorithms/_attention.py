@@ -49,6 +49,16 @@ def path_from_values(split: ir.Node, channels: int) -> list[ir.Value]:
     return path if _keeps_channels(path[0].shape, path[-1].shape, channels) else []
 
 
+def averages_values(path: list[ir.Value]) -> bool:
+    """Whether the weights of the attention on a `path_from_values` come straight from a Softmax."""
+    product = path[2].producer()
+    weights = product.inputs[0] if product is not None else None
+    softmax = weights.producer() if weights is not None else None
+    if softmax is None or not is_op(softmax, "Softmax"):
+        return False
+    return softmax.attributes.get_int("axis", -1) in (-1, 3)
+
+
 def values_behind(merge: ir.Node, channels: int) -> ir.Value | None:
     """The value tensor of the attention that ends in the Reshape `merge`, if there is one."""
     node: ir.Node | None = merge

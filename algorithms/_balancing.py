@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nc_onnx.plugin import Array, ChannelSummary, constants
+from nc_onnx.plugin import Array, ChannelSummary, Layer, constants
 
 # The p of the p-norm that stands in for a maximum. WeightNoise computes this power by squaring.
 _NORM = 12
@@ -124,3 +124,30 @@ def balance(sources: Sequence[Noise], channels: int) -> Array:
         previous = np.where(agreement < 0, 0, direction)
         logs = np.clip(logs - steps * previous, -_LOG_LIMIT, _LOG_LIMIT)
     return np.exp(best)
+
+
+def channel_gains(layer: Layer) -> Array:
+    """The squared gain from each input channel of a matrix product to its whole output."""
+    matrix = layer.matrix()
+    gains: Array = np.einsum("rc,rc->c", matrix, matrix).astype(np.float64)
+    return gains
+
+
+def spread_noise(energy: Array, gains: Array) -> float:
+    """A multiple of a product's noise, if each peak is a fixed multiple of a root mean square.
+
+    That holds once the channels are mixed, for the rows of both the input and the weight.
+
+    Args:
+        energy: The mean square of each input channel.
+        gains: The squared gain from each input channel to the output.
+    """
+    return float(energy.sum() * gains.sum())
+
+
+def balanced_noise(rows: Array, gains: Array) -> Array:
+    """The `spread_noise` of each row of a product's input, under the best factors for all rows."""
+    squares = np.square(rows, dtype=np.float64)
+    squared_factors = np.sqrt((squares.mean(axis=0) + 1e-30) / (gains + 1e-30))
+    noise: Array = squares @ (1 / squared_factors) * (gains @ squared_factors)
+    return noise

@@ -35,9 +35,14 @@ def gain_and_shift(norm: ir.Node) -> tuple[int, int | None]:
     return gain, _given(norm, shift)
 
 
+def bias_of_sum(skip_norm: ir.Node) -> int | None:
+    """The input position of the bias that a skip norm adds to its sum, if it has one."""
+    return _given(skip_norm, _FUSED[skip_norm.op_type][2])
+
+
 def addends(skip_norm: ir.Node) -> list[int]:
     """The input positions of the tensors that a skip norm sums."""
-    bias = _given(skip_norm, _FUSED[skip_norm.op_type][2])
+    bias = bias_of_sum(skip_norm)
     return [0, 1] if bias is None else [0, 1, bias]
 
 

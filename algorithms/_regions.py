@@ -10,6 +10,7 @@ product, and 2 for that of a 2-D Conv.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -66,9 +67,13 @@ class RegionFinder:
     """Finds the region around a layer's input.
 
     It remembers its searches, since all the layers on one residual stream would repeat them.
+
+    Args:
+        shared: Products that may read a region although they share their weights.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shared: Iterable[Layer] = ()) -> None:
+        self._shared = {layer.node: layer for layer in shared}
         self._found: dict[ir.Node, Region] = {}
         self._hopeless: set[tuple[ir.Value, int]] = set()
 
@@ -107,7 +112,7 @@ class RegionFinder:
                 return False
             stack.extend((*source, past_product) for source in sources)
             for node, index in value.uses():
-                reader = private_layer(node)
+                reader = self._shared.get(node) or private_layer(node)
                 if reader is not None and index == 0 and trailing_axes(reader) == trailing:
                     region.readers.append(reader)
                 elif (after := _passes_through(node, index, trailing)) is not None:
@@ -143,6 +148,8 @@ def _passes_through(node: ir.Node, index: int, trailing: int) -> int | None:
         return None
     if is_op(node, *_POINTWISE) or (trailing and is_op(node, *_SPATIAL) and len(node.outputs) == 1):
         return trailing
+    if is_op(node, "Reshape"):
+        return 0 if not trailing and _feeds_only_products(node.outputs[0]) else None
     source = node.inputs[0].producer() if node.inputs[0] is not None else None
     if is_op(node, "Flatten") and is_op(source, "GlobalAveragePool", "GlobalMaxPool"):
         return 0 if node.attributes.get_int("axis", 1) == 1 else None
@@ -160,6 +167,16 @@ def _passes_through(node: ir.Node, index: int, trailing: int) -> int | None:
         if sorted(axis % (trailing + 2) for axis in axes) == list(range(2, trailing + 2)):
             return trailing if node.attributes.get_int("keepdims", 1) else 0
     return None
+
+
+def _feeds_only_products(value: ir.Value) -> bool:
+    """Whether only matrix products read the tensor.
+
+    A region's writers and readers have equally many channels, so a Reshape to it keeps rows whole.
+    """
+    readers = [node for node in value.consumers() if not is_op(node, "Shape")]
+    kinds = {layer.kind for node in readers for layer in layers_of(node)}
+    return kinds == {LayerKind.LINEAR} and all(map(layers_of, readers))
 
 
 def _absorb(
@@ -222,7 +239,7 @@ def _absorb_arithmetic(
         return [(joined[0], trailing)]
     # A scalar factor is left alone: onnxruntime's fusions, such as Gelu, recognise it.
     gain = array_of(node.inputs[constants[0]]) if constants else None
-    if gain is not None and gain.size == channels:
+    if gain is not None and gain.size == channels and (trailing or gain.shape[-1:] == (channels,)):
         region.constants.append((node, constants[0], trailing))
         return []
     for value in operands:

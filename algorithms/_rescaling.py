@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from nc_onnx.plugin import Array, Context, GraphEditor, Layer, Need, array_of, name_of
+from nc_onnx.plugin import (
+    Array,
+    Context,
+    GraphEditor,
+    Layer,
+    LayerKind,
+    Need,
+    array_of,
+    changed_by_rows,
+    name_of,
+)
 
+from ._families import products_of, stored_input_axis
 from ._regions import Region, RegionFinder, trailing_axes
 
 
@@ -30,12 +42,19 @@ def input_channel_peaks(layer: Layer) -> Array:
     return peaks
 
 
+def _times(factors: Array, axis: int, part: Array, rows: slice) -> Array:
+    """Multiply some rows of a stored matrix by a factor for each place along `axis`."""
+    product: Array = part * (factors if axis else factors[rows, None])
+    return product
+
+
 class Rescaler:
     """Applies channel factors to a model, and updates the calibration statistics to match."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._editor = GraphEditor(context.model)
+        self._multiplied: set[ir.Value] = set()
 
     def fold(self, region: Region, factors: Array) -> None:
         """Divide the region's channels by `factors` in its constants, with no node added."""
@@ -72,11 +91,26 @@ class Rescaler:
         self._context.calibrator.rescaled(smoothed, 1 / factors, source)
 
     def _multiply_inputs(self, layers: list[Layer], factors: Array) -> None:
+        """Multiply the layers' input channels in their weights, each weight only once."""
         for layer in layers:
-            scaled = by_input_channel(layer) * factors.reshape(layer.groups, 1, -1, 1)
-            self._context.set_constant(
-                layer.node, 1, layer.from_matrix(scaled.reshape(layer.rows, -1))
-            )
+            if layer.kind is LayerKind.CONV:
+                scaled = by_input_channel(layer) * factors.reshape(layer.groups, 1, -1, 1)
+                matrix = scaled.reshape(layer.rows, -1)
+                self._context.set_constant(layer.node, 1, layer.from_matrix(matrix))
+            elif layer.source not in self._multiplied:
+                self._multiplied.add(layer.source)
+                change = partial(_times, factors, stored_input_axis(layer))
+                weight = np.asarray(array_of(layer.source))
+                product = changed_by_rows(self._context.model, weight, change)
+                layer.source.const_value = ir.Tensor(product, name=layer.source.name)
+
+    def restore(self, lookup: Layer, factors: Array) -> None:
+        """Divide the rows that a lookup reads from a table whose columns were multiplied."""
+        editor = self._editor
+        rows = name_of(lookup.node.outputs[0])
+        inverse = editor.constant(f"{rows}_smooth_scale", 1 / factors.astype(np.float32))
+        editor.beside(lookup.node)
+        editor.write("Mul", [editor.divert(rows, "_smoothed"), inverse], [rows])
 
     def finish(self) -> None:
         """Add the Muls that `insert` queued to the graph."""
@@ -134,6 +168,42 @@ def rescale_inputs(
     rescaler = Rescaler(context)  # `instead` may have edited the graph
     for group, factors in remaining:
         rescaler.insert(group, factors)
+    rescaler.finish()
+
+
+def rescale_families(
+    context: Context, families: list[list[Layer]], choose: ChooseFactors, folding: bool
+) -> None:
+    """Rescale layers that share weights, with one set of factors for each family.
+
+    Args:
+        context: Holds the model to edit.
+        families: The groups of layers that common weights or inputs connect.
+        choose: Gives the factors for the matrix products of a family.
+        folding: Whether factors may be folded into constants. If not, each input gets a Mul.
+    """
+    rescaler = Rescaler(context)
+    for family in families:
+        products = products_of(family)
+        finder = RegionFinder(products)
+        regions: list[Region] = []
+        unfolded: dict[object, list[Layer]] = {}
+        nodes = {layer.node for layer in products}
+        for layer in products:
+            region = finder.find(layer) if folding else None
+            if region is None or any(reader.node not in nodes for reader in region.readers):
+                unfolded.setdefault((layer.input, layer.node.graph), []).append(layer)
+            elif all(region is not other for other in regions):
+                regions.append(region)
+        factors = choose(products, None if unfolded else regions[0])
+        if factors is None:
+            continue
+        for region in regions:
+            rescaler.fold(region, factors)
+        for group in unfolded.values():
+            rescaler.insert(group, factors)
+        for lookup in (layer for layer in family if layer.kind is LayerKind.TABLE):
+            rescaler.restore(lookup, factors)
     rescaler.finish()
 
 

@@ -6,8 +6,9 @@ That is the zero point which all its rows share, and whether a smoothing Mul is 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -17,24 +18,38 @@ from ._rescaling import Proposal
 
 _BATCHES = 4
 _ROWS_PER_BATCH = 96
+# Of batches with fewer tokens than this, more are taken.
+_FEW_TOKENS = 8
+_DECODING_STEPS = 48
 # 128 suits rows that are as often negative as positive, and the others suit those of a GELU.
 _ZERO_POINTS = (128, 96, 64, 48, 32, 16)
 
 
-def _sampled_rows(context: Context, algorithm: str, layers: Iterable[Layer]) -> dict[Layer, Array]:
-    """Some finite rows of each layer's input. Layers that get none are left out."""
-    found = defaultdict(list)
-    for _, samples in context.blocks(algorithm, layers, at_most=_BATCHES):
+def _batches_to_sample(feed: Mapping[str, Any]) -> int:
+    """A few batches are enough, unless each has few tokens, as the steps of a decoder are."""
+    arrays = (value for value in feed.values() if isinstance(value, np.ndarray))
+    tokens = [array.size for array in arrays if array.ndim == 2 and array.dtype.kind == "i"]
+    return _DECODING_STEPS if tokens and min(tokens) < _FEW_TOKENS else _BATCHES
+
+
+def sampled_rows(
+    context: Context, algorithm: str, layers: Iterable[Layer]
+) -> Iterator[tuple[Layer, Array]]:
+    """Yield layers, each with some finite rows of its input. Those that get none are left out."""
+    batches = _batches_to_sample(context.require_samples(algorithm)[0])
+    for _, samples in context.blocks(algorithm, layers, at_most=batches):
+        found = defaultdict(list)
         for seed, inputs in enumerate(samples):
             for layer, (arrays,) in inputs.items():
                 for array in arrays[:_BATCHES]:
                     rows = input_rows(layer, array, _ROWS_PER_BATCH, seed)[0]
                     found[layer].append(rows[np.isfinite(rows).all(axis=1)])
-    joined = {layer: np.concatenate(parts) for layer, parts in found.items()}
-    return {layer: rows for layer, rows in joined.items() if len(rows)}
+        for layer, parts in found.items():
+            if len(rows := np.concatenate(parts)):
+                yield layer, rows
 
 
-def _best_scales(form: RowScales, rows: Array) -> tuple[RowScales, float]:
+def best_scales(form: RowScales, rows: Array) -> tuple[RowScales, float]:
     """`form` with the zero point that gives `rows` the finest scales, and their typical size."""
     forms = [replace(form, zero_point=z) for z in _ZERO_POINTS] if form.zero_point else [form]
     # The geometric mean, so that a few loud rows do not decide for all.
@@ -45,10 +60,10 @@ def _best_scales(form: RowScales, rows: Array) -> tuple[RowScales, float]:
 def fit_zero_points(context: Context, layers: list[Layer]) -> None:
     """Give each of `layers`, which have row scales, the zero point that suits its input best."""
     nodes = context.plan.nodes
-    for layer, rows in _sampled_rows(context, "dynamic_quant", layers).items():
+    for layer, rows in sampled_rows(context, "dynamic_quant", layers):
         form = nodes[layer.name]
         assert form.rows is not None
-        nodes[layer.name] = replace(form, rows=_best_scales(form.rows, rows)[0])
+        nodes[layer.name] = replace(form, rows=best_scales(form.rows, rows)[0])
 
 
 def worth_a_mul(context: Context, proposals: list[Proposal]) -> list[Proposal]:
@@ -57,7 +72,7 @@ def worth_a_mul(context: Context, proposals: list[Proposal]) -> list[Proposal]:
     by_rows = [layer for layer, form in forms.items() if form is not None]
     if not by_rows or context.samples is None:
         return proposals
-    sampled = _sampled_rows(context, "smooth_quant", by_rows)
+    sampled = dict(sampled_rows(context, "smooth_quant", by_rows))
 
     def pays(layers: list[Layer], factors: Array) -> bool:
         form = forms[layers[0]]
@@ -65,8 +80,8 @@ def worth_a_mul(context: Context, proposals: list[Proposal]) -> list[Proposal]:
             return True
         rows = sampled[layers[0]]
         gains = sum(np.square(layer.matrix(), dtype=float).sum(axis=0) for layer in layers)
-        before = _best_scales(form, rows)[1] ** 2 * np.sum(gains)
-        after = _best_scales(form, rows / factors)[1] ** 2 * np.sum(gains * factors**2)
+        before = best_scales(form, rows)[1] ** 2 * np.sum(gains)
+        after = best_scales(form, rows / factors)[1] ** 2 * np.sum(gains * factors**2)
         return bool(after < before * (1 - constants.WORTH_A_MUL))
 
     return [proposal for proposal in proposals if pays(*proposal)]

@@ -92,7 +92,7 @@ def round_with_gptq(context: Context, config: GPTQConfig) -> None:
     chosen = {
         layer: local
         for layer, local in context.select(config)
-        if (fittable(context, layer) or _is_coarse_head(context, layer))
+        if (fittable(context, layer) or _is_fitted_head(context, layer))
         and local.weight_dtype == "int"
     }
     # A weight that several layers share cannot make up for what lies before each of them.
@@ -139,13 +139,16 @@ def _round(
         context.set_weight(layer, weight)
 
 
-def _is_coarse_head(context: Context, layer: Layer) -> bool:
-    """Whether the layer is a matrix product with under 8 bits, which is fitted even if tied.
+def _is_fitted_head(context: Context, layer: Layer) -> bool:
+    """Whether the layer is a matrix product whose rounding is coarse enough to fit even if tied.
 
-    At that width, a tied table gains far more as a head than it loses as an embedding.
+    Under 8 bits, or with one scale for a whole row beside a scale for each token, a tied table
+    gains far more as a head than it loses as an embedding.
     """
     spec = context.plan.weight_spec(layer)
-    return layer.kind is LayerKind.LINEAR and spec is not None and spec.grid.dtype.bits < 8
+    if layer.kind is not LayerKind.LINEAR or spec is None:
+        return False
+    return spec.grid.dtype.bits < 8 or context.plan.nodes[layer.name].rows is not None
 
 
 def _solve_rows(

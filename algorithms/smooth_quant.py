@@ -32,13 +32,22 @@ from nc_onnx.plugin import (
 )
 from nc_onnx.utility import PRIORITY_SMOOTH_QUANT
 
-from ._balancing import ActivationNoise, WeightNoise, balance, total_noise
+from ._balancing import (
+    ActivationNoise,
+    WeightNoise,
+    balance,
+    channel_gains,
+    spread_noise,
+    total_noise,
+)
+from ._families import by_weight, can_transform, families
 from ._regions import Region, RegionFinder, is_private
 from ._rescaling import (
     Proposal,
     by_input_channel,
     channel_need,
     input_channel_peaks,
+    rescale_families,
     rescale_inputs,
     tamed,
 )
@@ -55,6 +64,7 @@ _SEARCH: dict[str, Any] = {
 }
 _COMBINE: dict[str, Callable[[Array], Any]] = {"min": np.min, "max": np.max, "mean": np.mean}
 _OP_TYPES = ("Gemm", "Conv", "MatMul", "FusedConv")
+_ON_FEWER_SAMPLES = ("per_channel", "rms")
 # The factor that takes an unused channel out of its tensor's range.
 _MUTED = 1e6
 
@@ -66,17 +76,20 @@ class SmoothQuantConfig(StaticQuantConfig):
 
     model_level_fields: ClassVar[tuple[str, ...]] = (
         *StaticQuantConfig.model_level_fields,
-        *("folding", "op_types", "calib_iter", "scales_per_op"),
+        *("folding", "op_types", "calib_iter", "scales_per_op", "shared_weights"),
     )
 
     #: "auto" searches one exponent for each tensor; "per_channel" optimises every factor freely.
-    alpha: float | Literal["auto", "per_channel"] = 0.5
+    #: "rms" balances the channels' root mean squares, which suits inputs that `hadamard` mixes.
+    alpha: float | Literal["auto", "per_channel", "rms"] = 0.5
     folding: bool = True
     op_types: Sequence[str] = _OP_TYPES
     #: Neural Compressor's spelling of `calibration_sampling_size`.
     calib_iter: int | None = None
     scales_per_op: bool = False
     auto_alpha_args: Mapping[str, Any] | None = None
+    #: With "rms", also smooth the products that share a weight, with each other or with a lookup.
+    shared_weights: bool = False
 
     def __post_init__(self) -> None:
         if self.calib_iter is not None:
@@ -88,6 +101,9 @@ class SmoothQuantConfig(StaticQuantConfig):
         super().validate()
         self.require(isinstance(self.alpha, str) or 0 <= self.alpha <= 1, "alpha", "within 0..1")
         self.require(set(self.op_types) <= set(_OP_TYPES), "op_types", f"among {_OP_TYPES}")
+        self.require(
+            self.alpha == "rms" or not self.shared_weights, "alpha", "'rms' with shared_weights"
+        )
         for key in sorted((self.auto_alpha_args or {}).keys() - _SEARCH.keys(), key=str):
             raise ConfigError(f"auto_alpha_args has no key {key!r}. {suggest(key, _SEARCH)}")
         low, high, step, method = {**_SEARCH, **(self.auto_alpha_args or {})}.values()
@@ -101,11 +117,14 @@ class SmoothQuantConfig(StaticQuantConfig):
 
 def _layers(context: Context, config: SmoothQuantConfig) -> dict[Layer, SmoothQuantConfig]:
     """The layers to smooth, each with its own config."""
-    return {
+    selected = {
         layer: local
         for layer, local in context.select(config)
-        if is_private(layer) and layer.node.op_type in config.op_types
+        if layer.node.op_type in config.op_types or layer.kind is LayerKind.TABLE
     }
+    weights = by_weight(selected).values() if config.shared_weights else ()
+    shared = {layer for readers in weights if can_transform(readers) for layer in readers}
+    return {x: local for x, local in selected.items() if is_private(x) or x in shared}
 
 
 def _unclamped_outputs(region: Region | None) -> list[Need]:
@@ -120,7 +139,11 @@ def _unclamped_outputs(region: Region | None) -> list[Need]:
 
 def _needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
     """The per-channel statistics that smoothing reads. At an alpha of 0, only weights count."""
-    layers = [layer for layer, local in _layers(context, config).items() if local.alpha != 0]
+    layers = [
+        layer
+        for layer, local in _layers(context, config).items()
+        if local.alpha != 0 and layer.kind is not LayerKind.TABLE
+    ]
     needs = [channel_need(layer) for layer in layers]
     finder = RegionFinder()
     covered = set[object]()
@@ -186,9 +209,29 @@ def _power_law(layers: list[Layer], seen: list[ChannelSummary]) -> Callable[[flo
     return lambda alpha: muting * tamed(inputs**alpha / weights ** (1 - alpha), live)
 
 
+def _by_root_mean_square(layers: list[Layer], seen: list[ChannelSummary]) -> Array | None:
+    """The factors that leave mixed channels the least noise, or None if they gain too little.
+
+    Layers that the samples do not reach, as in a merged decoder's other branch, follow the others.
+    """
+    usable = [summary for summary in seen if summary.usable]
+    if not usable:
+        return None
+    energy = sum(summary.squares for summary in usable) / sum(each.count for each in usable)
+    # A channel that was silent in calibration may speak later, so it is not amplified much.
+    energy = np.maximum(energy, np.median(energy) / 16)
+    gains = np.sum([channel_gains(readers[0]) for readers in by_weight(layers).values()], axis=0)
+    live = (energy > 0) & (gains > 0)
+    factors = tamed(np.divide(energy, gains, out=np.ones_like(gains), where=live) ** 0.25, live)
+    after = spread_noise(energy / factors**2, gains * factors**2)
+    # Beside the mixing, a Mul takes so little time that it is held to the same bar as folding.
+    is_worth = after < spread_noise(energy, gains) * (1 - constants.WORTH_FOLDING)
+    return factors if is_worth else None
+
+
 def _shared_needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
-    """The statistics to collect along with other algorithms'. "per_channel" uses fewer samples."""
-    return [] if config.alpha == "per_channel" else _needs(context, config)
+    """The statistics to collect along with other algorithms', if they are from all the samples."""
+    return [] if config.alpha in _ON_FEWER_SAMPLES else _needs(context, config)
 
 
 @register_stage("smooth_quant", Stage.REWRITE, needs=_shared_needs)
@@ -197,7 +240,7 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
     if "Gelu" in context.target.integer_ops:  # a Mul after its parts would hide it from the runtime
         join_gelus(context)
     chosen = _layers(context, config)
-    at_most = constants.BATCHES_FOR_BALANCING if config.alpha == "per_channel" else None
+    at_most = constants.BATCHES_FOR_BALANCING if config.alpha in _ON_FEWER_SAMPLES else None
     needs = _needs(context, config)
     summaries = context.statistics(needs, at_most) if needs else {}
 
@@ -205,9 +248,11 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
         local = chosen[layers[0]]
         seen = [summaries[channel_need(layer)] for layer in layers if chosen[layer].alpha != 0]
         adds_mul = region is None
-        if not all(summary.usable for summary in seen):
-            return None
         if adds_mul and config.folding and _would_split_integer_run(layers[0]):
+            return None
+        if local.alpha == "rms":
+            return _by_root_mean_square(layers, seen)
+        if not all(summary.usable for summary in seen):
             return None
         if not isinstance(local.alpha, str):
             return _power_law(layers, seen)(local.alpha)
@@ -254,7 +299,12 @@ def smooth(context: Context, config: SmoothQuantConfig) -> None:
         remaining = [proposal for proposal in proposed if proposal[0][0] not in served]
         return worth_a_mul(context, remaining) if config.alpha == "per_channel" else remaining
 
-    rescale_inputs(context, list(chosen), choose, config.folding, config.scales_per_op, try_tokens)
+    sharing = [family for family in families(chosen) if not all(map(is_private, family))]
+    if sharing:
+        rescale_families(context, sharing, choose, config.folding)
+    done = {layer for family in sharing for layer in family}
+    others = [layer for layer in chosen if layer not in done]
+    rescale_inputs(context, others, choose, config.folding, config.scales_per_op, try_tokens)
 
 
 def _would_split_integer_run(layer: Layer) -> bool:

@@ -20,6 +20,7 @@ from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.normalize import infer_shapes
 from nc_onnx.graph.pieces import extract, upstream
 from nc_onnx.graph.provenance import originals_of
+from nc_onnx.graph.spill import changed_by_rows
 from nc_onnx.graph.values import (
     MASK_LEVEL,
     array_of,
@@ -60,6 +61,7 @@ from nc_onnx.quantizer.forms import integer_weight, stored_only
 from nc_onnx.quantizer.opsets import can_raise_opset, has_standard_quantizer, raise_opset
 from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
+from nc_onnx.quantizer.prepare import add_to_bias
 from nc_onnx.run.staged import register_stage
 from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.kernels import Kernel
@@ -107,11 +109,13 @@ __all__ = [
     "WeightSpec",
     "Work",
     "activation_specs",
+    "add_to_bias",
     "apply_rules",
     "array_of",
     "attribute",
     "before_last_layer",
     "can_raise_opset",
+    "changed_by_rows",
     "clamp_bounds",
     "constants",
     "costs_of",

@@ -19,6 +19,7 @@ from nc_onnx.plugin import (
 )
 
 from .._risks import reads_mixed_units
+from ..centring import CentringConfig
 from ..conv_as_matmul import ConvAsMatMulConfig
 from ..gptq import GPTQConfig
 from ..mixed_precision import MixedPrecisionConfig
@@ -129,7 +130,14 @@ def _refined(task: Task, quantizers: list[BaseConfig], fixed: list[Layer]) -> li
         weigh=True,
     )
     rounding = config.derive(GPTQConfig)
-    return [smoothing, *quantizers, rounding, search, *streamlining(task, fixed)]
+    return [
+        config.derive(CentringConfig),
+        smoothing,
+        *quantizers,
+        rounding,
+        search,
+        *streamlining(task, fixed),
+    ]
 
 
 def _precautions(task: Task) -> list[BaseConfig]:

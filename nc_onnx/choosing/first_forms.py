@@ -9,7 +9,8 @@ from nc_onnx.choosing.pricing import Estimates, estimate_layers, priced, work_pe
 from nc_onnx.choosing.size import forms_within
 from nc_onnx.fitting.context import Context
 from nc_onnx.fitting.fitted import Fitted
-from nc_onnx.ops.layers import LayerKind
+from nc_onnx.interface.vocabulary import is_language_model
+from nc_onnx.ops.layers import Layer, LayerKind
 from nc_onnx.ops.roles import before_last_layer
 from nc_onnx.precision.budget import Budget
 from nc_onnx.precision.constants import ALL_NEGLIGIBLE_COST, NEGLIGIBLE_COST
@@ -31,28 +32,46 @@ def first_forms(draft: Fitted, reserved_bytes: int = 0) -> Choice:
     forms: dict[str, str | NodePlan] = {}
     if budget.needs_samples:
         estimates = estimate_layers(context, budget.scope)
-        ranking = {layer.name: layer for layer in priced(draft, context, estimates)}
         draft.work_per_batch = work_per_batch(context, estimates)
-        if budget.weigh:
-            forms.update(_at_negligible_cost(context, estimates, ranking))
-        forms.update(_with_noisy_inputs(budget, estimates, ranking))
+        noisy = _with_noisy_inputs(budget, estimates)
+        in_blocks = _in_blocks(context, noisy)
+        others = [layer.name for layer in noisy if layer.name not in in_blocks]
+        # Pricing runs the whole model, which a huge one is spared unless it is needed.
+        if others or budget.weigh:
+            ranking = {layer.name: layer for layer in priced(draft, context, estimates)}
+            if budget.weigh:
+                forms.update(_at_negligible_cost(context, estimates, ranking))
+            forms.update({name: remedy_for(ranking[name], stored=True) for name in others})
+        forms.update(in_blocks)
     if budget.max_bytes is not None and budget.scope:
         return forms_within(draft, forms, reserved_bytes)
     return forms
 
 
-def _with_noisy_inputs(
-    budget: Budget, estimates: Estimates, ranking: dict[str, LayerSensitivity]
-) -> dict[str, str]:
-    """Safer forms for the layers whose rounded input is too noisy, the worst first."""
+def _with_noisy_inputs(budget: Budget, estimates: Estimates) -> list[Layer]:
+    """The layers whose rounded input is too noisy, the worst first, as far as the budget goes."""
     limit = budget.max_input_noise
     room = budget.max_share * sum(each.multiply_adds for each in estimates.values())
-    forms = {}
+    noisy = []
     for layer, found in sorted(estimates.items(), key=lambda item: -item[1].from_input):
         if limit is not None and found.from_input > limit and found.multiply_adds <= room:
             room -= found.multiply_adds
-            forms[layer.name] = remedy_for(ranking[layer.name], stored=True)
-    return forms
+            noisy.append(layer)
+    return noisy
+
+
+def _in_blocks(context: Context, noisy: list[Layer]) -> dict[str, str]:
+    """Blocks for a language model's noisy layers with row scales, and for all with their weights.
+
+    Float arithmetic may be priced lower on a prompt, but decoding is bound by the bytes read.
+    The branches of a merged decoder share their weights, which two forms would store twice.
+    """
+    keys = {layer.key for layer in noisy if context.plan.nodes[layer.name].rows is not None}
+    if not keys or not is_language_model(context.model):
+        return {}
+    products = (layer for layer in context.layers() if layer.kind is LayerKind.LINEAR)
+    names = (layer.name for layer in products if layer.key in keys)
+    return {name: "blockwise" for name in names if name in context.budget.scope}
 
 
 def _at_negligible_cost(

@@ -58,6 +58,9 @@ class SharedWeights:
         first = self._settled.get(_signs(layers[0]))
         if first is None or not {x.kind for x in layers} <= {first.kind, LayerKind.TABLE}:
             return False
+        own_form = context.plan.nodes[layers[0].name]
+        if first.form.rows is not None and own_form.storage is WeightFormat.MatMulNBits:
+            return False  # Its input is too uneven for row scales, or has not been evened out.
         spec = first.form.weight
         own = layers[0].matrix()
         assert spec is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
@@ -16,11 +16,16 @@ from nc_onnx.files import temporary_errors
 from nc_onnx.graph.mapping import map_file
 
 Spill = Literal["never", "huge models", "always"]
+_Array = npt.NDArray[Any]
+#: Computes new values for some rows of an array, from the old ones and their place.
+Change = Callable[[_Array, slice], _Array]
 
 SPILL_MODEL_BYTES = 10**9
 HUGE_MODEL_BYTES = 2**31
 SPILL_ARRAY_BYTES = 2**20
 _WRITTEN_AT_ONCE = 2**26
+# Every block of channels that is mixed together divides this.
+_ALIGNED_ROWS = 256
 _ALWAYS_SPILL_ARRAY_BYTES = 2**14
 _policy: ContextVar[Spill] = ContextVar("nc_onnx_spill", default="huge models")
 
@@ -35,18 +40,39 @@ def spilling(policy: Spill) -> Iterator[None]:
         _policy.reset(token)
 
 
-def stash(model: ir.Model, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+def stash(model: ir.Model, array: _Array) -> _Array:
     """Return `array`, or an equal read-only one that is mapped from an unnamed temporary file.
 
     The policy of `spilling` decides. By default, only large arrays of a huge `model` are moved.
     """
     if array.dtype.hasobject or not _is_worth(model, array.nbytes):
         return array
+    # A view, such as a transposed table, is never copied whole.
+    return _written(array, lambda part, rows: part, 1)
+
+
+def changed_by_rows(model: ir.Model, array: _Array, change: Change) -> _Array:
+    """Compute a new weight of the same shape and type, never holding all of a huge one in memory.
+
+    Args:
+        model: The model that the weight is for. As in `stash`, its size decides.
+        array: The old weight.
+        change: Called as `change(array[rows], rows)`, for slices of the first axis. Each starts at
+            a multiple of 256.
+    """
+    if _is_worth(model, array.nbytes):
+        return _written(array, change, _ALIGNED_ROWS)
+    return np.ascontiguousarray(change(array, slice(None)))
+
+
+def _written(array: _Array, change: Change, unit: int) -> _Array:
+    """Write the changed array to a temporary file in multiples of `unit` rows, and map it."""
+    step = max(_WRITTEN_AT_ONCE * len(array) // array.nbytes // unit, 1) * unit
     with temporary_errors(), tempfile.TemporaryFile() as file:
-        # A view, such as a transposed table, is never copied whole.
-        parts = min(len(array), array.nbytes // _WRITTEN_AT_ONCE + 1)
-        for part in np.array_split(array, parts):
-            file.write(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        for start in range(0, len(array), step):
+            rows = slice(start, start + step)
+            part = np.ascontiguousarray(change(array[rows], rows), array.dtype)
+            file.write(part.reshape(-1).view(np.uint8).data)
         file.flush()
         return map_file(file).view(array.dtype).reshape(array.shape)
 

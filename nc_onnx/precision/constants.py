@@ -118,6 +118,30 @@ ENOUGH_PICTURES = 90
 CAUTION_EXPONENT = 3
 MOST_CAUTION = 16
 
+#: A mean is moved into a bias only if it is of at least this many rows. Derived: by chance, the
+#: mean of n rows holds 1 / n of their power, which must be well under WORTH_FOLDING.
+ROWS_FOR_A_MEAN = 32
+
+#: Nor is it moved if that multiplies the noise of any sampled row by more than this, times the
+#: factor by which the noise of all falls. A decoder's first token is far from the mean, and all
+#: later ones attend to it. Chosen on distilgpt2's calibration text.
+MOST_NOISE_FROM_CENTRING = 2.0
+
+# Language models
+
+#: A layer with a scale for each token falls back to blocks if rounding its input leaves less than
+#: this SQNR. Judgement: it is about 10 dB under what balanced and mixed channels usually leave.
+TOKEN_FLOOR_DB = 30.0
+
+#: Mixing takes as long, for each input value, as this many integer multiply-adds for each channel
+#: of a block, and as this many more. Derived from the table of costs, with VNNI.
+MIXING_WORK = 3.3
+MIXING_PASS_WORK = 60
+
+#: Mixing that makes a product 1% slower must remove this many percent of its noise. Chosen on
+#: SmolLM2's calibration text, where it gives most down projections blocks of 64.
+NOISE_PER_MIXING_TIME = 0.4
+
 # The search for forms
 
 #: A file that is 1% larger counts as much as a model that is this many percent slower. Judgement.

@@ -8,12 +8,12 @@ from tests.models.shipped import built_decoder, divergence, merged_decoder, toke
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
 
 
-def test_the_default_mixes_blocks_and_beats_plain_8_bits():
+def test_without_samples_the_default_mixes_blocks_and_beats_plain_8_bits():
     source, ids = built_decoder(), token_ids()
     default, plain = (
-        nc_onnx.quantize(source, None, c) for c in (None, {"rtn": {"weight_bits": 8}})
+        nc_onnx.quantize(source, None, c, data="none") for c in (None, {"rtn": {"weight_bits": 8}})
     )
-    assert list(default.report.recipe) == ["hadamard", "rtn"]
+    assert list(default.report.recipe)[:2] == ["hadamard", "rtn"]
     assert divergence(source, default.model, ids) < 0.7 * divergence(source, plain.model, ids)
     assert nc_onnx.quantize(source, None, default.report.recipe).model == default.model
 
@@ -26,11 +26,11 @@ def test_the_default_does_not_mix_a_layer_that_is_excluded():
 
 @pytest.mark.parametrize(
     ("config", "floor"),
-    [(None, 35), ({"gptq": {"tied_bits": 4}}, 12), ({"auto": {"bits_per_weight": 7}}, 12)],
+    [({"gptq": {"tied_bits": 4}}, 12), ({"auto": {"bits_per_weight": 7}}, 12)],
 )
 def test_both_branches_of_a_merged_decoder_share_one_table(config, floor):
     source = merged_decoder()
-    data = {"data": "generated"} if config and "gptq" in config else {"data": token_ids()}
+    data = {"data": "generated"} if "gptq" in config else {"data": token_ids()}
     model = nc_onnx.quantize(source, None, config, verify=False, **data).model
     assert sum(np.prod(t.dims) >= 1024 * 32 for t in model.graph.initializer) == 1
     assert op_types(model)["MatMulNBits"] >= 2

@@ -24,6 +24,7 @@ from tests.algorithms.test_precompute import pictures, positions
 from tests.models import networks
 from tests.models.builder import op_types, sqnr
 from tests.models.operator_cases import CASES
+from tests.models.shifted import WIDTH, normed
 
 
 @pytest.fixture(autouse=True)
@@ -173,6 +174,7 @@ def test_a_registered_observer_sets_the_ranges():
 def test_every_entry_is_callable_as_a_plain_function(name):
     needed = {
         "rotation": networks.decoder,
+        "centring": lambda: normed(np.ones(WIDTH)),
         "streamline": networks.encoder,
         "conv_as_matmul": networks.resnet,
         "precompute": lambda: (positions(), pictures(*[(1, 9, 9)] * 2)),
