@@ -25,8 +25,8 @@ _NORM = 0.7
 # The weight of the quadratic term (beta in the paper), and its growth in each iteration (kappa).
 _PENALTY = 10.0
 _PENALTY_GROWTH = 1.01
-# Solving a few rows at a time bounds the memory.
-_ROWS_AT_ONCE = 256
+# Solving this many weights at a time keeps the arrays in the processor's cache.
+_WEIGHTS_AT_ONCE = 2**15
 
 
 # Before gptq and adaround, which round on the scales that it finds.
@@ -53,31 +53,41 @@ def _solve(
     """
     grid = spec.grid
     width = spec.group_width(matrix.shape[1])
-    groups = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width))).reshape(len(matrix), -1, width)
-    scale = start[0][..., None].astype(np.float32)
-    zero = start[1][..., None].astype(np.float32)
+    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width)))
+    # Each group is a column, since numpy is slow to sum and to broadcast along short rows.
+    groups = np.ascontiguousarray(padded.reshape(-1, width).T, np.float32)
+    scale = start[0].astype(np.float32).ravel()
+    zero = start[1].astype(np.float32).ravel()
     best_scale = scale
     best_zero = zero
     least = np.full(scale.shape, np.inf)
     for step in range(iterations + 1):
-        levels = grid.round(groups, scale, zero)
-        error = groups - (levels - zero) * scale
-        size = np.maximum(np.abs(error), 1e-20)
-        norm = (size**_NORM).sum(axis=2, keepdims=True)
+        centred = grid.round(groups, scale, zero)
+        centred -= zero
+        error = groups - centred * scale
+        size = np.maximum(np.abs(error), np.float32(1e-20))
+        powers = np.exp(np.log(size) * np.float32(_NORM))
+        norm = powers.sum(0)
         better = norm < least
         least = np.minimum(norm, least)
         best_scale = np.where(better, scale, best_scale)
         best_zero = np.where(better, zero, best_zero)
-        shrinkage = size ** (_NORM - 1) / (_PENALTY * _PENALTY_GROWTH**step)
-        inliers = groups - np.sign(error) * np.maximum(size - shrinkage, 0)
+        if step == iterations:
+            break
+        # The part of an error beyond this bound is put down to an outlier, and is not fitted.
+        bound = powers / size
+        bound /= _PENALTY * _PENALTY_GROWTH**step
+        kept = np.copysign(np.minimum(size, bound, out=bound), error, out=bound)
+        inliers = centred * scale + kept
         if not grid.symmetric:
-            offset = (levels - inliers / scale).mean(axis=2, keepdims=True)
-            zero = np.clip(np.rint(offset), *grid.limits)
-        centred = levels - zero
-        energy = np.maximum((centred**2).sum(axis=2, keepdims=True), 1)
-        fitted = (centred * inliers).sum(axis=2, keepdims=True) / energy
+            moved = np.clip(np.rint(zero - kept.mean(0) / scale), *grid.limits)
+            centred += zero - moved
+            zero = moved
+        energy = np.maximum(np.einsum("wg,wg->g", centred, centred), 1)
+        fitted = np.einsum("wg,wg->g", centred, inliers) / energy
         scale = np.where(fitted > scale / 2, fitted, scale)
-    return best_scale[..., 0].astype(np.float32), best_zero[..., 0].astype(grid.storage)
+    shape = start[0].shape
+    return best_scale.reshape(shape), best_zero.astype(grid.storage).reshape(shape)
 
 
 @register_stage("hqq", Stage.ROUND)
@@ -89,7 +99,8 @@ def fit_weights(context: Context, config: HQQConfig) -> None:
             continue
         matrix = layer.matrix()
         start = context.plan.weight(layer)  # awq may already have clipped its range
-        chunks = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(matrix), _ROWS_AT_ONCE))
+        step = max(1, _WEIGHTS_AT_ONCE // matrix.shape[1])
+        chunks = (slice(row, row + step) for row in range(0, len(matrix), step))
         solved = [
             _solve(
                 matrix[rows], spec, (start.scale[rows], start.zero_point[rows]), local.iterations
