@@ -31,6 +31,7 @@ from nc_onnx.plugin import (
     integer_weight,
     is_alone,
     is_listed,
+    lacks_input_pair,
     layers_of,
     mask_arithmetic,
     mixed_scale_heads,
@@ -190,6 +191,8 @@ def plan_static(context: Context, config: StaticQuantConfig, implied: bool = Fal
                 reason = "its output channels have very different ranges"
                 return stored_only(layers[0], local, target, reason)
             return _plan_layer(layers[0], local, target, named)
+        if lacks_input_pair(node):
+            return replace(_static(None, local, target), weight=None, float_inputs=(1,))
         if node in masks:
             return None
         asked_for = (

@@ -62,6 +62,7 @@ from nc_onnx.quantizer.opsets import can_raise_opset, has_standard_quantizer, ra
 from nc_onnx.quantizer.placement import activation_specs
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.prepare import add_to_bias
+from nc_onnx.quantizer.trained import lacks_input_pair
 from nc_onnx.run.staged import register_stage
 from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.kernels import Kernel
@@ -134,6 +135,7 @@ __all__ = [
     "is_listed",
     "is_op",
     "is_random",
+    "lacks_input_pair",
     "layer_moments",
     "layers_of",
     "mark_loose_weights",

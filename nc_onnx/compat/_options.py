@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nc_onnx.config import QuantFormat, WeightFormat, coerce
@@ -81,3 +81,21 @@ def refuse_symmetric(activation_symmetric: Any) -> None:
             "ActivationSymmetric=True cannot be followed: DynamicQuantizeLinear is asymmetric. "
             "Turn it off, or quantize statically."
         )
+
+
+def check_unpaired_outputs(op_types: Iterable[str]) -> None:
+    """Raise ConfigError unless OpTypesToExcludeOutputQuantization holds by itself for these types.
+
+    It does for products, whose output gets a pair only for an integer node that reads it.
+    """
+    if others := sorted(set(op_types) - {"MatMul", "Gemm"}):
+        raise ConfigError(
+            f"OpTypesToExcludeOutputQuantization takes MatMul and Gemm, and not {others[0]}, whose "
+            "integer kernel needs a quantized output. Exclude those nodes to keep them in float."
+        )
+
+
+def refuse_ratios(ratios: Mapping[str, float] | None) -> None:
+    """Raise ConfigError if `ratios`, the share of each weight's range to keep, clips any."""
+    if any(ratio != 1 for ratio in (checked(ratios, dict | None, "ratios") or {}).values()):
+        raise ConfigError("ratios is not supported. AWQ and GPTQ's mse search the clipping.")

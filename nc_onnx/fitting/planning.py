@@ -11,6 +11,7 @@ import onnx_ir as ir
 from nc_onnx.config import LayerConfig, WeightOnlyConfig
 from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.fitting.context import Claim, Context
+from nc_onnx.fitting.refusals import awaiting_pairs
 from nc_onnx.fitting.sums import yields_storage
 from nc_onnx.graph.values import name_of
 from nc_onnx.ops.fragile import fragile_nodes
@@ -49,6 +50,7 @@ def plan_nodes(
     confined = config.white_list != "*" or bool(config.nodes_to_quantize)
     from_shapes = shape_arithmetic(context.model)
     fragile = fragile_nodes(context.model)
+    unpaired = awaiting_pairs(context.model, context.layers(), config)
     asked_for = {*(config.nodes_to_quantize or ()), *config.local_config}
     last_matmul = [layer.name for layer in context.layers() if layer.kind is LayerKind.LINEAR][-1:]
     for name, local in context.resolve(config).items():
@@ -66,7 +68,7 @@ def plan_nodes(
             plan = None if node in from_shapes else plan
         elif node in fragile and name not in asked_for:
             plan = stay_float(fragile[node]) if layers else None
-        elif not layers and has_integer_weight(node):
+        elif not layers and has_integer_weight(node) and node not in unpaired:
             plan = None
         elif node in from_shapes and all(stays_float_among_shapes(x, from_shapes) for x in layers):
             plan = stay_float("it computes from shapes and constants") if layers else None

@@ -92,7 +92,7 @@ def prepare(
     mark_loose_weights(working)
 
     layers = find_layers(working)
-    notices = check_integers(working, layers, trained) + layout_notices(working)
+    notices = check_integers(working, layers, trained, configs) + layout_notices(working)
     notices += check_source(working, settings.target)
     notices += _settle_axes(working, samples, settings.target)
     narrowed = [

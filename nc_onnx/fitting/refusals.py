@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
+from nc_onnx.config import BaseConfig, QuantFormat, StaticQuantConfig
 from nc_onnx.errors import AlreadyQuantizedError, NothingToQuantizeError
 from nc_onnx.graph.traversal import all_nodes
 from nc_onnx.graph.values import ML_DOMAIN, is_op
 from nc_onnx.ops.layers import Layer
 from nc_onnx.ops.roles import integer_weight_count
 from nc_onnx.ops.table import operator_of
+from nc_onnx.quantizer.trained import lacks_input_pair
 
 # A model counts as quantized if its float weights are under this share of its integer ones: those
 # few were left float on purpose.
@@ -17,21 +21,46 @@ _LEFT_OVER_SHARE = 0.01
 _BLOCKED_DOMAIN = "com.microsoft.nchwc"
 
 
-def check_integers(model: ir.Model, layers: list[Layer], trained: int) -> list[str]:
+def _is_quantized(integers: int, layers: list[Layer]) -> bool:
+    return integers * _LEFT_OVER_SHARE > sum(layer.size for layer in layers)
+
+
+def awaiting_pairs(model: ir.Model, layers: list[Layer], config: BaseConfig) -> set[ir.Node]:
+    """Return the nodes with integer weights whose activations a config is to quantize.
+
+    There are some only for static Q/DQ pairs, in a model that has had just its weights quantized.
+
+    Args:
+        model: The model that is to be quantized.
+        layers: Its float layers.
+        config: One algorithm's config.
+    """
+    if not isinstance(config, StaticQuantConfig) or config.quant_format is not QuantFormat.QDQ:
+        return set()
+    nodes = set(filter(lacks_input_pair, all_nodes(model)))
+    return nodes if nodes and _is_quantized(integer_weight_count(model), layers) else set()
+
+
+def check_integers(
+    model: ir.Model, layers: list[Layer], trained: int, configs: Iterable[BaseConfig]
+) -> list[str]:
     """Refuse a model that is already quantized, and describe one that is partly so.
 
     Args:
         model: The model that is to be quantized.
         layers: Its float layers.
         trained: How many weights came with Q/DQ pairs, and have just been stored as integers.
+        configs: The parts of the run's config.
 
     Returns:
         The notices for the report.
     """
     if trained:
         return ["Weights that came with Q/DQ pairs are stored as the integers of their own scales."]
+    if any(awaiting_pairs(model, layers, config) for config in configs):
+        return ["The model's weights are already integers, so only its activations are quantized."]
     integers = integer_weight_count(model)
-    if integers * _LEFT_OVER_SHARE > sum(layer.size for layer in layers):
+    if _is_quantized(integers, layers):
         raise AlreadyQuantizedError(
             "The model is already quantized: its weights are stored as integers. Quantizing it "
             "again would only add error. Start from the float model."

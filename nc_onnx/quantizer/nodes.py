@@ -71,7 +71,8 @@ def _insert_weighted(tensors: Tensors, node: ir.Node, plan: NodePlan, layers: li
         return True
     # Kernels take the left operand in the activations' type, and with one scale.
     layer = next((layer for layer in layers if layer.index == 1), None)
-    tensors.quantize_inputs(node, [0] if layer else [0, 1], as_weights=False)
+    operands = [0] if layer or 1 in plan.float_inputs else [0, 1]
+    tensors.quantize_inputs(node, operands, as_weights=False)
     if layer is not None:
         _insert_weight(tensors, layer, plan)
     elif tensors.operand(node, 1) and plan.mode is Mode.STATIC and node.op_type == "Conv":

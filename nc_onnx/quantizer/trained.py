@@ -6,6 +6,8 @@ import onnx_ir as ir
 
 from nc_onnx.graph.values import (
     clamp_bounds,
+    constant_of,
+    input_at,
     is_op,
     name_of,
     sole_consumer,
@@ -26,6 +28,19 @@ def has_integer_weight(node: ir.Node) -> bool:
             if stored is not None and stored.dtype not in (None, ir.DataType.FLOAT):
                 return True
     return False
+
+
+def lacks_input_pair(node: ir.Node) -> bool:
+    """Whether a layer with dequantized 8-bit weights needs only its activations to be quantized."""
+    weight = input_at(node, 1) if is_op(node, "Conv", "MatMul", "Gemm") else None
+    decoder = weight.producer() if weight is not None else None
+    if decoder is None or not is_op(decoder, "DequantizeLinear"):
+        return False
+    levels = constant_of(decoder.inputs[0])
+    has_bytes = levels is not None and levels.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
+    source = node.inputs[0]
+    is_paired = source is not None and is_op(source.producer(), "DequantizeLinear")
+    return has_bytes and not decoder.attributes.get_int("block_size") and not is_paired
 
 
 def trained_scales(node: ir.Node, grid: Grid) -> dict[str, TensorScale]:

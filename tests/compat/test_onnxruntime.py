@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnxruntime import quantization as peer
 
@@ -15,7 +16,11 @@ from nc_onnx.compat.onnxruntime import matmul_nbits_quantizer as nbits
 from tests.compat.scripts import Reader, constants, input_grid, weight_types
 from tests.models import networks
 from tests.models.builder import GraphBuilder, op_types, sqnr, value
+from tests.models.kernels import optimized_op_types
+from tests.models.written import written
 
+AXES = "QDQOpTypePerChannelSupportToAxis"
+UNSIGNED = {"activation_type": "QUInt8", "reduce_range": True}
 SAFE = {"per_channel": True, "reduce_range": True}
 
 
@@ -40,16 +45,25 @@ def blocks(model, **options):
     return quantizer.model.model
 
 
-@pytest.mark.parametrize("name", ["quantize_dynamic", "quantize_static", "quant_pre_process"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("quantize", "quantize_dynamic", "quantize_static", "quant_pre_process", "QDQQuantizer"),
+        *("StaticQuantConfig", "DynamicQuantConfig", "get_qdq_config", "create_calibrator"),
+        "write_calibration_table",
+    ],
+)
 def test_functions_have_onnxruntimes_parameters_and_defaults(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (oq, peer))
     named = [key for key, parameter in theirs.items() if parameter.kind != parameter.VAR_KEYWORD]
     assert list(ours)[: len(named)] == named
-    for key in set(named) - {"calibrate_method"}:
+    for key in set(named) - {"calibrate_method", "extra_options"}:
         assert str(ours[key].default) == str(theirs[key].default), key
 
 
-@pytest.mark.parametrize("name", ["QuantType", "QuantFormat", "CalibrationMethod"])
+@pytest.mark.parametrize(
+    "name", ["QuantType", "QuantFormat", "CalibrationMethod", "QuantizationMode"]
+)
 def test_enums_have_onnxruntimes_members(name):
     ours, theirs = ({x.name: x.value for x in getattr(module, name)} for module in (oq, peer))
     assert ours == theirs
@@ -221,16 +235,163 @@ def test_only_an_inaccurate_result_warns(out):
     [
         ({"weight_type": oq.QuantType.QFLOAT8E4M3FN}, "weight_type=QFLOAT8E4M3FN"),
         ({"calibrate_method": oq.CalibrationMethod.Distribution}, "Distribution"),
-        ({"extra_options": {"MinimumRealRange": 1e-4}}, "MinimumRealRange"),
+        ({"extra_options": {"MinimumRealRange": 5.0}}, "MinimumRealRange.*would widen"),
+        ({"extra_options": {"MinimumRealRang": 5.0}}, "Did you mean 'MinimumRealRange'"),
+        ({"extra_options": {"BlockSize": 32}}, "BlockSize"),
+        ({"extra_options": {"ActivationRestrictedAsymmetric": True}}, "Restricted"),
+        ({"extra_options": {"QDQDisableWeightAdjustForInt32Bias": True}}, "with a bias"),
+        ({"extra_options": {AXES: {"MatMul": 0}}, "per_channel": True}, "axis 0 for 'second'"),
         ({"extra_options": {"TensorQuantOverrides": {"x": [{"rmin": 0}]}}}, "TensorQuantOverrides"),
         ({"extra_options": {"UseQDQContribOps": True}}, "UseQDQContribOps"),
-        ({"extra_options": {"OpTypesToExcludeOutputQuantization": ["Conv"]}}, "OpTypesToExclude"),
+        ({"extra_options": {"OpTypesToExcludeOutputQuantization": ["Relu"]}}, "OpTypesToExclude"),
     ],
 )
 def test_what_cannot_be_followed_is_refused_by_name(options, name, out):
     with pytest.raises(nc_onnx.ConfigError, match=name):
         static(*testing.mlp(), out, **options)
     assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"MinimumRealRange": 1e-4},
+        {"extra.Sigmoid.nnapi": False, "BlockSize": 0, "UseQDQContribOps": False},
+        {"OpTypesToExcludeOutputQuantization": ["Conv", "MatMul"]},
+        {AXES: {"MatMul": 1, "Conv": 3}, "ForceSymmetric": True},
+        {"CalibMovingAverageConstant": 0.5, "ActivationRestrictedAsymmetric": False},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_option_that_cannot_change_the_model_is_taken_in_silence(options, out):
+    model, samples = testing.mlp()
+    plain = static(model, samples, out, **SAFE)
+    with warnings.catch_warnings(action="error"):
+        assert static(model, samples, out, extra_options=options, **SAFE) == plain
+
+
+def test_options_of_another_mode_only_warn(out):
+    model, samples = testing.mlp()
+    operators = {"quant_format": "QOperator", "activation_type": "QUInt8", **SAFE}
+    plain = static(model, samples, out, **operators)
+    options = {"AddQDQPairToWeight": True, "UseQDQContribOps": True}
+    with pytest.warns(nc_onnx.NcOnnxWarning, match="no effect"):
+        assert static(model, samples, out, extra_options=options, **operators) == plain
+    with pytest.warns(nc_onnx.NcOnnxWarning, match="ActivationSymmetric.*no effect"):
+        dynamic(model, out, extra_options={"ActivationSymmetric": True})
+
+
+def test_nnapi_gives_a_sigmoid_its_fixed_scale(out):
+    model, samples = written(
+        "(float[4,64] x) => (float[4,64] y) { a = MatMul(x, v) b = Sigmoid(a) y = MatMul(b, w) }",
+        v=(64, 64),
+        w=(64, 64),
+    )
+    operators = {"quant_format": "QOperator", "activation_type": "QUInt8", **SAFE}
+    result = static(model, samples, out, extra_options={"extra.Sigmoid.nnapi": True}, **operators)
+    (node,) = (node for node in result.graph.node if node.op_type == "QLinearSigmoid")
+    assert [constants(result)[name] for name in node.input[3:]] == [1 / 256, 0]
+    assert sqnr(model, result, samples)[0] > 25
+
+
+def test_a_reader_that_works_in_strides_is_read_whole(out):
+    model, samples = testing.mlp(8)
+
+    class Strided(Reader):
+        def __len__(self):
+            return len(samples)
+
+        def set_range(self, start_index, end_index):
+            self._left = iter(samples[start_index:end_index])
+
+    oq.quantize_static(model, out, Strided(samples[:2]), extra_options={"CalibStridedMinMax": 2})
+    assert onnx.load(out) == static(model, samples, out)
+
+
+@pytest.mark.parametrize("module", [oq, peer], ids=["ours", "theirs"])
+def test_quantize_with_a_config_is_the_function_with_those_arguments(module, out):
+    model, samples = testing.mlp()
+    settings = {"nodes_to_exclude": ["first"], **SAFE}
+    oq.quantize(model, out, module.DynamicQuantConfig(**settings))
+    assert onnx.load(out) == dynamic(model, out, **settings)
+    settings["calibrate_method"] = module.CalibrationMethod.Entropy
+    oq.quantize(model, out, module.StaticQuantConfig(Reader(samples), **settings))
+    assert onnx.load(out) == static(model, samples, out, **settings)
+    oq.quantize(model, out, nbits.DefaultWeightOnlyQuantConfig(32))
+    assert op_types(onnx.load(out))["MatMulNBits"] == 2
+    with pytest.raises(nc_onnx.ConfigError, match=r"nc_onnx\.quantize"):
+        oq.quantize(model, out, nc_onnx.DynamicQuantConfig())
+
+
+@pytest.mark.parametrize("build", [testing.convnet, testing.transformer, networks.encoder])
+def test_the_qdq_config_pairs_every_operator_and_is_as_close_as_onnxruntimes(build, out):
+    model, samples = build()
+    closeness = {}
+    for module in (peer, oq):
+        oq.quant_pre_process(model, prepared := out.with_name("prepared.onnx"))
+        config = module.get_qdq_config(prepared, Reader(samples), min_real_range=1e-4, **SAFE)
+        module.quantize(prepared, out, config)
+        closeness[module] = sqnr(model, onnx.load(out), samples)[0]
+    result = onnx.load(out)
+    assert (
+        op_types(result)["QuantizeLinear"]
+        >= op_types(static(model, samples, out))["QuantizeLinear"]
+    )
+    assert closeness[oq] > closeness[peer] - 1
+
+
+def test_the_qdq_config_takes_a_function_that_excludes_and_calibration_arguments(out):
+    model, samples = testing.mlp()
+    config = oq.get_qdq_config(
+        model,
+        Reader(samples),
+        calibrate_args={"symmetric": True},
+        activation_type=oq.QuantType.QInt8,
+        nodes_to_exclude=lambda _, node: node.name == "second",
+    )
+    oq.quantize(model, out, config)
+    assert weight_types(onnx.load(out)) == ["float32", "int8", "int8"]
+    assert input_grid(onnx.load(out))[1] == 0
+
+
+def test_k_quant_is_as_close_as_onnxruntimes_and_takes_settings_for_one_node():
+    from onnxruntime.quantization import matmul_nbits_quantizer as peer_nbits
+
+    model, samples = testing.mlp(32)
+    config = peer_nbits.KQuantWeightOnlyQuantConfig()
+    theirs = peer_nbits.MatMulNBitsQuantizer(testing.mlp()[0], block_size=32, algo_config=config)
+    theirs.process()
+    ours = blocks(model, block_size=32, algo_config=config)
+    assert sqnr(model, ours, samples)[0] > sqnr(model, theirs.model.model, samples)[0] - 0.5
+
+    mixed = nbits.KQuantWeightOnlyQuantConfig(
+        ratios={"absent": 0.9}, customized_weight_config={"y": {"bits": 8}, "absent": {"bits": 2}}
+    )
+    result = blocks(model, block_size=32, algo_config=mixed)
+    nodes = [node for node in result.graph.node if node.op_type == "MatMulNBits"]
+    assert [a.i for node in nodes for a in node.attribute if a.name == "bits"] == [4, 8]
+    mixed.ratios = {model.graph.node[-1].input[1]: 0.9}
+    with pytest.raises(nc_onnx.ConfigError, match="ratios"):
+        blocks(model, algo_config=mixed)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_model_with_integer_weights_keeps_them_and_gets_its_activations(per_channel, out):
+    model, samples = testing.convnet()
+    stored = {"weight_bits": 7, "weight_group_size": -1, "weight_format": "dequantize_linear"}
+    config = nc_onnx.RTNConfig(**stored, per_channel=per_channel)
+    weights_only = nc_onnx.quantize(model, None, config, verify=False).model
+    with pytest.warns(nc_onnx.NcOnnxWarning, match="only its activations"):
+        result = nc_onnx.quantize(weights_only, None, "static_quant", data=samples)
+    assert result.report.verdict != "inaccurate"
+    assert optimized_op_types(ir.from_proto(result.model))["QLinearConv"] == 4
+    paired = static(weights_only, samples, out, **UNSIGNED)
+    assert sqnr(weights_only, paired, samples)[0] > 25
+    before, after = constants(weights_only), constants(paired)
+    assert all(np.array_equal(after[n], a) for n, a in before.items() if a.dtype == np.int8)
+    for again, config in ((paired, "static_quant"), (weights_only, None)):
+        with pytest.raises(nc_onnx.AlreadyQuantizedError):
+            nc_onnx.quantize(again, None, config, data=samples)
 
 
 def test_the_input_is_never_overwritten(out):

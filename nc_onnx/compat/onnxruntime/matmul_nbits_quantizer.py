@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import onnx_ir as ir
 
-from nc_onnx.compat._options import weight_format
+from nc_onnx.compat._options import Options, refuse_ratios, weight_format
 from nc_onnx.compat.onnxruntime._selection import Selection, listed, literal
+from nc_onnx.compat.onnxruntime.onnx_model import ONNXModel
 from nc_onnx.compat.onnxruntime.quant_utils import QuantFormat
 from nc_onnx.errors import ConfigError, check_choice
 from nc_onnx.fitting.settings import Arguments
 from nc_onnx.graph.loading import ModelSource
-from nc_onnx.graph.model import ONNXModel
-from nc_onnx.graph.saving import save_model
-from nc_onnx.graph.values import input_at, is_op
-from nc_onnx.run.folder import PathLike
+from nc_onnx.graph.values import input_at, is_op, name_of
 
 __all__ = [
     "DefaultWeightOnlyQuantConfig",
     "GPTQWeightOnlyQuantConfig",
     "HQQWeightOnlyQuantConfig",
+    "KQuantWeightOnlyQuantConfig",
     "MatMulNBitsQuantizer",
     "RTNWeightOnlyQuantConfig",
 ]
 
 _Axes = Sequence[tuple[str, int]] | Mapping[str, int] | None
-_ALGORITHMS = {"DEFAULT": "hqq", "RTN": "rtn", "HQQ": "hqq", "GPTQ": "gptq"}
+_ALGORITHMS = {"DEFAULT": "hqq", "RTN": "rtn", "HQQ": "hqq", "GPTQ": "gptq", "k_quant": "hqq"}
 #: For each operator: the input that is its weight, and the axis that blocks run along.
 _WEIGHTS = {"MatMul": (1, 0), "Gather": (0, 1)}
 
@@ -63,6 +63,13 @@ class RTNWeightOnlyQuantConfig:
 
 
 @dataclass
+class KQuantWeightOnlyQuantConfig(RTNWeightOnlyQuantConfig):
+    """Scales and zero points that are fitted to each block. Its blocks are never symmetric."""
+
+    algorithm: ClassVar[str] = "k_quant"
+
+
+@dataclass
 class HQQWeightOnlyQuantConfig:
     """Half-quadratic quantization."""
 
@@ -92,14 +99,6 @@ class GPTQWeightOnlyQuantConfig:
     op_types_to_quantize: Sequence[str] | None = None
 
 
-class _Model(ONNXModel):
-    def save_model_to_file(
-        self, output_path: PathLike, use_external_data_format: bool = False
-    ) -> None:
-        external = bool(use_external_data_format) or None
-        save_model(self._snapshot(), output_path, self._source, external_data=external)
-
-
 class MatMulNBitsQuantizer:
     """Stores the weights of MatMul nodes in blocks of 2, 4 or 8 bits.
 
@@ -122,7 +121,7 @@ class MatMulNBitsQuantizer:
         channel_wised_quantize: bool = False,
         algo_config: Any = None,
     ) -> None:
-        self.model = _Model(model)
+        self.model = ONNXModel(model)
         self.nodes_to_exclude = nodes_to_exclude
         self.nodes_to_include = nodes_to_include
         self._arguments = DefaultWeightOnlyQuantConfig(
@@ -133,21 +132,23 @@ class MatMulNBitsQuantizer:
 
     def process(self) -> None:
         """Quantize. The model that was given is not changed."""
-        selection = Selection(self.model._snapshot())
+        selection = Selection(self.model)
         recipe = self._recipe(selection)
         data = getattr(self.algo_config, "calibration_data_reader", None)
-        if recipe and (result := selection.quantize(recipe, Arguments(), None, data=data)):
-            quantized = _Model(result.one_model().model)
-            quantized._source = self.model._source
-            self.model = quantized
+        if recipe:
+            result = selection.quantize(recipe, Arguments(), None, data=data)
+            self.model = self.model._quantized(result)
         selection.warn()
 
     def _recipe(self, selection: Selection) -> dict[str, Any]:
-        """Empty if no node is selected."""
+        """The recipe for the settings, which is empty if they select no node."""
         algorithm: Any = getattr(self.algo_config, "algorithm", self.algo_config)
         check_choice("algo_config", algorithm, tuple(_ALGORITHMS))
         settings = {**vars(self._arguments), **vars(self.algo_config)}
-        _refuse_unsupported(settings)
+        if not (nodes := self._nodes(selection, settings["op_types_to_quantize"])):
+            return {}
+        _refuse_unsupported(settings, nodes)
+        may_be_symmetric = algorithm != "k_quant"
         fields: dict[str, Any] = {}
         if algorithm == "GPTQ":
             fields = {
@@ -160,32 +161,41 @@ class MatMulNBitsQuantizer:
             "weight_bits": settings["bits"],
             "tied_bits": settings["bits"],
             "weight_group_size": -1 if is_whole else settings["block_size"],
-            "weight_sym": bool(settings["is_symmetric"]),
+            "weight_sym": bool(settings["is_symmetric"]) and may_be_symmetric,
             "weight_format": weight_format(settings["quant_format"]),
             "accuracy_level": settings["accuracy_level"] or 0,
-            "nodes_to_quantize": self._nodes(selection, settings["op_types_to_quantize"]),
+            "nodes_to_quantize": literal(map(name_of, nodes)),
         }
         if fields["weight_format"] != "matmul_nbits":  # the level is an attribute of that operator
             del fields["accuracy_level"]
-        return {_ALGORITHMS[algorithm]: fields} if fields["nodes_to_quantize"] else {}
+        customized = settings.get("customized_weight_config") or {}
+        local = {
+            f"{re.escape(name)}$": _local_fields(customized[name], may_be_symmetric)
+            for name in map(name_of, nodes)
+            if name in customized
+        }
+        return {_ALGORITHMS[algorithm]: {"global": fields, "local": local}}
 
-    def _nodes(self, selection: Selection, op_types: Any) -> list[str] | None:
-        """Those that read a matrix directly. A head that transposes a float table would copy it."""
+    def _nodes(self, selection: Selection, op_types: Any) -> list[ir.Node]:
+        """The selected nodes that read a matrix directly.
+
+        A head that transposes a float table is left out, since it would need a copy of it.
+        """
         types = listed(op_types, "op_types_to_quantize") or ["MatMul"]
         included = set(selection.named(self.nodes_to_include, "nodes_to_include"))
         excluded = set(selection.named(self.nodes_to_exclude, "nodes_to_exclude"))
-        names = literal(
-            name
+        nodes = [
+            node
             for name, node in selection.nodes.items()
             if (node.op_type in types or name in included) and name not in excluded
             if _reads_matrix(node)
-        )
-        if names is None:
+        ]
+        if not nodes:
             selection.notices.append(
                 f"The model stays float: no selected {' or '.join(types)} node has a constant "
                 "matrix. nc_onnx.quantize also takes Gemm and Conv."
             )
-        return names
+        return nodes
 
 
 def _reads_matrix(node: ir.Node) -> bool:
@@ -194,12 +204,27 @@ def _reads_matrix(node: ir.Node) -> bool:
     return tensor is not None and len(tensor.shape) == 2 and tensor.dtype.is_floating_point()
 
 
-def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
-    for name in ("ratios", "customized_weight_config"):
-        if settings.get(name):
-            raise ConfigError(f"{name} is not supported. Use nc_onnx.RTNConfig and its set_local.")
+def _local_fields(given: Mapping[str, Any], may_be_symmetric: bool) -> dict[str, Any]:
+    """The fields for one node's entry in `customized_weight_config`."""
+    schema = {"bits": int, "group_size": int, "scheme": Literal["sym", "asym"]}
+    entry = Options(given, schema, "customized_weight_config")
+    scheme = entry.get("scheme")
+    fields = {
+        "weight_bits": entry.get("bits"),
+        "weight_group_size": entry.get("group_size"),
+        "weight_sym": scheme and scheme == "sym" and may_be_symmetric,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _refuse_unsupported(settings: Mapping[str, Any], nodes: list[ir.Node]) -> None:
+    """Refuse the settings that we cannot follow, where they concern one of the selected nodes."""
+    weights = {value.name for node in nodes for value in node.inputs if value is not None}
+    ratios = settings.get("ratios") or {}
+    refuse_ratios({name: ratio for name, ratio in ratios.items() if name in weights})
     if settings.get("axis", 1) != 1:
         raise ConfigError("axis must be 1: MatMulNBits has its blocks along the input channels.")
+    present = {node.op_type for node in nodes}
     for op_type, axis in dict(settings["quant_axes"] or ()).items():
-        if op_type not in _WEIGHTS or axis != _WEIGHTS[op_type][1]:
+        if op_type in present and axis not in (_WEIGHTS[op_type][1], _WEIGHTS[op_type][1] - 2):
             raise ConfigError(f"quant_axes takes MatMul 0 and Gather 1, not {op_type} {axis}.")

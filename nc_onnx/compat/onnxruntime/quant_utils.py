@@ -1,13 +1,14 @@
-"""onnxruntime's enums of types and formats, with the same members and values."""
+"""onnxruntime's enums, with the same members and values, and its writer of tables."""
 
 from __future__ import annotations
 
 from enum import Enum
 from typing import Self
 
+from nc_onnx.compat.onnxruntime._table import write_calibration_table
 from nc_onnx.errors import check_choice
 
-__all__ = ["QuantFormat", "QuantType"]
+__all__ = ["QuantFormat", "QuantType", "QuantizationMode", "write_calibration_table"]
 
 
 class _Named(Enum):
@@ -39,3 +40,10 @@ class QuantFormat(_Named):
 
     QOperator = 0
     QDQ = 1
+
+
+class QuantizationMode(_Named):
+    """The integer operators of ONNXQuantizer: those for run-time scales, or for fixed ones."""
+
+    IntegerOps = 0
+    QLinearOps = 1
