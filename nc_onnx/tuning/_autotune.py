@@ -12,6 +12,7 @@ import onnx
 from nc_onnx.config import ConfigLike
 from nc_onnx.errors import ConfigError, NcOnnxWarning, check_positive
 from nc_onnx.files import guarded
+from nc_onnx.fitting.levels import BASIC, at_level
 from nc_onnx.fitting.settings import Arguments
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
@@ -59,8 +60,9 @@ def autotune(
     eval_fn: Callable[..., Any],
     eval_args: Any = None,
     calibration_data_reader: Any = None,
+    optimization_level: Any = BASIC,
 ) -> onnx.ModelProto | None:
-    """The first model whose score is within the tolerable loss. Higher scores are better.
+    """Return the first model whose score is within the tolerable loss. Higher scores are better.
 
     A missed goal always warns. The result is then the best model if `max_trials` was reached, and
     None if the configs ran out first. `tune` returns the best model and the history in any case.
@@ -71,6 +73,8 @@ def autotune(
         eval_fn: Takes a model's path, followed by `eval_args`, and returns its score.
         eval_args: One further argument for `eval_fn`, or a tuple of them.
         calibration_data_reader: Samples, in any form that `quantize` takes.
+        optimization_level: One of onnxruntime's levels, for the configs of `tune_config`.
+            ORT_DISABLE_ALL keeps BatchNorm unfolded, and those above basic merge duplicate nodes.
     """
     if not isinstance(tune_config, TuningConfig):
         raise ConfigError(f"tune_config must be a TuningConfig, not {tune_config!r}.")
@@ -80,7 +84,9 @@ def autotune(
     configs = None
     if tune_config.config_set is not None:
         expanded = given_configs(tune_config.config_set)
-        configs = [expanded[position] for position in tune_config.sampler(expanded)]
+        configs = [at_level(expanded[i], optimization_level) for i in tune_config.sampler(expanded)]
+    elif optimization_level != BASIC:
+        raise ConfigError("optimization_level applies to a config_set, which is missing.")
     problem = Problem(
         configs=configs,
         goal=Goal(tune_config.tolerable_loss),

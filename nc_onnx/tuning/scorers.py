@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import abc
 import math
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ Figures = dict[str, float | None]
 #: A score, and any figures that came with it.
 Scored = tuple[float, Figures]
 MODEL_FILE = "model.onnx"
+_LOADER_CONFIG = "config.json"
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,10 @@ class Scorer(abc.ABC):
 
 
 class ByFunction(Scorer):
-    """The user's function, called on a temporary file that holds the model."""
+    """The user's function, called on a temporary file that holds the model.
+
+    The float model's config.json is copied beside that file, for the loaders that open its folder.
+    """
 
     def __init__(self, evaluation: Evaluation) -> None:
         self._evaluation = evaluation
@@ -100,6 +106,9 @@ class ByFunction(Scorer):
         with private_folder() as folder:
             external_data = run.settings(*configs).external_data
             save_model(model, folder / MODEL_FILE, run.source, external_data=external_data)
+            config = Path(run.source.path).parent / _LOADER_CONFIG
+            if run.source.path and config.is_file():
+                shutil.copyfile(config, folder / _LOADER_CONFIG)
             return self._evaluation(str(folder / MODEL_FILE))
 
     def baseline(self, workload: Workload, configs: Sequence[BaseConfig]) -> Scored:

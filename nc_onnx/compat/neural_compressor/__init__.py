@@ -7,7 +7,12 @@ This module defines the names whose behaviour differs from `nc_onnx`'s. The othe
 from typing import Any
 
 import nc_onnx
-from nc_onnx.compat.neural_compressor._configs import (
+import nc_onnx.compat.neural_compressor.tuning  # Or `__getattr__` would give nc_onnx's module.
+from nc_onnx.compat.neural_compressor._entry import _quantize as _quantize
+from nc_onnx.compat.neural_compressor._entry import quantize
+from nc_onnx.compat.neural_compressor._model import ONNXModel
+from nc_onnx.compat.neural_compressor.algorithms import Smoother
+from nc_onnx.compat.neural_compressor.config import (
     AWQConfig,
     DynamicQuantConfig,
     GPTQConfig,
@@ -20,10 +25,7 @@ from nc_onnx.compat.neural_compressor._configs import (
     get_default_sq_config,
     get_woq_tuning_config,
 )
-from nc_onnx.compat.neural_compressor._entry import _quantize as _quantize
-from nc_onnx.compat.neural_compressor._entry import quantize
-from nc_onnx.compat.neural_compressor._model import ONNXModel
-from nc_onnx.compat.neural_compressor._weight_only import (
+from nc_onnx.compat.neural_compressor.matmul_nbits_quantizer import (
     AWQWeightOnlyQuantConfig,
     GPTQWeightOnlyQuantConfig,
     MatMul4BitsQuantizer,
@@ -43,6 +45,7 @@ __all__ = [
     "RTNConfig",
     "RTNWeightOnlyQuantConfig",
     "SmoothQuantConfig",
+    "Smoother",
     "StaticQuantConfig",
     "get_default_awq_config",
     "get_default_gptq_config",

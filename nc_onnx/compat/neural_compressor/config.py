@@ -11,7 +11,13 @@ import onnx
 import onnx_ir as ir
 
 import nc_onnx
-from nc_onnx.compat._options import refuse_symmetric, weight_format
+from nc_onnx.compat._options import (
+    check_unpaired_outputs,
+    checked,
+    refuse_ratios,
+    refuse_symmetric,
+    weight_format,
+)
 from nc_onnx.compat.neural_compressor._standing import StandsForBase
 from nc_onnx.config import BaseConfig, QuantFormat, WeightFormat, builtin, fields_of
 from nc_onnx.errors import ConfigError, suggest
@@ -33,6 +39,15 @@ else:
     _Smooth = nc_onnx.SmoothQuantConfig
 
 _BOTH = [True, False]
+# The keys of a static config's `extra_options` that are fields of SmoothQuantConfig.
+_SMOOTHING = {
+    "SmoothQuantAlpha": "alpha",
+    "SmoothQuantFolding": "folding",
+    "SmoothQuantOpTypes": "op_types",
+    "SmoothQuantCalibIter": "calib_iter",
+    "SmoothQuantScalesPerOp": "scales_per_op",
+    "AutoAlphaArgs": "auto_alpha_args",
+}
 
 
 class _Members(BaseConfig, metaclass=StandsForBase):
@@ -147,7 +162,16 @@ class _WeightOnly(_Members, builtin.WeightOnlyConfig):
 
 @dataclass(eq=False, kw_only=True)
 class RTNConfig(_WeightOnly, builtin.RTNConfig):
-    """`nc_onnx.RTNConfig`, with Neural Compressor's field `quant_format`."""
+    """`nc_onnx.RTNConfig`, with Neural Compressor's fields `quant_format` and `ratios`."""
+
+    transient_fields: ClassVar[tuple[str, ...]] = (*_WeightOnly.transient_fields, "ratios")
+
+    #: The share of each weight's range to keep. Any other than 1 is refused.
+    ratios: Any = None
+
+    def __post_init__(self) -> None:
+        refuse_ratios(self.ratios)
+        super().__post_init__()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -175,9 +199,29 @@ class _Integer(_Members):
     _search: ClassVar[Mapping[str, list[Any]]] = {"per_channel": _BOTH}
 
 
+class _MaySmooth(_Integer):
+    """A base class, since a `__new__` of the config's own would hide its signature from `help`."""
+
+    def __new__(cls, *args: Any, **fields: Any) -> Any:
+        config = super().__new__(cls, *args, **fields)
+        options = checked(fields.get("extra_options"), dict | None, "extra_options") or {}
+        if not checked(options.pop("SmoothQuant", False), bool, "extra_options['SmoothQuant']"):
+            return config
+        static: Any = cls(*args, **{**fields, "extra_options": options})
+        smoothing = {name: options[key] for key, name in _SMOOTHING.items() if key in options}
+        # One set of samples serves both steps here, so it is as large as either asks.
+        batches = checked(smoothing.pop("calib_iter", 1), int, "SmoothQuantCalibIter")
+        if isinstance(static.calibration_sampling_size, int):
+            smoothing["calib_iter"] = max(batches, static.calibration_sampling_size)
+        return SmoothQuantConfig(**_values(static), **smoothing)
+
+
 @dataclass(eq=False)
-class StaticQuantConfig(_Integer, builtin.StaticQuantConfig):
-    """Static quantization with Neural Compressor's defaults: QOperator, per-tensor, 100 batches."""
+class StaticQuantConfig(_MaySmooth, builtin.StaticQuantConfig):
+    """Static quantization with Neural Compressor's defaults: QOperator, per-tensor, 100 batches.
+
+    With `extra_options={"SmoothQuant": True}`, the object is a SmoothQuantConfig with these fields.
+    """
 
     params_list: ClassVar[list[str]] = [
         *_Integer.params_list,
@@ -189,9 +233,19 @@ class StaticQuantConfig(_Integer, builtin.StaticQuantConfig):
     per_channel: bool | None = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        options = checked(self.extra_options, dict | None, "extra_options") or {}
+        options.pop("SmoothQuant", None)  # It is off, or `__new__` would have made another class.
+        unpaired = options.pop("OpTypesToExcludeOutputQuantization", None)
+        self.extra_options = {key: options[key] for key in options if key not in _SMOOTHING}
         super().__post_init__()
+        if self.quant_format is not QuantFormat.QOperator:
+            check_unpaired_outputs(checked(unpaired or [], list[str], "extra_options"))
         if "quantize_outputs" not in self._given:
             self.quantize_outputs = self.quant_format is QuantFormat.QOperator
+
+
+def _values(config: BaseConfig) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in fields_of(config)}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -214,6 +268,16 @@ class SmoothQuantConfig(_Members, _Smooth):
 
     params_list: ClassVar[list[str]] = [*StaticQuantConfig.params_list, "alpha"]
     _search: ClassVar[Mapping[str, list[Any]]] = {"alpha": [n / 20 for n in range(6, 14)]}
+
+    def _as_local(self, config: BaseConfig | Mapping[str, Any] | str | None) -> BaseConfig | str:
+        # A script that turned SmoothQuant on in `extra_options` overrides with static configs.
+        if type(config) is StaticQuantConfig:
+            shared = set(self.model_level_fields) - config._given
+            config = {name: value for name, value in _values(config).items() if name not in shared}
+        return super()._as_local(config)
+
+
+SmoohQuantConfig = SmoothQuantConfig
 
 
 def get_default_rtn_config() -> RTNConfig:

@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from nc_onnx.compat._options import weight_format
-from nc_onnx.compat.neural_compressor._entry import BASIC, _quantize, at_level
+from nc_onnx.compat._options import refuse_ratios, weight_format
+from nc_onnx.compat.neural_compressor._entry import _quantize
 from nc_onnx.config import QuantFormat, WeightFormat
 from nc_onnx.errors import ConfigError, check_choice
+from nc_onnx.fitting.levels import BASIC, at_level
 
 
 @dataclass
 class RTNWeightOnlyQuantConfig:
-    """The settings of round-to-nearest quantization. `ratios` is refused."""
+    """The settings of round-to-nearest quantization. `ratios` other than 1 are refused."""
 
     algorithm: ClassVar[str] = "RTN"
 
@@ -86,8 +87,7 @@ class MatMulNBitsQuantizer:
         check_choice("algo_config", getattr(chosen, "algorithm", chosen), ("RTN", "GPTQ", "AWQ"))
         fields = {name: value for name, value in vars(chosen).items() if name != "algorithm"}
         data = fields.pop("calibration_data_reader", None)
-        if fields.pop("ratios", None):
-            raise ConfigError("ratios is not supported. AWQ and GPTQ's mse search the clipping.")
+        refuse_ratios(fields.pop("ratios", None))
         fields |= self._storage(weight_format(fields.pop("quant_format", QuantFormat.QOperator)))
         fields |= {
             "weight_bits": self.n_bits,
