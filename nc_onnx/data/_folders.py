@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from nc_onnx.files import is_system_litter
+from nc_onnx.files import existing, is_system_litter
 
 _LISTED = 3
 
@@ -47,12 +47,16 @@ class Listing:
         skipped = [file for file in self.skipped if not is_named(file, companions)]
         if not skipped:
             return None
-        names = ", ".join(file.name for file in skipped[:_LISTED])
-        if len(skipped) > _LISTED:
-            names += ", ..."
+        names = first_names(skipped)
         found = _counted(len(self.files), noun)
         others = _counted(len(skipped), "other file")
         return f"The folder {self.path.resolve().name!r} has {found}, {others} skipped ({names})."
+
+
+def first_names(files: Sequence[Path]) -> str:
+    """Return the names of the first few `files`, for a message."""
+    names = ", ".join(file.name for file in files[:_LISTED])
+    return f"{names}, ..." if len(files) > _LISTED else names
 
 
 def is_named(file: Path, names: str) -> bool:
@@ -79,6 +83,14 @@ def list_files(path: Path) -> Listing:
                 children.append(name)
     unreadable = tuple(Path(error.filename) for error in errors)
     return Listing(path, tuple(sorted(found, key=_numeric_order)), unreadable)
+
+
+def list_named(paths: Iterable[str | os.PathLike[str]]) -> Listing:
+    """List the files that the user named one by one, and those below any folders among them."""
+    listings = [list_files(existing(path, "data path")) for path in paths]
+    files = tuple(file for listing in listings for file in listing.files)
+    skipped = tuple(folder for listing in listings for folder in listing.skipped)
+    return Listing(listings[0].path.parent, files, skipped)
 
 
 def _is_visible(name: str) -> bool:

@@ -16,6 +16,7 @@ from nc_onnx.data._pixels import ImageDecoder
 from nc_onnx.data._preprocessing import PRESETS, RAW, Preprocessing, Scaling, Size, resize_sides
 from nc_onnx.data._processors import processor_preprocessing
 from nc_onnx.data._reading import Item, Reading
+from nc_onnx.data._timm import timm_preprocessing
 from nc_onnx.data._ultralytics import ultralytics_preprocessing
 from nc_onnx.errors import ConfigError, DataError, check_choice, check_positive, naming
 from nc_onnx.files import existing
@@ -37,8 +38,8 @@ _REMEDY = (
 class ImageFolder:
     """The images below a folder, and how to prepare them for the model.
 
-    Without `pixels`, `mean` and `std`, they are prepared as the model's `preprocessor_config.json`
-    or its Ultralytics metadata says. If the model has neither, it is an error.
+    Without `pixels`, `mean` and `std`, they are prepared as the model's `preprocessor_config.json`,
+    its Ultralytics metadata or timm's `config.json` says. If it has none of them, it is an error.
 
     Args:
         path: A folder of images, or one image.
@@ -127,7 +128,7 @@ def _preprocessing(options: ImageFolder, target: ImageInput, reading: Reading) -
     if scaling is None and not spec.is_integer:
         raise DataError(
             f"Nothing says how to prepare images for the input {spec.name!r}: the model has no "
-            f"preprocessor_config.json and no Ultralytics metadata. {_REMEDY}"
+            f"preprocessor_config.json, Ultralytics metadata or config.json of timm. {_REMEDY}"
         )
     height, width = size or (target.height, target.width)
     if height is None and width is None:
@@ -143,8 +144,10 @@ def _declared(size: Size | None, target: ImageInput, reading: Reading) -> Prepro
     """Return the preprocessing that the model's files or its metadata declare, if any."""
     fixed_size = (target.height, target.width) if target.height and target.width else None
     try:
-        return processor_preprocessing(reading.model_files, size) or ultralytics_preprocessing(
-            reading.model.metadata_props, size or fixed_size
+        return (
+            processor_preprocessing(reading.model_files, size)
+            or ultralytics_preprocessing(reading.model.metadata_props, size or fixed_size)
+            or timm_preprocessing(reading.model_files, size or fixed_size)
         )
     except DataError as error:
         raise DataError(f"{error} {_REMEDY}") from None

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from nc_onnx.data._reading import LABEL_KEYS, Item, Reading
-from nc_onnx.data._splitting import split
 from nc_onnx.data._values import as_array
 from nc_onnx.errors import DataError, naming, suggest
 from nc_onnx.interface.signature import InputRole, Signature
@@ -27,14 +26,14 @@ def is_collection(data: Any) -> bool:
     return is_array(data) or isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
-def read_collection(data: Any, reading: Reading) -> Iterator[Item]:
-    """Yield the samples in arrays that hold them all, or the batches of a list or a loader."""
-    if isinstance(data, Mapping) or is_array(data) or _is_whole(data, reading.signature):
-        return split(name_values(data, reading), reading)
+def items_in(data: Any, signature: Signature) -> Iterator[Any] | None:
+    """Return the items of a list or a loader, or None for arrays that hold all the samples."""
+    if isinstance(data, Mapping) or is_array(data) or _is_whole(data, signature):
+        return None
     if not isinstance(data, Iterable) and hasattr(data, "__len__"):
         # A map-style data set need not raise IndexError at its end.
-        return read_batches((data[index] for index in range(len(data))), reading)
-    return read_batches(data, reading)
+        return (data[index] for index in range(len(data)))
+    return iter(data)
 
 
 def read_batches(batches: Iterable[Any], reading: Reading) -> Iterator[Item]:

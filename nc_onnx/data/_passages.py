@@ -1,4 +1,4 @@
-"""The texts, pairs of texts and chats in a plain, JSON Lines or CSV file."""
+"""The texts, pairs of texts and chats in a plain, JSON Lines or CSV file, or in Python objects."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from nc_onnx.data._chats import Chat, as_chat, is_chat
 from nc_onnx.data._folders import is_named
+from nc_onnx.data._items import is_array
 from nc_onnx.data._reading import LABEL_KEYS, Reading
 from nc_onnx.data._tables import (
     HEAD_ROWS,
@@ -40,6 +41,7 @@ _PAIR_FIELDS = (
     ("anchor", "positive"),
 )
 _IDENTIFIER = re.compile(r"(.*_)?(u?u?id|guid|idx|index)")
+_JSON_LINE = re.compile(r'\s*(\[\s*)?[\[{]\s*".*[\]}],?\s*')
 _REMEDY = (
     "Name the one with the text as field (--field), and the second text of a pair as pair_field "
     "(--pair-field)."
@@ -68,9 +70,22 @@ def passages(file: Path, fields: Fields, reading: Reading) -> Iterator[Passage]:
     """
     if is_named(file, TABLE_NAMES):
         return _from_columns(file, fields, reading)
-    if fields or is_named(file, RECORD_NAMES) or file.suffix.lower() == ".json":
-        return _from_records(file, fields, reading)
-    return filter(None, map(str.strip, read_text(file).split("\n")))
+    if is_named(file, RECORD_NAMES) or file.suffix.lower() == ".json":
+        return record_passages(json_records(file), file.name, fields, reading)
+    lines = list(filter(None, map(str.strip, read_text(file).split("\n"))))
+    head = lines[:HEAD_ROWS]
+    if fields and head and head[0].startswith(("[", "{")):
+        return record_passages(json_records(file), file.name, fields, reading)
+    if fields:
+        return _from_columns(file, fields, reading)
+    are_records = bool(head) and all(map(_JSON_LINE.fullmatch, head))
+    if are_records or (head and all("\t" in line for line in head)):
+        reading.notice(
+            f"Each line of {file.name} was read as one text, though it looks like "
+            f"{'JSON' if are_records else 'a row of a table'}. To read a part of it, name that as "
+            "field (--field), and the second text of a pair as pair_field (--pair-field)."
+        )
+    return iter(lines)
 
 
 def holds_text(file: Path, token_input: str) -> bool:
@@ -81,13 +96,27 @@ def holds_text(file: Path, token_input: str) -> bool:
         token_input: The name of the model's input for token ids.
     """
     if not is_named(file, TABLE_NAMES):
-        record = next((record for _, record in json_records(file)), None)
-        has_other_keys = isinstance(record, Mapping) and token_input not in record
-        return has_other_keys or isinstance(record, str) or _is_two_texts(record) or is_chat(record)
+        return is_text_record(next((record for _, record in json_records(file)), None), token_input)
     rows = [cells for _, cells in without_titles(list(islice(table_rows(file), HEAD_ROWS)))]
     if not rows or key_of(token_input) in map(key_of, rows[0]):
         return False
     return any(_may_be_text(rows[0][index]) for index in _columns_of_words(rows))
+
+
+def is_text_record(record: Any, token_input: str) -> bool:
+    """Return whether a value is a text, a pair or a chat, or has one in its fields.
+
+    Args:
+        record: A line of a JSON Lines file, or an item of the user's collection.
+        token_input: The name of the model's input for token ids.
+    """
+    if not isinstance(record, Mapping):
+        return isinstance(record, str) or _is_two_texts(record) or is_chat(record)
+    if token_input in record or not all(isinstance(key, str) for key in record):
+        return False
+    # Beside an array under a misspelt name, a word is only a note on the sample.
+    has_array = any(map(is_array, record.values()))
+    return bool(_usual_fields(record)) or (not has_array and _has_words(record))
 
 
 def _named(names: Iterable[str], field: str | int) -> str | None:
@@ -104,7 +133,7 @@ def _usual_fields(names: Iterable[str]) -> list[str]:
 
 
 def _is_two_texts(value: Any) -> bool:
-    return isinstance(value, list) and list(map(type, value)) == [str, str]
+    return isinstance(value, list | tuple) and [isinstance(x, str) for x in value] == [True, True]
 
 
 def _are_joined(stated: Fields, found: Iterable[str | int], reading: Reading) -> bool:
@@ -133,17 +162,31 @@ def _may_be_text(name: str) -> bool:
     return key not in (*LABEL_KEYS, *LIKELY_LABELS) and not _IDENTIFIER.fullmatch(key)
 
 
-def _from_records(file: Path, stated: Fields, reading: Reading) -> Iterator[Passage]:
+def record_passages(
+    records: Iterable[tuple[str, Any]], origin: str, stated: Fields, reading: Reading
+) -> Iterator[Passage]:
+    """Yield the text, pair or chat of each record that has any.
+
+    Args:
+        records: Where each record is, for errors, and its value.
+        origin: What holds them, such as a file's name, for notices.
+        stated: The fields that the user named. If there are none, they have to be evident.
+        reading: The reading that the records belong to.
+    """
     fields = stated
     are_joined = _are_joined(stated, fields, reading)
-    for where, record in json_records(file):
-        values = record if _is_two_texts(record) else [record]
+    second_texts: list[str] = []
+    for where, record in records:
+        values = [record]
         tools = None
+        if _is_two_texts(record):
+            values = list(record)
+            second_texts.append(record[1])
         if isinstance(record, Mapping):
             if not fields:
                 fields = _evident_fields(record, where)
                 are_joined = _are_joined(stated, fields, reading)
-                reading.notice(_unread_notice(file, record, fields))
+                reading.notice(_unread_notice(origin, record, fields))
             values = [_value(record, field, where) for field in fields]
             tools = record.get("tools")
         if len(values) == 1 and is_chat(values[0]):
@@ -153,6 +196,17 @@ def _from_records(file: Path, stated: Fields, reading: Reading) -> Iterator[Pass
             if not isinstance(value, str | None):
                 raise DataError(f"{where} holds {value!r:.40}, which is not text. {_REMEDY}")
         yield from _as_passages(filter(None, values), are_joined, reading)
+    if _look_like_labels(second_texts):
+        reading.notice(
+            f"The second of each two texts in {origin} was read as text too, though it looks like "
+            "a label. If it is one, leave it out."
+        )
+
+
+def _look_like_labels(texts: Sequence[str]) -> bool:
+    """Return whether `texts` are single words, each of which comes twice or more on average."""
+    distinct = set(texts)
+    return 0 < 2 * len(distinct) <= len(texts) and not any(" " in text for text in distinct)
 
 
 def _value(record: Mapping[Any, Any], field: str | int, where: str) -> Any:
@@ -182,14 +236,14 @@ def _evident_fields(record: Mapping[str, Any], where: str) -> list[str]:
     raise DataError(f"{fields} {_REMEDY}")
 
 
-def _unread_notice(file: Path, record: Mapping[str, Any], read: Fields) -> str | None:
+def _unread_notice(origin: str, record: Mapping[str, Any], read: Fields) -> str | None:
     """Return a sentence on the fields that are `read`, if others in the record have text too."""
     others = (value for name, value in record.items() if name not in read and _may_be_text(name))
     if not any(isinstance(value, str) for value in others):
         return None
     if len(read) == 1:
-        return f"Only the field {read[0]!r} of {file.name} was read."
-    return f"Only the fields {read[0]!r} and {read[1]!r} of {file.name} were read."
+        return f"Only the field {read[0]!r} of {origin} was read."
+    return f"Only the fields {read[0]!r} and {read[1]!r} of {origin} were read."
 
 
 def _has_words(value: Any) -> bool:

@@ -141,12 +141,18 @@ def resize_within(image: Image, bounds: Size, resample: int) -> Image:
     return resize(image, (int(image.height * scale), int(image.width * scale)), resample)
 
 
-def center_crop(image: Image, size: Size) -> Image:
-    """Cut `size` out of the middle of `image`. What lies outside the image is black."""
+def center_crop(image: Image, size: Size, rounds: bool = False) -> Image:
+    """Cut a size out of the middle of an image. What lies outside the image is black.
+
+    Args:
+        image: The image.
+        size: The size to cut.
+        rounds: Whether an odd margin is halved as in torchvision. transformers rounds it down.
+    """
     height, width = size
     check_size("image", (len(image.getbands()), height, width))
-    top = (image.height - height) // 2
-    left = (image.width - width) // 2
+    margins = (image.height - height, image.width - width)
+    top, left = (round(margin / 2) if rounds else margin // 2 for margin in margins)
     return image.crop((left, top, left + width, top + height))
 
 

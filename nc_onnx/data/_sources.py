@@ -22,7 +22,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ from nc_onnx.data._audio import (
 )
 from nc_onnx.data._batches import checked
 from nc_onnx.data._files import read_arrays, read_records, read_tensors
-from nc_onnx.data._folders import Listing, list_files
+from nc_onnx.data._folders import Listing, first_names, is_named, list_files, list_named
 from nc_onnx.data._generated import VariedText, write_text
 from nc_onnx.data._images import (
     IMAGE_NAMES,
@@ -45,15 +45,24 @@ from nc_onnx.data._images import (
     read_image_folder,
     read_images,
 )
-from nc_onnx.data._items import is_array, is_collection, read_batches, read_collection
+from nc_onnx.data._items import is_array, is_collection, items_in, name_values, read_batches
 from nc_onnx.data._numbers import read_numbers
 from nc_onnx.data._random import RandomData, read_random
 from nc_onnx.data._reader import drain
 from nc_onnx.data._reading import Item, Reading
 from nc_onnx.data._recorded import recorded_samples
 from nc_onnx.data._samples import Samples
+from nc_onnx.data._splitting import split
 from nc_onnx.data._tables import RECORD_NAMES, TABLE_NAMES
-from nc_onnx.data._text import PLAIN_TEXT_NAMES, is_text, is_text_for_model, read_tokens, text_files
+from nc_onnx.data._text import (
+    PLAIN_TEXT_NAMES,
+    is_text,
+    is_text_for_model,
+    is_text_item,
+    read_texts,
+    read_tokens,
+    text_files,
+)
 from nc_onnx.errors import DataError
 from nc_onnx.files import existing, expanded
 from nc_onnx.interface.audio import takes_audio
@@ -62,7 +71,7 @@ from nc_onnx.interface.signature import Signature
 from nc_onnx.recording.reading import is_recording, read_recording
 
 _REMEDY = (
-    "Give arrays, an iterable of feeds, a reader with get_next, a file or folder of samples, "
+    "Give arrays, a list of feeds or texts, a reader with get_next, a file or folder of samples, "
     'an ImageFolder, an AudioFolder, a TextFile, "random" or "generated".'
 )
 
@@ -145,9 +154,47 @@ def _files_below(location: str | os.PathLike[str]) -> list[Path]:
     return [listing.path, *files]
 
 
+def _names_file(item: Any) -> bool:
+    """Return whether an item of a collection is a path, or the name of an image or a clip."""
+    if isinstance(item, str):
+        return is_named(Path(item), f"{IMAGE_NAMES}|{AUDIO_NAMES}")
+    return isinstance(item, os.PathLike)
+
+
+def _files_in_collection(data: Any) -> list[Path]:
+    if isinstance(data, list | tuple) and all(isinstance(item, os.PathLike) for item in data):
+        return [file for item in data for file in _files_below(item)]
+    return _mapped_files(data)
+
+
+def _read_collection(data: Any, reading: Reading) -> Iterable[Item] | Samples:
+    """Read arrays, or items of the kind that the first one has: texts, paths or batches."""
+    items = items_in(data, reading.signature)
+    if items is None:
+        return split(name_values(data, reading), reading)
+    head = list(islice(items, 1))
+    items = chain(head, items)
+    if not head:
+        return ()
+    if is_text_item(head[0], reading):
+        return read_texts(items, reading)
+    types = (spec.dtype for spec in reading.signature.essential)
+    takes_strings = any(dtype is not None and dtype.kind in "OSU" for dtype in types)
+    if takes_strings or not _names_file(head[0]):
+        return read_batches(items, reading)
+    paths = list(items)
+    for number, path in enumerate(paths, 1):
+        if not isinstance(path, str | os.PathLike):
+            raise DataError(f"Sample {number} is no path, as the first is. Give only paths.")
+    return _read_files(list_named(paths), reading)
+
+
 def _read_path(location: str | os.PathLike[str], reading: Reading) -> Iterable[Item] | Samples:
-    """Read a file or a folder through the one row that its samples belong to."""
-    everything = list_files(existing(location, "data path"))
+    return _read_files(list_files(existing(location, "data path")), reading)
+
+
+def _read_files(everything: Listing, reading: Reading) -> Iterable[Item] | Samples:
+    """Read some files through the one row that their samples belong to."""
     source = _source_of_files(everything, reading)
     listing = everything.only(source.file_names)
     reading.notice(listing.notice(source.noun, source.companions))
@@ -161,9 +208,12 @@ def _source_of_files(listing: Listing, reading: Reading) -> DataSource:
     if reading.signature.tokens is None:
         present = [source for source in present if source.file_names != PLAIN_TEXT_NAMES]
     if not present:
-        problem = "No samples in" if listing.path.is_dir() else "Cannot read samples from"
+        problem = f"Cannot read samples from {listing.path}"
+        if listing.path.is_dir():
+            held = f"has only {first_names(listing.files)}" if listing.files else "has no files"
+            problem = f"No samples in {listing.path}, which {held}"
         raise DataError(
-            f"{problem} {listing.path}. Give .npy, .npz, .csv, .jsonl, .txt, input_N.pb, image or "
+            f"{problem}. Give .npy, .npz, .csv, .jsonl, .txt, input_N.pb, image or "
             "audio files (WAV, FLAC, Ogg, MP3, AIFF). Pickles are never loaded."
         )
     first = present[0]
@@ -282,5 +332,7 @@ SOURCES = [
         lambda reader, reading: read_batches(drain(reader), reading),
         recognizes=lambda data: hasattr(data, "get_next"),
     ),
-    DataSource("collection", read_collection, recognizes=is_collection, files=_mapped_files),
+    DataSource(
+        "collection", _read_collection, recognizes=is_collection, files=_files_in_collection
+    ),
 ]

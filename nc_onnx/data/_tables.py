@@ -156,20 +156,24 @@ def check_width(file: Path, row: Row, width: int) -> list[str]:
 
 
 def json_records(file: Path) -> Iterator[tuple[str, Any]]:
-    """Yield where each record of `file` is, and its value. The file may also be one JSON list."""
+    """Yield where each record of `file` is, and its value.
+
+    The file may also be one JSON list of records, or one record over several lines.
+    """
     text = read_text(file)
     opens_list = re.match(r"\s*\[" if file.suffix.lower() == ".json" else r"\s*\[\s*\{", text)
     # Within one JSON value, a comma would stand between two lists.
     is_list = opens_list and not re.search(r"\][ \t]*\n\s*\[", text)
-    for number, line in enumerate([text] if is_list else text.split("\n"), 1):
+    is_one_value = is_list or re.match(r"\s*\{[ \t]*\n", text)
+    for number, line in enumerate([text] if is_one_value else text.split("\n"), 1):
         if not line.strip():
             continue
+        where = str(file) if is_one_value else f"{file}, line {number}"
         try:
             value = parse_json(line)
         except (ValueError, RecursionError) as error:
-            where = file if is_list else f"{file}, line {number}"
             raise DataError(f"{where} is not valid JSON: {error}.") from None
         if is_list:
             yield from ((f"{file}, item {index}", item) for index, item in enumerate(value, 1))
         else:
-            yield f"{file}, line {number}", value
+            yield where, value

@@ -1,10 +1,10 @@
-"""Files of text and a tokenizer as a data source."""
+"""Text, in files or in Python objects, and a tokenizer as a data source."""
 
 from __future__ import annotations
 
 import bisect
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -14,7 +14,13 @@ import numpy as np
 
 from nc_onnx.data._derive import complete
 from nc_onnx.data._folders import list_files
-from nc_onnx.data._passages import holds_text, passages
+from nc_onnx.data._passages import (
+    Passage,
+    holds_text,
+    is_text_record,
+    passages,
+    record_passages,
+)
 from nc_onnx.data._reading import Item, Reading
 from nc_onnx.data._tables import RECORD_NAMES, TABLE_NAMES
 from nc_onnx.data._tokenizer import TOKENIZER_FILE, Tokenizer, Window
@@ -76,13 +82,26 @@ def is_text(data: Any) -> bool:
 
 
 def is_text_for_model(file: Path, reading: Reading) -> bool:
-    """Return whether a table or a JSON Lines file holds text that the model's tokenizer can read.
+    """Return whether a table or a JSON Lines file holds text, and the model is one for text.
 
     Such a file may just as well hold numbers, token ids included.
     """
+    spec = _text_input(reading)
+    return spec is not None and holds_text(file, spec.name)
+
+
+def is_text_item(item: Any, reading: Reading) -> bool:
+    """Return whether an item of the user's collection is text, and the model is one for text."""
+    spec = _text_input(reading)
+    return spec is not None and is_text_record(item, spec.name)
+
+
+def _text_input(reading: Reading) -> Input | None:
+    """Return the input for token ids, if the model has a tokenizer or plainly lacks just that."""
     spec = _token_input(reading.signature)
-    has_tokenizer = reading.model_files.find(TOKENIZER_FILE) is not None
-    return spec is not None and has_tokenizer and holds_text(file, spec.name)
+    if spec is None or reading.model_files.find(TOKENIZER_FILE) is not None:
+        return spec
+    return spec if spec.table_rows and len(reading.signature.essential) == 1 else None
 
 
 def text_files(data: TextFile | str | os.PathLike[str]) -> list[Path]:
@@ -117,33 +136,73 @@ def read_tokens(
         files: The files to read, if they have been listed already.
     """
     text = _with_tokenizer(data, reading.model_files)
-    signature = reading.signature
+    spec = _checked_input(text, reading.signature)
+    fields = [field for field in (text.field, text.pair_field) if field is not None]
+    files = files or _listed(existing(text.path, "text file"), reading)
+    found = chain.from_iterable(passages(file, fields, reading) for file in files)
+    yield from _batches(found, text, spec, reading)
+
+
+def read_texts(items: Iterable[Any], reading: Reading) -> Iterator[Item]:
+    """Yield token ids for `items`, which are read like the records of a JSON Lines file."""
+    text = _with_tokenizer("The data", reading.model_files)
+    spec = _checked_input(text, reading.signature)
+    records = ((f"Sample {number}", item) for number, item in enumerate(items, 1))
+    return _batches(record_passages(records, "the samples", (), reading), text, spec, reading)
+
+
+def _checked_input(text: TextFile, signature: Signature) -> Input:
+    """Return the input for token ids, and refuse a model that lacks one or lacks a tokenizer."""
     spec = _token_input(signature)
     if spec is None:
         raise DataError(
-            f"Text suits a model that takes token ids, but this one expects {signature}."
+            f"Text suits a model that takes token ids, but this one expects {signature}. Give the "
+            "samples as dicts of arrays, or record the program that runs the model (nc-onnx "
+            "record)."
         )
     if text.tokenizer is None:
         raise DataError(
             f"{text.path} is text, and there is no tokenizer.json beside the model. Name one, "
-            "with TextFile(path, tokenizer) or --tokenizer."
+            "with TextFile(path, tokenizer) or --tokenizer. transformers makes it from a "
+            "vocabulary: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
         )
+    return spec
+
+
+def _batches(
+    found: Iterable[Passage], text: TextFile, spec: Input, reading: Reading
+) -> Iterator[Item]:
+    assert text.tokenizer is not None
     batch_size = _batch_size(text, spec)
-    fields = [field for field in (text.field, text.pair_field) if field is not None]
-    files = files or _listed(existing(text.path, "text file"), reading)
-    found = chain.from_iterable(passages(file, fields, reading) for file in files)
     tokenizer = Tokenizer(existing(text.tokenizer, "tokenizer"), reading.model_files)
-    first = next(found, None)
-    if first is None:
-        return
     reading.has_given_inputs = False
-    length = _window_length(text, spec, tokenizer, tokenizer.whole(first).ids, reading)
-    windows = (
-        w for each in chain([first], found) for w in tokenizer.windows(each, length, reading)
-    )
+    windows = _windows(found, tokenizer, text, spec, reading)
+    padder = _Padder(spec, reading.signature, tokenizer.pad_id)
     origin = os.fspath(text.path)
     while batch := list(islice(windows, batch_size)):
-        yield Item(_padded(batch, spec, tokenizer.pad_id, signature), origin=origin)
+        yield Item(padder.padded(batch), origin=origin)
+
+
+def _windows(
+    found: Iterable[Passage], tokenizer: Tokenizer, text: TextFile, spec: Input, reading: Reading
+) -> Iterator[Window]:
+    """Yield the tokens of each passage, in windows that the model has positions for."""
+    declared = tokenizer.declared_length
+    fixed = spec.fixed(-1)
+    length = text.max_length or fixed or min(_DEFAULT_LENGTH, declared or _DEFAULT_LENGTH)
+    # Near the declared limit only a run can tell, as some models reserve a few of their positions.
+    # A run costs more than reading thousands of lines, so it waits for a text that is so long.
+    known_to_run = fixed or (declared or 0) // 2
+    for passage in found:
+        whole = tokenizer.whole(passage)
+        if min(len(whole.ids), length) > known_to_run:
+            # The user's limit may be far above any real text, and too long to try.
+            tried = min(length, 2 * (declared or _USUAL_POSITIONS))
+            longest = _longest_that_runs(tried, whole.ids, spec, reading)
+            length = length if longest == tried else longest
+            known_to_run = length
+        if whole.ids:
+            yield from tokenizer.windows(passage, whole, length, reading)
 
 
 def _listed(path: Path, reading: Reading) -> Sequence[Path]:
@@ -197,23 +256,6 @@ def _batch_size(text: TextFile, spec: Input) -> int:
     return batch_size
 
 
-def _window_length(
-    text: TextFile, spec: Input, tokenizer: Tokenizer, example: list[int], reading: Reading
-) -> int:
-    """Return the most tokens in a window. `example` holds some ids to try the model on."""
-    if fixed_length := spec.fixed(-1):
-        return text.max_length or fixed_length
-    declared = tokenizer.declared_length
-    wanted = text.max_length or min(_DEFAULT_LENGTH, declared or _DEFAULT_LENGTH)
-    # Near the declared limit only a run can tell, as some models reserve a few of their positions.
-    if declared is not None and 2 * wanted <= declared:
-        return wanted
-    # The user's limit may be far above any real text, and too long to try.
-    tried = min(wanted, 2 * (declared or _USUAL_POSITIONS))
-    longest = _longest_that_runs(tried, example or [0], spec, reading)
-    return wanted if longest == tried else longest
-
-
 def _longest_that_runs(length: int, example: list[int], spec: Input, reading: Reading) -> int:
     """Return `length`, or less if the model's table of positions ends sooner.
 
@@ -224,7 +266,7 @@ def _longest_that_runs(length: int, example: list[int], spec: Input, reading: Re
     def feed_of(count: int) -> dict[str, Any]:
         rows = 1 if _is_flat(spec) else spec.fixed(0) or 1
         window = Window(np.resize(example, count).tolist(), [0] * count)
-        values = _padded([window] * rows, spec, 0, reading.signature)
+        values = _Padder(spec, reading.signature, 0).padded([window] * rows)
         inputs = reading.signature.inputs
         typed = {name: value.astype(inputs[name].dtype) for name, value in values.items()}
         return complete(typed, reading.signature)
@@ -246,22 +288,26 @@ def _longest_that_runs(length: int, example: list[int], spec: Input, reading: Re
     return bisect.bisect_left(range(1, length), True, key=fails) or length
 
 
-def _padded(
-    batch: list[Window], spec: Input, pad_id: int, signature: Signature
-) -> dict[str, np.ndarray]:
-    """Return the ids of some windows as one array, with the mask and types that the model takes."""
-    shape = (len(batch), spec.fixed(-1) or max(len(window.ids) for window in batch))
-    ids = np.full(shape, pad_id, np.int64)
-    is_token = np.zeros(shape, np.int64)
-    types = np.zeros(shape, np.int64)
-    for row, window in enumerate(batch):
-        count = len(window.ids)
-        ids[row, :count] = window.ids
-        is_token[row, :count] = 1
-        types[row, :count] = window.types
-    values: dict[str, np.ndarray] = {spec.name: ids}
-    for role, array in ((InputRole.MASK, is_token), (InputRole.TOKEN_TYPES, types)):
-        takers = [each for each in signature.with_role(role) if len(each.shape or ()) <= 2]
-        if takers:
-            values[takers[0].name] = array
-    return {name: value[0] for name, value in values.items()} if _is_flat(spec) else values
+class _Padder:
+    """Joins windows into the ids, the mask and the token types that a model takes."""
+
+    def __init__(self, spec: Input, signature: Signature, pad_id: int) -> None:
+        self._spec = spec
+        self._pad_id = pad_id
+        self._names: list[str | None] = [spec.name]
+        for role in (InputRole.MASK, InputRole.TOKEN_TYPES):
+            takers = (each for each in signature.with_role(role) if len(each.shape or ()) <= 2)
+            self._names.append(next((each.name for each in takers), None))
+
+    def padded(self, batch: list[Window]) -> dict[str, np.ndarray]:
+        """Return the values for one batch, by input name."""
+        length = self._spec.fixed(-1) or max(len(window.ids) for window in batch)
+        arrays = np.zeros((3, len(batch), length), np.int64)
+        ids, is_token, types = arrays
+        for row, window in enumerate(batch):
+            count = len(window.ids)
+            ids[row] = window.ids + [self._pad_id] * (length - count)
+            is_token[row, :count] = 1
+            types[row, :count] = window.types
+        values = arrays[:, 0] if _is_flat(self._spec) else arrays
+        return {name: value for name, value in zip(self._names, values, strict=True) if name}

@@ -65,18 +65,20 @@ class Tokenizer:
             return self._encode(self._template.write(passage), add_special_tokens=False)
         return self._encode(passage)
 
-    def windows(self, passage: Passage, length: int, reading: Reading) -> list[Window]:
+    def windows(
+        self, passage: Passage, whole: Window, length: int, reading: Reading
+    ) -> list[Window]:
         """Return the tokens of a passage in windows, each of which has the special tokens.
 
         Args:
             passage: A text or a chat, which is split into equal parts if it is too long, or a pair.
                 That is cut short instead, since its two texts have to stay together.
+            whole: All of its tokens.
             length: The most tokens in a window.
             reading: The reading that the passage belongs to.
         """
-        whole = self.whole(passage)
         if len(whole.ids) <= length:
-            return [whole] if whole.ids else []
+            return [whole]
         start, stop = self._inner_span(passage, whole.ids)
         added = len(whole.ids) - (stop - start)
         if added + isinstance(passage, Pair) >= length:

@@ -63,7 +63,8 @@ def cast(array: np.ndarray, spec: Input) -> np.ndarray:
         array = as_array(array.tolist(), f"Input {spec.name!r}")
     is_lossy_kind = array.dtype.kind == "c" and target.kind != "c"
     if array.dtype.kind in "OSUMm" or array.dtype.names or is_lossy_kind:
-        hint = " For text, use TextFile with a tokenizer." if array.dtype.kind in "SU" else ""
+        is_text = array.dtype.kind in "SU"
+        hint = " Text goes to a model with a tokenizer, as a list or a TextFile." if is_text else ""
         raise DataError(f"Input {spec.name!r} expects {target}, but found {array.dtype}.{hint}")
     if array.dtype.kind not in "iub" and not np.isfinite(array).all():
         _check_infinities(array, spec)

@@ -66,6 +66,9 @@ def _is_optimum_installed() -> bool:
 def _by_hand(repository: Repository) -> str:
     address = repository.address
     command = f"optimum-cli export onnx --model {address.repository} {address.name}"
+    if address.revision:  # That command always takes the main branch.
+        arguments = f"'{address.repository}', '{address.name}', revision='{repository.commit}'"
+        command = f'python -c "import optimum.exporters.onnx as o; o.main_export({arguments})"'
     return f"To export it yourself, run `{command}`, and give that folder."
 
 

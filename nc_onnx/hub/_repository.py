@@ -134,16 +134,19 @@ class Repository:
         if isinstance(error, self._errors.GatedRepoError):
             page = f"{self._settings.ENDPOINT}/{repository}"
             return f"{repository} is gated. Ask for access at {page}, and then {_LOG_IN}."
+        # huggingface_hub's own addresses have the path after the revision.
+        order = " A path goes before the @." if "/" in (self.address.revision or "") else ""
         if isinstance(error, self._errors.RevisionNotFoundError):
             return (
                 f"{repository} has no revision {self.address.revision!r}. End the address with "
                 "one of its branches, tags or commits, or leave out the @ for the main branch."
+                + order
             )
         # The Hub does not say whether a repository that it will not show exists.
         if status in (401, 403, 404) or isinstance(error, self._errors.HFValidationError):
             at = f" at the revision {self.address.revision!r}" if self.address.revision else ""
             return (
-                f"The Hub shows no model {repository}{at}. Check the name. If the model is "
+                f"The Hub shows no model {repository}{at}. Check the name.{order} If the model is "
                 f"private, or your token is no longer valid, {_LOG_IN}."
             )
         return ""

@@ -127,10 +127,14 @@ class Input:
         """
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(
-            self.fixed(axis) in (None, size) or (any_batch and axis == self.batch_axis)
-            for axis, size in enumerate(shape)
-        )
+        if len(shape) != len(self.shape):
+            return False
+        # This runs for each value of each sample, and a plain loop takes a third of the time.
+        for axis, size in enumerate(self.shape):
+            is_wrong = isinstance(size, int) and size != shape[axis]
+            if is_wrong and not (any_batch and axis == self.batch_axis):
+                return False
+        return True
 
     def __str__(self) -> str:
         return f"{self.name!r} {shape_text(self.shape)}"

@@ -64,9 +64,9 @@ def share_out(data: Any, models: Mapping[str, Opened], folder: Path | None) -> F
         return Feeding()
     if is_recording(data):
         return _recorded(read_recording(data), models)
-    if folder is None:
+    named = None if folder is None else by_file(data, models)
+    if folder is None or (named is None and len(models) == 1):
         return Feeding({name: model.read(data) for name, model in models.items()})
-    named = by_file(data, models)
     feeding = _where_it_fits(data, models) if named is None else _by_name(named, models)
     if not feeding.samples:
         first_with = {cause: name for name, cause in reversed(feeding.lacking.items())}
@@ -117,9 +117,9 @@ def _by_name(named: Mapping[str, Any], models: Mapping[str, Opened]) -> Feeding:
 
 
 def _where_it_fits(data: Any, models: Mapping[str, Opened]) -> Feeding:
-    if len(models) > 1:  # Each model reads the data, and an iterator can be read only once.
-        data = drain(data) if hasattr(data, "get_next") else data
-        data = list(map(copy.deepcopy, data)) if isinstance(data, Iterator) else data
+    # Each model reads the data, and an iterator can be read only once.
+    data = drain(data) if hasattr(data, "get_next") else data
+    data = list(map(copy.deepcopy, data)) if isinstance(data, Iterator) else data
     feeding = Feeding()
     for name, model in models.items():
         try:

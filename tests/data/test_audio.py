@@ -254,3 +254,9 @@ def test_a_folder_of_clips_is_data_for_every_entry_point(clips, tmp_path, capsys
     options = ["--sampling-rate", "16000", "--max-seconds", "0.5", "--threads", "1"]
     assert main([*command, "--data", str(clips), *options]) == 0
     assert "16 samples" in capsys.readouterr().out
+
+
+def test_a_folder_of_another_format_is_told_what_it_has(clips):
+    (clips / "memo.m4a").write_bytes(b"sound")
+    with pytest.raises(DataError, match=r"which has only memo\.m4a\. Give .*WAV"):
+        load(clips, WAVEFORM)

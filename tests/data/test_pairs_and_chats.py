@@ -181,3 +181,42 @@ def test_a_folder_of_text_files_is_read_in_order(tmp_path, suffix, line):
             "[CLS] b [SEP]",
         ]
         assert sample_files(data) == [folder, folder / f"9.{suffix}", folder / f"10.{suffix}"]
+
+
+@pytest.mark.parametrize(
+    ("content", "fields"),
+    [("a\tb c\n", (1, 2)), ('{"p": "a", "q": "b c"}\n', ("p", "q"))],
+    ids=["table", "records"],
+)
+def test_columns_or_records_in_a_text_file_are_pointed_out_and_can_be_named(
+    tmp_path, content, fields
+):
+    (notice,) = read(tmp_path, "a.txt", content, encoder("N", 1)).notices
+    assert "was read as one text" in notice and "--pair-field" in notice
+    samples = read(
+        tmp_path, "a.txt", content, encoder("N", 1), field=fields[0], pair_field=fields[1]
+    )
+    assert texts(samples) == ["[CLS] a [SEP] b c [SEP]"] and not samples.notices
+
+
+def test_one_json_object_may_span_lines(tmp_path):
+    config = {"chat_template": TEMPLATE, **SPECIAL}
+    chat = json.dumps({"messages": CHAT}, indent=2)
+    assert texts(read(tmp_path, "a.json", chat, DECODER, config)) == [WRITTEN]
+    nested = json.dumps({"data": [{"text": "a"}]}, indent=2)
+    with pytest.raises(DataError, match="has the fields data"):
+        read(tmp_path, "a.json", nested, encoder("N", 1))
+
+
+def test_the_model_is_run_for_its_length_only_once_a_text_nears_that(tmp_path, monkeypatch):
+    tried = []
+
+    def six_positions(length, *arguments):
+        tried.append(length)
+        return 6
+
+    monkeypatch.setattr("nc_onnx.data._text._longest_that_runs", six_positions)
+    config = {"model_max_length": 8}
+    assert len(read(tmp_path, "a.txt", "a b\nc", encoder("N", 1), config)) == 2 and not tried
+    samples = read(tmp_path, "a.txt", "a\na b c d a b\na b c d", encoder("N", 1), config)
+    assert [feed["input_ids"].size for feed in samples] == [3, 5, 5, 6] and tried == [8]

@@ -201,3 +201,28 @@ def test_quantize_finds_the_config_beside_the_model(photo, model_file, tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({**HALVES, "size": 8}))
     nc_onnx.quantize(model_file, tmp_path / "a.onnx", "static_quant", data=photo)
     assert input_range(tmp_path / "a.onnx") == pytest.approx(2, rel=0.05)
+
+
+def by_timm(photo, inputs=FREE, **settings):
+    stated = {"input_size": [3, 10, 10], "mean": [0.5] * 3, "std": [0.25] * 3, **settings}
+    (photo.parent / "config.json").write_text(json.dumps({"pretrained_cfg": stated}))
+    source = Source(path=str(photo.parent / "onnx/model.onnx"))
+    return load(photo, model_of(inputs), source=source)[0]["x"][0]
+
+
+def test_a_model_of_timm_gets_its_own_crop_and_scaling(photo):
+    colour = (COLOUR / 255 - 0.5) / 0.25
+    # The crop leaves out the black sides, which squashing keeps.
+    cropped = by_timm(photo, crop_pct=0.5)
+    np.testing.assert_allclose(cropped.T, np.broadcast_to(colour, (10, 10, 3)), atol=1e-5)
+    squashed = by_timm(photo, crop_pct=1, crop_mode="squash", interpolation="nearest")
+    np.testing.assert_allclose(squashed[:, 0, [0, 5]].T, [[-2] * 3, colour], atol=1e-5)
+    assert by_timm(photo, FIXED).shape == (3, 8, 8)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"crop_mode": "border"}, {"interpolation": "random"}, {"input_size": [224]}]
+)
+def test_an_unknown_step_of_timm_is_refused(photo, settings):
+    with pytest.raises(DataError, match=rf"config\.json: .*'{next(iter(settings))}'.*--pixels"):
+        by_timm(photo, **settings)

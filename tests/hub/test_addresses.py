@@ -255,3 +255,20 @@ def test_without_the_extra_the_error_gives_the_commands(hub, checkpoint, monkeyp
     with pytest.raises(nc_onnx.HubError, match=r"no \.onnx file and no checkpoint"):
         nc_onnx.quantize("hf://acme/other")
     assert not hub.downloaded
+
+
+def test_a_path_after_the_revision_is_pointed_to_its_place(net):
+    with pytest.raises(nc_onnx.HubError, match="A path goes before the @"):
+        nc_onnx.quantize(f"{ADDRESS}@main/onnx/model.onnx")
+
+
+def test_the_command_to_export_by_hand_keeps_the_revision(hub, monkeypatch):
+    commit = hub.add("acme/net", {"config.json": b"{}", "model.safetensors": b"old"}, "v1")
+    monkeypatch.setattr(_exporting, "_is_optimum_installed", lambda: False)
+    with pytest.raises(nc_onnx.NcOnnxError, match=f"main_export.*revision='{commit}'"):
+        nc_onnx.quantize(f"{ADDRESS}@v1")
+
+
+def test_bad_data_for_a_repositorys_one_model_gets_its_own_error(net):
+    with pytest.raises(nc_onnx.DataError, match=r"^(Sample 1: )?Input 'x' expects shape"):
+        nc_onnx.quantize(ADDRESS, data=X[:, :5])

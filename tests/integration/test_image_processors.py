@@ -1,6 +1,7 @@
 """Images come out as transformers' own processors prepare them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -106,3 +107,16 @@ def test_other_settings(name, settings, tmp_path):
     config = {"image_processor_type": f"{name}ImageProcessor", **settings}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
     assert_same_as(processor_class(name).from_pretrained(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"crop_pct": 0.9, "interpolation": "bilinear"}, {"crop_pct": 0.93, "crop_mode": "squash"}],
+)
+def test_timm(settings, tmp_path):
+    data = pytest.importorskip("timm.data")
+    file = Path(hf_hub_download("timm/resnet18.a1_in1k", "config.json", local_dir=tmp_path))
+    stated = json.loads(file.read_text())["pretrained_cfg"] | settings
+    file.write_text(json.dumps({"pretrained_cfg": stated}))
+    transform = data.create_transform(**data.resolve_data_config(pretrained_cfg=stated))
+    assert_same_as(lambda image: {"pixel_values": transform(image)[None]}, tmp_path)
