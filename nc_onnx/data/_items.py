@@ -33,7 +33,8 @@ def items_in(data: Any, signature: Signature) -> Iterator[Any] | None:
     if not isinstance(data, Iterable) and hasattr(data, "__len__"):
         # A map-style data set need not raise IndexError at its end.
         return (data[index] for index in range(len(data)))
-    return iter(data)
+    items: Iterator[Any] = iter(data)
+    return items
 
 
 def read_batches(batches: Iterable[Any], reading: Reading) -> Iterator[Item]:
