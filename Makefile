@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install test test-arm floor integration lint demo benchmark benchmark-targets data-folder
+.PHONY: install test test-arm floor integration lint demo benchmark benchmark-targets benchmark-page
 
 # One stamp per extra, so that a target installs only what it needs, and only once.
 $(VENV)/installed-%: setup.py
@@ -55,7 +55,7 @@ demo: $(VENV)/installed-hub
 ZOO ?= build/zoo
 PACKAGES_export := transformers onnx onnxscript safetensors
 PACKAGES_speech := optimum-onnx accelerate onnxruntime pillow scipy sentencepiece
-PACKAGES_genai := onnxruntime-genai transformers onnx onnx-ir
+PACKAGES_genai := onnxruntime-genai transformers onnx onnx-ir pillow
 PACKAGES_aimet := aimet-onnx==2.42.0 onnxruntime pillow
 PACKAGES_quark := amd-quark==0.13 onnxruntime pillow
 # Quark's first import compiles C++, which must not count towards its seconds.
@@ -68,12 +68,15 @@ build/%-venv/with-torch:
 	$(PREPARE_$*)
 	touch $@
 
-$(ZOO)/smollm2.onnx: benchmarks/export.py | build/export-venv/with-torch
-	build/export-venv/bin/python $< "$(ZOO)"
-	touch "$@"
+# Each export is named by the last file that it writes.
+$(ZOO)/smollm2.onnx: | build/export-venv/with-torch
+	build/export-venv/bin/python -m benchmarks.export "$(ZOO)"
 
-$(ZOO)/t5.eval.npz: benchmarks/speech_export.py | build/speech-venv/with-torch
-	build/speech-venv/bin/python $< "$(ZOO)"
+$(ZOO)/t5.eval.npz: | build/speech-venv/with-torch
+	build/speech-venv/bin/python -m benchmarks.speech_export "$(ZOO)"
+
+$(ZOO)/wide/distilgpt2.npz: | data-folder build/speech-venv/with-torch
+	build/speech-venv/bin/python -m benchmarks.wide_export "$(DATA)" "$(ZOO)"
 
 $(ZOO)/genai-fp32/genai_config.json: | build/genai-venv/with-torch
 	build/genai-venv/bin/python -m onnxruntime_genai.models.builder -e cpu -p fp32 -o "$(@D)" \
@@ -82,21 +85,24 @@ $(ZOO)/genai-fp32/genai_config.json: | build/genai-venv/with-torch
 # The builder needs a newer transformers than optimum takes, so the test cannot run it.
 integration: $(ZOO)/genai-fp32/genai_config.json
 
-EXPORTS := $(ZOO)/smollm2.onnx $(ZOO)/t5.eval.npz $(ZOO)/genai-fp32/genai_config.json
-PEERS := build/aimet-venv/with-torch build/quark-venv/with-torch
-
-benchmark: data-folder $(VENV)/installed-benchmark $(EXPORTS) $(PEERS)
-	$(BIN)/python -m compileall -q nc_onnx algorithms  # as pip did for the peers
-	$(BIN)/python benchmarks/run.py "$(DATA)" "$(ZOO)" $(ARGS)
-	$(BIN)/python benchmarks/speech.py "$(DATA)" "$(ZOO)" $(ARGS)
-	$(BIN)/python benchmarks/genai.py "$(DATA)" "$(ZOO)" $(ARGS)
-	$(BIN)/python benchmarks/truth.py "$(DATA)" "$(ZOO)" $(ARGS)
-
-# After make benchmark, whose models by NNCF are the measure of speed on OpenVINO.
-benchmark-targets: data-folder $(VENV)/installed-benchmark
+build/node_modules/onnxruntime-web:
 	npm install --silent --prefix build onnxruntime-web
-	NODE_PATH=build/node_modules $(BIN)/python benchmarks/targets.py "$(DATA)" "$(ZOO)" $(ARGS)
-	$(BIN)/python benchmarks/releases.py build/releases
 
+EXPORTS := smollm2.onnx t5.eval.npz wide/distilgpt2.npz genai-fp32/genai_config.json
+FOR_BENCHMARK := data-folder $(VENV)/installed-benchmark $(EXPORTS:%=$(ZOO)/%) \
+	build/aimet-venv/with-torch build/quark-venv/with-torch
+
+# Both skip the jobs whose results still hold, so they resume, and may run side by side.
+benchmark: $(FOR_BENCHMARK)
+	$(BIN)/python -m compileall -q nc_onnx algorithms  # as pip did for the peers
+	$(BIN)/python -m benchmarks run "$(DATA)" "$(ZOO)" --part cpu $(ARGS)
+
+benchmark-targets: $(FOR_BENCHMARK) build/node_modules/onnxruntime-web
+	$(BIN)/python -m benchmarks run "$(DATA)" "$(ZOO)" --part targets $(ARGS)
+
+benchmark-page: data-folder $(VENV)/installed-benchmark
+	$(BIN)/python -m benchmarks publish "$(DATA)" "$(ZOO)" $(ARGS)
+
+.PHONY: data-folder
 data-folder:
 	@test -d "$(DATA)" || { echo "Usage: make benchmark DATA=folder (see docs/benchmarks.md)"; exit 2; }

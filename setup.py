@@ -13,6 +13,7 @@ OLIVE = ["olive-ai>=0.13", "requests", "opentelemetry-sdk==1.39.1"]
 OPENVINO = ["openvino>=2025.1"]
 QNN = ["onnxruntime-qnn>=2.7; sys_platform != 'darwin'"]
 LOADERS = ["sentence-transformers>=5", "onnxruntime-genai>=0.18", "silero-vad"]
+PEERS = ["nncf>=3.4", "onnxslim", "sympy", "onnxruntime-genai>=0.18"]
 RUNNERS = ["pytest>=8", "pytest-xdist>=3.5", "hypothesis>=6.100"]
 PYTEST = [*RUNNERS, "filelock", *IMAGES, *AUDIO, *HUB, *YAML]
 TEST = [*PYTEST, *DASK, *OPENVINO, *QNN]
@@ -55,7 +56,7 @@ setup(
         "openvino": OPENVINO,
         "qnn": QNN,
         "olive": OLIVE,
-        "benchmark": ["nncf>=3.4", "sympy", "onnxruntime-genai>=0.18", *OPENVINO, *QNN, *IMAGES],
+        "benchmark": [*PEERS, "matplotlib>=3.7", *TEXT, *OPENVINO, *QNN, *IMAGES],
         "test": TEST,
         "floor": [*PYTEST, "numpy==1.26.*", "onnx==1.20.*", "onnxruntime==1.23.*", "scipy==1.13.*"],
         "integration": [*TEST, *OLIVE, "optuna>=4", "scikit-learn", "skl2onnx", *EXPORT, *LOADERS],

@@ -1,4 +1,4 @@
-"""Export the reference models to ONNX: python export.py OUT_DIR [NAME ...]
+"""Export the reference models to ONNX: python -m benchmarks.export ZOO [NAME ...]
 
 Needs torch, transformers, onnx, onnxscript and safetensors. Weights come from huggingface.co, and
 those of the three small vision models from their makers' Python packages.

@@ -1,9 +1,7 @@
 """Hold what we say of old onnxruntime releases against the releases themselves.
 
-    python benchmarks/releases.py FOLDER           # runs results on each release
-    python benchmarks/releases.py FOLDER --table   # rewrites nc_onnx/ops/releases.json
-
-FOLDER keeps one install of each release.
+`make benchmark-targets` runs results on each release. `python benchmarks/releases.py FOLDER`
+rewrites nc_onnx/ops/releases.json. FOLDER keeps one install of each release.
 """
 
 from __future__ import annotations
@@ -119,16 +117,15 @@ def write_table(folder: Path) -> None:
     TABLE.write_text(json.dumps(table, indent=1) + "\n")
 
 
-def try_results(folder: Path) -> bool:
-    """Print where each form of result runs. Returns whether every report was right."""
+def try_results(folder: Path) -> dict[str, Any]:
+    """Return the release that each form of result runs from, and the one that its report names."""
     import numpy as np
     import onnxruntime as ort
 
     import nc_onnx
-
-    sys.path.insert(0, str(Path(__file__).parent.parent))
     from tests.targets.forms import FORMS
 
+    folder.mkdir(parents=True, exist_ok=True)
     jobs = {name: (form, None) for name, form in FORMS.items()}
     for oldest in ("1.17", "1.24"):
         jobs.update({f"{name}, for {oldest}": (form, oldest) for name, form in FORMS.items()})
@@ -149,24 +146,17 @@ def try_results(folder: Path) -> bool:
         named[name] = result.report.min_runtime
         paths.append(path)
     runs = [ask(folder, release, RUN, paths) for release in RELEASES]
-    print("| Result | The report names | Runs from | Most SQNR lost against the newest, dB |")
-    print("|---|---|---|---|")
-    is_right = True
+    results = {}
     for (name, said), figures in zip(named.items(), zip(*runs, strict=True), strict=True):
         first = max((n + 1 for n, figure in enumerate(figures) if figure is None), default=0)
         lost = figures[-1] - min(figures[first:])
-        print(f"| {name} | {said} | {RELEASES[first]} | {lost:.1f} |")
-        is_right &= said == RELEASES[first]
-    return is_right
+        results[name] = {"named": said, "runs_from": RELEASES[first], "most_db_lost": lost}
+    return {"oldest": RELEASES[0], "newest": RELEASES[-1], "results": results}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--table", action="store_true")
-    arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    if arguments.table:
-        write_table(arguments.folder.resolve())
-    else:
-        sys.exit(not try_results(arguments.folder.resolve()))
+    installs = parser.parse_args().folder.resolve()
+    installs.mkdir(parents=True, exist_ok=True)
+    write_table(installs)

@@ -1,4 +1,4 @@
-"""Export whisper-tiny and t5-small as optimum's folders, with inputs: python speech_export.py ZOO
+"""Export whisper-tiny and t5-small as optimum's folders: python -m benchmarks.speech_export ZOO
 
 Needs torch, optimum-onnx and the program espeak-ng, which speaks whisper's clips.
 """
@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 from scipy.io import wavfile
 from scipy.signal import resample_poly
-from speech_app import FILES
+
+from benchmarks.programs import EncoderDecoder
 
 MODELS = {
     "whisper": ("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
@@ -54,10 +55,10 @@ def export(zoo: Path) -> None:
     from optimum.exporters.onnx import main_export
 
     for name, (model, task) in MODELS.items():
-        if not (zoo / name / FILES[1]).exists():
+        if not (zoo / name / EncoderDecoder.FILES[1]).exists():
             main_export(model, zoo / name, task=task, do_validation=False)
         for path in (zoo / name).glob("*.onnx"):
-            if path.name not in FILES:  # the two decoders that the merged one replaces
+            if path.name not in EncoderDecoder.FILES:  # the merged decoder replaces two others
                 path.unlink()
 
 

@@ -1,5 +1,6 @@
-"""Export the models of wide.py with their inputs: python wide_export.py DATA ZOO [NAME ...]
+"""Export the models of other tasks: python -m benchmarks.wide_export DATA ZOO [NAME ...]
 
+The model NAME goes to ZOO/wide/NAME/model.onnx, and its inputs to ZOO/wide/NAME.npz.
 Needs torch, optimum-onnx, pillow and the program espeak-ng, which spells piper's sentences.
 """
 
@@ -16,10 +17,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import scoring
 from PIL import Image
-from scoring import Feed
-from wide import PASSAGES
+
+from benchmarks.inputs import IMAGENET, Feed
+from benchmarks.programs import session
+from benchmarks.tasks import PASSAGES
 
 COUNT = {"calib": 20, "eval": 40}
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -51,7 +53,7 @@ def phonemes(data: Path, folder: Path, part: str) -> list[Feed]:
 def clips(data: Path, folder: Path, part: str) -> list[Feed]:
     """Return up to four seconds of piper's voice at 16 kHz, with noise 10 to 30 dB under it."""
     voice = fetch(folder.parent, "piper")
-    speaker = scoring.session(voice / "model.onnx")
+    speaker = session(voice / "model.onnx")
     rng = np.random.default_rng(0)
     found = []
     for feed in phonemes(data, voice, part):
@@ -67,7 +69,7 @@ def photos(side: int, evaluated: int, data: Path, folder: Path, part: str) -> li
     count = evaluated if part == "eval" else COUNT[part]
     chosen = files[:: len(files) // count][:count]
     images = np.stack([Image.open(file).convert("RGB").resize((side, side)) for file in chosen])
-    mean, deviation = scoring.IMAGENET
+    mean, deviation = IMAGENET
     pixels = ((images / 255 - mean) / deviation).transpose(0, 3, 1, 2).astype(np.float32)
     return [{"pixel_values": image[None]} for image in pixels]
 

@@ -1,6 +1,6 @@
 """What each kind of work costs on a target, where one multiply-add of a float Conv costs 1.
 
-`benchmarks/costs.py` fits the first table, and docs/benchmarks.md says how well it predicts.
+`benchmarks/costs.py` fits the first table, and checks how well it predicts.
 `benchmarks/cost_products.py` fits `row_pass`, and checks the choices that depend on it.
 """
 
