@@ -61,12 +61,14 @@ def forms_within(draft: Fitted, given: Choice, reserved_bytes: int) -> Choice:
             f"{allowed + min(shortfalls):,}: raise the budget, or exclude fewer layers."
         )
 
+    draft.spare_bytes = int(room)
     ranking = _ranking(draft, start)
     while raised := _spend(ranking, room):
         choice: dict[str, str | NodePlan] = {**start, **raised}
         is_all_float = list(raised.values()).count("fp32") == len(ranking)
         excess = 1 if is_all_float else -room_with(choice)
         if excess <= 0:
+            draft.spare_bytes = -excess
             return choice
         room = min(room, _cost_of(raised, ranking)) - excess
     return start

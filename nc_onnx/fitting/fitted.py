@@ -94,6 +94,8 @@ class Fitted:
     store: WeightStore | None = None
     #: The multiply-adds of one batch, once a search has counted them.
     work_per_batch: float = 0.0
+    #: What a size search could not spend, since no wider form fitted into it.
+    spare_bytes: int = 0
     #: Makes `judge`. The run that the fit belongs to sets this.
     make_judge: Callable[[Fitted], Judge] | None = None
     #: What searches have measured: the verdict on each choice, and rankings of the layers.

@@ -247,7 +247,8 @@ class Run:
                 if not retries or not fitted.context.budget.scope:
                     raise
                 retries -= 1
-                reserved += error.excess
+                # With less than the spare bytes more, the search would choose the same again.
+                reserved += error.excess + fitted.spare_bytes
                 shared = None
 
     def unchanged(self, description: str) -> Candidate:
