@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from nc_onnx import register_config
 from nc_onnx.plugin import Context, LayerConfig, RewriteRule, Stage, apply_rules, register_stage
 
-from .rewrites.attention import FuseAttention
+from .rewrites.attention import FuseAttention, allow_empty_batches
 from .rewrites.depthwise_channels import WidenDepthwise
 from .rewrites.fused_attention import UnfuseAttention
 from .rewrites.gelu import GeluTanhForm
@@ -68,9 +68,19 @@ def streamline_float(context: Context, config: StreamlineConfig) -> None:
 @register_stage("streamline", Stage.FINISH)
 def streamline_quantized(context: Context, config: StreamlineConfig) -> None:
     """Apply the rules for the quantized graph that the config turns on."""
-    apply_rules(context, config, _rules_of(config, Stage.FINISH))
+    rules = _rules_of(config, Stage.FINISH)
+    # These come last, since the rules that follow a token's row do not know what they write.
+    last = [rule for rule in rules if isinstance(rule, ShortenRowScales | SplitSkipNorm)]
+
+    def finish(context: Context) -> None:
+        apply_rules(context, config, last)
+        if FuseAttention.name in context.rewrites:
+            allow_empty_batches(context)
+
+    apply_rules(context, config, [rule for rule in rules if rule not in last])
     if config.skip_padding is not False and PackTokens.name not in context.rewrites:
-        account_for_padding(context, config, is_stated=bool(config.skip_padding))
+        account_for_padding(context, config, bool(config.skip_padding), finish)
+    finish(context)
     if not any(rule.name in context.rewrites for rule in _RULES.values()):
         context.withdraw(config)
 

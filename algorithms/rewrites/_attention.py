@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from ._writing import Writer
 #: This absorbs any score, as float32's least value does. onnxruntime gives that value a meaning
 #: of its own from 1.28 on: a query that sees nothing else gets zeros, and not the values' mean.
 HIDDEN = np.float32(-1e30)
+# A value this low absorbs the scores that it is added to.
+_ABSORBING = -1e9
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 
 
@@ -84,6 +86,21 @@ def for_every_query(write: Writer, mask: ir.Value, query: ir.Value, probe: Probe
     return write("Expand", mask, write("Concat", write.sizes(query, 1, 2), [1], axis=0))
 
 
+def unless_empty(
+    write: Writer, inputs: Sequence[ir.Value | None], options: dict[str, Any]
+) -> ir.Value:
+    """Write an Attention of three-axis operands in an If, since it refuses an empty batch."""
+    query, _, value = inputs[:3]
+    assert query is not None and value is not None
+
+    def nothing(write: Writer) -> ir.Value:
+        shape = write("Concat", write.sizes(query, 0, 2), write.sizes(value, 2, 3), axis=0)
+        return write("ConstantOfShape", shape)
+
+    has_values = write("Cast", write("Size", query), to=ir.DataType.BOOL)
+    return write.branch(has_values, lambda write: write("Attention", *inputs, **options), nothing)
+
+
 def only_reader(value: ir.Value) -> ir.Node | None:
     """The one node that reads the tensor's values. Others may read its shape."""
     readers = [use.node for use in value.uses() if not is_op(use.node, "Shape")]
@@ -105,15 +122,29 @@ def scaled_operand(node: ir.Node | None, probe: Probe) -> tuple[ir.Value, float]
 
 
 def added_mask(write: Writer, masks: tuple[Mask, ...]) -> ir.Value:
-    """Write the sum of the masks, as one tensor to add to the scores."""
-    terms = []
+    """Write what the masks do in turn, as one tensor to add to the scores."""
+    total: ir.Value | None = None
     for tensor, hides, fill in masks:
-        if hides is not None:
-            condition = write("Cast", tensor, to=ir.DataType.BOOL)
-            levels = np.float32(fill), np.float32(0)
-            tensor = write("Where", condition, *(levels if hides else levels[::-1]))
-        terms.append(tensor)
-    return terms[0] if len(terms) == 1 else write("Sum", *terms)
+        if hides is None:
+            total = tensor if total is None else write("Add", total, tensor)
+            continue
+        # A score that is replaced must leave no trace. Beside other masks, the level matters too.
+        level = np.float32(fill if len(masks) > 1 else min(fill, float(HIDDEN)))
+        levels = level, np.float32(0) if total is None else total
+        condition = write("Cast", tensor, to=ir.DataType.BOOL)
+        total = write("Where", condition, *(levels if hides else levels[::-1]))
+    assert total is not None
+    return total
+
+
+def above_least(write: Writer, mask: ir.Value) -> ir.Value:
+    """Write an added mask with its lowest values raised above float32's least, in the same order.
+
+    A query that sees no key gets the mean of those that are hidden least. Where a causal mask and a
+    padding mask are added, these are not all of them.
+    """
+    halved = write("Add", write("Mul", mask, np.float32(0.5)), HIDDEN)
+    return write("Max", mask, halved, np.finfo(np.float32).min * np.float32(0.75))
 
 
 def mask_sizes(masks: tuple[Mask, ...], probe: Probe) -> tuple[tuple[int, int], ...] | None:
@@ -135,6 +166,8 @@ def _operator(node: ir.Node, probe: Probe) -> Attention | None:
         return None
     if any(output.name for output in node.outputs[1:]):
         return None
+    if not all(each.dtype in (None, ir.DataType.FLOAT) for each in (query, node.outputs[0])):
+        return None
     mask = input_at(node, 3)
     hides = False if mask is not None and mask.dtype == ir.DataType.BOOL else None
     masks = () if mask is None else (Mask(_unexpanded(mask, probe), hides),)
@@ -147,7 +180,7 @@ def _written_out(softmax: ir.Node, probe: Probe) -> Attention | None:
     if len(sizes) < 3 or attribute(softmax, "axis", -1) not in (-1, len(sizes) - 1) or not is_float:
         return None
     found = _scores(softmax.inputs[0], probe)
-    if found is None:
+    if found is None or not _can_be_summed(found.masks):
         return None
     nodes = [*found.nodes, softmax]
     weights = softmax.outputs[0]
@@ -161,6 +194,11 @@ def _written_out(softmax: ir.Node, probe: Probe) -> Attention | None:
         if scaled_operand(node, probe) != (weights, 1.0) and not _keeps_matrices(node, probe):
             break
     return None
+
+
+def _can_be_summed(masks: tuple[Mask, ...]) -> bool:
+    """Whether one added tensor ranks the keys as the masks do, for a query that sees none too."""
+    return len(masks) == 1 or all(mask.fill <= _ABSORBING for mask in masks)
 
 
 def _nan_guard(weights: ir.Value) -> list[ir.Node]:
@@ -220,8 +258,7 @@ def _ways_back(node: ir.Node, probe: Probe) -> Iterator[tuple[ir.Value | None, f
             elif number is not None and number <= MASK_LEVEL and len(sizes) == 4:
                 assert node.inputs[0] is not None
                 condition = _unexpanded(node.inputs[0], probe, is_condition=True)
-                fill = number if np.isinf(number) else float(HIDDEN)
-                yield scores, 1.0, Mask(condition, other is node.inputs[1], fill)
+                yield scores, 1.0, Mask(condition, other is node.inputs[1], number)
 
 
 def _unexpanded(mask: ir.Value, probe: Probe, is_condition: bool = False) -> ir.Value:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from nc_onnx.plugin import Probe, array_of, attribute, is_op, name_of, product, reads
+from nc_onnx.plugin import Probe, array_of, attribute, input_at, is_op, name_of, product, reads
 
 from ._attention import VIEWS, Attention, Mask, mask_sizes
 from ._rows import Rows, is_elementwise, is_product, picked_token, worked_axes
@@ -50,6 +50,7 @@ class PaddingFlow:
         packed: The nodes that could run on the real tokens alone, in order.
         by_sequence: The attentions among them, which could run on one sequence at a time.
         masks: The masks that hide changed positions. Each key that one leaves visible is real.
+            For each, whether the results of all its queries are read, and not only the real ones'.
         tokens: The positions that some node picks, which must not be left out either.
         weightings: The poolings' weights, of which the same holds.
         shape_readers: The Shape nodes of tensors that are not packed, with the tokens' axis.
@@ -69,7 +70,7 @@ class PaddingFlow:
         self.rows = Rows(probe, sizes[::3])
         self.packed: list[ir.Node] = []
         self.by_sequence: list[Attention] = []
-        self.masks: dict[tuple[Mask, ...], None] = {}
+        self.masks: dict[tuple[Mask, ...], bool] = {}
         self.tokens: set[int] = set()
         self.weightings: dict[Weighting, None] = {}
         self.shape_readers: dict[ir.Node, int] = {}
@@ -87,19 +88,23 @@ class PaddingFlow:
         self.shown = [value for value in graph.outputs if self._read_outside(value)]
         needed = [mask.tensor for masks in self.masks for mask in masks]
         needed += [weighting.tensor for weighting in self.weightings]
+        if self.rows.leading[1:] == ((1, 1),):
+            self.obstacle = "a sequence has only one token"
         if not self.obstacle and not self.masks:
             self.obstacle = "the layers before the attention do not keep the tokens apart"
         if not self.obstacle and not self._later.isdisjoint(needed):
             self.obstacle = "a mask is computed from the tokens' own vectors"
 
     def _start(self, first: Attention) -> set[ir.Node]:
-        """The product that gives the first keys, and the nodes before it that keep rows apart."""
+        """The products that read what gives the first keys, and the row-wise nodes before them."""
         node = first.key.producer()
         while node is not None and not is_product(node):
             source = max(node.inputs, key=lambda value: len(self._behind[value]), default=None)
             node = None if source is None else source.producer()
         found: set[ir.Node] = set()
-        waiting = [node]
+        source = input_at(node, 0) if node is not None else None
+        readers = source.uses() if source is not None else ()
+        waiting = [node, *(each for each, index in readers if is_product(each) and not index)]
         while waiting:
             node = waiting.pop()
             if node is not None and node not in found and (indices := self.rows.inputs_of(node)):
@@ -213,7 +218,7 @@ class PaddingFlow:
             self.obstacle = f"no mask hides the padding from the attention at {name!r}"
             return
         if any(axes[1:]):
-            self.masks[attention.masks] = None
+            self.masks[attention.masks] = self.masks.get(attention.masks) or not axes[0]
         # A bias for each head, such as T5's, is more than a mask.
         if attention.is_operator and self._packed.issuperset(operands) and sizes[1] == (1, 1):
             self.by_sequence.append(attention)
@@ -234,7 +239,8 @@ class PaddingFlow:
                 return None
             before = (*self.rows.leading, before[-1])
         found = None
-        if is_elementwise(node, self._probe) or (is_first and node.op_type == "RotaryEmbedding"):
+        keeps_places = is_first and node.op_type in ("RotaryEmbedding", "Expand")
+        if is_elementwise(node, self._probe) or keeps_places:
             found = axis if len(after) == len(before) and after[0] == before[0] else None
         elif is_first and is_op(node, "Transpose"):
             order = list(attribute(node, "perm", range(len(before))[::-1]))

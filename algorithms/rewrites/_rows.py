@@ -60,6 +60,8 @@ def worked_axes(node: ir.Node, probe: Probe) -> set[int] | None:
         return None
     if node.op_type in _NORMS:
         return set(range(attribute(node, "axis", -1) % rank, rank))
+    if is_op(node, "GlobalAveragePool"):  # tf2onnx writes a norm's means so.
+        return set(range(2, rank))
     if node.op_type in _DEFAULT_AXES:
         return {attribute(node, "axis", _DEFAULT_AXES[node.op_type]) % rank}
     if (index := _axes_input(node)) is None:
@@ -109,6 +111,8 @@ class Rows:
     def source_of_sizes(self, nodes: Sequence[ir.Node]) -> ir.Value | None:
         """A tensor of [batch, tokens, width] that comes before all of these nodes."""
         node = nodes[0] if nodes else None
+        if node is not None and is_op(node, "Attention"):
+            return node.inputs[0]
         while node is not None and (indices := self.inputs_of(node)):
             value = node.inputs[indices[0]]
             if value is None or not self.is_flat(value):
@@ -175,7 +179,7 @@ class Region:
         for node in self._nodes:
             if not (with_rows := self._rows.inputs_of(node)):
                 continue
-            self._count_axes_from_the_end(node)
+            has_axes = worked_axes(node, self._rows.probe) is not None
             for index, value in enumerate(node.inputs):
                 if value is None or value in inside:
                     continue
@@ -185,6 +189,8 @@ class Region:
                 elif rank > 2 and not is_product(node):
                     # Broadcasting would give the result as many axes.
                     node.replace_input_with(index, self._write("Reshape", value, [-1]))
+            if has_axes:
+                self._count_axes_from_the_end(node)
             if is_op(node, *VIEWS) and (source := node.inputs[0]) is not None:
                 become_copy(node, source)
 
@@ -213,9 +219,10 @@ class Region:
         return write("Concat", leading, [width], axis=0)
 
     def _count_axes_from_the_end(self, node: ir.Node) -> None:
-        if worked_axes(node, self._rows.probe) is None:
-            return
-        if (index := _axes_input(node)) is None:
+        if is_op(node, "GlobalAveragePool"):
+            assert node.inputs[0] is not None
+            become_copy(node, self._write.reduce("ReduceMean", node.inputs[0], [-1], keepdims=1))
+        elif (index := _axes_input(node)) is None:
             node.attributes["axis"] = ir.AttrInt64("axis", -1)
         elif "axes" in node.attributes:
             node.attributes["axes"] = ir.AttrInt64s("axes", [-1])

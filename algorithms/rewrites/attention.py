@@ -5,6 +5,7 @@ Four Transposes go, and the passes that scale and mask the scores.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,17 +19,19 @@ from nc_onnx.plugin import (
     Probe,
     RewriteRule,
     Stage,
+    array_of,
     attribute,
     can_raise_opset,
+    input_at,
     is_op,
     raise_opset,
 )
 
 from ._attention import (
-    HIDDEN,
     VIEWS,
     Attention,
     Mask,
+    above_least,
     added_mask,
     find_attentions,
     for_every_query,
@@ -37,8 +40,9 @@ from ._attention import (
     only_reader,
     options_of,
     scaled_operand,
+    unless_empty,
 )
-from ._rows import is_product
+from ._rows import is_product, worked_axes
 from ._writing import Writer, become_copy
 
 _OPSET = 23
@@ -52,9 +56,9 @@ class Place:
     """An attention, with its operands and its result as [batch, tokens, heads * width]."""
 
     attention: Attention
-    query: ir.Value
-    key: ir.Value
-    value: ir.Value
+    query: _Split
+    key: _Split
+    value: _Split
     result: ir.Value
     heads: int
     #: The factors on the way from `query` and `key` to the attention.
@@ -106,7 +110,8 @@ class _Fusing:
     def fuse(self, place: Place) -> None:
         write = self._write
         attention = place.attention
-        inputs = place.query, place.key, self._of_known_width(place.value)
+        query, key, value = map(self._operand, (place.query, place.key, place.value))
+        inputs = query, key, self._of_known_width(value)
         options = {"q_num_heads": place.heads, "kv_num_heads": place.heads}
         if attention.is_operator:
             given = options_of(attention)
@@ -115,7 +120,7 @@ class _Fusing:
             mask = None
             if attention.masks:
                 limited = self._sums(attention.masks)[1]
-                mask = for_every_query(write, limited, place.query, self._probe)
+                mask = for_every_query(write, limited, query, self._probe)
             scale = attention.scale * place.factor
             result = write("Attention", *inputs, mask, scale=scale, **options)
         self._probe.record(result, self._probe.sizes(place.result))
@@ -124,6 +129,16 @@ class _Fusing:
         merge = place.result.producer()
         assert merge is not None
         become_copy(merge, result)
+
+    def _operand(self, split: _Split) -> ir.Value:
+        """The source, or the operand's part of it, if one product gives several operands."""
+        *leading, width = self._probe.sizes(split.source) or ()
+        start, end = split.channels
+        if end - start == width[0]:
+            return split.source
+        part = self._write("Slice", split.source, [start], [end], [2])
+        self._probe.record(part, (*leading, (end - start,) * 2))
+        return part
 
     def _of_known_width(self, value: ir.Value) -> ir.Value:
         """The values in a form whose width onnx can infer. Else it takes the result's to be 0."""
@@ -138,10 +153,10 @@ class _Fusing:
         return reshaped
 
     def _sums(self, masks: tuple[Mask, ...]) -> tuple[ir.Value, ir.Value]:
-        """The masks' sum as it is, and no lower than HIDDEN."""
+        """The masks' sum as it is, and as the operator gets it."""
         if masks not in self._masks:
             total = added_mask(self._write, masks)
-            limited = self._write("Max", total, HIDDEN)
+            limited = above_least(self._write, total)
             self._probe.record(limited, mask_sizes(masks, self._probe))
             self._masks[masks] = total, limited
         return self._masks[masks]
@@ -171,14 +186,15 @@ def _place(attention: Attention, probe: Probe) -> Place | None:
         return None
     factor = query.factor * key.factor
     if attention.is_operator:
-        is_supported = factor == 1
+        # An operator with operands of three axes reads the heads where they lie already.
+        is_supported = factor == 1 and len(probe.sizes(attention.query) or ()) == 4
     else:
         # onnxruntime takes a scale of 0 for none, and reads a mask's keys as they lie.
         is_supported = attention.scale * factor > 0 and _has_plain_mask(attention, probe)
     result = _merged_into(attention.result, query.heads, probe)
     if result is None or not is_supported:
         return None
-    return Place(attention, query.source, key.source, value.source, result, query.heads, factor)
+    return Place(attention, query, key, value, result, query.heads, factor)
 
 
 def _has_plain_mask(attention: Attention, probe: Probe) -> bool:
@@ -194,9 +210,11 @@ def _has_plain_mask(attention: Attention, probe: Probe) -> bool:
 
 @dataclass(frozen=True)
 class _Split:
-    """A tensor of [batch, tokens, heads * width] that an operand is only a rearrangement of."""
+    """A tensor of [batch, tokens, channels], some of whose channels an operand only rearranges."""
 
     source: ir.Value
+    #: The first of those channels, and the one after the last.
+    channels: tuple[int, int]
     batch: tuple[int, int]
     heads: int
     factor: float
@@ -204,37 +222,43 @@ class _Split:
 
 def _split_from(operand: ir.Value, order: tuple[int, ...], probe: Probe) -> _Split | None:
     """The earliest tensor from which moves and factors lead to `operand`, in this order of axes."""
-    width = (probe.sizes(operand) or ((0, 0),) * 2)[-1 if order == _BY_HEAD else -2]
-    moves: list[ir.Node] = []
+    shape = probe.sizes(operand) or ()
+    if len(shape) < 3:
+        return None
+    width = shape[-1 if order == _BY_HEAD else -2]
+    moves: list[ir.Value] = []
     factor = 1.0
     source = operand
     found = None
     while (node := source.producer()) is not None:
+        # One product may give the queries, keys and values, which are parted after their heads.
+        is_part = found is None and is_op(node, "Gather", "Slice", "Split")
         if (scaled := scaled_operand(node, probe)) is not None:
             source = scaled[0]
             factor *= scaled[1]
-        elif is_op(node, "Transpose", *VIEWS) and node.inputs[0] is not None:
+        elif (is_part or is_op(node, "Transpose", *VIEWS)) and node.inputs[0] is not None:
+            moves.insert(0, source)
             source = node.inputs[0]
-            moves.insert(0, node)
         else:
             break
         sizes = probe.sizes(source) or ()
         if len(sizes) != 3 or sizes[2][0] != sizes[2][1] or not 0 < width[0] == width[1]:
             continue
-        heads, rest = divmod(sizes[2][0], width[0])
-        if not rest and all(_splits(sizes, moves, heads, order, probe, run) for run in (0, 1)):
-            found = _Split(source, sizes[0], heads, factor)
+        channels, other = (_splits(sizes, moves, width[0], order, probe, run) for run in (0, 1))
+        if channels is not None and channels == other:
+            heads = (channels[1] - channels[0]) // width[0]
+            found = _Split(source, channels, sizes[0], heads, factor)
     return found
 
 
 def _merged_into(result: ir.Value, heads: int, probe: Probe) -> ir.Value | None:
     """The first tensor after `result` that has its values as [batch, tokens, heads * width]."""
-    moves: list[ir.Node] = []
+    moves: list[ir.Value] = []
     by_head = probe.sizes(result) or ()
     merged = result
     while (node := only_reader(merged)) is not None and is_op(node, "Transpose", *VIEWS):
-        moves.append(node)
         merged = node.outputs[0]
+        moves.append(merged)
         sizes = probe.sizes(merged) or ()
         if len(sizes) != 3 or sizes[1:2] != by_head[-2:-1] or sizes[2][0] != heads * by_head[-1][0]:
             continue
@@ -253,39 +277,99 @@ def _numbered(sizes: Sizes, heads: int, run: int) -> np.ndarray:
     return places.reshape(batch, tokens, heads, channels // heads)
 
 
-def _moved(array: np.ndarray, moves: list[ir.Node], probe: Probe, run: int) -> np.ndarray | None:
-    """What Transposes and Reshapes make of an array in one of the probe's runs."""
-    for node in moves:
-        sizes = probe.sizes(node.outputs[0])
-        if sizes is None:
+def _moved(array: np.ndarray, moves: list[ir.Value], probe: Probe, run: int) -> np.ndarray | None:
+    """What the nodes that give `moves` make of an array in one of the probe's runs."""
+    for value in moves:
+        node = value.producer()
+        sizes = probe.sizes(value)
+        if node is None or sizes is None:
             return None
         if is_op(node, "Transpose"):
             array = array.transpose(attribute(node, "perm"))
-        array = array.reshape([size[run] for size in sizes])
+        elif not is_op(node, *VIEWS):
+            if (part := _part(array, node, value, probe, run)) is None:
+                return None
+            array = part
+        shape = [size[run] for size in sizes]
+        if array.size != math.prod(shape):
+            return None
+        array = array.reshape(shape)
     return array
 
 
+def _part(
+    array: np.ndarray, node: ir.Node, result: ir.Value, probe: Probe, run: int
+) -> np.ndarray | None:
+    """The `result` of a Gather, Slice or Split, if that takes a fixed range along a fixed axis."""
+    axes = worked_axes(node, probe) or ()
+    if len(axes) != 1:
+        return None
+    [axis] = axes
+    first, second = (probe.sizes(node.inputs[0]) or ())[axis]
+    if is_op(node, "Split"):
+        parts = [probe.sizes(value) for value in node.outputs]
+        ends = np.cumsum([sizes[axis][run] if sizes else 0 for sizes in parts])
+        part = np.split(array, ends[:-1], axis)[node.outputs.index(result)]
+        return part if first == second and all(parts) else None
+    bounds = [array_of(value) for value in node.inputs[1:3]]
+    numbers = [int(bound.item()) for bound in bounds if bound is not None and bound.size == 1]
+    steps = input_at(node, 4)
+    has_steps = steps is not None and probe.number(steps) != 1
+    if first != second or len(numbers) < len(bounds) or has_steps:
+        return None
+    return array.take(numbers if is_op(node, "Gather") else range(first)[slice(*numbers)], axis)
+
+
 def _splits(
-    sizes: Sizes, moves: list[ir.Node], heads: int, order: tuple[int, ...], probe: Probe, run: int
-) -> bool:
-    """Whether the moves split the heads off. Exporters spell that in many ways, so this tries."""
-    places = _numbered(sizes, heads, run)
-    moved = _moved(places.reshape([size[run] for size in sizes]), moves, probe, run)
-    wanted = places.transpose(order)
+    sizes: Sizes, moves: list[ir.Value], width: int, order: tuple[int, ...], probe: Probe, run: int
+) -> tuple[int, int] | None:
+    """The range of channels that the moves split into heads, if that is all they do.
+
+    Exporters spell that in many ways, so this tries.
+    """
+    places = _numbered(sizes, 1, run)[:, :, 0]
+    moved = _moved(places, moves, probe, run)
+    batch, tokens, channels = places.shape
+    if moved is None or not moved.size:
+        return None
+    heads = moved.size // (batch * tokens * width)
+    start = int(moved.flat[0])
+    end = start + heads * width
+    if not start < end <= channels:
+        return None
+    wanted = places[..., start:end].reshape(batch, tokens, heads, width).transpose(order)
     # The batch and the heads may share an axis.
-    shapes = wanted.shape, (len(wanted) * heads, *wanted.shape[2:])
-    return (
-        moved is not None
-        and moved.shape in shapes
-        and bool((moved.ravel() == wanted.ravel()).all())
-    )
+    shapes = wanted.shape, (batch * heads, *wanted.shape[2:])
+    is_split = moved.shape in shapes and np.array_equal(moved.ravel(), wanted.ravel())
+    return (start, end) if is_split else None
 
 
 def _merges(
-    by_head: Sizes, moves: list[ir.Node], sizes: Sizes, heads: int, probe: Probe, run: int
+    by_head: Sizes, moves: list[ir.Value], sizes: Sizes, heads: int, probe: Probe, run: int
 ) -> bool:
     """Whether the moves put the heads of a tensor of the sizes `by_head` side by side."""
     places = _numbered(sizes, heads, run)
     start = places.transpose(_BY_HEAD).reshape([size[run] for size in by_head])
     moved = _moved(start, moves, probe, run)
     return moved is not None and np.array_equal(moved.ravel(), places.ravel())
+
+
+def allow_empty_batches(context: Context) -> None:
+    """Have each Attention whose batch may be empty step aside then, since it would refuse that.
+
+    The If takes about a microsecond. It hides the operator from other rules, so this comes last.
+
+    Args:
+        context: The run, after `FuseAttention` has acted.
+    """
+    probe = context.probe()
+    excluded = context.excluded()
+    operators = [node for node in context.model.graph if is_op(node, "Attention")]
+    with context.editing() as editor:
+        write = Writer(editor, "attention")
+        for attention in find_attentions(operators, probe):
+            [node] = attention.nodes
+            sizes = probe.sizes(attention.query) or ()
+            if len(sizes) == 3 and sizes[0][0] != sizes[0][1] and node.name not in excluded:
+                become_copy(node, unless_empty(write, node.inputs, options_of(attention)))
+        write.finish()

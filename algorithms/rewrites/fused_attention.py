@@ -94,7 +94,7 @@ class UnfuseAttention(RewriteRule[Fused]):
             if _mask_rank(mask) == 2:
                 is_real = add("Greater", name_of(mask), np.array(0, np.int32))
             else:
-                # The lengths come with the embeddings, whose tokens are the keys.
+                # The node that gives the lengths reads [batch, keys] first.
                 source = mask.producer()
                 assert source is not None
                 count = add("Gather", add("Shape", name_of(source.inputs[0])), np.array(1))
@@ -121,10 +121,16 @@ def _is_plain(node: ir.Node) -> bool:
 
 
 def _mask_rank(mask: ir.Value) -> int | None:
-    """2 for a mask of [batch, keys], 1 for the lengths that an embedding gives, or else None."""
+    """2 for a mask of [batch, keys], 1 for the sequences' lengths, or else None."""
     source = mask.producer()
     if source is not None and source.op_type == "EmbedLayerNormalization":
         return 1
+    if source is not None and (operand := input_at(source, 0)) is not None:
+        if is_op(source, "Cast"):
+            return 2 if _mask_rank(operand) == 2 else None
+        if is_op(source, "ReduceSum") and not attribute(source, "keepdims", 1):
+            is_count = np.array_equal(np.asarray(array_of(input_at(source, 1))), [1])
+            return 1 if is_count and _mask_rank(operand) == 2 else None
     return 2 if mask.shape is not None and len(mask.shape) == 2 and mask.shape[1] != 1 else None
 
 

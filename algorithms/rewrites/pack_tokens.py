@@ -7,9 +7,9 @@ sequence at a time, without a mask, whenever its mask does nothing but hide the 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -34,8 +34,10 @@ from ._attention import (
     added_mask,
     find_attentions,
     for_every_query,
+    mask_sizes,
     may_be_attention,
     options_of,
+    unless_empty,
 )
 from ._padding import PaddingFlow, inputs_behind
 from ._rows import Region, is_product
@@ -133,8 +135,11 @@ class _Packing:
         self._highest = {
             masks: write.reduce("ReduceMax", total, [1, 2]) for masks, total in self._sums.items()
         }
-        visible = map(self._visible, self._highest.values())
-        self._is_real = reduce(lambda one, other: write("Or", one, other), visible)
+        either = partial(write, "Or")
+        visible = reduce(either, map(self._visible, self._highest.values()))
+        by_query = [masks for masks in flow.masks if self._varies_by_query(masks)]
+        blind = [self._has_blind_query(masks, visible) for masks in by_query]
+        self._is_real = reduce(either, blind, visible)
         ones = write("Cast", self._is_real, to=ir.DataType.INT64)
         flat = write("Reshape", ones, [-1])
         self._ones = ones
@@ -191,6 +196,22 @@ class _Packing:
         level = levels[0] if len(levels) == 1 else write("Min", *levels)
         return write("Not", write("Less", highest, write("Sub", level, _HIDING_GAP)))
 
+    def _varies_by_query(self, masks: tuple[Mask, ...]) -> bool:
+        return (mask_sizes(masks, self._rows.probe) or ())[2:3] != ((1, 1),)
+
+    def _has_blind_query(self, masks: tuple[Mask, ...], visible: ir.Value) -> ir.Value:
+        """Whether a query whose result is read sees no key, for each sequence, as [batch, 1].
+
+        Such a query gets the mean of hidden values, so none of these may be left out.
+        """
+        write = self._write
+        top = write.reduce("ReduceMax", self._highest[masks], [1], keepdims=1)
+        best = write.reduce("ReduceMin", write.reduce("ReduceMax", self._sums[masks], [3]), [1])
+        if not self._flow.masks[masks]:
+            best = write("Where", visible, best, top)
+        worst = write.reduce("ReduceMin", best, [1], keepdims=1)
+        return write("Less", worst, write("Sub", top, _HIDING_GAP))
+
     def _packed(self, value: ir.Value) -> ir.Value:
         matrix = value if self._rows.is_flat(value) else self._write("Flatten", value, axis=2)
         return self._write("Gather", matrix, self._sources)
@@ -237,7 +258,7 @@ class _Packing:
         def with_mask(write: Writer) -> ir.Value:
             inputs = [self._unpacked(write, value) for value in operands]
             mask = for_every_query(write, attention.masks[0].tensor, inputs[0], self._rows.probe)
-            result = write("Attention", *inputs, mask, **options)
+            result = unless_empty(write, [*inputs, mask], options)
             return write("Gather", write("Reshape", result, as_matrix), self._sources)
 
         is_whole, only_hides = self._conditions(attention.masks)
@@ -246,13 +267,16 @@ class _Packing:
         )
 
 
-def account_for_padding(context: Context, config: BaseConfig, is_stated: bool) -> None:
+def account_for_padding(
+    context: Context, config: BaseConfig, is_stated: bool, finish: Callable[[Context], None]
+) -> None:
     """Say why the padding was not left out, if the user asked for that or could.
 
     Args:
-        context: The run, after `PackTokens` has not acted.
+        context: The run, right after `PackTokens` has not acted.
         config: Selects the nodes that may be rewritten.
         is_stated: Whether the user has said that nothing reads the outputs' padded positions.
+        finish: Applies the rules that come after `PackTokens`.
     """
     rule = PackTokens(is_stated=True)
     match = next(rule.find(context, ()), None)
@@ -263,8 +287,16 @@ def account_for_padding(context: Context, config: BaseConfig, is_stated: bool) -
         context.warnings.append(f"skip_padding could not be followed: {reason}.")
     elif match is not None and _pays(context, match) and rule.matches(context, config):
         names = " and ".join(repr(value.name) for value in match.flow.shown[:2])
+        # The rules that follow write nodes through which the padding cannot be followed.
+        unfinished = context.model.clone()
+
+        def pack(other: Context) -> None:
+            other.model = unfinished.clone()
+            apply_rules(other, config, [rule])
+            finish(other)
+
         context.offer(
             f"If nothing reads the padded positions of {names}, as with a masked mean, set "
             "skip_padding (--skip-padding) to leave them out",
-            lambda other: apply_rules(other, config, [rule]),
+            pack,
         )

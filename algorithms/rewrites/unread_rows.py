@@ -70,7 +70,9 @@ class SkipUnreadRows(RewriteRule[Tail]):
             if value in region.tensors:
                 return value
             if rows.is_flat(value):
-                value = write("Reshape", value, region.by_token(rows.width(value)))
+                width = rows.width(value) or 0
+                value = write("Reshape", value, region.by_token(width))
+                rows.probe.record(value, (*rows.leading, (width, width)))
             return write("Gather", value, match.token, axis=1)
 
         region.answer_shape_readers()

@@ -7,8 +7,9 @@ which axes are constant, and which sizes go together.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,15 @@ Feed = Mapping[str, Any]
 Size = tuple[int, int]
 
 _SEQUENCE_WRITERS = ("Sequence", "SplitToSequence", "Optional", "ZipMap")
+_ARITHMETIC = ("Sqrt", "Pow", "Div", "Reciprocal", "Cast", "Add", "Mul")
 
 
 class Probe:
     """The shapes of the main graph's tensors in two runs, by name.
 
-    The first run has one sample. The second has two, and every other free axis is halved, as far
-    as the model allows. If the model does not run, no shape is known.
+    The first run has one sample. The second has two, and another length along every other free
+    axis, as far as the model allows. Inputs that declare a batch axis of their own get three.
+    If the model does not run, no shape is known.
 
     Args:
         model: The model to run.
@@ -80,22 +83,33 @@ class Probe:
         piece.graph.outputs.extend(by_name[name] for name in factors)
         session = Session(piece, options, optimization="none")
 
-        signature = Signature(model)
-        one_sample = _resized(sample, signature, batch=1, divisor=1)
-        runs = [(one_sample, session.run(one_sample))]
-        for feed in _other_sizes(sample, signature):
-            with contextlib.suppress(ModelError):
-                runs.append((feed, session.run(feed)))
-                break
-        (first_feed, first), (second_feed, second) = runs[0], runs[-1]
-        shapes = [
-            (name, np.shape(first_feed[name]), np.shape(second_feed[name])) for name in sample
-        ]
-        shapes += [(name, a.tolist(), b.tolist()) for name, a, b in zip(by_name, first, second)]  # noqa: B905
+        def run(feed: Feed) -> tuple[dict[str, tuple[int, ...]], list[Any]]:
+            """The shapes by name, and the factors' values."""
+            results = session.run(feed)
+            shapes = {name: x.shape for name, x in feed.items() if isinstance(x, np.ndarray)}
+            shapes |= {name: tuple(x.tolist()) for name, x in zip(by_name, results, strict=False)}
+            return shapes, results[len(by_name) :]
+
+        resizer = _Resizer(sample, Signature(model))
+        first, first_numbers = run(resizer.feed((1, 1), _kept))
+        second, second_numbers = first, first_numbers
+        for batches, length in resizer.other_sizes():
+            try:
+                second, second_numbers = run(resizer.feed(batches, length))
+            except ModelError:
+                continue
+            if resizer.has_two_batches and batches == (2, 2):
+                # If one batch can be broadcast over the other, the two agree only by chance.
+                with contextlib.suppress(ModelError):
+                    third, _ = run(resizer.feed((2, 1), length))
+                    second = {name: x for name, x in second.items() if x == third[name]}
+            break
         self._sizes = {
-            name: tuple(zip(a, b, strict=True)) for name, a, b in shapes if len(a) == len(b)
+            name: tuple(zip(first[name], shape, strict=True))
+            for name, shape in second.items()
+            if len(first[name]) == len(shape)
         }
-        numbers = zip(factors, first[len(by_name) :], second[len(by_name) :], strict=True)
+        numbers = zip(factors, first_numbers, second_numbers, strict=True)
         self._numbers = {
             name: float(a.item()) for name, a, b in numbers if a.size == b.size == 1 and a == b
         }
@@ -121,27 +135,81 @@ def _factors_from_shapes(model: ir.Model) -> list[str]:
     rooted: dict[ir.Node, None] = {}
     for node in model.graph:
         is_root = is_op(node, "Sqrt", "Pow") or any(n in rooted for n in node.predecessors())
-        if is_root and node in fixed and is_op(node, "Sqrt", "Pow", "Div", "Reciprocal", "Cast"):
+        if is_root and node in fixed and is_op(node, *_ARITHMETIC):
             rooted[node] = None
     return [name_of(node.outputs[0]) for node in rooted]
 
 
-def _other_sizes(sample: Feed, signature: Signature) -> Iterator[Feed]:
-    """Feeds that differ from one sample in their sizes, the one that differs most first."""
-    for batch, divisor in ((2, 2), (2, 1), (1, 2)):
-        yield _resized(sample, signature, batch, divisor)
+def _kept(size: int) -> int:
+    return size
 
 
-def _resized(sample: Feed, signature: Signature, batch: int, divisor: int) -> Feed:
-    """The sample with its first row `batch` times, and its other free axes cut by `divisor`."""
-    feed = dict(sample)
-    for name, spec in signature.inputs.items():
-        array = feed.get(name)
-        if not isinstance(array, np.ndarray):
-            continue
-        for axis in (axis for axis in range(array.ndim) if spec.fixed(axis) is None):
-            size = array.shape[axis]
-            is_batch = axis == spec.batch_axis and size
-            array = array.take([0] * batch if is_batch else range(-(-size // divisor)), axis)
-        feed[name] = array
-    return feed
+def _halved(size: int) -> int:
+    return -(-size // 2)
+
+
+def _changed(size: int) -> int:
+    """Another length. An axis that stayed at 1 would look like one that is broadcast."""
+    return 3 if size == 1 else _halved(size)
+
+
+class _Resizer:
+    """Makes feeds of other sizes from the first row of a sample."""
+
+    def __init__(self, sample: Feed, signature: Signature) -> None:
+        self._sample = sample
+        self._inputs = [
+            spec
+            for name, spec in signature.inputs.items()
+            if isinstance(sample.get(name), np.ndarray) and sample[name].ndim
+        ]
+        lead = signature.lead
+        # Some exporters name every axis anew, so a mask's own name for its batch says nothing.
+        others = [
+            spec
+            for spec in self._inputs
+            if spec.role is None and not spec.is_named_as_mask and lead and spec.name != lead.name
+        ]
+        others = [spec for spec in others if spec.fixed(spec.batch_axis) is None]
+        names = {spec.batch_name for spec in others} - {"", lead.batch_name if lead else ""}
+        #: The inputs whose batch need not be as large as the lead's.
+        self._apart = {spec.name for spec in others if not spec.batch_name}
+        self._apart |= {spec.name for spec in self._inputs if spec.batch_name in names}
+        self.has_two_batches = bool(self._apart)
+
+    def other_sizes(self) -> Iterator[tuple[tuple[int, int], Callable[[int], int]]]:
+        """The arguments for `feed` that change its sizes, those that change most first."""
+        batches = [(2, 3), (2, 2), (2, 1), (1, 1)]
+        seen = {self._shapes((1, 1), _kept)}
+        for choice in itertools.product(batches, (_changed, _halved, _kept)):
+            if (shapes := self._shapes(*choice)) not in seen:
+                seen.add(shapes)
+                yield choice
+
+    def feed(self, batches: tuple[int, int], length: Callable[[int], int]) -> Feed:
+        """The sample in other sizes.
+
+        Args:
+            batches: How often the first row is repeated: in the lead input and those that go with
+                it, and in the others.
+            length: Gives each other free axis its size, from the one that it has.
+        """
+        feed = dict(self._sample)
+        for spec, shape in zip(self._inputs, self._shapes(batches, length), strict=True):
+            for axis in (axis for axis in range(len(shape)) if spec.fixed(axis) is None):
+                places = [0] * shape[axis] if axis == spec.batch_axis else range(shape[axis])
+                feed[spec.name] = feed[spec.name].take(places, axis, mode="wrap")
+        return feed
+
+    def _shapes(
+        self, batches: tuple[int, int], length: Callable[[int], int]
+    ) -> tuple[tuple[int, ...], ...]:
+        shapes = []
+        for spec in self._inputs:
+            shape = list(self._sample[spec.name].shape)
+            for axis, size in enumerate(shape):
+                if size and spec.fixed(axis) is None:
+                    is_batch = axis == spec.batch_axis
+                    shape[axis] = batches[spec.name in self._apart] if is_batch else length(size)
+            shapes.append(tuple(shape))
+        return tuple(shapes)

@@ -71,6 +71,38 @@ def test_an_older_runtime_gets_packed_tokens_without_the_operator(style):
     assert_same(model, result.model, unusual_feeds(2))
 
 
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_a_sample_of_very_few_tokens_does_not_fix_their_number(length):
+    model = encoder()
+    result = rewritten(model, [feed_with(np.ones((1, length)), np.random.default_rng(0))])
+    assert {"fuse_attention", "pack_tokens", "skip_unread_rows"} <= result.report.rewrites.keys()
+    assert_same(model, result.model, unusual_feeds())
+
+
+def test_queries_that_see_nothing_keep_their_results_under_two_masks():
+    model = encoder("stacked", "tokens")
+    result = rewritten(model)
+    assert result.report.rewrites["fuse_attention"] == 2
+    assert_same(model, result.model, unusual_feeds())
+
+
+@pytest.mark.parametrize(("batch", "is_fused"), [("batch", True), ("texts", False), (None, False)])
+def test_a_memory_with_a_batch_of_its_own_can_still_be_broadcast(batch, is_fused):
+    e = encoders.Encoder("script", 32, 0)
+    query, key, values = (
+        e("Transpose", e("Reshape", e.dense(name, 32, 32), [0, 0, 4, 8]), perm=order)
+        for name, order in [("x", [0, 2, 1, 3]), ("memory", [0, 2, 3, 1]), ("memory", [0, 2, 1, 3])]
+    )
+    mixed = e("MatMul", e("Softmax", e("MatMul", query, key)), values)
+    e.g.op("Reshape", [e("Transpose", mixed, perm=[0, 2, 1, 3]), e.constant([0, 0, 32])], "y")
+    inputs = [value("x", ["batch", "tokens", 32]), value("memory", [batch, "keys", 32])]
+    model = e.g.model(inputs, [value("y", ["batch", "tokens", 32])], 17, 8)
+    result = rewritten(model, [{"x": e.g.normal(1, 6, 32), "memory": e.g.normal(1, 6, 32)}])
+    assert ("fuse_attention" in result.report.rewrites) == is_fused
+    feed = {"x": e.g.normal(5, 3, 32), "memory": e.g.normal(5 if is_fused else 1, 9, 32)}
+    np.testing.assert_allclose(run(result.model, feed)[0], run(model, feed)[0], atol=2e-5)
+
+
 def test_a_fixed_shape_is_packed_too():
     model = encoder(shape=(1, 32))
     result = rewritten(model)
@@ -106,8 +138,9 @@ def test_padded_positions_of_an_output_are_kept_unless_the_user_gives_them_up(he
 @pytest.mark.parametrize("head", ["mixing", "unmasked sum"])
 def test_padding_that_reaches_real_positions_is_never_left_out(head):
     model = encoder("script", head)
-    with pytest.warns(nc_onnx.NcOnnxWarning, match="skip_padding could not be followed.*Sum"):
-        result = rewritten(model, skip_padding=True)
+    for quantizer in (ROWS, None):
+        with pytest.warns(nc_onnx.NcOnnxWarning, match="skip_padding could not be followed.*Sum"):
+            result = rewritten(model, quantizer=quantizer, skip_padding=True)
     assert "pack_tokens" not in result.report.rewrites
     assert_same(model, result.model, unusual_feeds(), atol=2e-4)
 
@@ -199,7 +232,8 @@ def test_the_default_packs_and_still_measures_each_layer():
     assert len(measured) == len(report.layer_errors) == 15
 
 
-def test_the_report_suggests_skip_padding_with_its_gain(monkeypatch):
+@pytest.mark.parametrize("config", [None, ROWS + StreamlineConfig()])
+def test_the_report_suggests_skip_padding_with_its_gain(monkeypatch, config):
     seen = []
 
     def latencies(sessions, feed, rounds):
@@ -209,7 +243,8 @@ def test_the_report_suggests_skip_padding_with_its_gain(monkeypatch):
     monkeypatch.setattr(offers, "latencies", latencies)
     rng = np.random.default_rng(0)
     texts = [feed_with(np.ones((1, length)), rng) for length in rng.integers(3, 20, 24)]
-    report = nc_onnx.quantize(encoder(head="tokens", width=64), data=texts, target=EAGER).report
+    model = encoder(head="tokens", width=64)
+    report = nc_onnx.quantize(model, None, config, data=texts, target=EAGER).report
     [sentence] = report.suggestions
     assert "--skip-padding" in sentence and "1.50 times" in sentence and sentence in str(report)
     assert seen[-1][0].any() and not seen[-1][1].any()
@@ -245,7 +280,9 @@ def optimized_encoder(operator, mask):
         inputs = ["x", g.const("weights", g.matrix(width, 3 * width))]
     else:
         inputs = [g.linear("x", name, width, width) for name in "qkv"]
-    fused(operator, [*inputs, biases, "lengths" if mask == "lengths" else keys], ["a"], num_heads=4)
+    sums = g.op("ReduceSum", [keys, g.const("along", [1], np.int64)], "sums", keepdims=0)
+    masks = {"lengths": "lengths", "keys": keys, "sums": sums}
+    fused(operator, [*inputs, biases, masks[mask]], ["a"], num_heads=4)
     fused(
         "SkipLayerNormalization", [g.linear("a", "o", width, width), "x", gain, bias, bias], ["h"]
     )
@@ -255,7 +292,7 @@ def optimized_encoder(operator, mask):
 
 
 @pytest.mark.parametrize("operator", ["Attention", "MultiHeadAttention"])
-@pytest.mark.parametrize("mask", ["lengths", "keys"])
+@pytest.mark.parametrize("mask", ["lengths", "keys", "sums"])
 def test_a_model_that_onnxruntime_has_fused_gets_the_same_rewrites(operator, mask):
     model = optimized_encoder(operator, mask)
     result = rewritten(model)
@@ -266,6 +303,25 @@ def test_a_model_that_onnxruntime_has_fused_gets_the_same_rewrites(operator, mas
     assert quantized.report.rewrites.keys() >= wanted and quantized.report.shrink > 2
     assert op_types(quantized.model)["MatMulIntegerToFloat"] == 4
     assert sqnr(model, quantized.model, right_padded(seed=1))[0] > 30
+
+
+@pytest.mark.parametrize("quantizer", [None, ROWS])
+@pytest.mark.parametrize(
+    "fields", [{}, {"unread_rows": False}, {"unread_rows": False, "skip_padding": False}]
+)
+def test_an_empty_batch_still_gives_an_empty_result(quantizer, fields):
+    result = rewritten(optimized_encoder("Attention", "keys"), quantizer=quantizer, **fields)
+    assert "fuse_attention" in result.report.rewrites
+    feed = feed_with(np.ones((0, 5)), np.random.default_rng(0))
+    assert run(result.model, feed)[0].shape == (0, 64)
+
+
+def test_all_three_projections_are_packed_where_no_row_wise_node_comes_before():
+    model = rewritten(optimized_encoder("Attention", "keys"), unread_rows=False).model
+    products = [node.output[0] for node in model.graph.node if node.op_type == "MatMul"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in products)
+    feed = feed_with(np.arange(9) < np.array([[2], [9], [4]]), np.random.default_rng(0))
+    assert [len(tensor) for tensor in run(model, feed)[1:]] == [15] * 4
 
 
 def test_the_runtime_cannot_fuse_a_residual_sum_with_its_norm():

@@ -1,9 +1,10 @@
 """Small transformer encoders, spelled as different exporters spell them, with different heads."""
 
 import itertools
+from functools import partial
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from tests.models.builder import GraphBuilder, value
 
@@ -11,9 +12,9 @@ VOCABULARY, POSITIONS, HEADS = 50, 64, 4
 LEAST = np.finfo(np.float32).min
 
 #: These only split the heads off and merge them again, so their attention can be one operator.
-PLAIN_STYLES = ("script", "dynamo", "filled", "merged", "tensorflow", "operator")
+PLAIN_STYLES = ("script", "dynamo", "filled", "merged", "tensorflow", "operator", "joined")
 #: In these the mask does more than hide the padding, or the heads are turned by their position.
-OTHER_STYLES = ("biased", "window", "causal", "rotary")
+OTHER_STYLES = ("biased", "window", "causal", "rotary", "stacked", "strict")
 STYLES = (*PLAIN_STYLES, *OTHER_STYLES)
 
 
@@ -52,8 +53,10 @@ class Encoder:
         gain, bias = 1 + self.g.normal(self.width, std=0.1), self.g.normal(self.width, std=0.1)
         if self.style not in ("script", "tensorflow"):
             return self("LayerNormalization", x, gain, bias, axis=2)
-        centred = self("Sub", x, self("ReduceMean", x, axes=[2]))
-        variance = self("ReduceMean", self("Pow", centred, 2.0), axes=[2])
+        mean = partial(self, "ReduceMean", axes=[2])
+        mean = partial(self, "GlobalAveragePool") if self.style == "tensorflow" else mean
+        centred = self("Sub", x, mean(x))
+        variance = mean(self("Pow", centred, 2.0))
         spread = self("Sqrt", self("Add", variance, 1e-5))
         return self("Add", self("Mul", self("Div", centred, spread), gain), bias)
 
@@ -64,7 +67,7 @@ class Encoder:
         keys = self("Unsqueeze", "attention_mask", [1, 2])
         if self.style == "filled":
             return self("Equal", keys, 0)
-        if self.style in ("script", "tensorflow", "rotary", "biased"):
+        if self.style in ("script", "tensorflow", "rotary", "biased", "stacked"):
             level = -10000.0 if self.style == "tensorflow" else LEAST
             return self("Mul", self("Sub", 1.0, self("Cast", keys, to=TensorProto.FLOAT)), level)
         distance = self("Sub", self("Unsqueeze", self.positions(), [1]), self.positions())
@@ -72,6 +75,8 @@ class Encoder:
         allowed = {
             "window": lambda: self("Less", self("Abs", distance), 20),
             "causal": lambda: self("GreaterOrEqual", distance, 0),
+            # The first token sees nothing, so it gets the mean of all, the padding included.
+            "strict": lambda: self("Greater", distance, 0),
         }.get(self.style, lambda: self("Equal", distance, distance))()
         visible = self("And", self("Cast", keys, to=TensorProto.BOOL), allowed)
         return self("Where", visible, 0.0, -np.inf if self.style == "dynamo" else LEAST / 2)
@@ -84,15 +89,27 @@ class Encoder:
         swapped = self("Concat", self("Neg", high), low, axis=-1)
         return self("Add", self("Mul", x, cos), self("Mul", swapped, sin))
 
+    def operands(self, x, depth):
+        if self.style == "joined":
+            joined = self.reshape(self.dense(x, self.width, 3 * self.width), x, 3, HEADS, depth)
+            joined = self("Transpose", joined, perm=[2, 0, 3, 1, 4])
+            parts = [next(self.names) for _ in range(3)]
+            self.g.nodes.append(helper.make_node("Split", [joined], parts))
+            sliced = self("Slice", joined, [1], [2], [0])
+            value = self("Gather", joined, 2)
+            return self("Squeeze", parts[0], [0]), self("Squeeze", sliced, [0]), value
+        products = (self.dense(x, self.width, self.width) for _ in range(3))
+        by_head = (self.reshape(each, each, -1, depth) for each in list(products))
+        return [self("Transpose", each, perm=[0, 2, 1, 3]) for each in by_head]
+
     def attention(self, x, mask):
         depth = self.width // HEADS
-        q, k, v = (self.dense(x, self.width, self.width) for _ in range(3))
-        q, k, v = (self.reshape(each, each, -1, depth) for each in (q, k, v))
-        q, k, v = (self("Transpose", each, perm=[0, 2, 1, 3]) for each in (q, k, v))
+        q, k, v = self.operands(x, depth)
         if self.style == "rotary":
             q, k = self.turned(q), self.turned(k)
             flat = self("Reshape", k, self("Concat", [-1], self.size(k, 2), [depth], axis=0))
             k = self("Reshape", flat, self("Shape", k))
+            v = self("Expand", self("Slice", v, [0], [1], [1]), [1, HEADS, 1, 1])  # Shared by all.
         if self.style == "biased" and not self.biased:
             ends = self("Concat", self.size(q, 2), self.size(k, 2), axis=0)
             table = self.g.normal(1, HEADS, POSITIONS, POSITIONS)
@@ -121,7 +138,7 @@ class Encoder:
     def weights(self, q, k, mask):
         if self.style == "dynamo":
             depth = self("Cast", self("Slice", self("Shape", q), [-1], [9]), to=TensorProto.FLOAT)
-            factor = self("Sqrt", self("Div", 1.0, self("Sqrt", depth)))
+            factor = self("Sqrt", self("Div", 1.0, self("Add", 0.0, self("Sqrt", depth))))
             scores = self("MatMul", self("Mul", q, factor), self("Mul", k, factor))
             weights = self("Softmax", self("Add", scores, mask), axis=-1)
             return self("Where", self("IsNaN", weights), 0.0, weights)
@@ -129,6 +146,9 @@ class Encoder:
         if self.style == "filled":
             hidden = self("Cast", self("Expand", mask, self("Shape", scores)), to=TensorProto.BOOL)
             return self("Softmax", self("Where", hidden, LEAST, scores), axis=3)
+        if self.style == "stacked":
+            is_later = self("Less", self("Unsqueeze", self.positions(), [1]), self.positions())
+            scores = self("Where", self("Unsqueeze", is_later, [0, 1]), LEAST, scores)
         scores = self("Add", mask, scores)
         return self("Softmax", self("Add", scores, 1e-9) if self.style == "tensorflow" else scores)
 
