@@ -17,7 +17,7 @@ from nc_onnx.cli import judging, options
 from nc_onnx.cli.deployment import add_deployment_options, deployment_arguments
 from nc_onnx.cli.output import complain, show
 from nc_onnx.errors import MissingFileError, NcOnnxError, OutputError
-from nc_onnx.files import current_guard, existing, real_path
+from nc_onnx.files import current_guard, existing, is_system_litter, real_path
 from nc_onnx.hub import Address, is_address
 
 
@@ -62,7 +62,8 @@ def find_models(pattern: str, base: Path = Path()) -> Sequence[Path | str]:
         return [path]
     else:
         found = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]
-    if not (files := sorted(file for file in found if file.is_file())):
+    files = sorted(file for file in found if file.is_file() and not is_system_litter(file.name))
+    if not files:
         raise MissingFileError(f"No model matches {path}. Check the path.")
     return files
 

@@ -149,6 +149,12 @@ def test_an_earlier_output_keeps_what_was_added_to_it():
         nc_onnx.quantize("app", "out")
 
 
+def test_the_draft_of_a_killed_run_does_not_block_the_next():
+    write("out/.nc-onnx-0123456789abcdef.tmp", b"")
+    nc_onnx.quantize("app", "out")
+    assert session(Path("out/a.onnx")).run(None, {"x": SAMPLES})[0].any()
+
+
 def test_a_users_file_with_the_name_of_an_input_is_not_replaced():
     write("project/config.json", b"mine")
     with pytest.raises(nc_onnx.OutputError, match=r"config\.json"):

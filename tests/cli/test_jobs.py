@@ -51,6 +51,13 @@ def test_batch_does_not_quantize_its_own_outputs():
     assert outputs("models") == ["a.onnx", "a_int8.onnx", "b.onnx", "b_int8.onnx"]
 
 
+@pytest.mark.parametrize("models", ["models", "models/*.onnx"])
+def test_batch_passes_over_the_resource_forks_of_macos(models):
+    Path("models/._a.onnx").write_bytes(b"\0\5\26\7")
+    assert main(["batch", models, "-o", "out"]) == 0
+    assert outputs() == ["a_int8.onnx", "b_int8.onnx"]
+
+
 def test_batch_refuses_clashes_and_empty_matches(capsys):
     onnx.save(MLP, "a.onnx")
     for models, message in [(["a.onnx", "models"], "both be written"), (["*.pb"], "No model")]:
