@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -94,8 +95,19 @@ def _is_norm(node: ir.Node) -> bool:
     return is_norm(node) and _is_last(node, node.attributes.get_int("axis", -1))
 
 
+def _keeps_rows(node: ir.Node) -> bool:
+    """Whether the node only regroups whole rows, as exports do around a Gemm."""
+    if not is_op(node, "Reshape"):
+        return False
+    ends = node.inputs[0], node.outputs[0]
+    before, after = (v.shape[-1] if v is not None and v.shape else None for v in ends)
+    return isinstance(before, int) and before == after
+
+
 def _carried(node: ir.Node) -> list[int]:
     """The inputs to rotate so that the node's output is rotated. Empty if none would do."""
+    if _keeps_rows(node):
+        return [0]
     if not is_op(node, "Add", "Sub", "Mul", "Div"):
         return []
     full = [index for index, value in enumerate(node.inputs) if not _is_per_row(value)]
@@ -106,6 +118,15 @@ def _carried(node: ir.Node) -> list[int]:
 def _linear(node: ir.Node) -> Layer | None:
     layer = private_layer(node)
     return layer if layer is not None and layer.kind is LayerKind.LINEAR else None
+
+
+def _row_uses(value: ir.Value) -> Iterator[Slot]:
+    """The uses that read a tensor's rows, however those are regrouped on the way."""
+    for node, index in value.uses():
+        if _keeps_rows(node) and not node.outputs[0].is_graph_output():
+            yield from _row_uses(node.outputs[0])
+        elif not is_op(node, "Shape"):
+            yield node, index
 
 
 def _exit(node: ir.Node, index: int) -> Exit | None:
@@ -128,8 +149,8 @@ def _exit(node: ir.Node, index: int) -> Exit | None:
         return None
     if shift and np.abs(np.asarray(arrays[0])).min() < 1e-4 * np.abs(np.asarray(arrays[1])).max():
         return None  # the shift is divided by the gain
-    uses = [use for use in result.uses() if not is_op(use.node, "Shape")]
-    readers = [layer for use in uses if use.idx == 0 and (layer := _linear(use.node))]
+    uses = list(_row_uses(result))
+    readers = [layer for reader, index in uses if index == 0 and (layer := _linear(reader))]
     return Exit(gain, shift, readers) if readers and len(readers) == len(uses) else None
 
 

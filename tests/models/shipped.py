@@ -14,6 +14,7 @@ def built_decoder(
     *,
     tied=True,
     centred=False,
+    packed=True,
     layers=2,
     vocabulary=1024,
     width=64,
@@ -22,6 +23,7 @@ def built_decoder(
     """GroupQueryAttention, fused skip norms, and a transposed table.
 
     `centred` norms have a shift and a bias. A few channels of the stream are outliers.
+    Unless `packed`, the queries, keys and values each have a layer of their own.
     """
     g, real = GraphBuilder(), np_dtype_to_tensor_dtype(np.dtype(dtype))
     loud = np.where(np.arange(width) % 29 == 3, 12, 1)
@@ -68,7 +70,11 @@ def built_decoder(
         past, present = ([f"{n}.{i}.key", f"{n}.{i}.value"] for n in ("past_key_values", "present"))
         inputs += [value(n, ["batch_size", 2, "past_length", head_size], real) for n in past]
         outputs += [value(n, ["batch_size", 2, "total_length", head_size], real) for n in present]
-        operands = [linear(x, f"qkv{i}", width, width + 4 * HEAD), "", "", *past, last, total]
+        if packed:
+            qkv = [linear(x, f"qkv{i}", width, width + 4 * HEAD), "", ""]
+        else:
+            qkv = [linear(x, f"{n}{i}", width, width if n == "q" else 2 * HEAD) for n in "qkv"]
+        operands = [*qkv, *past, last, total]
         heads = {"num_heads": width // HEAD, "kv_num_heads": 2}
         fused("GroupQueryAttention", operands, [f"mixed{i}", *present], **heads)
         x, stream = skip_norm(f"middle{i}", stream, linear(f"mixed{i}", f"out{i}", width, width))
