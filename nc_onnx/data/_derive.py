@@ -32,10 +32,9 @@ def complete(
     """
     feed = dict(given)
     known = dict(given)
+    missing = [s for s in signature.inputs.values() if s.name not in given and not s.is_optional]
     # Masks come first, because positions skip what they hide.
-    for spec in sorted(signature.inputs.values(), key=lambda spec: spec.role is not InputRole.MASK):
-        if spec.name in given or spec.is_optional:
-            continue
+    for spec in sorted(missing, key=lambda spec: spec.role is not InputRole.MASK):
         value = derive(spec, known, signature, pad)
         if value is None or not spec.fits(value.shape):
             raise DataError(

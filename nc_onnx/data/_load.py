@@ -71,7 +71,6 @@ def _collect(
     """Check, complete and store a reader's items. Return None if they hold no values."""
     feeds = Spool(in_memory)
     labels = Spool(in_memory)
-    has_labels = False
     has_content = False
     signature = reading.signature
     takes_ids = any(spec.is_integer for spec in signature.essential)
@@ -86,14 +85,17 @@ def _collect(
         if reading.has_given_inputs:
             for notice in derivation_notices(batch.values, signature, pad):
                 reading.notice(notice)
-        labels.append({"label": batch.label})
-        has_labels |= batch.label is not None
-        has_content |= not batch.values or any(map(_has_content, batch.values.values()))
+        if batch.label is not None or labels:
+            for _ in range(len(labels), len(feeds) - 1):  # These came before the first label.
+                labels.append({"label": None})
+            labels.append({"label": batch.label})
+        if not has_content:
+            has_content = not batch.values or any(map(_has_content, batch.values.values()))
     if not has_content:
         return None
     return Samples(
         feeds,
-        labels=labels if has_labels else None,
+        labels=labels or None,
         notices=reading.notices,
         synthetic=kind.is_synthetic,
         written=reading.written,

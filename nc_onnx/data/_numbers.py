@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ _FEWEST_SORTED = 6
 # With fewer rows below it, a sample may lie outside their range by chance.
 _FEWEST_FOR_A_RANGE = 5
 
-Parser = Callable[[str], float]
+#: Turns the cells that fill an input into its numbers.
+Parser = Callable[[list[str], Input], list[float]]
 #: An input, and the indices of the columns that fill it.
 Columns = tuple[Input, list[int]]
 
@@ -58,12 +60,14 @@ def read_numbers(file: Path, reading: Reading) -> Iterator[Item]:
         columns, label = _assign(names, head, width, reading)
         numeric = [i for spec, own in columns for i in own if not _takes_text(spec)]
         parse = _parser([cells[i] for _, cells in head for i in numeric if i < len(cells)])
+    shapes = {spec.name: _row_shape(spec) for spec, _ in columns}
     for row in chain(head, rows):
         cells = check_width(file, row, width)
         origin = f"{file}, line {row[0]}"
         with naming(origin, DataError):
             values = {
-                spec.name: _value([cells[i] for i in own], spec, parse) for spec, own in columns
+                spec.name: _value([cells[i] for i in own], spec, shapes[spec.name], parse)
+                for spec, own in columns
             }
         yield Item(values, None if label is None else _label(cells[label]), origin)
 
@@ -196,11 +200,11 @@ def _takes_text(spec: Input) -> bool:
     return spec.dtype is not None and spec.dtype.kind in "OSU"
 
 
-def _value(cells: list[str], spec: Input, parse: Parser) -> np.ndarray:
-    values: list[Any] = cells if _takes_text(spec) else list(map(parse, cells))
-    if len(values) % math.prod(size for size in _row_shape(spec) if size > 0):
+def _value(cells: list[str], spec: Input, shape: list[int], parse: Parser) -> np.ndarray:
+    values: list[Any] = cells if _takes_text(spec) else parse(cells, spec)
+    if len(values) % abs(math.prod(shape)):
         raise DataError(f"{len(values)} columns do not fill the input {spec}.")
-    return np.array(values).reshape(_row_shape(spec))
+    return np.array(values).reshape(shape)
 
 
 def _label(cell: str) -> np.ndarray | None:
@@ -211,10 +215,10 @@ def _label(cell: str) -> np.ndarray | None:
 
 def _parser(cells: list[str]) -> Parser:
     """Return a parser for numbers as these cells spell them, with a decimal point or comma."""
-    cells = [plain_number(cell) for cell in cells if is_number(cell)]
-    commas = [cell for cell in cells if "," in cell]
+    commas = [plain_number(cell) for cell in cells if "," in cell and is_number(cell)]
     has_decimal_comma = any(not _GROUPED[","].fullmatch(cell) for cell in commas)
-    if commas and not has_decimal_comma and not any("." in cell for cell in cells):
+    has_point = any("." in cell and is_number(cell) for cell in cells)
+    if commas and not has_decimal_comma and not has_point:
         raise DataError(
             f"The comma in {commas[0]} may mark decimals or thousands. Save the numbers with a "
             "decimal point, and without thousands separators."
@@ -237,4 +241,11 @@ def _parser(cells: list[str]) -> Parser:
             "text, use TextFile with a tokenizer (--tokenizer)."
         )
 
-    return parse
+    def parse_all(cells: list[str], spec: Input) -> list[float]:
+        if not has_decimal_comma:
+            # Most rows are spelled as Python spells numbers, and it reads those many times faster.
+            with suppress(ValueError):
+                return list(map(int if spec.is_integer else float, cells))
+        return list(map(parse, cells))
+
+    return parse_all

@@ -38,7 +38,8 @@ def key_of(name: str) -> str:
 
 def plain_number(cell: str) -> str:
     """Return `cell` with an ASCII minus, and without spaces or apostrophes between thousands."""
-    return cell.translate(_NUMBER_SPELLING)
+    is_plain = cell.isascii() and " " not in cell and "'" not in cell
+    return cell if is_plain else cell.translate(_NUMBER_SPELLING)
 
 
 def is_number(cell: str) -> bool:
@@ -71,7 +72,7 @@ def table_rows(file: Path, separators: str = "\t;|,") -> Iterator[Row]:
     reader = _reader(text, separator, strict=separator != "\t")
     try:
         for cells in _with_long_fields(reader):
-            if any(stripped := [cell.strip() for cell in cells]):
+            if any(stripped := list(map(str.strip, cells))):
                 yield reader.line_num + skipped, stripped
     except csv.Error as error:
         raise DataError(
@@ -82,7 +83,7 @@ def table_rows(file: Path, separators: str = "\t;|,") -> Iterator[Row]:
 
 def _reader(text: str, separator: str, *, strict: bool = False) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL
-    if separator == "\t":
+    if separator == "\t" and '"' in text:
         # Tab-separated text mostly comes unquoted, and then a quote is a character like any other.
         quoted_cells = re.findall(r'(?:^|\t)"(?:[^"]|"")*"(?=\t|$)', text, re.MULTILINE)
         if sum(cell.count('"') for cell in quoted_cells) < text.count('"'):

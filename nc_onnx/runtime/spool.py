@@ -25,6 +25,9 @@ class _OnDisk:
     glimpse: bytes
 
 
+_STORED = (np.ndarray, _OnDisk)
+
+
 class Spool(Sequence[dict[str, Any]]):
     """Keeps strings and the first 32 MB of arrays in memory, and the rest in a nameless file.
 
@@ -43,10 +46,12 @@ class Spool(Sequence[dict[str, Any]]):
         """Store a snapshot of `feed`, whose values are arrays, lists of arrays or None."""
         with self._lock:
             last = self._entries[-1] if self._entries else {}
-            # An input that is given once for all samples is stored once.
-            same = {name: last[name] for name in last if self._holds(last[name], feed.get(name))}
-            new = _map_arrays(self._store, {n: v for n, v in feed.items() if n not in same})
-            self._entries.append({name: (same if name in same else new)[name] for name in feed})
+            entry = {}
+            for name, value in feed.items():
+                # An input that is given once for all samples is stored once.
+                is_same = self._holds(last.get(name), value)
+                entry[name] = last[name] if is_same else _map_arrays(self._store, value)
+            self._entries.append(entry)
 
     def close(self) -> None:
         """Release the memory and the file. The spool is empty afterwards."""
@@ -66,9 +71,9 @@ class Spool(Sequence[dict[str, Any]]):
             return _map_arrays(self._load, self._entries[index])
 
     def _holds(self, stored: Any, array: Any) -> bool:
-        if not isinstance(stored, np.ndarray | _OnDisk) or not isinstance(array, np.ndarray):
+        if not isinstance(stored, _STORED) or not isinstance(array, np.ndarray):
             return False
-        if (stored.dtype, stored.shape) != (array.dtype, array.shape) or array.dtype.hasobject:
+        if stored.shape != array.shape or stored.dtype != array.dtype or array.dtype.hasobject:
             return False
         glimpse = stored.glimpse if isinstance(stored, _OnDisk) else _glimpse(stored)
         return glimpse == _glimpse(array) and self._load(stored).tobytes() == array.tobytes()
@@ -129,7 +134,7 @@ def _discard(file: IO[bytes]) -> None:
 
 
 def _map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, np.ndarray | _OnDisk):
+    if isinstance(value, _STORED):
         return convert(value)
     if isinstance(value, Mapping):
         return {key: _map_arrays(convert, item) for key, item in value.items()}

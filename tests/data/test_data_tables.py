@@ -113,3 +113,23 @@ def test_a_cell_may_be_of_any_length(tmp_path):
 def test_json_lines_of_feeds(tmp_path):
     (tmp_path / "rows.jsonl").write_text("".join(f'{{"x": {row}}}\n' for row in WANTED))
     assert joined(load(tmp_path / "rows.jsonl", ROWS)).tolist() == WANTED
+
+
+def test_plain_rows_and_rows_that_need_more_care_give_the_same_numbers(tmp_path):
+    (tmp_path / "a.tsv").write_text(
+        "1000.5\t-2\t1\n1,000.5\t\N{MINUS SIGN}2\ttrue\n", encoding="utf-8"
+    )
+    samples = load(tmp_path / "a.tsv", model_of({"x": ["N", 3]}))
+    assert [feed["x"].tolist() for feed in samples] == [[[1000.5, -2, 1]]] * 2
+
+
+def test_large_integers_stay_exact(tmp_path):
+    (tmp_path / "a.csv").write_text(f"{2**60 + 1},-{2**60 + 1}\n")
+    (feed,) = load(tmp_path / "a.csv", model_of({"x": (T.INT64, ["N", 2])}))
+    assert feed["x"].tolist() == [[2**60 + 1, -(2**60) - 1]]
+
+
+def test_labels_keep_their_rows_if_the_first_rows_have_none(tmp_path):
+    (tmp_path / "a.csv").write_text("x,label\n1,\n2,\n3,7\n4,\n")
+    samples = load(tmp_path / "a.csv", model_of({"x": ["N", 1]}))
+    assert samples.labels == [None, None, 7, None]
