@@ -19,7 +19,7 @@ class Row(NamedTuple):
     error: float
     size: int
     shrink: float
-    #: For each workload, the speed over the rival's model, and over the float one.
+    #: For each workload, the speed over the rival's model. Where that was timed, over float's too.
     over_rival: dict[str, float]
     over_float: dict[str, float]
     seconds: float
@@ -74,7 +74,11 @@ class Findings:
             size=made["bytes"],
             shrink=self.of("answer", model, FLOAT)["bytes"] / made["bytes"],
             over_rival=over_rival,
-            over_float={title: ratio * rival_speeds[title] for title, ratio in over_rival.items()},
+            over_float={
+                title: over_rival[title] * speed
+                for title, speed in rival_speeds.items()
+                if title in over_rival
+            },
             seconds=made["seconds"],
             peak_mb=made["peak_mb"],
             verdict=made.get("verdict", ""),

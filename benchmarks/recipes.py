@@ -30,7 +30,7 @@ class Recipe(NamedTuple):
         return f"{self.tool}, {self.method}"
 
 
-def quantize(source: Path, target: Path, feeds: list[Feed], **options: Any) -> Any:
+def quantize(source: Path, target: Path, feeds: list[Feed], /, **options: Any) -> Any:
     import nc_onnx
 
     report = nc_onnx.quantize(source, target, **{"data": feeds, **options}, threads=1).report

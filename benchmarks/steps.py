@@ -123,18 +123,18 @@ class Steps:
         if not self.model.reads_sentences:
             return program.workloads(feeds)
         batches = inputs.text_batches(self.folders, "token_type_ids" in feeds[0])
-        return {title: partial(program.running, each) for title, each in batches.items()}
+        titles = list(batches)[: 1 if self.recipe in self.model.peers else None]
+        return {title: partial(program.running, batches[title]) for title in titles}
 
     def _programs(self, step: str, threads: int = 1) -> list[Any]:
         baseline = self._path_of(plan.baseline(step, self.name, self.recipe))
         return [self.model.program(path, threads) for path in (baseline, self.path)]
 
     def speed(self, threads: int = 1) -> Figures:
-        """Time the model against its baseline. Peers but the rival get only the main workload."""
+        """Time the model against its baseline. Of the kinds of batch, peers get only the first."""
         feeds, _ = self._examples(1)
         theirs, ours = (self._workloads(each, feeds) for each in self._programs("speed", threads))
-        titles = list(ours)[: 1 if self.recipe in self.model.peers[1:] else None]
-        return {t: timing.speed_over(theirs[t](), ours[t](), threads) for t in titles}
+        return {title: timing.speed_over(theirs[title](), ours[title](), threads) for title in ours}
 
     def threads(self) -> Figures:
         return self.speed(threads=2)

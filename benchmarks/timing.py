@@ -32,18 +32,18 @@ def speed_over(
     """Return how many times as fast as `baseline` the `work` is, the two taking turns."""
     clock = time.process_time if threads == 1 else time.perf_counter
 
-    def turn(each: Callable[[], object]) -> float:
+    def turn(each: Callable[[], object], warms_up: bool = False) -> float:
+        if warms_up:
+            each()
         start = clock()
         each()
-        if clock() - start < SHORT_SECONDS:
-            start = clock()
-            each()
         return clock() - start
 
-    rounds = []
     deadline = time.process_time() + FEWEST_SECONDS * threads
+    rounds = [[turn(baseline), turn(work)]]
+    is_short = max(rounds[0]) < SHORT_SECONDS
     while len(rounds) < FEWEST_ROUNDS or time.process_time() < deadline:
-        rounds.append([turn(baseline), turn(work)])
+        rounds.append([turn(baseline, is_short), turn(work, is_short)])
     return median_ratio(rounds)
 
 

@@ -80,3 +80,9 @@ def test_only_the_marked_parts_are_written():
     written = page.filled(text, findings)
     assert written == text.replace("old\n", f"\n{tables.defaults(findings)}\n\n")
     assert page.filled(written, findings) == written
+
+
+def test_every_section_has_its_place_in_the_docs():
+    text = "".join(each.read_text("utf-8") for each in page.PAGES)
+    assert [name for name in page.SECTIONS if f"<!-- results: {name} -->" not in text] == []
+    assert page.filled(text, Findings(results())).count("| resnet18 | KL | 0.003 |") == 2
