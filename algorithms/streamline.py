@@ -8,14 +8,18 @@ from typing import Any, ClassVar
 from nc_onnx import register_config
 from nc_onnx.plugin import Context, LayerConfig, RewriteRule, Stage, apply_rules, register_stage
 
+from .rewrites.activations import FuseActivation, SiluInFloat
 from .rewrites.attention import FuseAttention, allow_empty_batches
 from .rewrites.depthwise_channels import WidenDepthwise
 from .rewrites.fused_attention import UnfuseAttention
 from .rewrites.gelu import GeluTanhForm
 from .rewrites.masks import ExpandMaskOnce
 from .rewrites.pack_tokens import PackTokens, account_for_padding
+from .rewrites.resize import ResizeByGather
 from .rewrites.row_scales import ShortenRowScales
 from .rewrites.skip_norms import SplitSkipNorm
+from .rewrites.softmax import FlattenSoftmax
+from .rewrites.stem import StemInBlocks, plan_blocks
 from .rewrites.unread_rows import SkipUnreadRows
 
 #: The rules in the order that they run, each by the config's field that turns it on.
@@ -29,6 +33,11 @@ _RULES: dict[str, RewriteRule[Any]] = {
     "skip_padding": PackTokens(),
     "row_scales": ShortenRowScales(),
     "norms": SplitSkipNorm(),
+    "softmax": FlattenSoftmax(),
+    "resize": ResizeByGather(),
+    "activations": FuseActivation(),
+    "silu": SiluInFloat(),
+    "stem": StemInBlocks(),
 }
 
 
@@ -57,12 +66,30 @@ class StreamlineConfig(LayerConfig):
     unfuse: bool = True
     #: Keep a residual sum and its norm apart, since their fused kernel is slower.
     norms: bool = True
+    #: Merge the axes behind that of a Softmax, or spell out one over a few channels.
+    softmax: bool = True
+    #: Have a nearest Resize of integers copy whole pixels.
+    resize: bool = True
+    #: Make one kernel of a float SiLU or GELU that follows an integer operator.
+    activations: bool = True
+    #: Compute a SiLU between integer operators in float, where the target's costs favour that.
+    silu: bool = True
+    #: Run a strided Conv of a few input channels on blocks of pixels, with the fast integer kernel.
+    stem: bool = True
 
 
 @register_stage("streamline", Stage.REWRITE)
 def streamline_float(context: Context, config: StreamlineConfig) -> None:
     """Apply the rules for the float graph that the config turns on."""
     apply_rules(context, config, _rules_of(config, Stage.REWRITE))
+
+
+@register_stage("streamline", Stage.ADJUST)
+def streamline_plan(context: Context, config: StreamlineConfig) -> None:
+    """Mark the layers that `stem_in_blocks` is to rewrite, before their weights are rounded."""
+    if config.stem:
+        excluded = context.excluded()
+        plan_blocks(context, [x for x, _ in context.select(config) if x.name not in excluded])
 
 
 @register_stage("streamline", Stage.FINISH)

@@ -45,6 +45,7 @@ from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, fit_scales, ro
 from nc_onnx.ops.cost_tables import costs_of
 from nc_onnx.ops.layers import Layer, LayerKind, layers_of
 from nc_onnx.ops.loose import mark_loose_weights
+from nc_onnx.ops.quantized import original_node_name
 from nc_onnx.ops.roles import (
     before_last_layer,
     mask_arithmetic,
@@ -145,6 +146,7 @@ __all__ = [
     "name_of",
     "need_for",
     "operator_of",
+    "original_node_name",
     "originals_of",
     "plan_nodes",
     "plan_weight_only",

@@ -34,6 +34,8 @@ _VNNI: dict[str, float] = {
     "cubic_resize": 8000,  # measured alone, on 384 planes of 37 x 37 that become 16 x 16
     # For each value converted. Patches are copied out for a Conv with few input channels.
     "quantize": 20, "dequantize": 8.1, "layout": 6.7, "dynamic_input": 25, "static_patches": 62,
+    # For each value of a patch, once the Conv reads blocks of pixels. The x86 kernel copies none.
+    "block_patches": 0,
     # For each row, in each pass that finds or applies the rows' scales.
     "row_pass": 740,
     # Timed alone with AVX2, at 130 to a nanosecond, for the rewrites of a detector's operators.

@@ -149,6 +149,9 @@ _SYMMETRIC_QDQ: dict[str, tuple[Any, ...]] = {
     "weight_type": (QuantType.QInt8,),
     "weight_symmetric": (True,),
 }
+# The fast float SiLU needs AVX-512, so it costs what it does with AVX2. Only on x86 does a Conv of
+# under 64 channels read its input in place, so blocks of pixels are copied like any other patches.
+_WITHOUT_X86_KERNELS: dict[str, float] = {"converted_silu": 98, "block_patches": 62}
 
 
 def register_target(target: Target) -> Target:
@@ -184,8 +187,7 @@ TARGETS.update(
             "onnxruntime on Arm processors without dot products, such as the Cortex-A72",
             # There MatMulNBits computes in float, and more slowly than a float MatMul.
             nbits_kernels=(),
-            # The fast float SiLU needs AVX-512. This is its cost with AVX2.
-            costs={"converted_silu": 98},
+            costs=_WITHOUT_X86_KERNELS,
         ),
         Target(
             "onnx",
@@ -240,6 +242,7 @@ TARGETS.update(
             runtime="nc_onnx.runtime.devices.web:Browser",
             # There MatMulNBits unpacks its weight to floats on every run.
             nbits_kernels=(),
+            costs=_WITHOUT_X86_KERNELS,
         ),
         Target(
             "tensorrt",

@@ -104,7 +104,9 @@ class Operations:
         """A Conv on blocks of pixels. It takes a Pad and two Transposes, and a larger kernel."""
         strides = attribute(layer.node, "strides")
         sides = (side + -side % step for side, step in zip(layer.shape[2:], strides, strict=True))
-        yield "static_conv", results * layer.shape[1] * math.prod(sides)
+        columns = layer.shape[1] * math.prod(sides)
+        yield "static_conv", results * columns
+        yield "block_patches", results / layer.rows * columns
         yield "static_copy", 3 * self._sizes.count(layer.input)
         yield "static_call", 6
 
