@@ -14,6 +14,7 @@ from .rewrites.depthwise_channels import WidenDepthwise
 from .rewrites.fused_attention import UnfuseAttention
 from .rewrites.gelu import GeluTanhForm
 from .rewrites.masks import ExpandMaskOnce
+from .rewrites.one_pass import RoundInOnePass
 from .rewrites.pack_tokens import PackTokens, account_for_padding
 from .rewrites.resize import ResizeByGather
 from .rewrites.row_scales import ShortenRowScales
@@ -98,9 +99,10 @@ def streamline_quantized(context: Context, config: StreamlineConfig) -> None:
     rules = _rules_of(config, Stage.FINISH)
     # These come last, since the rules that follow a token's row do not know what they write.
     last = [rule for rule in rules if isinstance(rule, ShortenRowScales | SplitSkipNorm)]
+    later = [RoundInOnePass()] if config.row_scales else []
 
     def finish(context: Context) -> None:
-        apply_rules(context, config, last)
+        apply_rules(context, config, [*last, *later])
         if FuseAttention.name in context.rewrites:
             allow_empty_batches(context)
 

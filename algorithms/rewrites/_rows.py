@@ -74,6 +74,19 @@ def _axes_input(node: ir.Node) -> int | None:
     return 3 if is_op(node, "Slice") else 1 if node.op_type.startswith("Reduce") else None
 
 
+def row_sources(node: ir.Node, probe: Probe) -> list[ir.Value]:
+    """The inputs whose rows a product, a norm or an elementwise node turns into its result's."""
+    is_per_row = is_product(node) or is_op(node, "Identity") or node.op_type in _NORMS
+    if is_elementwise(node, probe):
+        inputs = node.inputs
+    elif is_per_row and not attribute(node, "transA"):
+        inputs = node.inputs[:1]
+    else:
+        return []
+    leading = (probe.sizes(node.outputs[0]) or ())[:-1]
+    return [x for x in inputs if x and leading and (probe.sizes(x) or ())[:-1] == leading]
+
+
 class Rows:
     """The tensors with a row for each token of a batch, and the nodes that keep those rows apart.
 

@@ -1,8 +1,8 @@
 """Leave a batch's padding out: pack its real tokens into one matrix for the row-wise layers.
 
 Which tokens are real is read off the attentions' own masks at run time, so left padding, holes and
-rows of nothing but padding all give the results that they gave before. An attention runs on one
-sequence at a time, without a mask, whenever its mask does nothing but hide the padding.
+rows of nothing but padding all give the results that they gave before. An attention runs on
+sequences of one length at a time, without a mask, whenever its mask only hides the padding.
 """
 
 from __future__ import annotations
@@ -239,21 +239,29 @@ class _Packing:
 
         def all_at_once(write: Writer) -> ir.Value:
             inputs = [write("Reshape", *pair) for pair in zip(operands, shapes, strict=True)]
-            return write("Reshape", write("Attention", *inputs, **options), as_matrix)
+            return write("Attention", *inputs, **options)
 
         def by_sequence(write: Writer) -> ir.Value:
-            batches = [write("Unsqueeze", value, [0]) for value in operands]
-            lengths = write.reduce("ReduceSum", self._ones, [1], keepdims=1)
-            ends = write("CumSum", lengths, 0)
-            starts = write("Sub", ends, lengths)
+            starts, ends, lengths = self._runs_of_one_length(write)
+            widths = [self._rows.width(value) or 0 for value in operands]
+            by_run = {
+                width: write("Add", write("Pad", lengths, [0, 1, 0, 1]), [-1, 0, width])
+                for width in widths
+            }
 
             def attend(body: Writer, index: ir.Value) -> ir.Value:
                 bounds = body("Gather", starts, index), body("Gather", ends, index)
-                inputs = [body("Slice", each, *bounds, [1]) for each in batches]
-                return body("Attention", *inputs, **options)
+                shape = {width: body("Gather", each, index) for width, each in by_run.items()}
+                inputs = [
+                    body("Reshape", body("Slice", value, *bounds, [0]), shape[width])
+                    for value, width in zip(operands, widths, strict=True)
+                ]
+                # Without the values' width, onnx would take the result's to be 0.
+                inputs[2] = body("Reshape", inputs[2], [0, 0, widths[2]])
+                return body("Reshape", body("Attention", *inputs, **options), as_matrix)
 
             results = write.collect(write("Size", lengths), attend)
-            return write("Reshape", write("ConcatFromSequence", results, axis=1), as_matrix)
+            return write("ConcatFromSequence", results, axis=0)
 
         def with_mask(write: Writer) -> ir.Value:
             inputs = [self._unpacked(write, value) for value in operands]
@@ -262,9 +270,25 @@ class _Packing:
             return write("Gather", write("Reshape", result, as_matrix), self._sources)
 
         is_whole, only_hides = self._conditions(attention.masks)
-        return self._write.branch(
+        result = self._write.branch(
             is_whole, all_at_once, lambda write: write.branch(only_hides, by_sequence, with_mask)
         )
+        # At the end of a branch, the Reshape would copy the result.
+        return self._write("Reshape", result, as_matrix)
+
+    def _runs_of_one_length(self, write: Writer) -> tuple[ir.Value, ir.Value, ir.Value]:
+        """Group neighbouring sequences of equal length, of which a sorted batch has only a few.
+
+        Returns:
+            Each group's first packed row, the row after its last, and its length, as [groups, 1].
+        """
+        lengths = write.reduce("ReduceSum", self._ones, [1])
+        # No sequence is empty, so the last one differs from the 0 after it.
+        following = write("Slice", write("Pad", lengths, [0, 1]), [1], [np.iinfo(np.int64).max])
+        lasts = write("Transpose", write("NonZero", write("Sub", lengths, following)))
+        ends = write("Gather", write("CumSum", lengths, 0), lasts)
+        starts = write("Slice", write("Pad", ends, [1, 0, 0, 0]), [0], [-1])
+        return starts, ends, write("Gather", lengths, lasts)
 
 
 def account_for_padding(

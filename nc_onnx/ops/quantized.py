@@ -132,21 +132,36 @@ def _rescaling_factor(kernel: ir.Node) -> ir.Value | None:
 def run_time_source(levels: ir.Value) -> ir.Value | None:
     """Return the float tensor that `levels` stands for, if its scales are measured on each run."""
     quantizer = levels.producer()
+    # A quantizer along the rows' axis works on a matrix, whose levels then get their shape back.
+    is_flattened = is_op(quantizer, "Reshape")
+    if is_flattened:
+        quantizer = _first_source(quantizer)
     source = input_at(quantizer, 0) if quantizer is not None else None
-    before = source.producer() if source is not None else None
-    if is_op(quantizer, "DynamicQuantizeLinear"):
+    before = _first_source(quantizer)
+    if is_op(quantizer, "DynamicQuantizeLinear") and not is_flattened:
         return source
     is_quantizer = quantizer is not None and quantizer.op_type == "QuantizeLinear"  # of any domain
     if quantizer is None or not is_quantizer:
         return None
-    if _is_row_scale(quantizer.inputs[1], levels):
-        return source
+    peaks = quantizer.inputs[1]
+    while peaks is not None and is_op(step := peaks.producer(), "Reshape", "Mul") and step:
+        peaks = step.inputs[0]
+    if _is_row_scale(peaks, levels):
+        return input_at(before, 0) if is_flattened and before is not None else source
+    if is_flattened:
+        return None
     # Otherwise the rows are divided first, and then rounded with a constant scale.
     if before is None or not is_op(before, "Div") or (scales := before.inputs[1]) is None:
         return None
     encoding = per_tensor(output_encoding(quantizer))
     is_plain = is_op(scales.producer(), "Max") and encoding is not None and encoding[0] == 1
     return before.inputs[0] if is_plain or _is_row_scale(scales, levels) else None
+
+
+def _first_source(node: ir.Node | None) -> ir.Node | None:
+    """The node that writes this one's first input."""
+    value = input_at(node, 0) if node is not None else None
+    return value.producer() if value is not None else None
 
 
 def _is_row_scale(scales: ir.Value | None, levels: ir.Value) -> bool:

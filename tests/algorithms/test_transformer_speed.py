@@ -195,7 +195,7 @@ def test_a_quantized_model_keeps_its_error_and_runs_without_complaint(style, min
     assert {"fuse_attention", "pack_tokens", "shorten_row_scales"} <= result.report.rewrites.keys()
     assert result.report.min_runtime == (min_runtime or "1.23")
     blocks = [a for node in result.model.graph.node for a in node.attribute if "block" in a.name]
-    assert bool(blocks) == bool(min_runtime)
+    assert bool(blocks) == bool(min_runtime) and result.report.rewrites["round_in_one_pass"] >= 8
     assert sqnr(model, result.model, feeds)[0] > sqnr(model, plain, feeds)[0] - 1.5
     session = onnxruntime.InferenceSession(result.model.SerializeToString())
     for feed in feeds:
@@ -211,7 +211,7 @@ def test_shorter_row_scales_round_alike_and_keep_zeros_and_nan(opset, activation
     model = g.model([value("x", ["n", 64])], [value("y", ["n", 8])], opset, 10)
     plain = nc_onnx.quantize(model, None, ROWS, target=EAGER, verify=False).model
     result = rewritten(model, quantizer=ROWS)
-    assert result.report.rewrites == {"shorten_row_scales": 2}
+    assert result.report.rewrites["shorten_row_scales"] == 2
     assert ("Div" in op_types(result.model)) == (opset == 17)
     x = g.normal(40, 64) * np.float32(10.0) ** g.rng.integers(-20, 2, (40, 1)).astype(np.float32)
     x[0] = 0
@@ -330,3 +330,30 @@ def test_the_runtime_cannot_fuse_a_residual_sum_with_its_norm():
     result = rewritten(model).model
     assert not optimized_op_types(load_model(result))["SkipLayerNormalization"]
     assert_same(model, result, right_padded(2, batch=1, length=16))
+
+
+def test_rows_without_blocks_round_alike_when_two_inputs_differ_in_length():
+    """The samples give both inputs one length, which must not make them share zero points."""
+    g = GraphBuilder()
+    for name in "ab":
+        g.linear(g.op("Tanh", [g.linear(name, f"{name}h", 64, 64)], f"{name}t"), f"{name}y", 64, 8)
+    inputs = [value(name, ["batch", f"{name}_tokens", 64]) for name in "ab"]
+    model = g.model(inputs, [value(f"{name}y", ["batch", None, 8]) for name in "ab"], 23, 10)
+    data = [{name: g.normal(1, 6, 64) for name in "ab"}]
+    plain = rewritten(model, data, quantizer=ROWS, row_scales=False).model
+    result = rewritten(model, data, quantizer=ROWS).model
+    assert "Div" not in op_types(result)
+    assert sum(node.op_type == "ConstantOfShape" for node in result.graph.node) < 4
+    for batch, first, second in [(3, 2, 9), (1, 5, 1), (2, 0, 4)]:
+        feed = {"a": g.normal(batch, first, 64), "b": g.normal(batch, second, 64)}
+        feed["b"][0, 0] = 0
+        feed["b"][-1, -1] *= 1e6
+        for want, got in zip(run(plain, feed), run(result, feed), strict=True):
+            np.testing.assert_allclose(got, want, atol=0.02)
+
+
+@pytest.mark.parametrize("lengths", [[5, 5, 5, 6], [2, 7, 7, 2, 2, 7], [3, 3], [1, 4, 4]])
+def test_neighbours_of_one_length_attend_together_and_stay_apart(lengths):
+    model = encoder("script", "mean")
+    feed = feed_with(np.arange(7) < np.array(lengths)[:, None], np.random.default_rng(0))
+    assert_same(model, rewritten(model).model, [feed])
