@@ -224,44 +224,58 @@ class _Mixer:
         self.editor = GraphEditor(context.model)
         self._context = context
         self._config = config
-        self._constants: dict[bytes, tuple[str, str]] = {}
+        self._matrices: dict[bytes, str] = {}
+        self._shapes: dict[tuple[int, ...], str] = {}
         self._mixed: dict[object, str] = {}
 
     def serve(self, layer: Layer, mixing: _Mixing) -> None:
         """Mix the input of a product, or restore the output of a lookup."""
         editor = self.editor
         is_lookup = layer.kind is LayerKind.TABLE
-        operands = self._operands(mixing.signs.T if is_lookup else mixing.signs)
+        matrix = self._matrix(mixing.signs.T if is_lookup else mixing.signs)
         editor.beside(layer.node)
         if is_lookup:
             rows = name_of(layer.node.outputs[0])
-            self._write(editor.divert(rows, "_mixed"), rows, *operands)
+            self._write(layer, editor.divert(rows, "_mixed"), rows, matrix, mixing.size)
             return
         if (key := (layer.input, layer.node.graph, mixing)) not in self._mixed:
             self._mixed[key] = editor.unique(f"mixed_{len(self._mixed)}")
-            self._write(name_of(layer.input), self._mixed[key], *operands)
+            self._write(layer, name_of(layer.input), self._mixed[key], matrix, mixing.size)
         editor.rewire(layer.node, 0, self._mixed[key])
 
-    def _operands(self, matrix: Array) -> tuple[str, str]:
-        """The names of a matrix in float, and of the shape that has a row for each block."""
+    def _matrix(self, signs: Array) -> str:
+        """The name of a matrix of signs in float."""
         editor = self.editor
-        size = len(matrix)
-        if (key := matrix.tobytes()) not in self._constants:
+        if (key := signs.tobytes()) not in self._matrices:
             # Behind a Cast, which onnxruntime folds at load, it is no weight to be quantized.
             editor.beside(None)
-            stored = editor.constant(f"hadamard_{size}_signs", np.ascontiguousarray(matrix))
-            self._constants[key] = (
-                editor.add("Cast", [stored], f"hadamard_{size}", to=int(ir.DataType.FLOAT)),
-                editor.constant(f"hadamard_{size}_shape", np.array([-1, size], np.int64)),
-            )
-        return self._constants[key]
+            name = f"hadamard_{len(signs)}"
+            stored = editor.constant(f"{name}_signs", np.ascontiguousarray(signs))
+            self._matrices[key] = editor.add("Cast", [stored], name, to=int(ir.DataType.FLOAT))
+        return self._matrices[key]
 
-    def _write(self, source: str, output: str, matrix: str, by_block: str) -> None:
+    def _shape(self, *dims: int) -> str:
+        if dims not in self._shapes:
+            self._shapes[dims] = self.editor.constant("hadamard_shape", np.array(dims, np.int64))
+        return self._shapes[dims]
+
+    def _write(self, layer: Layer, source: str, output: str, matrix: str, size: int) -> None:
         editor = self.editor
+        # The layer's result has the rank of what is mixed. Where that is known, the shapes are
+        # constants, which spares each step of a decoder a node for each mixed tensor.
+        result_shape = layer.node.outputs[0].shape
+        if result_shape is None:
+            by_block = self._shape(-1, size)
+            whole = editor.add("Shape", [source], f"{output}_shape")
+            is_new = self._context.model.opset_imports[""] >= _ALLOWS_EMPTY_OPSET
+            allowzero = 1 if is_new else None
+        else:
+            unchanged = [0] * (len(result_shape) - 1)
+            by_block = self._shape(*unchanged, layer.columns // size, size)
+            whole = self._shape(*unchanged, layer.columns)
+            allowzero = None
         blocks = editor.add("Reshape", [source, by_block], f"{output}_blocks")
         product = editor.add("MatMul", [blocks, matrix], f"{output}_product")
         plan = NodePlan(Mode.FLOAT, reason="it mixes blocks of channels")
         self._context.assign(editor.queue[-1].name, plan, self._config, Claim.NAMED)
-        shape = editor.add("Shape", [source], f"{output}_shape")
-        is_new = self._context.model.opset_imports[""] >= _ALLOWS_EMPTY_OPSET
-        editor.write("Reshape", [product, shape], [output], allowzero=1 if is_new else None)
+        editor.write("Reshape", [product, whole], [output], allowzero=allowzero)

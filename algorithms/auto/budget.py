@@ -13,6 +13,7 @@ from nc_onnx.plugin import (
     is_op,
 )
 
+from ..centring import CentringConfig
 from ..gptq import GPTQConfig
 from ..mixed_precision import MixedPrecisionConfig
 from .config import Task
@@ -40,11 +41,12 @@ def budget_recipe(task: Task) -> list[BaseConfig]:
     search = MixedPrecisionConfig(max_bytes=size)
     if context.samples is None:
         return [first, search]
+    centring = config.derive(CentringConfig)
     if is_language_task(task):
         # `propagate` takes a second sweep, and the recipe measured better without it.
-        return [*channel_mixing(task), first, config.derive(GPTQConfig), search]
+        return [centring, *channel_mixing(task), first, config.derive(GPTQConfig), search]
     is_under_8_bits = size < weights
-    return [first, config.derive(GPTQConfig, propagate=is_under_8_bits), search]
+    return [centring, first, config.derive(GPTQConfig, propagate=is_under_8_bits), search]
 
 
 def _weight_count(context: Context) -> int:

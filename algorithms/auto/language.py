@@ -27,7 +27,8 @@ def language_recipe(task: Task) -> list[BaseConfig]:
     if has_real_samples and context.target.onnxruntime_cpu and len(in_blocks) < len(task.layers):
         return _by_token(task, in_blocks)
     context.notes.append("A language model has outlier tokens, so each block gets its own scale.")
-    return [*channel_mixing(task), task.config.derive(RTNConfig, weight_bits=8)]
+    blocks = [*channel_mixing(task), task.config.derive(RTNConfig, weight_bits=8)]
+    return [task.config.derive(CentringConfig), *blocks] if has_real_samples else blocks
 
 
 def _stays_in_blocks(task: Task, layer: Layer) -> bool:

@@ -10,7 +10,7 @@ A QuantizeLinear along the rows' axis would also take one pass, but it runs on a
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -45,6 +45,8 @@ class RowRounding(Match):
     #: Each reduction of the rows with its factor, the one for the highest value first.
     terms: list[tuple[ir.Value, float]]
     products: list[ir.Node]
+    #: Whether the QuantizeLinear is to divide as well, with a block for each row.
+    in_one_pass: bool = False
 
 
 class ShortenRowScales(RewriteRule[RowRounding]):
@@ -55,10 +57,13 @@ class ShortenRowScales(RewriteRule[RowRounding]):
 
     def find(self, context: Context, nodes: Collection[ir.Node]) -> Iterator[RowRounding]:
         quantizers = (node for node in context.model.graph.all_nodes() if node in nodes)
-        return filter(None, map(_row_rounding, quantizers))
+        found = list(filter(None, map(_row_rounding, quantizers)))
+        allows_blocks = bool(found) and _allows_blocks(context)
+        for match in found:
+            yield replace(match, in_one_pass=allows_blocks and _one_pass_pays(context, match))
 
     def replace(self, context: Context, editor: GraphEditor, match: RowRounding) -> None:
-        if _one_pass_pays(context, match):
+        if match.in_one_pass:
             _round_in_blocks(editor, match)
         else:
             _divide_by_peak(editor, match)
@@ -97,18 +102,24 @@ def _row_rounding(quantizer: ir.Node) -> RowRounding | None:
     )
 
 
-def _one_pass_pays(context: Context, match: RowRounding) -> bool:
-    """Whether the division takes longer than the two nodes that give each row its zero point.
+def _allows_blocks(context: Context) -> bool:
+    """Whether the model's quantizers can have blocks, and may gain by them.
 
     A decoder's steps have one row, whatever the samples have, so decoders keep the division.
     """
     model = context.model
-    target = context.target
-    if model.opset_imports[""] < _BLOCKS_OPSET or not has_standard_quantizer(model, target):
+    return (
+        model.opset_imports[""] >= _BLOCKS_OPSET
+        and has_standard_quantizer(model, context.target)
+        and not is_language_model(model)
+    )
+
+
+def _one_pass_pays(context: Context, match: RowRounding) -> bool:
+    """Whether the division takes longer than the two nodes that give each row its zero point."""
+    if match.quantizer.graph is not context.model.graph:
         return False
-    if match.quantizer.graph is not model.graph or is_language_model(model):
-        return False
-    costs = costs_of(target)
+    costs = costs_of(context.target)
     values = min(product(context.probe().sizes(match.division.inputs[0]) or ()))
     return values * costs["float_elementwise"] > 2 * costs["float_call"]
 

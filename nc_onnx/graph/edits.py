@@ -49,7 +49,7 @@ def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
 
 def new_tensor(model: ir.Model, array: Array) -> ir.TensorProtocol:
     """Wrap a newly computed array, moving it out of memory if it is big."""
-    return ir.Tensor(stash(model, np.asarray(array, order="C")))
+    return ir.Tensor(np.asarray(stash(model, np.asarray(array)), order="C"))
 
 
 def add_constant(graph: ir.Graph, name: str | None, tensor: ir.TensorProtocol) -> ir.Value:

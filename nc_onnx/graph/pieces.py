@@ -9,6 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.graph.default_inputs import default_inputs
+from nc_onnx.graph.edits import Rewriter
+from nc_onnx.graph.sharing import turn_tables
 from nc_onnx.graph.values import constant_of, is_op, is_random, name_of, reads
 
 _LARGE_BYTES = 2**22
@@ -84,6 +86,8 @@ def leave_weights_in_place(model: ir.Model) -> None:
 
     It then computes from the mapped file, whose pages the system can drop when memory is short.
     """
+    # Unfolded, the Transpose before a lookup would copy the whole table in every run.
+    turn_tables(Rewriter(model))
     graph = model.graph
     model.ir_version = max(model.ir_version, 4)
     for value in graph.initializers.values():

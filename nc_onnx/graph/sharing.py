@@ -28,7 +28,7 @@ def share_constants(rewriter: Rewriter, apart: Container[str] = ()) -> None:
         rewriter: Edits a normalised model, whose large constants are all in the main graph.
         apart: The names of constants that must keep their own copy.
     """
-    _turn_tables(rewriter)
+    turn_tables(rewriter)
     alike: dict[Hashable, list[ir.Value]] = defaultdict(list)
     # An embedding table goes first, since a lookup needs the stored rows.
     for value in sorted(rewriter.model.graph.initializers.values(), key=_is_table, reverse=True):
@@ -94,7 +94,7 @@ def _read_transposed(rewriter: Rewriter, value: ir.Value, twin: ir.Value) -> Non
             node.replace_input_with(index, turned)
 
 
-def _turn_tables(rewriter: Rewriter) -> None:
+def turn_tables(rewriter: Rewriter) -> None:
     """Transpose each table that a Gather reads through a Transpose, and drop that node."""
     for node in nodes_of(rewriter.model, "Transpose"):
         value = node.inputs[0]

@@ -114,7 +114,7 @@ def _product_width(node: ir.Node) -> int | None:
     """Return the number of output channels, if the node multiplies by a constant matrix."""
     if node.op_type == "MatMulNBits":
         return node.attributes["N"].as_int()
-    if node.op_type not in ("MatMul", "FusedMatMul", "Gemm"):
+    if node.op_type not in ("MatMul", "FusedMatMul", "Gemm", "MatMulIntegerToFloat"):
         return None
     shape = _matrix_shape(node.inputs[1])
     return shape[0 if node.attributes.get_int("transB", 0) else 1] if shape else None

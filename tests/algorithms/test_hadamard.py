@@ -34,16 +34,22 @@ def test_outliers_cost_less_and_the_same_layers_get_integer_kernels():
 def test_exported_transformers(network):
     source, samples = network()
     model = nc_onnx.quantize(source, config={"hadamard": {"block_size": 16}}).model
-    assert op_types(model)["Shape"] > op_types(source)["Shape"]
+    assert op_types(model)["MatMul"] > op_types(source)["MatMul"]
     assert min(sqnr(source, model, samples)) > 90
 
 
-def test_an_empty_input_stays_empty():
+@pytest.mark.parametrize("leading", [(), (3,), (2, 5), (1, 0), (2, 1, 3)])
+@pytest.mark.parametrize("has_rank", [False, True])
+def test_any_rank_and_an_empty_input_keep_their_shape(leading, has_rank):
     g = GraphBuilder()
     g.linear("x", "y", 64, 8)
-    source = g.model([value("x", [1, "n", 64])], [value("y", [1, "n", 8])])
+    axes = list("abc"[: len(leading)])
+    shapes = ([*axes, 64], [*axes, 8]) if has_rank else (None, None)
+    source = g.model([value("x", shapes[0])], [value("y", shapes[1])])
     model = nc_onnx.quantize(source, config="hadamard").model
-    assert run(model, {"x": np.zeros((1, 0, 64), np.float32)})[0].shape == (1, 0, 8)
+    feed = {"x": g.normal(*leading, 64)}
+    np.testing.assert_allclose(run(model, feed)[0], run(source, feed)[0], atol=1e-4, strict=True)
+    assert op_types(model)["Shape"] == (not has_rank)
 
 
 def test_a_weight_that_something_else_reads_is_left_alone():

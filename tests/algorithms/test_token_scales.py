@@ -44,6 +44,14 @@ def test_every_product_gets_the_plain_kernel_at_the_accuracy_of_blocks(tied):
     assert default(source, config=result.report.recipe).model == result.model
 
 
+def test_a_decoder_spends_no_nodes_on_a_zero_point_for_each_token(monkeypatch):
+    """They pay for a long prompt's rows, and slow each step of decoding."""
+    monkeypatch.setattr("nc_onnx_algorithms.rewrites.row_scales._one_pass_pays", lambda *_: True)
+    result = default(built_decoder(layers=1), verify=False)
+    assert "shorten_row_scales" in result.report.rewrites
+    assert "ConstantOfShape" not in op_types(result.model)
+
+
 def test_no_pair_of_weights_can_saturate_without_vnni():
     model = default(built_decoder()).model
     matrices = [x for x in map(numpy_helper.to_array, model.graph.initializer) if x.ndim == 2]

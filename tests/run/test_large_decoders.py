@@ -9,9 +9,13 @@ import nc_onnx
 from nc_onnx import ConfigError
 from nc_onnx.calibration import probe
 from nc_onnx.cli import main
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.pieces import leave_weights_in_place
+from nc_onnx.graph.saving import to_proto
 from nc_onnx.graph.spill import weight_bytes
 from nc_onnx.progress import show_progress
-from tests.models.shipped import built_decoder, divergence, token_ids
+from nc_onnx.runtime.kernels import optimized_graph
+from tests.models.shipped import built_decoder, divergence, logits_of, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
 BY_LAYER = {"gptq": {"layer_wise_quant": True}}
@@ -127,3 +131,15 @@ def test_a_huge_model_is_verified_block_by_block(monkeypatch):
     assert "speed" in str(report.unchecked)
     figures = [[output.sqnr_db for output in each.outputs] for each in (report, whole)]
     np.testing.assert_allclose(*figures, atol=0.01)
+
+
+def test_no_run_of_a_huge_model_copies_its_tied_table(monkeypatch):
+    monkeypatch.setattr("nc_onnx.graph.pieces._LARGE_BYTES", 10**5)
+    source = built_decoder()
+    model = load_model(source)
+    leave_weights_in_place(model)
+    assert "Transpose" not in {node.op_type for node in optimized_graph(model)}
+    in_place = to_proto(model)
+    del in_place.graph.input[len(source.graph.input) :]
+    ids = token_ids(2)
+    np.testing.assert_allclose(logits_of(in_place, ids), logits_of(source, ids), atol=1e-3)
