@@ -36,6 +36,38 @@ def chain(op_type: str, layers: int, weight: tuple[int, ...], shape: list[int]) 
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
+def chain_to_raise(nodes: int, width: int = 32) -> onnx.ModelProto:
+    """Residual products, and two pairs in which a product undoes the one before it.
+
+    Rounding either product of a pair ruins the result, so the default has four layers to find.
+    """
+    random = np.random.default_rng(0)
+    blocks = nodes // 2
+    made = []
+    weights = []
+
+    def multiply(source: str, matrix: np.ndarray, result: str) -> None:
+        weights.append(numpy_helper.from_array(matrix.astype(np.float32), f"{result}_weight"))
+        made.append(helper.make_node("MatMul", [source, weights[-1].name], [result]))
+
+    for index in range(blocks):
+        source, inner, result = f"x{index}", f"y{index}", f"x{index + 1}"
+        if index in (blocks // 4, 3 * blocks // 4):
+            left, right = (np.linalg.qr(random.normal(size=(width, width)))[0] for _ in range(2))
+            matrix = (left * np.geomspace(1, 0.002, width)) @ right
+            multiply(source, matrix, inner)
+            multiply(inner, np.linalg.inv(matrix), result)
+        else:
+            multiply(source, random.normal(0, 0.3 / (width * blocks) ** 0.5, (width, width)), inner)
+            made.append(helper.make_node("Add", [source, inner], [result]))
+    ends = [
+        helper.make_tensor_value_info(f"x{i}", onnx.TensorProto.FLOAT, [4, width])
+        for i in (0, blocks)
+    ]
+    graph = helper.make_graph(made, "chain", ends[:1], ends[1:], weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
 def samples(count: int, shape: list[int]) -> Iterator[np.ndarray]:
     random = np.random.default_rng(1)
     return (random.random(shape, np.float32) for _ in range(count))
@@ -44,12 +76,16 @@ def samples(count: int, shape: list[int]) -> Iterator[np.ndarray]:
 if __name__ == "__main__":
     case, size = sys.argv[1], int(sys.argv[2])
     if case.startswith("nodes"):
-        model, data = chain("MatMul", size // 2, (16, 16), [4, 16]), samples(8, [4, 16])
         config = None if case == "nodes-default" else "static_quant"
+
+        def quantize(model: onnx.ModelProto) -> None:
+            shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
+            nc_onnx.quantize(model, None, config, data=samples(8, shape), verify=False)
+
         # Imports and first calls would otherwise count against the shortest chain.
-        short = chain("MatMul", 4, (16, 16), [4, 16])
-        nc_onnx.quantize(short, None, config, data=samples(8, [4, 16]), verify=False)
-        print(cost(lambda: nc_onnx.quantize(model, None, config, data=data, verify=False)))
+        quantize(chain("MatMul", 4, (16, 16), [4, 16]))
+        model = chain("MatMul", size // 2, (16, 16), [4, 16]) if config else chain_to_raise(size)
+        print(cost(lambda: quantize(model)))
     else:
         shape = [1, 64, 48, 48]
         model, data = chain("Conv", 4, (64, 64, 3, 3), shape), samples(size, shape)

@@ -62,7 +62,8 @@ def better_as_products(task: Task, fixed: list[Layer]) -> list[Layer]:
         fixed: The layers that fixed scales would speed up.
     """
     context = task.context
-    if context.samples is None or not context.target.contrib_ops:
+    # A quantizer that the user added replaces the recipe's, and with it the scale for each patch.
+    if context.samples is None or not context.target.contrib_ops or context.quantizers:
         return []
     convs = [x for x in task.layers if x.kind is LayerKind.CONV and not why_no_product(x)]
     in_regions = _handing_on_integers(context.model, fixed) if convs else set()

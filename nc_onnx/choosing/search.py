@@ -77,6 +77,8 @@ def _whole_ranges(fitted: Fitted, named: Choice) -> Choice:
     is_rare = unclipped and fitted.judge.needs_whole_ranges
     exposed = sizing_the_outputs(fitted.model) if is_rare else set()
     needed = {name: form for name, form in unclipped.items() if name in exposed}
+    if all(form.optional for form in needed.values()):
+        needed = {}  # With no static layer beside them, these stay in float.
     others = {name: form for name, form in unclipped.items() if name not in exposed}
 
     def verdict_with(forms: Choice) -> Verdict:

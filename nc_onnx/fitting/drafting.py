@@ -122,8 +122,11 @@ def _with_recipes_chosen(context: Context, jobs: list[Job]) -> list[Job]:
     """
     written = {config.name for _, config in jobs}
     has_recipe = any(Stage.RECIPE in stages_of(algorithm) for algorithm, _ in jobs)
-    covered = (context.resolve(job[1]) for job in jobs if has_recipe and _is_quantizer(job))
-    has_quantizer = any(all(x.name in nodes for x in context.layers()) for nodes in covered)
+    covering = [
+        job[1] for job in jobs if has_recipe and _is_quantizer(job) and _covers_all(context, job[1])
+    ]
+    # A recipe reads this, to leave out the rewrites that only its own quantizers would gain by.
+    context.quantizers += covering
     chosen: list[Job] = []
     displaced: dict[str, BaseConfig] = {}
     for algorithm, config in jobs:
@@ -131,11 +134,16 @@ def _with_recipes_chosen(context: Context, jobs: list[Job]) -> list[Job]:
             recipe = jobs_for(step.run(context, config))
             displaced |= {part.name: part for _, part in recipe if part.name in written}
             recipe = [job for job in recipe if job[1].name not in written]
-            recipe = [job for job in recipe if not (has_quantizer and _is_quantizer(job))]
+            recipe = [job for job in recipe if not (covering and _is_quantizer(job))]
             chosen.extend(_with_recipes_chosen(context, recipe))
         else:
             chosen.append((algorithm, config))
     return [(job[0], _with_budget_of(displaced.get(job[1].name), job[1])) for job in chosen]
+
+
+def _covers_all(context: Context, config: BaseConfig) -> bool:
+    nodes = context.resolve(config)
+    return all(layer.name in nodes for layer in context.layers())
 
 
 def _with_budget_of(displaced: BaseConfig | None, config: BaseConfig) -> BaseConfig:

@@ -18,13 +18,9 @@ those of all the values together.
 #: that is 0.0022.
 CHAINED_MARGIN_DB = 10.0
 
-#: If verification does not find the default's model accurate, the search runs again up to this
-#: many times, each time for half the error. Judgement.
-RAISING_ATTEMPTS = 3
-RAISING_STEP_DB = 6.0
-
-#: Those searches may return this share of the weights to float32, and a result must be this many
-#: times smaller to be worth having. Judgement. That share alone leaves a model 1.18 times smaller.
+#: If verification does not find the default's model accurate, further searches may return this
+#: share of the weights to float32, and a result must be this many times smaller to be worth having.
+#: Judgement. That share alone leaves a model 1.18 times smaller.
 MOST_FLOAT_WEIGHT_SHARE = 0.8
 LEAST_SHRINK = 1.15
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from nc_onnx.choosing.effort import is_slow
 from nc_onnx.config import BaseConfig, as_config, compose
 from nc_onnx.errors import AccuracyError
 from nc_onnx.fitting.stages import JUDGE, jobs_for
@@ -29,9 +30,9 @@ def make_accurate(app: Application, first: Verification, names: Collection[str])
     """Replace models by more precise ones, for as long as their error decides the verdict.
 
     If no attempt is accurate, the smallest whose loss is within the tolerance stands, since only
-    more samples could settle its verdict. Failing that, the most precise one stands if it is
-    accurate in some reading of its outputs, since only a guess speaks against it. Otherwise this
-    raises AccuracyError.
+    more samples could settle its verdict. It stands at once if further attempts would only chase
+    chance. Failing that, the most precise one stands if it is accurate in some reading of its
+    outputs, since only a guess speaks against it. Otherwise this raises AccuracyError.
 
     Args:
         app: The float models and their samples.
@@ -44,6 +45,8 @@ def make_accurate(app: Application, first: Verification, names: Collection[str])
         imprecise = {name: fails for name, fails in attempt.imprecise().items() if name in names}
         if not imprecise:
             return attempt
+        if all(_is_left_to_chance(attempt, name) for name in imprecise):
+            return near or attempt
         failing = [name for name, fails in imprecise.items() if fails]
         if near is None and not failing:
             near = attempt
@@ -58,6 +61,16 @@ def make_accurate(app: Application, first: Verification, names: Collection[str])
         "tolerance (--tolerance), or choose an algorithm (--algo), whose result is written "
         "whatever its verdict."
     )
+
+
+def _is_left_to_chance(attempt: Verification, name: str) -> bool:
+    """Whether the samples could not show what a step up gains, and the model is slow to search.
+
+    One changed answer then decides an open verdict. To win that answer may take most of the speed.
+    """
+    fitted = attempt.candidates[name].fitted
+    is_hidden = attempt.is_open_by_chance(name, RAISING_STEPS_DB[0])
+    return is_hidden and fitted is not None and is_slow(fitted())
 
 
 def _attempts(

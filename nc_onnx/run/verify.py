@@ -11,6 +11,7 @@ from packaging.version import Version
 from nc_onnx.errors import ModelError
 from nc_onnx.files import current_guard
 from nc_onnx.interface.signature import Signature
+from nc_onnx.measure.closeness import decibels
 from nc_onnx.measure.doubts import GRAVITY, Doubt, conclude
 from nc_onnx.measure.figures import Check, OutputReport, Word
 from nc_onnx.progress import announce, log
@@ -104,6 +105,26 @@ class Verification:
         """Whether the model is not shown to be inaccurate, and is accurate in some reading."""
         evidence = self._evidence(name)
         return evidence.may_pass and conclude(evidence.findings, evidence.doubts)[0] != "inaccurate"
+
+    def is_open_by_chance(self, name: str, step_db: float) -> bool:
+        """Whether a loss within the tolerance is too uncertain to show a gain of `step_db`.
+
+        That must be all that keeps the model from "accurate".
+        """
+        evidence = self._evidence(name)
+        checks = evidence.checks if isinstance(evidence, ChainEvidence) else evidence.report.checks
+        if evidence.doubts or not checks or conclude(evidence.findings, [])[0] != "unverified":
+            return False
+        most = _AT_THE_TOLERANCE * self.candidates[name].settings.criteria.max_loss
+        losses = [
+            None if finding.doubt else finding.figures.get("loss")
+            for finding in checks[0].findings
+            if finding.verdict != "accurate"
+        ]
+        return bool(losses) and all(
+            loss is not None and loss.value <= most and decibels(loss.high, loss.low) > step_db
+            for loss in losses
+        )
 
     def _evidence(self, name: str) -> ChainEvidence | Examination:
         is_chained = name in self._app.evidence.files.values()

@@ -166,6 +166,14 @@ def test_the_default_takes_products_where_fixed_scales_are_noisy():
     assert again.model == result.model
 
 
+def test_with_the_users_own_quantizer_the_default_keeps_its_convs():
+    model, samples, _ = speech(loudness=40)
+    config = {"auto": {}, "static_quant": {}}
+    result = nc_onnx.quantize(model, None, config, data=samples, target=CHEAP, verify=False)
+    assert op_types(result.model)["Conv"] == 3
+    assert "conv_as_matmul" not in result.report.recipe
+
+
 @pytest.mark.parametrize(
     ("loudness", "activation", "target"),
     [(1, "Elu", CHEAP), (40, "Relu", CHEAP), (40, "Elu", "cpu"), (40, "Elu", "npu")],

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import nc_onnx
+from nc_onnx.choosing import effort
 from nc_onnx.cli import main
 from tests.models.applications import build, normal, session, weight
 
@@ -76,6 +77,20 @@ def test_the_users_own_choice_is_written_with_its_verdict(tmp_path, config):
     model, x = hopeless()
     result = nc_onnx.quantize(model, tmp_path / "out.onnx", config, data=x)
     assert result.report.verdict == "inaccurate" and result.path.exists()
+
+
+def test_a_slow_model_gives_up_no_speed_for_a_verdict_that_chance_decides(monkeypatch):
+    model = layers(*(weight(seed) for seed in range(3)))
+    data = [normal(seed, 1, 64) for seed in range(10)]
+    options = {"data": data, "tolerance": 0.02, "output_kinds": {"y": "logits"}}
+    quick = nc_onnx.quantize(model, **options).report
+    assert quick.verdict == "accurate" and quick.raised_layers
+    monkeypatch.setattr(effort, "LEAST_RANKING_WORK", 0)
+    slow = nc_onnx.quantize(model, **options)
+    assert slow.report.verdict == "unverified" and not slow.report.raised_layers
+    assert error(model, slow.model, normal(99, 200, 64)) < 0.05
+    model, x = whitening()
+    assert nc_onnx.quantize(model, data=x[:200]).report.verdict == "accurate"
 
 
 def test_random_inputs_stop_no_model():
