@@ -13,6 +13,8 @@ from .hadamard import HadamardConfig
 from .half_precision import HalfPrecisionConfig
 from .hqq import HQQConfig
 from .judge import JudgeConfig
+from .kv_cache import KVCacheConfig
+from .last_logits import LastLogitsConfig
 from .mixed_precision import MixedPrecisionConfig
 from .precompute import PrecomputeConfig
 from .rotation import RotationConfig
@@ -32,6 +34,8 @@ __all__ = [
     "HadamardConfig",
     "HalfPrecisionConfig",
     "JudgeConfig",
+    "KVCacheConfig",
+    "LastLogitsConfig",
     "MixedPrecisionConfig",
     "PrecomputeConfig",
     "RotationConfig",

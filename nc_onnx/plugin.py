@@ -14,6 +14,7 @@ from nc_onnx.fitting.moments import fittable, layer_moments
 from nc_onnx.fitting.planning import plan_nodes, plan_weight_only
 from nc_onnx.fitting.probing import Probe, product
 from nc_onnx.fitting.rules import Match, RewriteRule, apply_rules
+from nc_onnx.fitting.settings import Settings
 from nc_onnx.fitting.stages import Stage
 from nc_onnx.fitting.sums import is_alone, require_effect, require_followed
 from nc_onnx.graph.editor import GraphEditor
@@ -34,6 +35,7 @@ from nc_onnx.graph.values import (
     sole_consumer,
     subgraphs_of,
 )
+from nc_onnx.interface.next_token import NextToken, next_token_of
 from nc_onnx.interface.vocabulary import is_language_model
 from nc_onnx.measure.rules import Output, OutputRule, Pair, register_output_rule
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
@@ -46,6 +48,7 @@ from nc_onnx.ops.cost_tables import costs_of
 from nc_onnx.ops.layers import Layer, LayerKind, layers_of
 from nc_onnx.ops.loose import mark_loose_weights
 from nc_onnx.ops.quantized import original_node_name
+from nc_onnx.ops.releases import first_release
 from nc_onnx.ops.roles import (
     before_last_layer,
     mask_arithmetic,
@@ -88,6 +91,7 @@ __all__ = [
     "Match",
     "Mode",
     "Need",
+    "NextToken",
     "NodePlan",
     "Operator",
     "Output",
@@ -103,6 +107,7 @@ __all__ = [
     "RowScales",
     "Runtime",
     "Session",
+    "Settings",
     "Stage",
     "Sweep",
     "Target",
@@ -124,6 +129,7 @@ __all__ = [
     "extract",
     "faster_in_float",
     "faster_on_integers",
+    "first_release",
     "fit_scales",
     "fittable",
     "has_standard_quantizer",
@@ -145,6 +151,7 @@ __all__ = [
     "multiply_adds",
     "name_of",
     "need_for",
+    "next_token_of",
     "operator_of",
     "original_node_name",
     "originals_of",

@@ -13,6 +13,7 @@ from nc_onnx.plugin import Context, Stage, register_stage
 
 from .budget import budget_recipe, has_budget
 from .config import AutoConfig, Task
+from .generation import check_for_generation, for_generation
 from .language import is_language_task, language_recipe
 from .precomputing import precomputing
 from .regions import needs_fixed_scales, regional_recipe, static_recipe
@@ -38,11 +39,11 @@ _CASES = (
 )
 
 
-@register_stage("auto", Stage.RECIPE)
+@register_stage("auto", Stage.RECIPE, check=check_for_generation)
 def choose_recipe(context: Context, config: AutoConfig) -> BaseConfig:
     """Return the sum of configs that runs in place of `auto`."""
     task = Task(context, config, [layer for layer, _ in context.select(config)])
     case = next(case for case in _CASES if case.applies(task))
     recipe = case.recipe(task)
     first, *others = *recipe, *exact_streamlining(task, recipe), *precomputing(task)
-    return sum(others, first)
+    return sum([*others, *for_generation(config)], first)

@@ -21,7 +21,7 @@ _BUDGET_FIELDS = ("max_bytes", "bits_per_weight")
 # No file is large enough for more, and the budget in bytes could overflow.
 _MOST_BITS = 1e15
 #: The fields that the recipe's own configs do not inherit.
-_OWN_FIELDS = (*_BUDGET_FIELDS, "skip_padding")
+_OWN_FIELDS = (*_BUDGET_FIELDS, "last_logits", "kv_cache_bits", "skip_padding")
 
 
 @register_config(algo_name="auto", priority=100)
@@ -42,8 +42,14 @@ class AutoConfig(LayerConfig):
     #: True says that nothing reads the outputs' padded positions, so that they can be left out.
     #: None leaves them out only if no output can show them, and False never does.
     skip_padding: bool | None = None
+    #: Have a language model give logits for its last position only, as generation needs.
+    last_logits: bool = False
+    #: Store a decoder's key/value cache as integers of this width, which must be 8.
+    kv_cache_bits: int | None = None
 
     def validate(self) -> None:
+        remark = "8 or unset (a cache of 4 bits is too inaccurate)"
+        self.require(self.kv_cache_bits in (None, 8), "kv_cache_bits", remark)
         for name in _BUDGET_FIELDS:
             budget = getattr(self, name)
             self.require(budget is None or 0 < budget < math.inf, name, "positive")

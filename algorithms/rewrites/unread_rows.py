@@ -28,13 +28,16 @@ from ._attention import Attention, find_attentions, options_of
 from ._rows import Region, Rows, is_product, picked_token
 from ._writing import Writer, become_copy
 
+_PICKS = ("Gather", "Slice", "GatherND")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tail(Match):
     """The nodes of whose results only one token's row is read, by `pick` in the end."""
 
     pick: ir.Node
-    token: int
+    #: Its place, or a tensor of [batch, 1] that has one for each sample.
+    token: int | ir.Value
     rows: Rows
     #: In the graph's order. They keep rows apart, or are one of the `attentions`.
     nodes: list[ir.Node]
@@ -49,7 +52,7 @@ class SkipUnreadRows(RewriteRule[Tail]):
 
     def find(self, context: Context, nodes: Collection[ir.Node]) -> Iterator[Tail]:
         for pick in filter(_may_pick_a_token, context.model.graph):
-            if (token := picked_token(pick, context.probe())) is not None:
+            if (token := _token_of(pick, context.probe())) is not None:
                 yield _tail(pick, token, context.probe())
 
     def check(self, context: Context, match: Tail) -> str | None:
@@ -73,11 +76,14 @@ class SkipUnreadRows(RewriteRule[Tail]):
                 width = rows.width(value) or 0
                 value = write("Reshape", value, region.by_token(width))
                 rows.probe.record(value, (*rows.leading, (width, width)))
+            if isinstance(match.token, ir.Value):
+                return write("GatherND", value, match.token, batch_dims=1)
             return write("Gather", value, match.token, axis=1)
 
         region.answer_shape_readers()
         region.rewrite(row_of)
         for attention in match.attentions:
+            assert isinstance(match.token, int)
             query = write("Unsqueeze", row_of(attention.query), [1])
             mask = _mask_of_token(write, attention, match.token, rows.probe)
             operands = query, attention.key, attention.value, mask
@@ -110,16 +116,26 @@ def _may_pick_a_token(node: ir.Node) -> bool:
     """Whether the node is worth the runs that find the shapes."""
     source = input_at(node, 0)
     producer = None if source is None else source.producer()
-    if not is_op(node, "Gather", "Slice") or producer is None or is_op(producer, "Shape"):
+    if not is_op(node, *_PICKS) or producer is None or is_op(producer, "Shape"):
         return False
     if source is None or (source.shape is not None and len(source.shape) != 3):
         return False
     first = array_of(node.inputs[1])
     is_only_reader = all(each is node or is_op(each, "Shape") for each in source.consumers())
-    return first is not None and first.size <= 3 and is_only_reader
+    return is_only_reader and (is_op(node, "GatherND") or (first is not None and first.size <= 3))
 
 
-def _tail(pick: ir.Node, token: int, probe: Probe) -> Tail:
+def _token_of(pick: ir.Node, probe: Probe) -> int | ir.Value | None:
+    """The place that the node takes from [batch, tokens, width], if it is one for each sample."""
+    if not is_op(pick, "GatherND"):
+        return picked_token(pick, probe)
+    sizes = probe.sizes(pick.inputs[0]) or ()
+    places = pick.inputs[1]
+    is_one_each = len(sizes) == 3 and probe.sizes(places) == (sizes[0], (1, 1))
+    return places if is_one_each and attribute(pick, "batch_dims") == 1 else None
+
+
+def _tail(pick: ir.Node, token: int | ir.Value, probe: Probe) -> Tail:
     """Go back from the pick, as long as nothing else reads the other rows."""
     assert pick.graph is not None
     rows = Rows(probe, (probe.sizes(pick.inputs[0]) or ())[:2])
@@ -136,7 +152,7 @@ def _tail(pick: ir.Node, token: int, probe: Probe) -> Tail:
         if indices := rows.inputs_of(node):
             nodes.append(node)
             narrow_uses.update((node, index) for index in indices)
-        elif (attention := _with_separate_queries(node, rows)) is not None:
+        elif isinstance(token, int) and (attention := _with_separate_queries(node, rows)):
             nodes.append(node)
             attentions.append(attention)
             narrow_uses.add((node, 0))

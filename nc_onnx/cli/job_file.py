@@ -18,10 +18,11 @@ from nc_onnx.ops.targets import get_target
 
 #: What the top level sets for all, and each model or the batch for itself.
 _SETTINGS: dict[str, Any] = {
-    **dict.fromkeys(("bits", "group_size", "min_elements"), int),
+    **dict.fromkeys(("bits", "group_size", "min_elements", "kv_cache_bits"), int),
     **dict.fromkeys(("method", "format", "target", "data"), str),
     **dict.fromkeys(("per_channel", "verify", "skip_existing", "continue_on_error"), bool),
     **dict.fromkeys(("algo", "exclude"), str | list[str]),
+    "last_logits": bool,
     "recipe": dict,
     **dict.fromkeys(("pixels", "tokenizer"), str),
     **dict.fromkeys(("mean", "std"), float | list[float]),

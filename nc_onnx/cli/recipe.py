@@ -22,6 +22,8 @@ _FIELDS = {
     "size_budget": "max_bytes",
     "bits_per_weight": "bits_per_weight",
     "skip_padding": "skip_padding",
+    "last_logits": "last_logits",
+    "kv_cache_bits": "kv_cache_bits",
 }
 
 
@@ -50,6 +52,15 @@ def add_recipe_options(parser: argparse.ArgumentParser, *, has_max_bytes: bool =
         "--skip-padding",
         action=argparse.BooleanOptionalAction,
         help="leave padded tokens out, since nothing reads them in the outputs",
+    )
+    group.add_argument(
+        "--last-logits",
+        action="store_true",
+        default=None,
+        help="have a language model score only its last position, as generation needs",
+    )
+    group.add_argument(
+        "--kv-cache-bits", type=int, metavar="N", help="8 stores a decoder's cache as int8"
     )
     group.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
     group.add_argument(
@@ -95,6 +106,8 @@ def build_recipe(
     if not configs:
         configs = [as_config(_implied_algorithm(settings))]
     parts = compose(configs).parts
+    if all(part.name != "auto" for part in parts):
+        parts = compose([*parts, *_generation_configs(settings, parts)]).parts
     owned = {field for part in parts for field in fields_of(part)}
     if "weight_bits" in settings and "weight_bits" not in owned and "weight_type" in owned:
         settings["weight_type"] = f"int{settings.pop('weight_bits')}"
@@ -111,6 +124,19 @@ def build_recipe(
         for part in owners:
             changes[part.name][field] = value
     return compose([part.replace(**changes[part.name]) for part in parts])
+
+
+def _generation_configs(
+    settings: dict[str, Any], parts: list[nc_onnx.BaseConfig]
+) -> list[nc_onnx.BaseConfig]:
+    """Take the options for generation out of `settings`, as configs of their own."""
+    from nc_onnx.config import as_config
+
+    wanted: dict[str, Any] = {"last_logits": {}} if settings.pop("last_logits", None) else {}
+    if "kv_cache_bits" in settings:
+        wanted["kv_cache"] = {"bits": settings.pop("kv_cache_bits")}
+    configs = (as_config({name: fields}) for name, fields in wanted.items())
+    return [config for config in configs if config not in parts]
 
 
 def _implied_algorithm(settings: dict[str, Any]) -> str:

@@ -109,6 +109,8 @@ class Context:
         self.fits_rounding = False
         #: Whether other models of a folder are quantized with this one, and may share its weights.
         self.has_siblings = settings.siblings is not None
+        #: What FINISH steps will add to the file. A search within a size leaves room for it.
+        self.finishing_bytes = 0
         #: What the search for forms keeps to. `limit` sets it.
         self.budget = Budget()
         #: By layer name, the rows of its input that the search's estimates are made from.

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from nc_onnx.config import QuantType
 from nc_onnx.data import Samples
 from nc_onnx.errors import ConfigError, DataError
+from nc_onnx.fitting.integer_cache import with_float_cache_io
 from nc_onnx.graph.edits import Rewriter
 from nc_onnx.graph.integer_border import (
     add_border_pairs,
@@ -97,13 +98,14 @@ def with_float_io(model: ir.Model, grids: Grids, reference: ir.Model) -> ir.Mode
     """A model with integer inputs or outputs, wrapped so that it can stand in for the float one.
 
     The wrapper does what the user's program will: it quantizes the inputs, and dequantizes the
-    outputs. Without any `grids`, the result is `model` itself.
+    outputs. An int8 cache is wrapped likewise. Without one or any `grids`, the result is `model`.
 
     Args:
         model: The quantized model, which is not changed.
         grids: What `use_integer_io` returned for it.
         reference: The float model, whose types the wrapper takes and gives.
     """
+    model = with_float_cache_io(model, reference)
     if not grids:
         return model
     model = copy_model(model)

@@ -51,11 +51,15 @@ class Arguments:
 
 @dataclass(frozen=True)
 class Siblings:
-    """The names in all models of a folder. A name in a config need be found in only one."""
+    """What all models of a folder hold. A name in a config need be found in only one."""
 
     #: Operator types by node name.
     nodes: Mapping[str, str]
     outputs: frozenset[str]
+    #: For each operator type, the number of models that have it.
+    models_with: Mapping[str, int]
+    #: Whether some model scores a next token.
+    predict_tokens: bool
 
 
 def fits_to_samples(configs: Sequence[BaseConfig]) -> bool:

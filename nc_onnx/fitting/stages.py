@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
+import onnx_ir as ir
+
 from nc_onnx.calibration.statistics import Need
 from nc_onnx.config import BaseConfig, ComposableConfig, as_config
 from nc_onnx.fitting.context import Context
 from nc_onnx.fitting.contract import check_weights
+from nc_onnx.fitting.settings import Settings
 from nc_onnx.progress import announce
 from nc_onnx.registry import algos_mapping
 
@@ -39,6 +42,7 @@ class StageStep:
 
     run: Callable[[Context, Any], Any]
     needs: Callable[[Context, Any], Iterable[Need]] | None = None
+    check: Callable[[ir.Model, Settings, Any], None] | None = None
 
 
 def jobs_for(config: BaseConfig) -> list[Job]:
@@ -57,6 +61,14 @@ def config_of(jobs: list[Job]) -> BaseConfig:
 def stages_of(algorithm: object) -> Mapping[Stage, StageStep]:
     """The steps of a staged algorithm, by stage. A plain function has none."""
     return getattr(algorithm, "stage_steps", {})
+
+
+def check_model(model: ir.Model, settings: Settings, configs: Iterable[BaseConfig]) -> None:
+    """Let each config's algorithm refuse a model that it cannot take, before any data is read."""
+    for config in configs:
+        for step in stages_of(algos_mapping.get(config.name)).values():
+            if step.check is not None:
+                step.check(model, settings, config)
 
 
 def run_stage(context: Context, jobs: list[Job], stage: Stage) -> None:

@@ -15,10 +15,12 @@ from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.spill import is_huge
 from nc_onnx.graph.values import name_of
+from nc_onnx.interface.next_token import next_token_of
 from nc_onnx.interface.padding import Padding, token_axis
 from nc_onnx.interface.signature import Signature
 from nc_onnx.interface.state import fed_back, is_cache
 from nc_onnx.measure.criteria import Criteria, OwnRule
+from nc_onnx.measure.last_tokens import LastTokens
 from nc_onnx.measure.origins import selected_tensors
 from nc_onnx.measure.outputs import pool
 from nc_onnx.measure.parts import Tensors, find_parts
@@ -97,6 +99,13 @@ class Judge:
         self._values = {name: v for name, v in values.items() if is_kept or name not in cached}
         self._own = criteria.function and OwnRule(criteria.function, criteria.tolerance)
         self._perfect: list[float] = []
+        next_token = next_token_of(model)
+        #: For a language model, what compares it with one that scores fewer positions.
+        self.last_tokens = None
+        if next_token is not None and next_token.logits in self._values:
+            self.last_tokens = LastTokens(model, next_token)
+        #: For each batch, the number of positions that such a float model scored.
+        self._lengths: list[int] = []
         #: For each batch, the inputs that were outputs of the batch before, with those outputs.
         self.links: list[dict[str, str]] = []
         #: The values that the float session's other outputs took.
@@ -179,6 +188,9 @@ class Judge:
             if self._own:
                 self._perfect.append(self._own.score(raw, raw))
             earlier = self._named(raw)
+            if self.last_tokens:
+                shape = np.shape(earlier[self.last_tokens.logits])
+                self._lengths.append(shape[1] if len(shape) == 3 else 0)
             self._wanted.append({"raw": raw} if self._own else earlier)
             if not number:
                 size = sum(v.size for v in earlier.values() if isinstance(v, np.ndarray))
@@ -209,20 +221,32 @@ class Judge:
             )
         return session
 
-    def _runs(self, model: ir.Model | Session) -> Iterator[list[Any]]:
+    def _runs(self, model: ir.Model | Session, steps: int | None = 0) -> Iterator[list[Any]]:
         session = self._session(model)
         earlier: Tensors = {}
         self.times[1] = []
-        for feed, links in zip(track(self.samples, "Judging"), self.links, strict=True):
-            own = {name: earlier[output] for name, output in links.items()}
+        for number, feed in enumerate(track(self.samples, "Judging")):
+            own = {name: earlier[output] for name, output in self.links[number].items()}
             fitting = {n: v for n, v in own.items() if np.shape(v) == np.shape(feed[n])}
             raw = timed(session, {**feed, **fitting}, self.times[1], list(self._values))
             earlier = dict(zip(self._values, raw, strict=True))
-            yield raw
+            if last := self.last_tokens:
+                logits = earlier[last.logits]
+                earlier[last.logits] = last.decoded(
+                    session, feed, logits, self._lengths[number], steps
+                )
+            yield list(earlier.values())
 
-    def verdict(self, model: ir.Model | Session) -> Verdict:
-        """Run a model on all the samples, and return how close it is to the float one."""
-        return self._verdict(range(len(self.samples)), self._runs(model))
+    def verdict(self, model: ir.Model | Session, *, steps: int | None = None) -> Verdict:
+        """Run a model on all the samples, and return how close it is to the float one.
+
+        Args:
+            model: The quantized model.
+            steps: A language model is judged on this many last tokens of each sample, which it
+                reads one by one. 0 runs each batch just once. So does None, unless the model
+                scores fewer positions than the float one.
+        """
+        return self._verdict(range(len(self.samples)), self._runs(model, steps))
 
     def verdict_in_one_batch(self, session: Session, batches: Sequence[int]) -> Verdict | None:
         """Return the verdict with the `batches` run as one, or None if they cannot be joined."""
@@ -252,14 +276,19 @@ class Judge:
         is_listed = any(part.rule.aligns for part in self.parts)
         pooled = {}
         for number, raw in zip(batches, runs, strict=True):
-            feed = self.samples[number]
-            want = self._wanted[number]
+            feed: Tensors = self.samples[number]
+            stored = self._wanted[number]
+            want = self._named(stored["raw"]) if self._own else stored
             got = self._named(raw)
             count = samples_in(feed, self.signature)
+            if last := self.last_tokens:
+                feed, want = last.aligned(feed, want, got)
             if self._own:
-                score = self._own.score(want["raw"], raw)
+                float_raw = dict(zip(self._values, stored["raw"], strict=True))
+                if last:
+                    float_raw[last.logits] = want[last.logits]
+                score = self._own.score(list(float_raw.values()), raw)
                 own[number] = without_broken(self._own.tallies(score, self._perfect[number], count))
-                want = self._named(want["raw"])
             wanted = [part.take(want) for part in self.parts]
             sizes[number] = count if is_listed else rows_with_a_result(wanted, count)
             sameness.add(wanted, count)

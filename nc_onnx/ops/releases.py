@@ -33,6 +33,8 @@ _LATER = {
     "ConvInteger of int8": "1.24",
     "QuantizeLinear-23": "1.24",
     "an integer Conv with a zero point for each channel": "1.27",
+    "an integer cache": "1.27",
+    "an integer cache under float16": "1.29",
 }
 _FOUR_BITS = (ir.DataType.INT4, ir.DataType.UINT4)
 _SMALL_TYPES = {"FLOAT8": 9, "INT4": 10, "FLOAT4": 11, "E8M0": 12, "INT2": 13}
@@ -98,6 +100,9 @@ def _features(model: ir.Model) -> Iterator[str]:
             yield "4-bit Q/DQ" * any(_type_of(value) in _FOUR_BITS for value in node.inputs)
         elif node.op_type == "Resize" and attribute(node, "mode") == "cubic":
             yield "a cubic Resize between pairs" * is_op(_source(node, 0), "DequantizeLinear")
+        elif node.op_type == "GroupQueryAttention" and attribute(node, "kv_cache_bit_width"):
+            yield "an integer cache"
+            yield "an integer cache under float16" * _takes_float16(node)
         elif node.op_type == "ConvInteger":
             yield "ConvInteger of int8" * (_type_of(node.inputs[1]) == ir.DataType.INT8)
         elif node.op_type in ("Conv", "QLinearConv") and _has_zero_points(node):
@@ -112,6 +117,13 @@ def _features(model: ir.Model) -> Iterator[str]:
 def _source(node: ir.Node, index: int) -> ir.Node | None:
     value = input_at(node, index)
     return None if value is None else value.producer()
+
+
+def _takes_float16(node: ir.Node) -> bool:
+    """Whether an input of the node is declared as float16, or is cast to that."""
+    casts = (each for each in node.predecessors() if is_op(each, "Cast"))
+    types = [*map(_type_of, node.inputs), *(attribute(cast, "to") for cast in casts)]
+    return ir.DataType.FLOAT16 in types
 
 
 def _has_zero_points(conv: ir.Node) -> bool:

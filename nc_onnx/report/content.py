@@ -48,6 +48,21 @@ class OperatorReport:
     share: float
 
 
+@dataclass
+class CacheReport:
+    """An int8 key/value cache. The `float_` figures are the same model's with a float one."""
+
+    bytes_per_token: int
+    float_bytes_per_token: int
+    #: The length of the context that was timed, or 0 if none was.
+    tokens: int = 0
+    #: The times to read that context as a prompt, and then to take one step.
+    prompt_ms: float = 0.0
+    float_prompt_ms: float = 0.0
+    decode_ms: float = 0.0
+    float_decode_ms: float = 0.0
+
+
 class Analysis:
     """Layer errors that are measured on first use. The models are let go afterwards."""
 
@@ -125,6 +140,8 @@ class Evidence:
     #: For a decoder, the time for one more token. The latencies above are then for a prompt.
     float_decode_ms: float | None = None
     quantized_decode_ms: float | None = None
+    #: For a decoder whose key/value cache is int8, what that gains and costs.
+    cache: CacheReport | None = None
     #: The operators that take the most time in the run that was timed, the costliest first.
     operators: list[OperatorReport] = field(default_factory=list)
     #: For each rewrite rule that acted, by name, the number of places.

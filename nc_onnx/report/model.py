@@ -19,7 +19,14 @@ from nc_onnx.measure.figures import (
     LayerErrorReport,
     OutputReport,
 )
-from nc_onnx.report.content import Analysis, Evidence, LayerReport, OperatorReport, TrialReport
+from nc_onnx.report.content import (
+    Analysis,
+    CacheReport,
+    Evidence,
+    LayerReport,
+    OperatorReport,
+    TrialReport,
+)
 from nc_onnx.report.page import render
 from nc_onnx.report.text import summarize
 
@@ -58,6 +65,7 @@ class Report(Evidence):
             constants = fields.get("float_constants", ())
             fields["float_constants"] = [FloatConstant(**entry) for entry in constants]
             fields["operators"] = [OperatorReport(**each) for each in fields.get("operators", ())]
+            fields["cache"] = CacheReport(**fields["cache"]) if fields.get("cache") else None
             fields["parts"] = {n: cls.from_dict(p) for n, p in fields.get("parts", {}).items()}
             errors = [_layer_error(entry) for entry in fields.pop("layer_errors")]
             return cls(**fields, _analysis=Analysis(known=errors))

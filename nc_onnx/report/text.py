@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import replace
 
 from nc_onnx.measure.figures import Figure, Finding, FloatConstant, OutputReport
-from nc_onnx.report.content import Evidence
+from nc_onnx.report.content import CacheReport, Evidence
 
 _LISTED = 3
 _MOST_ROWS = 6
@@ -164,7 +164,20 @@ def deployment_rows(report: Evidence) -> list[tuple[str, str]]:
     for name, how in report.integer_io.items():
         grid = f"scale {how['scale']:.9g}, zero point {how['zero_point']}"
         rows.append(("Integer", f"{name}: {how['type']}, {grid}"))
+    if report.cache is not None:
+        rows.append(("KV cache", _describe_cache(report.cache)))
     return rows
+
+
+def _describe_cache(cache: CacheReport) -> str:
+    sizes = f"{format_bytes(cache.float_bytes_per_token)} -> {format_bytes(cache.bytes_per_token)}"
+    if not cache.tokens:
+        return f"int8, {sizes} a token"
+    return (
+        f"int8, {sizes} a token; at {cache.tokens:,} tokens, it decodes at "
+        f"{cache.float_decode_ms / cache.decode_ms:.2f}x and reads the prompt at "
+        f"{cache.float_prompt_ms / cache.prompt_ms:.2f}x the speed that it has with a float cache"
+    )
 
 
 def _ms(value: float | None) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from nc_onnx.errors import ConfigError, NcOnnxError, naming
 from nc_onnx.files import DOCUMENT_SUFFIXES, current_guard, read_document
 from nc_onnx.fitting.garbage import collector_paused
 from nc_onnx.fitting.settings import Arguments, Settings, Siblings
+from nc_onnx.fitting.stages import check_model
 from nc_onnx.fitting.work_folder import WorkFolder
 from nc_onnx.graph.axes import free_axes
 from nc_onnx.graph.loading import ModelSource
@@ -23,6 +25,7 @@ from nc_onnx.graph.model import ONNXModel, read_any
 from nc_onnx.graph.source import Source
 from nc_onnx.graph.values import name_of
 from nc_onnx.hub import is_address
+from nc_onnx.interface.next_token import next_token_of
 from nc_onnx.progress import announce
 from nc_onnx.run.feeding import Feeding, by_file, share_out, written_by
 from nc_onnx.run.folder import PathLike, is_folder, read_folder
@@ -120,7 +123,10 @@ class Application:
                 keeps_external_data=folder is not None and len(source.files) > 1,
                 is_converted=opened[name].reference is not original,
             )
-            runs[name].settings(*parts[name])  # This checks the stated kinds against the outputs.
+            # This also checks the stated kinds against the outputs.
+            own_settings = runs[name].settings(*parts[name])
+            with about(name):
+                check_model(runs[name].model, own_settings, parts[name])
         place = folder.path if folder else None
         feeding = written_by(opened) if writes_text else share_out(data, opened, place)
         eval_feeding = None if eval_data is None else share_out(eval_data, opened, place)
@@ -230,4 +236,7 @@ def _siblings(
     nodes = (node for model in models.values() for node in model.graph.all_nodes())
     outputs = (value for model in models.values() for value in model.graph.outputs)
     types = {node.name: node.op_type for node in nodes if node.name}
-    return Siblings(types, frozenset(map(name_of, outputs)))
+    operators = ({node.op_type for node in model.graph.all_nodes()} for model in models.values())
+    models_with = Counter(op_type for own in operators for op_type in own)
+    predict_tokens = any(map(next_token_of, models.values()))
+    return Siblings(types, frozenset(map(name_of, outputs)), models_with, predict_tokens)

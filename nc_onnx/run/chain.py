@@ -126,7 +126,9 @@ class Chain:
     def verdicts(self, quantized: Mapping[str, ir.Model]) -> list[tuple[str, Verdict]]:
         """The verdicts on the outputs that leave the application, each with its file's name."""
         played = self._play(quantized, plain=False)[0]
-        return [(end[0], judge.verdict(played[end])) for end, judge in self._judges.items()]
+        return [
+            (end[0], judge.verdict(played[end], steps=0)) for end, judge in self._judges.items()
+        ]
 
     def loss(self, quantized: Mapping[str, ir.Model]) -> float:
         """The judge's loss at the worst of those outputs."""

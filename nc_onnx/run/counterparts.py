@@ -10,10 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from nc_onnx.errors import ModelError
+from nc_onnx.fitting.integer_cache import integer_caches
 from nc_onnx.fitting.integer_io import with_float_io
 from nc_onnx.graph.integer_border import float_border
 from nc_onnx.graph.loading import ModelSource, read_model
 from nc_onnx.graph.values import name_of
+from nc_onnx.interface.caches import is_cache
 from nc_onnx.ops.roles import integer_weight_count
 from nc_onnx.report.model import Report
 from nc_onnx.run.application import ALONE, Application, about
@@ -63,8 +65,15 @@ def _read(run: Run, quantized: ModelSource) -> Candidate:
             "first, and the quantized one second."
         )
     floats = {name_of(value) for value in float_border(run.model)}
+    floats -= {name for cache in integer_caches(model) for name in (cache.past, cache.present)}
+    caches = {name_of(value) for value in run.model.graph.inputs if is_cache(value)}
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.name in floats and value.dtype is not None and value.dtype.is_integer():
+            if value.name in caches:
+                raise ModelError(
+                    f"The cache {value.name!r} holds integers that cannot be compared. Only an "
+                    "int8 cache of GroupQueryAttention, with constant scales, can."
+                )
             raise ModelError(
                 f"{value.name!r} holds integers in the quantized model, and the file does not say "
                 "their scale. Compare a model that was made without integer_io, or rely on the "
@@ -94,7 +103,7 @@ def judged_models(app: Application, given: QuantizationResult | ModelSource) -> 
     """Each float model's counterpart in a result or elsewhere, with float inputs and outputs."""
     models = {name: run.model for name, run in app.runs.items()}
     if not isinstance(given, QuantizationResult):
-        return models | {name: each.model for name, each in read_counterparts(app, given).items()}
+        return models | {name: each.judged for name, each in read_counterparts(app, given).items()}
     for name, part in (given.parts or {ALONE: given}).items():
         if name not in models:
             raise ModelError("The result was made from another file or folder. Judge it with that.")

@@ -12,6 +12,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from nc_onnx.errors import ModelError
+from nc_onnx.fitting.integer_cache import integer_caches, with_integer_caches
 from nc_onnx.fitting.layer_reports import weighted_nodes
 from nc_onnx.graph.default_inputs import default_inputs
 from nc_onnx.graph.normalize import name_everything
@@ -28,7 +29,17 @@ from nc_onnx.ops.releases import checked_release, is_newer, oldest_runtime
 from nc_onnx.report.model import Analysis, Report
 from nc_onnx.report.text import counted
 from nc_onnx.run.analysis import layer_errors
+from nc_onnx.run.cache_costs import IntegerCacheSession, cache_report
 from nc_onnx.run.candidate import Candidate
+from nc_onnx.run.decoding import (
+    AFTER_A_PROMPT,
+    LONG_CONTEXT,
+    TOKEN_BY_TOKEN,
+    decoding_checks,
+    decoding_doubts,
+    decoding_notes,
+    long_context_check,
+)
 from nc_onnx.run.holding_out import Split
 from nc_onnx.run.linked_rows import linked_rows
 from nc_onnx.run.offers import record_offers
@@ -147,7 +158,9 @@ def _measure(found: Examination, runtime: Runtime) -> None:
     if candidate.split is not None:
         # The profiler's session is opened once those of the comparison have freed their memory.
         if (timed := _compare(found, candidate.split, runtime)) is not None:
-            record_operators(report, runtime, candidate.judged, timed)
+            caches = integer_caches(candidate.model)
+            profiled = candidate.model if caches else candidate.judged
+            record_operators(report, runtime, profiled, with_integer_caches(timed, caches))
             record_offers(report, candidate, runtime)
     else:
         runtime.open(candidate.model)
@@ -157,6 +170,8 @@ def _measure(found: Examination, runtime: Runtime) -> None:
                 "(--data)."
             )
     report.warnings.extend(runtime.warnings(candidate.model))
+    if candidate.reference is not None:
+        report.cache = cache_report(candidate.reference, candidate.model, runtime)
     report.runtime = runtime.name
     report.emulated = runtime.stands_in
     kernels = runtime.kernels(candidate.model)
@@ -230,6 +245,10 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
     together = sessions and in_one_batch(judge, sessions, candidate.model, found.room)
     if together is not None:
         groups[_ONE_BATCH] = together
+    groups |= decoding_checks(judge, session, candidate.model)
+    caches = integer_caches(candidate.model)
+    if caches and (joined := long_context_check(judge, reference, floats, session)):
+        groups[LONG_CONTEXT] = joined
     places = [split.origins[number] for number in chosen] if split.origins else chosen
     report.checks = [verdict.check(group, places) for group, verdict in groups.items()]
     report.held_out = bool(unseen) and groups[_HELD_OUT].is_steady
@@ -237,6 +256,7 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
     report.outputs = pooled.outputs
     report.samples = len(pooled.sizes)
     found.doubts += rows.doubts(chosen)
+    found.doubts += decoding_doubts(judge, report.checks[0].samples)
     if floats is not None:
         found.doubts += linked_rows(judge, floats)
     if candidate.is_fitted and not unseen:
@@ -244,6 +264,7 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
     _weigh_checks(found, groups)
 
     report.warnings.extend(untaken_branches(reference, judge.watched))
+    report.unchecked.extend(decoding_notes(judge))
     _note_state(report, judge, states)
     _note_defaults(report, reference, judge)
     if sessions is None:
@@ -253,6 +274,8 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
         )
     elif runtime.has_speed:
         timed = runtime.to_time((reference, candidate.judged), sessions)
+        if caches:  # Converting them is no part of its time.
+            timed = timed[0], IntegerCacheSession(runtime.open_plain(candidate.model), caches)
         return record_speed(report, judge, reference, timed, is_cold=tuple(timed) != sessions)
     return None
 
@@ -277,7 +300,10 @@ def _weigh_checks(found: Examination, groups: Mapping[str, Verdict]) -> None:
     # Fitting can only flatter a model, and a rare class may show among the fitted samples alone.
     whole = found.report.checks[0]
     found.findings.append((whole.verdict, _with_extent(whole)))
-    for other in filter(None, (unseen, checks.get(_ONE_BATCH))):
+    if stepped := checks.get(TOKEN_BY_TOKEN):
+        found.findings.append((stepped.verdict, _with_extent(stepped)))
+    objectors = (_HELD_OUT, _ONE_BATCH, AFTER_A_PROMPT, LONG_CONTEXT)
+    for other in filter(None, map(checks.get, objectors)):
         if other.verdict == "inaccurate" and other.samples >= FEWEST_SAMPLES:
             found.findings.append((other.verdict, _with_extent(other)))
         elif other.verdict == "inaccurate" or (
@@ -309,6 +335,8 @@ def _note_state(report: Report, judge: Judge, states: list[str]) -> None:
     """Say so if some inputs look like state, and no sample carried that state on."""
     carried = {name for links in judge.links for name in links}
     caches = {spec.name for spec in judge.signature.with_role(InputRole.CACHE)}
+    if judge.last_tokens and judge.last_tokens.has_stepped:
+        carried |= caches
     if not (left := [name for name in states if name not in carried]):
         return
     more = f", as do {len(left) - 1} more" if len(left) > 1 else ""

@@ -19,6 +19,7 @@ from nc_onnx.errors import ConfigError, suggest
 from nc_onnx.fitting.drafting import draft
 from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.fitting.garbage import free_earlier_models
+from nc_onnx.fitting.integer_cache import integer_caches
 from nc_onnx.fitting.settings import Arguments, Settings, Siblings, fits_to_samples
 from nc_onnx.fitting.shared_weights import SharedWeights
 from nc_onnx.fitting.stages import JUDGE, Job
@@ -144,7 +145,7 @@ class Run:
             model = self.model if in_place else copy_model(self.model)
             planned = draft(jobs, model, self.source.size, settings, samples, seen, summaries)
             planned.make_judge = self._judge_for
-            forms = first_forms(planned, reserved_bytes)
+            forms = first_forms(planned, reserved_bytes + planned.context.finishing_bytes)
             return planned.round_weights(forms, WeightStore(shared, folder))
 
     def _judge_for(self, fitted: Fitted) -> Judge:
@@ -213,8 +214,9 @@ class Run:
             statistics=partial(_statistics, reference, fitted.context.calibrator.summaries),
             activations=built.activations.copy,
             is_fitted=self.samples is not None and fits_to_samples(recipe.parts),
-            # Integer inputs and outputs add an error that no search has seen.
-            is_known_good=chosen.is_measured_within and not built.integer_io,
+            # Integer inputs, outputs and caches add an error that no search has seen.
+            is_known_good=chosen.is_measured_within
+            and not (built.integer_io or integer_caches(built.model)),
             meets_budget=chosen.is_reachable,
         )
 

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import onnx
+import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Need
 from nc_onnx.config import BaseConfig, as_config, config_class
 from nc_onnx.errors import ConfigError
 from nc_onnx.files import guarded
 from nc_onnx.fitting.context import Context
-from nc_onnx.fitting.settings import Arguments
+from nc_onnx.fitting.settings import Arguments, Settings
 from nc_onnx.fitting.stages import Stage, StageStep
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.saving import to_proto
@@ -57,7 +58,11 @@ class StagedAlgorithm:
 
 
 def register_stage(
-    name: str, stage: Stage, *, needs: Callable[[Context, Any], Iterable[Need]] | None = None
+    name: str,
+    stage: Stage,
+    *,
+    needs: Callable[[Context, Any], Iterable[Need]] | None = None,
+    check: Callable[[ir.Model, Settings, Any], None] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Register `step(context, config)` as what an algorithm does in one stage.
 
@@ -78,6 +83,8 @@ def register_stage(
         stage: When the step runs. A second step for the same stage replaces the first.
         needs: `needs(context, config)` lists the statistics that the step will ask for, so that
             one run of the model collects them for all algorithms.
+        check: `check(model, settings, config)` may refuse the user's model with a ConfigError,
+            before any samples are read or generated.
     """
     # The algorithm belongs to the module that registers it, even if the step is one of ours.
     module = sys._getframe(1).f_globals.get("__name__", "__main__")
@@ -90,7 +97,7 @@ def register_stage(
             algorithm.__doc__ = function.__doc__
             algorithm.__module__ = module
             algos_mapping[name] = algorithm
-        algorithm.stage_steps[Stage(stage)] = StageStep(function, needs)
+        algorithm.stage_steps[Stage(stage)] = StageStep(function, needs, check)
         return function
 
     return register

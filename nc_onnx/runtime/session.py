@@ -156,6 +156,25 @@ class Session:
         """Stop timing the nodes, and return the JSON file of the profiler's events."""
         return Path(self._session.end_profiling())
 
+    def run_in_place(self, feed: Mapping[str, Any], shared: Mapping[str, str]) -> None:
+        """Run the model once, with some outputs written over inputs. The others are dropped.
+
+        Args:
+            feed: An array for each input, by name.
+            shared: For each such output, the name of the input whose array receives it.
+        """
+        values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in feed.items()}
+        binding = self._session.io_binding()
+        with _runtime_errors("run the model", "Check the inputs' names, shapes, types and values."):
+            for name, value in values.items():
+                binding.bind_ortvalue_input(name, value)
+            for name in self.output_names:
+                if name in shared:
+                    binding.bind_ortvalue_output(name, values[shared[name]])
+                else:
+                    binding.bind_output(name)
+            self._session.run_with_iobinding(binding)
+
     def nodes_left_by(self, plugin: str) -> dict[str, str]:
         """Return the type of each node, by name, that the provider `plugin` did not take."""
         parts = self._session.get_provider_graph_assignment_info()

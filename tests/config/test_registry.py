@@ -170,7 +170,8 @@ def test_a_registered_observer_sets_the_ranges():
     assert onnx.numpy_helper.to_array(scale) == np.float32(0.2)
 
 
-@pytest.mark.parametrize("name", sorted(algos_mapping))
+# These two change a decoder's interface, and their own tests run them alone.
+@pytest.mark.parametrize("name", sorted(algos_mapping.keys() - {"kv_cache", "last_logits"}))
 def test_every_entry_is_callable_as_a_plain_function(name):
     needed = {
         "rotation": networks.decoder,
