@@ -46,7 +46,7 @@ def test_every_product_gets_the_plain_kernel_at_the_accuracy_of_blocks(tied):
 
 def test_a_decoder_spends_no_nodes_on_a_zero_point_for_each_token(monkeypatch):
     """They pay for a long prompt's rows, and slow each step of decoding."""
-    monkeypatch.setattr("nc_onnx_algorithms.rewrites.row_scales._one_pass_pays", lambda *_: True)
+    monkeypatch.setattr("nc_onnx_algorithms.rewrites.one_pass._pays", lambda *_: True)
     result = default(built_decoder(layers=1), verify=False)
     assert "shorten_row_scales" in result.report.rewrites
     assert "ConstantOfShape" not in op_types(result.model)
