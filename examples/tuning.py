@@ -27,5 +27,5 @@ result = nc_onnx.tune(
 for trial in result.trials:
     print(f"{trial.number}. {trial.description}: {trial.error or trial.score}")
 print("Goal met:", result.goal_met)
-print("Raised:", ", ".join(result.report.raised_layers))
+print("At higher precision:", ", ".join(result.report.raised_layers))
 result.report.save("tuned.html")

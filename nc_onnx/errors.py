@@ -71,7 +71,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """
     by_lowercase = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
-    if nearest:
+    # A number that is spelt like another is not near it.
+    if nearest and not word.isdecimal():
         return f"Did you mean {by_lowercase[nearest[0]]!r}?"
     names = list(by_lowercase.values())
     more = ", ..." if len(names) > 16 else ""

@@ -147,7 +147,7 @@ def _precautions(task: Task) -> list[BaseConfig]:
     forms = _in_mixed_units(task.layers)
     if not forms:
         return []
-    task.context.notes.append(f"Without data, {len(forms)} layer(s) at risk get a safer form.")
+    task.context.notes.append(f"Without data, {len(forms)} layer(s) at risk get higher precision.")
     return [MixedPrecisionConfig(layers=forms)]
 
 

@@ -113,7 +113,7 @@ def _raised(fitted: Fitted, start: Choice, budget: Budget, limit: float) -> Chos
         if budget.weigh:
             rung = climb.without_chance_gains(rung, least * NEARLY_LEAST_LOSS)
         note = (
-            f"Raising layers brought the worst output to "
+            f"Higher precision brought the worst output to "
             f"{decibels(1, climb.verdict(rung).loss):.1f} dB, short of {decibels(1, limit):.3g} dB."
         )
         return Chosen(forms_of(climb.choice(rung)), [note], is_reachable=False)

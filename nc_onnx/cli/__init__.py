@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import nc_onnx
 from nc_onnx.cli import algorithms, batch, compare, info, job, quantize, record, tune
 from nc_onnx.cli.output import complain
+from nc_onnx.cli.usage import Parser, examples
 from nc_onnx.errors import NcOnnxError, NcOnnxWarning
 from nc_onnx.files import guarded, reason
 from nc_onnx.progress import show_progress
@@ -27,8 +28,10 @@ _SIDE_OUTPUTS = {"report": "report", "statistics": "save_statistics"}
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="nc-onnx", description="Make an ONNX model smaller and faster, and measure the cost."
+    parser = Parser(
+        prog="nc-onnx",
+        description="Make an ONNX model smaller and faster, and measure the loss of accuracy.",
+        epilog=examples("quantize model.onnx -o model.int8.onnx --data samples.npy"),
     )
     parser.add_argument("--version", action="version", version=f"nc-onnx {nc_onnx.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

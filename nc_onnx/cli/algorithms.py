@@ -1,4 +1,4 @@
-"""nc-onnx algorithms"""
+"""The command `nc-onnx algorithms`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nc_onnx.cli.output import show
 
 def register(commands: options.Commands) -> None:
     summary = "List the installed algorithms; with --json, their fields and defaults too."
-    options.add_command(commands, "algorithms", summary).set_defaults(run=run)
+    options.add_command(commands, "algorithms", summary, "", "--json").set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

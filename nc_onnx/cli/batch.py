@@ -11,7 +11,9 @@ from nc_onnx.files import expanded
 
 
 def register(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "batch", "Quantize many models with one recipe.")
+    summary = "Quantize many models with one recipe."
+    use = "encoder.onnx decoder.onnx -o quantized --bits 8"
+    parser = options.add_command(commands, "batch", summary, "MODEL ... -o FOLDER", use)
     parser.add_argument(
         "models", nargs="+", metavar="MODEL", help="a file, folder, wildcard or hf://ORG/NAME"
     )

@@ -12,10 +12,13 @@ from nc_onnx.cli.output import show
 
 def register(commands: options.Commands) -> None:
     summary = "Measure a quantized model, from any tool, against its float original."
-    parser = options.add_command(commands, "compare", summary)
-    parser.add_argument("float_model", metavar="FLOAT")
-    parser.add_argument("quantized_model", metavar="QUANTIZED")
-    parser.add_argument("--target", default="cpu", metavar="NAME", help="the runtime to measure as")
+    use = "model.onnx model.int8.onnx --data samples.npy --strict"
+    parser = options.add_command(commands, "compare", summary, "FLOAT QUANTIZED", use)
+    parser.add_argument(
+        "float_model", metavar="FLOAT", help="the original file, folder or hf://ORG/NAME"
+    )
+    parser.add_argument("quantized_model", metavar="QUANTIZED", help="the file or folder to check")
+    parser.add_argument("--target", default="cpu", metavar="NAME", help="where the model will run")
     options.add_report_option(parser)
     add_deployment_options(parser, integer_io=False)
     options.add_data_options(parser)

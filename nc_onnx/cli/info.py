@@ -12,7 +12,8 @@ from nc_onnx.errors import ModelError, naming
 
 
 def register(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "info", "Describe a model's inputs, size and layers.")
+    summary = "Describe a model's inputs, size and layers."
+    parser = options.add_command(commands, "info", summary, "MODEL", "model.onnx")
     parser.add_argument("model", metavar="MODEL", help="an .onnx file, a folder or hf://ORG/NAME")
     parser.set_defaults(run=run)
 

@@ -1,4 +1,4 @@
-"""nc-onnx job"""
+"""The command `nc-onnx job`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def register(commands: options.Commands) -> None:
         "config": "Another name for job.",
     }
     for name, summary in summaries.items():
-        parser = options.add_command(commands, name, summary)
+        parser = options.add_command(commands, name, summary, "FILE", "job.toml --dry-run")
         parser.add_argument("file", metavar="FILE", help="a .toml, .yaml, .yml or .json job file")
         add_task_options(parser)
         parser.set_defaults(run=run)

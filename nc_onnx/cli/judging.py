@@ -16,7 +16,7 @@ NOT_ACCURATE = 4
 
 
 def add_judging_options(parser: argparse.ArgumentParser, *, strict: bool = True) -> None:
-    add = parser.add_argument_group("judging").add_argument
+    add = parser.add_argument_group("verification").add_argument
     add(
         "--tolerance",
         metavar="SHARE",
@@ -27,12 +27,12 @@ def add_judging_options(parser: argparse.ArgumentParser, *, strict: bool = True)
         "--output-kind",
         action="append",
         metavar="NAME=KIND",
-        help="judge this output as logits, embedding, numbers or another kind; repeatable",
+        help="say that an output holds logits, an embedding, numbers or another kind; repeatable",
     )
     add(
         "--agreement-fn",
         metavar="MODULE:FUNCTION",
-        help="judge by this function of the float and the quantized outputs",
+        help="measure agreement with this function of the float and the quantized outputs",
     )
     if strict:
         summary = f"exit with {NOT_ACCURATE} unless the verdict is 'accurate'"

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import nc_onnx
+from nc_onnx.cli.usage import examples
 from nc_onnx.errors import ConfigError
 from nc_onnx.files import existing
 
@@ -24,8 +25,26 @@ DATA_OPTIONS = {
 }
 
 
-def add_command(commands: Commands, name: str, summary: str) -> argparse.ArgumentParser:
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+def add_command(
+    commands: Commands, name: str, summary: str, arguments: str, *uses: str, note: str = ""
+) -> argparse.ArgumentParser:
+    """Add a command that can print JSON.
+
+    Args:
+        commands: The program's commands.
+        name: The command's name.
+        summary: One sentence on what it does.
+        arguments: What it cannot do without, for the line of usage.
+        uses: The arguments of each example.
+        note: A sentence for the end of its help.
+    """
+    parser = commands.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        usage=f"%(prog)s {arguments} [options]".replace("  ", " "),
+        epilog=examples(*(f"{name} {use}" for use in uses), note=note),
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a summary")
     return parser
 
@@ -38,16 +57,16 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="a .npy, .npz, .csv or text file, a folder of those, of images or of audio clips, "
-        "random, generated or none",
+        help="samples for calibration and verification: a .npy, .npz, .csv, .jsonl or text file; "
+        "a folder of those, of images or of audio clips; a recording; or random, generated or none",
     )
     group.add_argument(
         "--tokenizer", metavar="FILE", help="for text; default: the model's tokenizer.json"
     )
-    group.add_argument("--max-length", type=int, metavar="N", help="tokens in a window of text")
-    group.add_argument("--batch-size", type=int, metavar="N", help="lines of text in a batch")
+    group.add_argument("--max-length", type=int, metavar="N", help="the most tokens in a sample")
+    group.add_argument("--batch-size", type=int, metavar="N", help="the lines of text in a batch")
     group.add_argument("--field", metavar="NAME", help="the JSON field or CSV column of the text")
-    group.add_argument("--pair-field", metavar="NAME", help="likewise, the second text of a pair")
+    group.add_argument("--pair-field", metavar="NAME", help="that of a pair's second text")
     group.add_argument(
         "--pixels",
         metavar="PRESET",
@@ -55,16 +74,22 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
         "default: as its preprocessor_config.json or its Ultralytics metadata says",
     )
     group.add_argument("--resize", type=int, nargs="+", metavar="N", help="image size, or H W")
-    group.add_argument("--mean", type=float, nargs="+", metavar="X", help="of pixels in 0..1")
-    group.add_argument("--std", type=float, nargs="+", metavar="X", help="of pixels in 0..1")
-    group.add_argument("--max-value", type=float, metavar="X", help="white, in deep images")
+    group.add_argument(
+        "--mean", type=float, nargs="+", metavar="X", help="subtracted from pixels in 0..1"
+    )
+    group.add_argument("--std", type=float, nargs="+", metavar="X", help="divides them after that")
+    group.add_argument(
+        "--max-value", type=float, metavar="X", help="the value of white, in images of over 8 bits"
+    )
     group.add_argument(
         "--sampling-rate",
         type=int,
         metavar="HZ",
         help="the rate of the audio that the model takes; default: as its files say",
     )
-    group.add_argument("--max-seconds", type=float, metavar="X", help="a window of audio")
+    group.add_argument(
+        "--max-seconds", type=float, metavar="X", help="the longest sample that a clip is cut into"
+    )
 
 
 def data_source(args: argparse.Namespace) -> Any:
@@ -91,7 +116,7 @@ def described_data(data: Any, options: Mapping[str, Any]) -> Any:
 
 
 def add_runtime_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("running")
+    group = parser.add_argument_group("runtime")
     group.add_argument(
         "--provider", action="append", metavar="NAME", help="an execution provider; repeatable"
     )

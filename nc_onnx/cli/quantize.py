@@ -14,10 +14,19 @@ from nc_onnx.errors import ConfigError
 
 
 def register(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "quantize", "Quantize a model and measure the result.")
+    parser = options.add_command(
+        commands,
+        "quantize",
+        "Quantize a model and measure the result.",
+        "MODEL -o OUT",
+        "model.onnx -o model.int8.onnx --data samples.npy",
+        "model.onnx -o model.int4.onnx --algo gptq --bits 4 --data samples.npy",
+    )
     options.add_model_options(parser)
     parser.add_argument("--no-verify", action="store_true", help="do not run the result")
-    parser.add_argument("--work-dir", metavar="FOLDER", help="keeps fitted weights, to resume from")
+    parser.add_argument(
+        "--work-dir", metavar="FOLDER", help="keeps quantized weights, so that a run can resume"
+    )
     parser.add_argument("--statistics", metavar="FILE", help="reuse saved calibration statistics")
     parser.add_argument("--save-statistics", metavar="FILE", help="save calibration statistics")
     options.add_report_option(parser)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import nc_onnx
+from nc_onnx.cli.usage import size
 from nc_onnx.errors import ConfigError, suggest
 
 # Short flags for the fields that people set most.
@@ -38,15 +39,25 @@ def add_recipe_options(parser: argparse.ArgumentParser, *, has_max_bytes: bool =
         "--target",
         default="cpu",
         metavar="NAME",
-        help="cpu, cpu-vnni, onnx, openvino, qnn, web, tensorrt or npu",
+        help="where the result will run: cpu (the default), cpu-vnni, cpu-armv8, onnx, openvino, "
+        "qnn, web, tensorrt or npu",
     )
-    group.add_argument("-b", "--bits", type=int, metavar="N", help="bits of a weight: 2, 4 or 8")
     group.add_argument(
-        "--bits-per-weight", type=float, metavar="X", help="a budget, all bytes counted"
+        "-b", "--bits", type=int, metavar="N", help="the bits of a weight, from 2 to 8"
+    )
+    group.add_argument(
+        "--bits-per-weight",
+        type=float,
+        metavar="X",
+        help="limit the file's size to X bits for each weight",
     )
     if not has_max_bytes:
         group.add_argument(
-            "--max-bytes", type=int, dest="size_budget", metavar="N", help="a budget for the file"
+            "--max-bytes",
+            type=size,
+            dest="size_budget",
+            metavar="SIZE",
+            help="limit the file's size, such as to 50MB",
         )
     group.add_argument(
         "--skip-padding",
@@ -62,9 +73,11 @@ def add_recipe_options(parser: argparse.ArgumentParser, *, has_max_bytes: bool =
     group.add_argument(
         "--kv-cache-bits", type=int, metavar="N", help="8 stores a decoder's cache as int8"
     )
-    group.add_argument("--group-size", type=int, metavar="N", help="weights that share a scale")
+    group.add_argument("--group-size", type=int, metavar="N", help="how many weights share a scale")
     group.add_argument(
-        "--method", metavar="NAME", help="minmax, percentile, entropy, mse or moving_average"
+        "--method",
+        metavar="NAME",
+        help="the calibration method: minmax, percentile, entropy, mse or moving_average",
     )
     group.add_argument("--format", metavar="NAME", help="qdq or qoperator")
     group.add_argument(
@@ -74,9 +87,11 @@ def add_recipe_options(parser: argparse.ArgumentParser, *, has_max_bytes: bool =
         "--exclude",
         action="append",
         metavar="NODE",
-        help="a name or regular expression; repeatable",
+        help="keep nodes in float, by name or regular expression; repeatable",
     )
-    group.add_argument("--min-elements", type=int, metavar="N", help="smaller layers stay float")
+    group.add_argument(
+        "--min-elements", type=int, metavar="N", help="keep layers with fewer weights in float"
+    )
     group.add_argument(
         "--set", action="append", metavar="[ALGO.]FIELD=VALUE", help="any config field; repeatable"
     )
@@ -98,6 +113,8 @@ def build_recipe(
         field: flags[flag] for flag, field in _FIELDS.items() if flags.get(flag) is not None
     }
     settings.update(fields)
+    if flags.get("bits") == 16:
+        raise ConfigError("--bits takes 2 to 8. For float16 weights, use --algo half_precision.")
     listed = flags.get("algo") or ()
     names = [name.strip() for text in listed for name in text.replace(",", "+").split("+")]
     configs = [*([base] if base else []), *(as_config({name: {}}) for name in names)]

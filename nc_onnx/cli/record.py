@@ -14,6 +14,7 @@ from pathlib import Path
 
 from nc_onnx.cli import options
 from nc_onnx.cli.output import complain
+from nc_onnx.cli.usage import examples, size
 from nc_onnx.errors import ConfigError
 from nc_onnx.files import reason
 
@@ -26,13 +27,14 @@ _SHARED = ("SIGINT", "SIGQUIT")
 def register(commands: options.Commands) -> None:
     """Add the command and its options to the parser's `commands`."""
     summary = "Run a Python program, and record its calls to onnxruntime, for --data."
-    parser = commands.add_parser("record", help=summary, description=summary, allow_abbrev=False)
+    parser = commands.add_parser("record", help=summary, description=summary)
     parser.usage = "%(prog)s [options] -o FOLDER -- COMMAND ..."
-    parser.epilog = "The exit status is the program's. A recording holds the program's data."
+    note = "The exit status is the program's. A recording holds the program's data."
+    parser.epilog = examples("record -o calls -- python app.py", note=note)
     add = parser.add_argument
     add("-o", "--output", required=True, metavar="FOLDER", help="a new folder, or a recording")
     add("--max-calls", type=int, metavar="N", help="the calls to keep; default: 2048")
-    add("--max-bytes", type=int, metavar="N", help="the bytes to keep; default: 250 million")
+    add("--max-bytes", type=size, metavar="SIZE", help="the most data to keep; default: 250MB")
     add("-q", "--quiet", action="store_true", help="print no summary")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python app.py")
     parser.set_defaults(run=run, uses_plugins=False)

@@ -10,6 +10,7 @@ from nc_onnx.cli import judging, options
 from nc_onnx.cli.deployment import add_deployment_options, deployment_arguments
 from nc_onnx.cli.output import complain, show
 from nc_onnx.cli.recipe import add_recipe_options, recipe_from
+from nc_onnx.cli.usage import size
 
 GOAL_MISSED = 3
 INTERRUPTED = 130
@@ -19,10 +20,20 @@ _SEARCH = ("strategy", "max_trials", "time_budget", "work_dir", "target", "exter
 
 
 def register(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "tune", "Search for a model that meets a goal.")
-    parser.epilog = f"A missed goal still writes the best model, and exits with {GOAL_MISSED}."
+    parser = options.add_command(
+        commands,
+        "tune",
+        "Search for a model that meets a goal.",
+        "MODEL -o OUT",
+        "model.onnx -o tuned.onnx --data samples.npy --max-bytes 50MB",
+        note=f"A missed goal still writes the best model, and exits with {GOAL_MISSED}.",
+    )
     options.add_model_options(parser)
-    parser.add_argument("--save-recipe", metavar="FILE", help="default: OUT with .recipe.json")
+    parser.add_argument(
+        "--save-recipe",
+        metavar="FILE",
+        help="where the recipe goes (default: OUT with .recipe.json)",
+    )
     options.add_report_option(parser)
 
     add = parser.add_argument_group("goal").add_argument
@@ -34,10 +45,21 @@ def register(commands: options.Commands) -> None:
         choices=("closeness", "accuracy"),
         help="default: accuracy if the samples have labels, and otherwise closeness to float",
     )
-    add("--tolerable-loss", type=loss, default=0.01, metavar="X", help="or 'none'; default: 0.01")
-    add("--loss", choices=("relative", "absolute"), default="relative", help="default: relative")
+    add(
+        "--tolerable-loss",
+        type=loss,
+        default=0.01,
+        metavar="X",
+        help="how far the score may fall, or none (default: 0.01)",
+    )
+    add(
+        "--loss",
+        choices=("relative", "absolute"),
+        default="relative",
+        help="how that fall is counted (default: relative)",
+    )
     add("--lower-is-better", action="store_true", help="the score is an error")
-    add("--max-bytes", type=int, metavar="N", help="the largest model to accept")
+    add("--max-bytes", type=size, metavar="SIZE", help="the largest model to accept, such as 50MB")
     add("--min-speedup", type=float, metavar="X", help="the least speed to accept, over float's")
     add(
         "--objective",
@@ -48,7 +70,13 @@ def register(commands: options.Commands) -> None:
 
     add = parser.add_argument_group("search").add_argument
     add("--strategy", default="mixed_precision", metavar="NAME", help="mixed_precision or grid")
-    add("--max-trials", type=int, default=100, metavar="N", help="default: 100")
+    add(
+        "--max-trials",
+        type=int,
+        default=100,
+        metavar="N",
+        help="the most models to try (default: 100)",
+    )
     add("--time-budget", type=float, metavar="SECONDS", help="the time for trials")
     add("--work-dir", metavar="FOLDER", help="keeps finished trials; the same command resumes")
     add("--scheduler", metavar="ADDRESS", help="run the trials on this Dask cluster")

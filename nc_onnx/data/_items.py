@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from nc_onnx.data._reading import LABEL_KEYS, Item, Reading
 from nc_onnx.data._values import as_array
-from nc_onnx.errors import DataError, naming, suggest
+from nc_onnx.errors import DataError, naming
 from nc_onnx.interface.signature import InputRole, Signature
 
 
@@ -83,10 +84,14 @@ def _from_mapping(batch: Mapping[Any, Any], reading: Reading) -> Item:
     missing = [spec.name for spec in signature.essential if spec.name not in batch]
     if missing:
         found = ", ".join(map(repr, batch)) or "nothing"
-        hint = f" For {unused[0]!r}: {suggest(str(unused[0]), missing)}" if unused else ""
+        nearest = difflib.get_close_matches(missing[0], map(str, unused), n=1)
+        if nearest or len(unused) == len(missing) == 1:
+            remedy = f"Did you mean {missing[0]!r} for {(nearest or unused)[0]!r}?"
+        else:
+            remedy = "Name each array after its input."
         raise DataError(
             f"No value for input {missing[0]!r}. The model expects {signature}, but found "
-            f"{found}.{hint}"
+            f"{found}. {remedy}"
         )
     label_key = next((key for key in unused if str(key).lower() in LABEL_KEYS), None)
     for key in unused:

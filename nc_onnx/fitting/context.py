@@ -381,7 +381,7 @@ class Context:
         plan = self.plan
         plan.nodes = {**first.nodes, **(changes or {})}
         plan.activations = dict(first.activations)
-        stale = "Bias corrections were dropped: layers were raised after they had been fitted."
+        stale = "Bias corrections were dropped: layers changed their precision afterwards."
         if changes and first.bias_shifts and stale not in self.warnings:
             self.warnings.append(stale)
         plan.bias_shifts = {} if changes else first.bias_shifts

@@ -50,7 +50,7 @@ def require_effect(context: Context, config: LayerConfig) -> None:
     owners = {context.owner(name) for name, plan in context.plan.nodes.items() if not plan.optional}
     if config.name not in owners:
         raise ConfigError(
-            f"{config.name} would have no effect: the other configs in the sum cover all of its "
+            f"{config.name} would have no effect: the other configs already cover all of its "
             "nodes. Divide the nodes with white_list or op_types_to_quantize."
         )
 
@@ -84,7 +84,7 @@ def require_followed(context: Context, config: WeightOnlyConfig | StaticQuantCon
     is_static = isinstance(config, StaticQuantConfig)
     for name in (_static_overruled if is_static else _storage_overruled)(context, config):
         raise ConfigError(
-            f"{config.name}.{name} would have no effect: another config in the sum decides how "
+            f"{config.name}.{name} would have no effect: another of the configs decides how "
             "the layers are quantized. Set it there."
         )
 

@@ -57,7 +57,7 @@ class Criteria:
         if self.function is not None and not callable(self.function):
             raise ConfigError(f"agreement_fn must be a function, not {self.function!r}.")
         if self.kinds and self.function is not None:
-            raise ConfigError("agreement_fn judges all outputs, so leave output_kinds out.")
+            raise ConfigError("agreement_fn covers all outputs, so leave output_kinds out.")
         for kind in self.kinds.values():
             StatedKind.parse(kind)
 
@@ -88,7 +88,7 @@ class Criteria:
     def check_samples(self, samples: object) -> None:
         """Raise ConfigError if there is a function, and no samples for it."""
         if self.function is not None and samples is None:
-            raise ConfigError("agreement_fn needs samples to judge on. Pass data= (--data).")
+            raise ConfigError("agreement_fn needs samples to run on. Pass data= (--data).")
 
 
 class OwnRule(OutputRule):

@@ -120,7 +120,7 @@ def stated_readings(output: Output) -> list[Reading]:
 
 def _refusal(output: Output, kind: str, cause: str) -> ConfigError:
     return ConfigError(
-        f"Output {name_of(output.value)!r}, of shape {list(output.shape)}, cannot be judged as "
+        f"Output {name_of(output.value)!r}, of shape {list(output.shape)}, cannot be read as "
         f"{kind!r}: {cause}. State another kind, or none."
     )
 

@@ -156,7 +156,7 @@ class Verdict:
             if output.is_cache and output.sqnr_db is not None and output.sqnr_db < INACCURATE_DB:
                 yield Doubt(
                     f"the state {output.name!r} is at {output.sqnr_db:.1f} dB and no other output "
-                    "shows it: state its kind to have it judged"
+                    "shows it: state its kind to have it verified"
                 )
 
     def check(self, group: str = "all", numbers: Sequence[int] | None = None) -> Check:

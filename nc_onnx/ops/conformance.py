@@ -143,7 +143,7 @@ def _sharing_problem(node: ir.Node, target: Target) -> str:
     if target.takes("dedicated_qdq_pair", False) or _is_weight(node.inputs[0]):
         return ""
     shared = len(node.outputs[0].consumers()) > 1
-    return "feeds several nodes, where each needs a pair of its own" if shared else ""
+    return "feeds several nodes, where each needs a Q/DQ pair of its own" if shared else ""
 
 
 def provider_warnings(model: ir.Model, providers: Sequence[str]) -> list[str]:

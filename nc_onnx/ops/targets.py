@@ -287,4 +287,13 @@ TARGETS.update(
 
 def get_target(target: str | Target) -> Target:
     """Return the registered target of this name. A `Target` is returned as it is."""
-    return target if isinstance(target, Target) else TARGETS[TARGETS.find(str(target).strip())]
+    if isinstance(target, Target):
+        return target
+    name = str(target).strip()
+    if name not in TARGETS and name.lower() in ("cuda", "gpu", "rocm"):
+        raise ConfigError(
+            f"There is no target {name!r}. For NVIDIA's TensorRT, choose 'tensorrt'. onnxruntime's "
+            "CUDA and ROCm providers gain only from quantized weights, so for those keep the "
+            "target 'cpu' and choose the algorithm 'rtn' or 'gptq' (--algo)."
+        )
+    return TARGETS[TARGETS.find(name)]

@@ -31,7 +31,7 @@ Choice = Mapping[str, str | NodePlan]
 NBITS_GROUP_SIZES = (16, 32, 64, 128, 256)
 _LOOKUP = "a lookup: stored as integers, with nothing to multiply"
 _UNSTORABLE = "the target takes integer weights only for convolutions and matrix products"
-_RAISED = "raised for accuracy"
+_RAISED = "higher precision for accuracy"
 #: The forms that trade speed and size for accuracy, the safest first.
 SAFER = ("fp32", "float_compute", "blockwise")
 #: The forms that a budget of bytes chooses from: bits, and weights to a scale. Groups of 16 have no
@@ -83,7 +83,7 @@ def _wide(layer: Layer, target: Target) -> NodePlan:
     """Plan a layer that stays on integers, with 16-bit activations."""
     if target.wide_activations is None:
         raise ConfigError(
-            f"The form 'wide' contradicts the target {target.name!r}. Choose another."
+            f"The precision 'wide' contradicts the target {target.name!r}. Choose another."
         )
     weight = integer_weight(layer, StaticQuantConfig(), target)
     activation = ActivationSpec(Grid(target.wide_activations))

@@ -82,7 +82,7 @@ def _next_step(report: Evidence) -> str:
     named = ", ".join(f"{entry.name!r} ({entry.own_sqnr_db:.1f} dB)" for entry in blamed)
     raised = {"mixed_precision": remedy(report)["mixed_precision"]}
     return (
-        f"The most error arises in {named}. Raise the precision there {PASTE}{json.dumps(raised)}"
+        f"The most error arises in {named}. Give them higher precision {PASTE}{json.dumps(raised)}"
     )
 
 

@@ -72,7 +72,7 @@ def describe_goal(report: Evidence) -> str:
     trials = f" after {counted(len(report.trials), 'trial')}" if report.trials else ""
     if not report.goal_met:
         return f"missed{trials}; this is the best model found"
-    raised = f", with {counted(len(report.raised_layers), 'layer')} raised"
+    raised = f", with {counted(len(report.raised_layers), 'layer')} at higher precision"
     return f"met{trials}{raised if report.raised_layers else ''}"
 
 
@@ -148,7 +148,7 @@ def _output_rows(report: Evidence) -> list[tuple[str, str]]:
         rows.append(("Output", f"{len(lines) - _MOST_ROWS} more"))
     if caches := [o.sqnr_db for o in report.outputs if o.is_cache and o.sqnr_db is not None]:
         lowest = f"{counted(len(caches), 'output')}, lowest SQNR {min(caches):z.1f} dB"
-        rows.append(("Cache", f"{lowest}; judged by their effect on the outputs above"))
+        rows.append(("Cache", f"{lowest}; verified by their effect on the outputs above"))
     return rows
 
 
@@ -195,7 +195,7 @@ def summarize(report: Evidence) -> str:
     if report.rewrites:
         rows.append(("Rewrites", describe_rewrites(report)))
     if report.raised_layers:
-        rows.append(("Raised", _some(report.raised_layers)))
+        rows.append(("Fallback", f"{_some(report.raised_layers)}: higher precision"))
     sizes = f"{format_bytes(report.float_bytes)} -> {format_bytes(report.quantized_bytes)}"
     rows.append(("Size", f"{sizes} ({report.shrink:.2f}x smaller)"))
     if report.speedup is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -14,7 +15,7 @@ import onnx_ir as ir
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
 from nc_onnx.data import declines_data
 from nc_onnx.errors import ConfigError, NcOnnxError, naming
-from nc_onnx.files import DOCUMENT_SUFFIXES, current_guard, read_document
+from nc_onnx.files import DOCUMENT_SUFFIXES, atomic_write, current_guard, read_document, upgraded
 from nc_onnx.fitting.garbage import collector_paused
 from nc_onnx.fitting.settings import Arguments, Settings, Siblings
 from nc_onnx.fitting.stages import check_model
@@ -27,7 +28,7 @@ from nc_onnx.graph.values import name_of
 from nc_onnx.hub import is_address
 from nc_onnx.interface.next_token import next_token_of
 from nc_onnx.progress import announce
-from nc_onnx.run.feeding import Feeding, by_file, share_out, written_by
+from nc_onnx.run.feeding import Feeding, by_file, is_model_name, share_out, written_by
 from nc_onnx.run.folder import PathLike, is_folder, read_folder
 from nc_onnx.run.folder_output import check_output
 from nc_onnx.run.layout import Layout, plan_layout
@@ -39,6 +40,7 @@ from nc_onnx.run.variants import without_variants
 ALONE = ""
 #: One config for all models, or one for each file of a folder. None means the default recipe.
 Configs = BaseConfig | Mapping[str, BaseConfig] | None
+_FOLDER_RECIPE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -180,10 +182,20 @@ def read_configs(config: ConfigLike | None, model: object) -> Configs:
     if isinstance(config, str | os.PathLike) and str(config).lower().endswith(DOCUMENT_SUFFIXES):
         with naming(os.fspath(config), ConfigError):
             document = read_document(config)
+    if isinstance(document, Mapping) and any(map(is_model_name, document)):
+        # Users write such mappings by hand, so the version is optional, as in any recipe.
+        versioned = {"version": _FOLDER_RECIPE_VERSION, **document}
+        document = upgraded(versioned, "a folder's recipe", ConfigError)
     named = by_file(document, read_folder(model).models)
     if named is None:
         return as_config(config)
     return {name: as_config(each) for name, each in named.items()}
+
+
+def write_configs(path: PathLike, recipes: Mapping[str, Any]) -> None:
+    """Save a folder's recipe, which has one for each file, as `read_configs` reads it."""
+    document = {"version": _FOLDER_RECIPE_VERSION, **recipes}
+    atomic_write(path, json.dumps(document, indent=2) + "\n")
 
 
 def config_for(configs: Configs, name: str) -> BaseConfig:

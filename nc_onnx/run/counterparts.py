@@ -106,6 +106,8 @@ def judged_models(app: Application, given: QuantizationResult | ModelSource) -> 
         return models | {name: each.judged for name, each in read_counterparts(app, given).items()}
     for name, part in (given.parts or {ALONE: given}).items():
         if name not in models:
-            raise ModelError("The result was made from another file or folder. Judge it with that.")
+            raise ModelError(
+                "The result was made from another file or folder. Compare it with that."
+            )
         models[name] = with_float_io(part.one_model().model, part.report.integer_io, models[name])
     return models

@@ -84,6 +84,6 @@ def decoding_notes(judge: Judge) -> Iterator[str]:
     if last and last.found_fewer:
         how = f", on up to {last.steps} last tokens of each sample" * last.has_stepped
         yield (
-            "It gives logits for the last position only, so it cannot score a text. It was judged "
-            f"as it generates{how}."
+            "It gives logits for the last position only, so it cannot score a text. It was "
+            f"verified as it generates{how}."
         )

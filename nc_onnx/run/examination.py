@@ -260,7 +260,9 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
     if floats is not None:
         found.doubts += linked_rows(judge, floats)
     if candidate.is_fitted and not unseen:
-        found.doubts.append(Doubt("it was fitted to all of them: give more, in several batches"))
+        found.doubts.append(
+            Doubt("it was calibrated on all of them: give more, in several batches")
+        )
     _weigh_checks(found, groups)
 
     report.warnings.extend(untaken_branches(reference, judge.watched))

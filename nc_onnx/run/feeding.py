@@ -42,10 +42,15 @@ class Feeding:
         return any(link.model in self.files for call in self.calls for link in call.links)
 
 
+def is_model_name(key: object) -> bool:
+    """Whether a mapping's key names a file of a folder, as opposed to an algorithm or an input."""
+    return str(key).lower().endswith(".onnx")
+
+
 def by_file(value: Any, models: Collection[str]) -> Mapping[str, Any] | None:
     """`value` if it is a mapping from the names of a folder's `models`, and otherwise None."""
     keys = value if isinstance(value, Mapping) else ()
-    if not any(str(key).lower().endswith(".onnx") for key in keys):
+    if not any(map(is_model_name, keys)):
         return None
     for name in (key for key in keys if key not in models):
         raise ConfigError(f"The folder has no model {name!r}. {suggest(str(name), models)}")

@@ -95,7 +95,7 @@ def _attempts(
     # A folder can still gain from its other files, while the worst stays in float.
     while failing := [n for n, fails in attempt.imprecise().items() if fails and n in names]:
         name = failing[0]
-        copy = app.runs[name].unchanged("Copied. No quantized form of it is accurate.")
+        copy = app.runs[name].unchanged("Copied. No quantized version of it is accurate.")
         candidates = {**attempt.candidates, name: copy}
         if not _is_worth_having(candidates.values()):
             return

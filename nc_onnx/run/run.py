@@ -131,7 +131,7 @@ class Run:
             reserved_bytes: What a size search must leave of its budget.
             in_place: Whether to edit `model` itself, after which this run is of no more use.
         """
-        announce(f"Fitting {' + '.join(config.name for _, config in jobs)}")
+        announce(f"Quantizing with {' + '.join(config.name for _, config in jobs)}")
         settings = self.settings(*(config for _, config in jobs))
         split = self.split(settings)
         samples = split.samples if split else None

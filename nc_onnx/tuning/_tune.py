@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
-from nc_onnx.files import atomic_write, expanded, guarded
+from nc_onnx.files import expanded, guarded
 from nc_onnx.fitting.settings import Arguments
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
@@ -18,6 +17,7 @@ from nc_onnx.measure.criteria import AgreementFunction
 from nc_onnx.ops.targets import Target
 from nc_onnx.progress import Progress, announce, reporting
 from nc_onnx.report.model import Report, TrialReport
+from nc_onnx.run.application import write_configs
 from nc_onnx.run.folder import PathLike, is_folder
 from nc_onnx.run.quantizing import deliver, warn
 from nc_onnx.run.result import OneModel, QuantizationResult, WholeFolder
@@ -200,7 +200,7 @@ def tune(
                 if isinstance(result.config, BaseConfig):
                     result.config.to_json_file(recipe_path)
                 else:
-                    atomic_write(recipe_path, json.dumps(result.report.recipe, indent=2) + "\n")
+                    write_configs(recipe_path, result.report.recipe)
             result.recipe_path = expanded(recipe_path)
     warn(result.report)
     return result

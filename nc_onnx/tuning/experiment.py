@@ -108,7 +108,9 @@ class Experiment:
             result: What `build` returned, or a quantized model or folder from elsewhere.
         """
         if not self._scored.samples:
-            raise DataError("Judging needs samples: give the Experiment data or eval_data.")
+            raise DataError(
+                "Measuring accuracy needs samples: give the Experiment data or eval_data."
+            )
         with reporting(self._progress):
             models = judged_models(self._app, result)
             chained = self._scored.files.values() if self._chain else ()

@@ -15,8 +15,8 @@ from nc_onnx.tuning.sensitivity import rank_on
 from nc_onnx.tuning.trials import OutOfBudget, Trials
 
 _RANKED_BLIND = (
-    "Layers were ranked on random inputs, so more may have been raised than the goal needs. Give "
-    "data (--data) to do better."
+    "Layers were ranked on random inputs, so more may have higher precision than the goal needs. "
+    "Give data (--data) to do better."
 )
 
 

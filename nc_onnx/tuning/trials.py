@@ -26,7 +26,7 @@ from nc_onnx.tuning.speed import Timer
 
 SHARED_FIT = (
     "The recipe may give a model whose scales differ slightly from this one's, which shared its "
-    "fit with other trials. Evaluate that model before using it."
+    "calibration with other trials. Evaluate that model before using it."
 )
 
 

@@ -45,7 +45,7 @@ class Workload:
     def judge(self, configs: Sequence[BaseConfig] = ()) -> Judge:
         """The judge on `scored_samples`, with the providers and kinds that these configs state."""
         if self.scored_samples is None:
-            raise DataError("Judging needs samples: pass data or eval_data.")
+            raise DataError("Measuring accuracy needs samples: pass data or eval_data.")
         settings = self.run.settings(*configs)
         key = repr((settings.options, settings.criteria))
         if key not in self._judges:

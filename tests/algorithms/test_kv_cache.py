@@ -162,7 +162,7 @@ def test_it_keeps_within_a_budget_without_fitting_twice(source):
     assert 180_000 < result.model.ByteSize() <= 200_000
     assert cache_types(result.model) == {onnx.TensorProto.INT8}
     assert prompt_outputs(result.model, IDS[0])[0].shape == (1, 1, 1024)
-    assert sum(step.startswith("Fitting auto") for step in steps) == 1
+    assert sum(step.startswith("Quantizing with auto") for step in steps) == 1
 
 
 @pytest.mark.parametrize("flags", [[], ["--bits", "8"]])

@@ -131,6 +131,12 @@ def test_tune_meets_a_goal_on_the_chain_and_its_recipe_gives_the_folder_again(ap
     command = ["quantize", source, "-o", again, "--data", calls, "--config", result.recipe_path]
     assert main(list(map(str, command))) == 0
     assert contents(again) == contents(out)
+    stored = json.loads(result.recipe_path.read_text())
+    assert stored == {"version": 1, **result.report.recipe}
+    result.recipe_path.write_text(json.dumps(result.report.recipe))  # It may have no version.
+    assert main(list(map(str, command))) == 0 and contents(again) == contents(out)
+    result.recipe_path.write_text(json.dumps({**stored, "version": 2}))
+    assert main(list(map(str, command))) == 1 and "Upgrade nc-onnx" in capsys.readouterr().err
 
 
 def test_tune_gives_an_evaluation_the_whole_folder(app):

@@ -28,7 +28,7 @@ def test_any_kind_judges_any_output_or_says_why_not(kind, name):
     try:
         report = nc_onnx.compare(model, model, data=data[:8], output_kinds={"y": kind})
     except nc_onnx.ConfigError as error:
-        assert f"cannot be judged as {kind!r}" in str(error)
+        assert f"cannot be read as {kind!r}" in str(error)
     else:
         assert report.verdict != "inaccurate" and report.checks[0].findings[0].kind == kind
 

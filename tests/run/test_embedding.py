@@ -53,7 +53,7 @@ def test_steps_and_warnings_are_logged(caplog):
     with caplog.at_level(logging.INFO, "nc_onnx"):
         report = nc_onnx.quantize(testing.mlp()[0], config="rtn").report
     records = [(r.levelname, r.message) for r in caplog.records if r.name == "nc_onnx"]
-    assert ("INFO", "Fitting rtn") in records
+    assert ("INFO", "Quantizing with rtn") in records
     assert [text for level, text in records if level == "WARNING"] == report.warnings != []
 
 

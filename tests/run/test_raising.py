@@ -131,7 +131,7 @@ def test_rows_are_held_out_of_a_few_large_batches(sizes):
 def test_a_model_that_was_fitted_to_all_its_samples_is_not_accurate():
     model, config = layers(weight(0), batch=32), {"gptq": {"weight_bits": 8}}
     report = nc_onnx.quantize(model, None, config, data=[normal(0, 32, 64)]).report
-    assert report.verdict == "unverified" and "fitted to all" in report.reason
+    assert report.verdict == "unverified" and "calibrated on all" in report.reason
     data = [normal(seed, 32, 64) for seed in range(2)]
     assert nc_onnx.quantize(model, None, config, data=data).report.verdict == "accurate"
 
@@ -141,7 +141,7 @@ def test_a_repeat_of_a_fitted_row_is_not_held_out():
     report = nc_onnx.quantize(
         layers(weight(0)), None, {"gptq": {"weight_bits": 8}}, data=data
     ).report
-    assert report.verdict == "unverified" and "fitted to all" in report.reason
+    assert report.verdict == "unverified" and "calibrated on all" in report.reason
 
 
 def test_what_no_search_has_measured_is_checked_even_without_verify():

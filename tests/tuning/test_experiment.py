@@ -99,7 +99,7 @@ def test_the_judge_follows_a_function_of_the_callers():
 
 def test_refusals():
     model, samples = testing.mlp()
-    with pytest.raises(nc_onnx.DataError, match="Judging needs samples"):
+    with pytest.raises(nc_onnx.DataError, match="accuracy needs samples"):
         Experiment(model).judge(model)
     with pytest.raises(nc_onnx.ConfigError, match="alternatives"):
         Experiment(model).build({"rtn": {"weight_bits": [4, 8]}})

@@ -415,7 +415,7 @@ def test_example(example, tmp_path):
     command = [sys.executable, ROOT / "examples" / example]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "Raised: layer3\n" in done.stdout
+    assert "At higher precision: layer3\n" in done.stdout
 
 
 @pytest.mark.parametrize(
