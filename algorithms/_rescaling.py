@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 
 import numpy as np
@@ -49,11 +49,17 @@ def _times(factors: Array, axis: int, part: Array, rows: slice) -> Array:
 
 
 class Rescaler:
-    """Applies channel factors to a model, and updates the calibration statistics to match."""
+    """Applies channel factors to a model, and updates the calibration statistics to match.
 
-    def __init__(self, context: Context) -> None:
+    Args:
+        context: Holds the model to edit.
+        shared: Weights that several layers read. Each is multiplied once, for all those layers.
+    """
+
+    def __init__(self, context: Context, shared: Container[ir.Value] = ()) -> None:
         self._context = context
         self._editor = GraphEditor(context.model)
+        self._shared = shared
         self._multiplied: set[ir.Value] = set()
 
     def fold(self, region: Region, factors: Array) -> None:
@@ -91,14 +97,15 @@ class Rescaler:
         self._context.calibrator.rescaled(smoothed, 1 / factors, source)
 
     def _multiply_inputs(self, layers: list[Layer], factors: Array) -> None:
-        """Multiply the layers' input channels in their weights, each weight only once."""
+        """Multiply the layers' input channels in their weights."""
         for layer in layers:
             if layer.kind is LayerKind.CONV:
                 scaled = by_input_channel(layer) * factors.reshape(layer.groups, 1, -1, 1)
                 matrix = scaled.reshape(layer.rows, -1)
                 self._context.set_constant(layer.node, 1, layer.from_matrix(matrix))
             elif layer.source not in self._multiplied:
-                self._multiplied.add(layer.source)
+                if layer.source in self._shared:
+                    self._multiplied.add(layer.source)
                 change = partial(_times, factors, stored_input_axis(layer))
                 weight = np.asarray(array_of(layer.source))
                 product = changed_by_rows(self._context.model, weight, change)
@@ -182,7 +189,7 @@ def rescale_families(
         choose: Gives the factors for the matrix products of a family.
         folding: Whether factors may be folded into constants. If not, each input gets a Mul.
     """
-    rescaler = Rescaler(context)
+    rescaler = Rescaler(context, {layer.source for family in families for layer in family})
     for family in families:
         products = products_of(family)
         finder = RegionFinder(products)
