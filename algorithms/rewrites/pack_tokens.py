@@ -237,8 +237,13 @@ class _Packing:
         # With Flatten, onnx would infer a width of 0, and onnxruntime would warn on every run.
         as_matrix = [-1, self._rows.width(attention.result) or 0]
 
+        def with_width(write: Writer, values: ir.Value) -> ir.Value:
+            """Without the values' width, onnx would take the result's to be 0."""
+            return write("Reshape", values, [0, 0, self._rows.width(attention.value) or 0])
+
         def all_at_once(write: Writer) -> ir.Value:
             inputs = [write("Reshape", *pair) for pair in zip(operands, shapes, strict=True)]
+            inputs[2] = with_width(write, inputs[2])
             return write("Attention", *inputs, **options)
 
         def by_sequence(write: Writer) -> ir.Value:
@@ -256,8 +261,7 @@ class _Packing:
                     body("Reshape", body("Slice", value, *bounds, [0]), shape[width])
                     for value, width in zip(operands, widths, strict=True)
                 ]
-                # Without the values' width, onnx would take the result's to be 0.
-                inputs[2] = body("Reshape", inputs[2], [0, 0, widths[2]])
+                inputs[2] = with_width(body, inputs[2])
                 return body("Reshape", body("Attention", *inputs, **options), as_matrix)
 
             results = write.collect(write("Size", lengths), attend)

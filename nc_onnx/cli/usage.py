@@ -25,8 +25,8 @@ class _Formatter(argparse.HelpFormatter):
 class Parser(argparse.ArgumentParser):
     """An ArgumentParser whose errors suggest what was meant, and do not repeat the usage."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, allow_abbrev=False, formatter_class=_Formatter, **options)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=_Formatter, **options)
 
     def error(self, message: str) -> NoReturn:
         lines = f"{self.prog}: error: {message}\nRun '{self.prog} --help' for usage and examples.\n"

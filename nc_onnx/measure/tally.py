@@ -22,7 +22,7 @@ LENGTH_ERROR = "length_error"
 NOT_FINITE = "not_finite"
 
 # The worst of any other figure is its value on the sample with the highest loss.
-_WORST = {"agreement": np.fmin, "kl": np.fmax, "perplexity_ratio": np.fmax}
+_WORST = {"agreement": np.fmin, "sqnr_db": np.fmin, "kl": np.fmax, "perplexity_ratio": np.fmax}
 _RESAMPLES = 1000
 _MOST_GROUPS = 256
 # A fifth longer or shorter.

@@ -15,7 +15,7 @@ from nc_onnx.choosing.first_forms import first_forms
 from nc_onnx.choosing.search import choose
 from nc_onnx.config import BaseConfig, as_config
 from nc_onnx.data import Samples
-from nc_onnx.errors import ConfigError, suggest
+from nc_onnx.errors import ConfigError, ModelError, suggest
 from nc_onnx.fitting.drafting import draft
 from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.fitting.garbage import free_earlier_models
@@ -155,9 +155,12 @@ class Run:
         assert split is not None
         count = judged_batches(fitted)
         samples = batches_to_search_on(split, fitted.model, Signature(self.model), count)
-        return Judge(
-            self.model, samples, settings.runtime, settings.criteria, float_runs=self._float_runs
-        )
+        arguments = samples, settings.runtime, settings.criteria
+        try:
+            return Judge(self.model, *arguments, float_runs=self._float_runs)
+        except ModelError:
+            # onnxruntime lacks most bfloat16 kernels, which the normalised graph no longer needs.
+            return Judge(fitted.model, *arguments)
 
     def build(
         self,

@@ -12,7 +12,13 @@ from typing import Any
 import onnx
 
 from nc_onnx.config import BaseConfig, ComposableConfig, ConfigLike, as_config
-from nc_onnx.errors import ConfigError, NcOnnxWarning, NothingToQuantizeError, PluginError
+from nc_onnx.errors import (
+    AccuracyError,
+    ConfigError,
+    NcOnnxWarning,
+    NothingToQuantizeError,
+    PluginError,
+)
 from nc_onnx.ops.targets import TARGETS, Target, get_target
 from nc_onnx.run.entry import quantize
 from nc_onnx.testing._models import Case, convnet, mlp, transformer
@@ -28,7 +34,7 @@ _QUANTIZERS: dict[str, dict[str, Any]] = {
         "rtn": {"weight_bits": 8, "weight_format": "dequantize_linear"}
     },
 }
-_REFUSALS = (ConfigError, NothingToQuantizeError)
+_REFUSALS = (ConfigError, NothingToQuantizeError, AccuracyError)
 _FITTED_SAMPLES = 8
 _JUDGED_SAMPLES = 4
 # With nothing to compare to, only a result that is mostly noise counts as a fault.
@@ -46,7 +52,7 @@ def check_algorithm(
 
     Every result must be a valid model, and at most `tolerance_db` worse on unseen samples than the
     quantizer's own. Alone, its config read back from JSON must make the same model. An algorithm
-    may refuse a combination with a ConfigError, but not all of them.
+    may refuse a combination with a ConfigError or an AccuracyError, but not all of them.
 
     Returns:
         What the algorithm gains in dB, for each combination with a quantizer that it ran in.

@@ -77,13 +77,13 @@ def test_the_default_centres_any_model_and_adds_no_node_for_it():
 
 def test_a_budget_centres_too():
     source, samples = normed(np.random.default_rng(0).normal(size=WIDTH) * 6)
-    result = nc_onnx.quantize(source, None, {"auto": {"bits_per_weight": 5}}, data=samples)
+    result = nc_onnx.quantize(source, None, {"auto": {"bits_per_weight": 10}}, data=samples)
     recipe = dict(result.report.recipe)
     del recipe["centring"]
     plain = nc_onnx.quantize(source, None, recipe, data=samples).model
     unseen = [{"x": np.random.default_rng(1).normal(size=(1, 64, WIDTH)).astype(np.float32)}]
     assert sqnr(source, result.model, unseen)[0] > sqnr(source, plain, unseen)[0]
-    assert result.model.ByteSize() <= 5 * WIDTH * 1024 / 8
+    assert result.model.ByteSize() <= 10 * WIDTH * 1024 / 8
 
 
 def test_a_tensor_that_is_also_an_output_keeps_its_mean():

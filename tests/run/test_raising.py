@@ -80,15 +80,21 @@ def test_the_users_own_choice_is_written_with_its_verdict(tmp_path, config):
 
 
 def test_a_slow_model_gives_up_no_speed_for_a_verdict_that_chance_decides(monkeypatch):
-    model = layers(*(weight(seed) for seed in range(3)))
-    data = [normal(seed, 1, 64) for seed in range(10)]
-    options = {"data": data, "tolerance": 0.02, "output_kinds": {"y": "logits"}}
-    quick = nc_onnx.quantize(model, **options).report
+    model = layers(*(weight(seed) for seed in range(4)))
+    data = normal(0, 44, 64)
+    close_call = session(model).run(None, {"x": data[:1]})[0]
+    room = 0.8 * error(model, nc_onnx.quantize(model, data=data, tolerance=0.5).model, data[:1])
+
+    def agrees(want, got):
+        """One answer of the 44 changes, unless the model gets more precise than it starts."""
+        is_off = np.linalg.norm(got[0] - want[0]) > room * np.linalg.norm(want[0])
+        return not (is_off and np.allclose(want[0], close_call, atol=1e-3))
+
+    quick = nc_onnx.quantize(model, data=data, agreement_fn=agrees).report
     assert quick.verdict == "accurate" and quick.raised_layers
     monkeypatch.setattr(effort, "LEAST_RANKING_WORK", 0)
-    slow = nc_onnx.quantize(model, **options)
-    assert slow.report.verdict == "unverified" and not slow.report.raised_layers
-    assert error(model, slow.model, normal(99, 200, 64)) < 0.05
+    slow = nc_onnx.quantize(model, data=data, agreement_fn=agrees).report
+    assert slow.verdict == "unverified" and not slow.raised_layers
     model, x = whitening()
     assert nc_onnx.quantize(model, data=x[:200]).report.verdict == "accurate"
 

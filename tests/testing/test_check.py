@@ -16,9 +16,11 @@ BUILT_IN = sorted(
     if config.__module__.split(".")[0] in ("nc_onnx", nc_onnx_algorithms.__name__)
 )
 QUICKER = {"adaround": {"iterations": 30}}
+# The check has no decoder, so these have only their own tests.
+FOR_DECODERS = ("kv_cache", "last_logits")
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in FOR_DECODERS])
 def test_our_own_algorithms_pass(name):
     # A Conv computes in float beside some quantizers, and its product rounds the input too.
     tolerance = {"tolerance_db": 9} if name == "conv_as_matmul" else {}
