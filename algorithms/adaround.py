@@ -21,7 +21,9 @@ class AdaRoundConfig(BaseConfig):
 
     holds_out_samples: ClassVar[bool] = True
 
+    #: The steps of gradient descent for each layer.
     iterations: int = 200
+    #: The size of those steps.
     learning_rate: float = 0.1
 
     def validate(self) -> None:

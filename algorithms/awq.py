@@ -44,7 +44,9 @@ class AWQConfig(WeightOnlyConfig):
 
     holds_out_samples: ClassVar[bool] = True
 
+    #: Try powers of the input channels' size as factors, and keep the best.
     enable_auto_scale: bool = True
+    #: Search each group's clipping.
     enable_mse_search: bool = True
 
 

@@ -51,16 +51,24 @@ class GPTQConfig(WeightOnlyConfig):
         "propagate",
     )
 
+    #: The damping, as a share of the Hessian's typical diagonal. It grows by itself if the Hessian
+    #: is singular.
     percdamp: float = 0.01
     #: More damping, times columns over rows seen: on few rows the correlations are mostly chance.
     shrinkage: float = 1.0
+    #: The columns in one update. It changes the speed, and not the result.
     blocksize: int = 128
+    #: Round the columns with the largest inputs first. Groups stay contiguous, so the file needs no
+    #: permutation.
     actorder: bool = True
+    #: Below 7 bits, clip each group's range where that lowers the error, and after rounding revisit
+    #: every scale and level twice.
     mse: bool = True
     #: Also make up for the error of the layers before, as GPTAQ and Qronos do.
     propagate: bool = False
     #: Other tools' spellings of `per_channel` and `blocksize`.
     perchannel: bool | None = None
+    #: Another spelling of `blocksize`.
     block_size: int | None = None
 
     def __post_init__(self) -> None:

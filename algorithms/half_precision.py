@@ -40,7 +40,9 @@ _HEADROOM = 4
 class HalfPrecisionConfig(LayerConfig):
     """16-bit floats. Without `weights`, only what enters each layer, so that rtn can be added."""
 
+    #: float16 or bfloat16.
     dtype: Literal["fp16", "bf16"] = "fp16"
+    #: If False, only each layer's input is rounded, so that `rtn` can store the weights.
     weights: bool = True
 
 

@@ -35,7 +35,9 @@ _WEIGHTS_AT_ONCE = 2**15
 class HQQConfig(WeightOnlyConfig):
     """Weight-only quantization whose scales and zero points are fitted to the weights alone."""
 
+    #: If False, each group has a zero point.
     weight_sym: bool = False
+    #: How often the scales and zero points are moved.
     iterations: int = 10
 
     def validate(self) -> None:

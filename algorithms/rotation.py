@@ -31,6 +31,7 @@ from ._stream import Slot, Stream, find_streams
 class RotationConfig(BaseConfig):
     """A float rewrite for pre-norm transformers. Add it to a quantizing config."""
 
+    #: It picks the signs of the Hadamard matrix.
     seed: int = 0
 
     def validate(self) -> None:

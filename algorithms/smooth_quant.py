@@ -82,11 +82,18 @@ class SmoothQuantConfig(StaticQuantConfig):
     #: "auto" searches one exponent for each tensor; "per_channel" optimises every factor freely.
     #: "rms" balances the channels' root mean squares, which suits inputs that `hadamard` mixes.
     alpha: float | Literal["auto", "per_channel", "rms"] = 0.5
+    #: Fold each factor into the operators before, where that is exact: a norm, a layer, or layers
+    #: through Relu, pooling, sums and attention's values. Elsewhere, or if False, a Mul is added.
     folding: bool = True
+    #: The types of the layers to smooth.
     op_types: Sequence[str] = _OP_TYPES
     #: Neural Compressor's spelling of `calibration_sampling_size`.
     calib_iter: int | None = None
+    #: Give each layer a Mul of its own, and not one for each tensor. Neural Compressor does.
     scales_per_op: bool = False
+    #: For `alpha="auto"`: `alpha_min` (0.3), `alpha_max` (0.7) and `alpha_step` (0.05).
+    #: `attn_method` joins the layers that share a tensor, by the "sum" of their noise, or the
+    #: "min", "max" or "mean" of their alphas.
     auto_alpha_args: Mapping[str, Any] | None = None
     #: With "rms", also smooth the products that share a weight, with each other or with a lookup.
     shared_weights: bool = False

@@ -48,8 +48,22 @@ class ONNXRTAdaptor:
     the model that it is given.
 
     Args:
-        framework_specific_info: The settings, such as "approach", "backend" and "format".
-            docs/frameworks.md lists the keys.
+        framework_specific_info: The settings. Every key is optional, and others are errors.
+
+            - `approach`: "post_training_static_quant" (the default), "post_training_dynamic_quant",
+              or "post_training_auto_quant", which offers both.
+            - `backend`: "default" for the CPU, "onnxrt_cuda_ep" or "onnxrt_trt_ep".
+            - `device`: "cpu", or "gpu" with one of the GPU backends.
+            - `format`: "qoperator" or "qdq". The latter is the default only for TensorRT.
+            - `reduce_range`: 7-bit weights, which do not saturate without VNNI. It is on by default
+              for the CPU backend, whichever processor this is.
+            - `graph_optimization`: onnxruntime's level in `evaluate`, from "DISABLE_ALL" to
+              "ENABLE_ALL" (the default), alone or as `{"level": ...}`.
+            - `recipes`: `first_conv_or_matmul_quantization`, `last_conv_or_matmul_quantization`,
+              `add_qdq_pair_to_weight`, `dedicated_qdq_pair` and `optypes_to_exclude_output_quant`.
+            - `workspace_path`: where `inspect_tensor` saves.
+            - `q_dataloader`: the data for a call of `quantize` that passes None.
+            - `random_seed`: any value, since no result depends on chance.
     """
 
     def __init__(self, framework_specific_info: Mapping[str, Any] | None = None) -> None:

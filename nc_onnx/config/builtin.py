@@ -42,8 +42,8 @@ _EXTRA_OPTIONS = {
 class LayerConfig(BaseConfig):
     """The base of configs that choose which nodes to quantize.
 
-    Its fields narrow the selection, and say how the float model is prepared. docs/configs.md
-    describes each of them.
+    Its fields narrow the selection, and say how the float model is prepared. Of combined
+    configs, one says the latter for all.
     """
 
     model_level_fields: ClassVar[tuple[str, ...]] = (
@@ -70,21 +70,29 @@ class LayerConfig(BaseConfig):
         "convert_nchw_to_nhwc",
     )
 
+    #: Only nodes of these types are quantized.
     op_types_to_quantize: Sequence[str] | None = None
+    #: Only these nodes are quantized. An expression must match the whole name.
     nodes_to_quantize: Sequence[str] | None = None
+    #: These nodes stay float. An expression must match the whole name.
     nodes_to_exclude: Sequence[str] | None = None
+    #: Whether the last linear layer is quantized.
     quant_last_matmul: bool = True
     #: Only the nodes on a path from one of `input_nodes` to one of `output_nodes` are quantized.
     input_nodes: Sequence[str] | None = None
+    #: See `input_nodes`.
     output_nodes: Sequence[str] | None = None
     #: Regions that stay float, each as a pair of ([start nodes], [end nodes]).
     subgraphs_to_exclude: tuple[Sequence[Sequence[str]], ...] | None = None
     #: Layers with fewer weights stay float.
     min_elements: int = 0
-    # These say how the float model is prepared. One config of a sum sets them for all.
+    #: Whether each BatchNormalization is folded into the layer before it.
     fold_batch_norm: bool | None = None
+    #: Whether nodes that compute the same are merged.
     merge_duplicate_nodes: bool | None = None
+    #: Whether float16 inputs, outputs and constants become float32.
     convert_fp16_to_fp32: bool | None = None
+    #: Whether inputs and outputs of four axes get their channels last.
     convert_nchw_to_nhwc: bool | None = None
 
     def __post_init__(self) -> None:
@@ -115,23 +123,33 @@ class LayerConfig(BaseConfig):
 class IntegerConfig(LayerConfig):
     """The base of the configs whose layers compute on integers, statically or dynamically.
 
-    Its fields describe the weights. docs/configs.md describes each of them.
+    Its fields describe the weights. The target decides those that are left at None.
     """
 
+    #: int8 or uint8. Static Q/DQ also takes 4- and 16-bit types, and on `tensorrt` float8.
     weight_type: QuantType = QuantType.QInt8
+    #: Whether the range is centred on zero. On `cpu` it is for signed types and per-channel Convs.
     weight_symmetric: bool | None = None
     #: Use only the levels of this many bits, within `weight_type`.
     weight_range_bits: Literal[2, 4] | None = None
     #: Whether products of two activations stay float. By default they do, unless they are selected
     #: by name or by type.
     matmul_const_b_only: bool | None = None
+    #: Whether each output channel has a scale of its own, as it has on `cpu`.
     per_channel: bool | None = None
+    #: Whether int8 weights stay within ±64, as they do wherever a kernel could saturate.
     reduce_range: bool | None = None
+    #: Whether scales are powers of two, and how they are chosen.
     power_of_two: PowerOfTwo | None = None
+    #: As `providers` of `quantize`.
     execution_provider: str | None = None
+    #: As `external_data` of `quantize`.
     use_external_data_format: bool | None = None
+    #: Neural Compressor's keys for the fields of this class. Any other key is an error.
     extra_options: Mapping[str, Any] | None = None
-    #: Where the target limits weights to ±64, limit each adjacent pair's sum to ±128 instead.
+    #: Where the target limits weights to ±64, limit each adjacent pair's sum to ±128 instead. x86
+    #: kernels without VNNI add just those two products in 16 bits, so on onnxruntime this is as
+    #: safe, and about 3 dB finer.
     safe_pairs: bool = False
 
     def __post_init__(self) -> None:
@@ -167,22 +185,34 @@ class StaticQuantConfig(IntegerConfig):
 
     transient_fields: ClassVar[tuple[str, ...]] = ("calibration_data_reader",)
 
+    #: The samples, in place of `data`. They are not stored with the config.
     calibration_data_reader: Any = None
-    #: An observer's name, or {name: {setting: value}}.
+    #: "minmax", "percentile", "entropy", "mse", "moving_average" or the name of a registered
+    #: observer. `{name: {setting: value}}` gives it settings.
     calibrate_method: str | Mapping[str, Mapping[str, Any]] = CalibrationMethod.MinMax
+    #: Q/DQ pairs, or for 8-bit types also integer operators.
     quant_format: QuantFormat = QuantFormat.QDQ
+    #: Any 4-, 8- or 16-bit type, and uint8 on `cpu`. Only 8 bits get integer kernels.
     activation_type: QuantType | None = None
+    #: Whether the range is centred on zero. On `cpu` it is for signed types.
     activation_symmetric: bool | None = None
+    #: For the method of that name. It is 99.999 unless it is set.
     percentile: float | None = None
+    #: How many of the samples are used. By default all are.
     calibration_sampling_size: int | None = None
+    #: Whether biases are quantized, as they are on `cpu`.
     quantize_bias: bool | None = None
+    #: Whether every supported operator is quantized, even where no integer kernel results.
     quantize_all: bool | None = None
     #: Quantize a layer's output even where no integer node reads it, so a MatMul is QLinearMatMul.
     quantize_outputs: bool = field(default=False, kw_only=True)
     #: Whether Relu and Clip, or which of the two, share the scale of the operator before them.
     fold_activations: bool | Sequence[Literal["Relu", "Clip"]] = True
+    #: Whether each consumer of a tensor gets a Q/DQ pair of its own.
     dedicated_qdq_pair: bool | None = None
+    #: Whether weights stay float, behind a Q/DQ pair.
     add_qdq_pair_to_weight: bool | None = None
+    #: Another type for some tensors, by name.
     tensor_types: Mapping[str, QuantType | HalfType] | None = None
     #: If False, a quantized bias has the weight's type and a scale of its own.
     int32_bias: bool | None = None
@@ -296,19 +326,31 @@ class DynamicQuantConfig(IntegerConfig):
 class WeightOnlyConfig(LayerConfig):
     """The base of configs that store weights as integers and leave activations in float.
 
-    Its fields describe the stored form. docs/configs.md describes each of them.
+    Its fields describe how the weights are stored.
     """
 
+    #: "fp32" leaves the node as it is.
     weight_dtype: Literal["int", "fp32"] = "int"
     #: A width other than 2, 4 or 8 is stored in the next wider type, and uses fewer of its levels.
     weight_bits: Literal[2, 3, 4, 5, 6, 7, 8] = 4
+    #: How many weights share a scale. It need not divide the row, and -1 is a whole channel.
     weight_group_size: int = 32
+    #: If False, each group has a zero point.
     weight_sym: bool = True
+    #: Activations stay float. Neural Compressor has this field.
     act_dtype: Literal["fp32"] = "fp32"
+    #: How MatMulNBits computes: 4 in int8, as on `cpu`, and 1 in float32. onnxruntime has no fast
+    #: kernel for 8-bit weights at the lower levels.
     accuracy_level: Literal[0, 1, 2, 3, 4] | None = None
+    #: As `providers` of `quantize`.
     providers: Sequence[str] | None = None
+    #: Keep each layer's result in a temporary file, whatever the model's size. GPTQ then also holds
+    #: one Hessian at a time. The output is the same.
     layer_wise_quant: bool = False
+    #: If False, the whole tensor has one scale.
     per_channel: bool = True
+    #: MatMulNBits, DequantizeLinear, or a Cast that onnxruntime folds as it loads the model. "auto"
+    #: is MatMulNBits where the target and the layer allow it, and otherwise the Cast.
     weight_format: WeightFormat = WeightFormat.Auto
     #: The least bits of an embedding table that is also the output layer.
     tied_bits: Literal[2, 4, 8] = 8

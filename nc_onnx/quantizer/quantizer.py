@@ -48,6 +48,16 @@ _HALF_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 class Quantizer:
     """Quantizes a model in place, node by node.
 
+    `quantize_model` runs `insert_qdq`, `remove_redundant_pairs`, `convert_qdq_to_operator_oriented`
+    and `merge_dedicated_qdq_pair`. Each can be called alone, and leaves a valid model. The methods
+    for single tensors queue their nodes in `new_nodes`, and the next step puts those in the graph.
+
+    A node that no kernel takes keeps its Q/DQ pairs: int8 activations with uint8 weights, Attention
+    on int8 activations, and a dynamic Conv with a zero point for each channel. An LSTM with
+    asymmetric per-channel or int8 weights stores integers and computes in float. A "bf16" node
+    rounds its inputs and outputs, and computes in float32. Opsets below 10 are converted to 11, and
+    further if the result needs it. Below opset 13, "qdq" gives a weight one scale.
+
     Args:
         model: A path, a ModelProto or an ONNXModel. A file is not changed.
         q_config: For each node name, `{"weight": ..., "activation": ...}` or a string of

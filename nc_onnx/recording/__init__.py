@@ -1,4 +1,4 @@
 """Record the calls that a program makes to onnxruntime, and read them back.
 
-docs/recording.md describes the behaviour and the format.
+docs/applications.md describes the behaviour, and docs/formats.md the format.
 """

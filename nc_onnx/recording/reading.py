@@ -1,4 +1,4 @@
-"""Open a recording, and find a model's calls in it. docs/recording.md has the format."""
+"""Open a recording, and find a model's calls in it. docs/formats.md has the format."""
 
 from __future__ import annotations
 

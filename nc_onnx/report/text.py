@@ -185,8 +185,21 @@ def _ms(value: float | None) -> str:
     return f"{float(f'{value:.3g}'):g} ms"
 
 
+def _without_lone_part(report: Evidence) -> Evidence:
+    """Return one report for a folder that has no evidence beyond that of its only model."""
+    if len(report.parts) != 1 or report.checks or report.goal_met is not None:
+        return report
+    (part,) = report.parts.values()
+    if part.verdict != report.verdict:
+        return report
+    warnings = [*report.warnings, *without_repeats(part, report).warnings]
+    unchecked = list(dict.fromkeys([*part.unchecked, *report.unchecked]))
+    return replace(part, left_out=report.left_out, warnings=warnings, unchecked=unchecked)
+
+
 def summarize(report: Evidence) -> str:
     """Return the report as lines of text, of which the first is the verdict."""
+    report = _without_lone_part(report)
     rows = [("Verdict", f"{report.verdict}: {report.reason}")]
     if report.goal_met is not None:
         rows.append(("Goal", describe_goal(report)))
