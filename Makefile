@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install test test-arm floor integration lint demo benchmark benchmark-targets benchmark-page
+.PHONY: install test test-arm floor integration lint docs demo benchmark benchmark-targets benchmark-page
 
 # One stamp per extra, so that a target installs only what it needs, and only once.
 $(VENV)/installed-%: setup.py
@@ -47,6 +47,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build
 
 demo: $(VENV)/installed-hub
 	$(BIN)/python examples/demo.py build/demo

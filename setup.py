@@ -20,7 +20,7 @@ TEST = [*PYTEST, *DASK, *OPENVINO, *QNN]
 
 setup(
     name="nc-onnx",
-    version="0.1.0",
+    version="0.2.0",
     description="Post-training quantization of ONNX models, with measured evidence",
     python_requires=">=3.11",
     packages=[
@@ -56,6 +56,13 @@ setup(
         "openvino": OPENVINO,
         "qnn": QNN,
         "olive": OLIVE,
+        "docs": [
+            "mkdocs>=1.6,<2",
+            "pygments",
+            "mkdocstrings[python]",
+            "griffe-sphinx",
+            "ruff",
+        ],
         "benchmark": [*PEERS, "matplotlib>=3.7", *TEXT, *OPENVINO, *QNN, *IMAGES],
         "test": TEST,
         "floor": [*PYTEST, "numpy==1.26.*", "onnx==1.20.*", "onnxruntime==1.23.*", "scipy==1.13.*"],

@@ -43,7 +43,7 @@ _SWEEPS = 2
 @register_config(algo_name="gptq", priority=PRIORITY_GPTQ)
 @dataclass(kw_only=True)
 class GPTQConfig(WeightOnlyConfig):
-    """Rounding fitted to the data: weight-only alone, or for the weights of another config."""
+    """Rounding that keeps each layer's output. It is weight-only, or serves another config."""
 
     holds_out_samples: ClassVar[bool] = True
     model_level_fields: ClassVar[tuple[str, ...]] = (

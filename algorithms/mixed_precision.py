@@ -17,7 +17,7 @@ Form = Literal["wide", "blockwise", "float_compute", "fp32"]
 @register_config(algo_name="mixed_precision", priority=10)
 @dataclass(kw_only=True)
 class MixedPrecisionConfig(BaseConfig):
-    """Give named or measured layers a safer form. Add it to a quantizing config."""
+    """Keep named or sensitive layers at higher precision. Add it to a quantizing config."""
 
     model_level_fields: ClassVar[tuple[str, ...]] = (
         *("white_list", "layers", "min_layer_sqnr_db", "max_share", "min_output_sqnr_db"),
@@ -26,11 +26,11 @@ class MixedPrecisionConfig(BaseConfig):
 
     #: By exact node name. With no other field set, only these layers change.
     layers: Mapping[str, Form] | None = None
-    #: Layers whose own input rounding leaves less than this are raised, the worst first...
+    #: Layers whose rounded input leaves a lower SQNR get higher precision, the worst first.
     min_layer_sqnr_db: float | None = None
-    #: ...until they hold this share of the multiply-adds.
+    #: Those layers may have this share of the multiply-adds.
     max_share: float = 0.03
-    #: If an output ends up under this, layers are raised, whatever their share, until it is not.
+    #: Layers get higher precision, whatever their share, until the loss is this many dB down.
     min_output_sqnr_db: float | None = None
     #: The share of the weights that may return to float32 for that.
     max_float_share: float = constants.FLOAT_WEIGHT_SHARE

@@ -54,7 +54,8 @@ def _reader(feeds: list[Feed]) -> Any:
 def ort_static(source: Path, target: Path, feeds: list[Feed], **options: Any) -> None:
     from onnxruntime import quantization as oq
 
-    oq.quant_pre_process(_with_opset_13(source), "prepared.onnx", skip_symbolic_shape=True)
+    onnx.save(_with_opset_13(source), "source.onnx")  # Given a proto, its optimizer can fail.
+    oq.quant_pre_process("source.onnx", "prepared.onnx", skip_symbolic_shape=True)
     oq.quantize_static(
         "prepared.onnx",
         target,

@@ -35,9 +35,9 @@ class AutoConfig(LayerConfig):
         *_OWN_FIELDS,
     )
 
-    #: Give the most accurate model within this size...
+    #: Give the most accurate model within this many bytes.
     max_bytes: int | None = None
-    #: ...or within this many bits, all bytes counted, for each weight of the float model.
+    #: The same for a size in bits for each weight of the float model, all bytes counted.
     bits_per_weight: float | None = None
     #: True says that nothing reads the outputs' padded positions, so that they can be left out.
     #: None leaves them out only if no output can show them, and False never does.

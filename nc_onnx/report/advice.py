@@ -54,6 +54,8 @@ def unexplained_drop(report: Evidence) -> str:
 
 def short_recipe(report: Evidence) -> dict[str, Any]:
     """The report's recipe without the fields that have their default values."""
+    if report.parts:
+        return {name: _without_defaults(recipe) for name, recipe in report.recipe.items()}
     return _without_defaults(report.recipe)
 
 

@@ -26,6 +26,7 @@ def render(report: Evidence) -> str:
     templates.policies["json.dumps_kwargs"] = {}  # a recipe keeps its order
     templates.globals.update(advice=advice, text=text, math=math, Axis=_Axis, Counter=Counter)
     templates.globals.update(INACCURATE_DB=INACCURATE_DB, UNQUANTIZED_DB=UNQUANTIZED_DB)
+    report = text.without_lone_part(report)
     page = templates.get_template("page.html")
     return page.render(report=report, parts=report.parts, worst_layers=worst_layers)
 

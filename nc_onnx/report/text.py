@@ -185,7 +185,7 @@ def _ms(value: float | None) -> str:
     return f"{float(f'{value:.3g}'):g} ms"
 
 
-def _without_lone_part(report: Evidence) -> Evidence:
+def without_lone_part(report: Evidence) -> Evidence:
     """Return one report for a folder that has no evidence beyond that of its only model."""
     if len(report.parts) != 1 or report.checks or report.goal_met is not None:
         return report
@@ -199,7 +199,7 @@ def _without_lone_part(report: Evidence) -> Evidence:
 
 def summarize(report: Evidence) -> str:
     """Return the report as lines of text, of which the first is the verdict."""
-    report = _without_lone_part(report)
+    report = without_lone_part(report)
     rows = [("Verdict", f"{report.verdict}: {report.reason}")]
     if report.goal_met is not None:
         rows.append(("Goal", describe_goal(report)))

@@ -52,13 +52,13 @@ def quantize(
     Args:
         model: A file or folder, "hf://ORG/NAME", a ModelProto or its bytes. It is never changed.
         output: Where to save the result, if anywhere.
-        config: A config, a sum of configs, their dict form, an algorithm's name or a file.
+        config: A config, combined configs, their dict form, an algorithm's name or a file.
             By default a recipe is chosen from the graph and the data, and AccuracyError is raised
             if that cannot be made accurate. For a folder, `config` and `data` may also be mappings
             from the names of its files.
         data: Samples for calibration and verification, a recording, a text file, "random", or
             "generated" for what a language model writes by itself. It does that unasked if there
-            are no data or statistics and the config fits to samples. "none" prevents it.
+            are no data or statistics and the config needs samples. "none" prevents it.
         target: The runtime or device to quantize for.
         verify: Whether to run the result beside the float model.
         statistics: Those of an earlier result, or their file.
@@ -76,7 +76,7 @@ def quantize(
             quantized ones, and returns the share of answers that agree, or that differ.
         tolerance: The share of answers that may change, or the relative error of numbers. It is
             0.05 by default. The verdict and the default recipe both follow it.
-        work_dir: A folder that keeps each fitted weight, so that the same call resumes.
+        work_dir: A folder that keeps each rounded weight, so that the same call resumes.
     """
     arguments = Arguments.among(locals(), work_dir=work_dir)
     with reporting(progress), guarded():

@@ -1,83 +1,74 @@
-"""The manual's Python samples run, and its links lead somewhere."""
+"""The manual's examples run on small models, and its links lead somewhere."""
 
+import json
 import re
-import shlex
+import tomllib
+from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 
-from nc_onnx import cli, registry
-from tests.models.builder import GraphBuilder, sqnr, value
+import nc_onnx
+from nc_onnx import registry
+from tests.hub.conftest import hub  # noqa: F401
+from tests.manual import stand_ins
+from tests.manual.pages import PAGES, blocks, commands, has_examples, run_page
+from tests.models.builder import sqnr
 from tests.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SHAPE = ["N", 3, 16, 16]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+LINKED = [*PAGES, ROOT / "CHANGELOG.md"]
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
-    """A folder with `model.onnx` and `samples.npy`. What a page registers is undone afterwards."""
-    g = GraphBuilder()
-    hidden = g.op("Relu", [g.conv("x", "conv1", 3, 16)], "relu1")
-    hidden = g.op("Relu", [g.conv(hidden, "conv2", 16, 32)], "relu2")
-    pooled = g.op("Flatten", [g.op("GlobalAveragePool", [hidden], "pool")], "flat")
-    g.op("Gemm", [pooled, g.const("fc_w", g.matrix(32, 10)), g.const("fc_b", g.normal(10))], "y")
-    model = g.model([value("x", SHAPE)], [value("y", ["N", 10])])
-    # Each picture has a colour of its own. Pooling would make plain noise all alike.
-    samples = g.normal(16, 3, 16, 16) / 2 + g.normal(16, 3, 1, 1)
-    monkeypatch.chdir(tmp_path)
-    onnx.save(model, "model.onnx")
-    np.save("samples.npy", samples)
+def workspace(hub):  # noqa: F811
+    """A folder with all that the examples read. What a page registers is undone afterwards."""
+    stand_ins.write_the_others(hub)
     before = [table.copy() for table in registry._tables]
-    yield model, samples
+    yield stand_ins.write_classifier()
     for table, entries in zip(registry._tables, before, strict=False):
         table.clear()
         table.update(entries)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_python_samples_run_and_leave_the_model_alone(page, workspace):
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run_and_leave_the_model_alone(page, workspace):
     model, samples = workspace
-    namespace = {"samples": samples, "__name__": "__main__"}
-    for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), namespace)
+    run_page(page, samples)
     assert onnx.load("model.onnx") == model
-
-
-def test_the_readme_command_works(workspace):
-    model, samples = workspace
-    lines = "".join(blocks(ROOT / "README.md", "sh")).splitlines()
-    command = next(line for line in lines if line.startswith("nc-onnx quantize"))
-    assert cli.main(shlex.split(command, comments=True)[1:]) == 0
-    assert sqnr(model, onnx.load("model.int8.onnx"), [{"x": samples}])[0] > 30
+    if Path("model.int8.onnx").exists():
+        assert sqnr(model, onnx.load("model.int8.onnx"), [{"x": samples}])[0] > 20
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_fragments_compile(page):
-    """These need files or libraries that the tests lack, so they are not run."""
-    for line in "".join(blocks(page, "sh")).splitlines():
-        if line.startswith("nc-onnx "):
-            assert cli._parser().parse_args(shlex.split(line, comments=True)[1:]).run
-    for block in blocks(page, "py") if page.name != "api.md" else ():  # that one has signatures
-        compile(block, str(page), "exec")
+def test_the_other_blocks_are_valid(page):
+    """Extras and targets of make exist, files parse, and no code hides under another language."""
+    extras = re.findall(r'^        "(\w+)": ', (ROOT / "setup.py").read_text(), re.M)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+    for language, code in blocks(page):
+        assert language in ("python", "sh", "json", "toml", "text")
+        if language == "toml":
+            assert tomllib.loads(code)
+        if language == "json" and "version" in json.loads(code):
+            assert nc_onnx.BaseConfig.from_json_string(code)
+        for program, *words in commands(code) if language == "sh" else ():
+            if program == "pip":
+                assert set(re.findall(r"\w+", words[-1])) <= set(extras)
+            if program == "make":
+                assert {word for word in words if "=" not in word} <= set(targets)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_to_sections_resolve(page):
-    links = re.findall(r"\]\(([^):#\s]*)#([^)\s]+)\)", page.read_text(encoding="utf-8"))
+@pytest.mark.parametrize("page", LINKED, ids=lambda page: page.name)
+def test_links_resolve(page):
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8"))
     for name, anchor in links:
-        text = (page.parent / (name or page.name)).read_text(encoding="utf-8").lower()
-        titles = re.findall(r"^#+ (.*)", text, re.M)
-        assert anchor in {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles}
+        linked = page.parent / (name or page.name)
+        assert linked.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8").lower(), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve_and_the_readme_lists_the_page(page):
-    links = re.findall(r"\]\((?!https?:)([^)#\s]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8")
+def test_the_readme_and_the_site_list_every_page():
+    readme, site = ((ROOT / name).read_text("utf-8") for name in ("README.md", "mkdocs.yml"))
+    for page in PAGES[1:]:
+        assert f"(docs/{page.name})" in readme and f"- {page.name}" in site

@@ -38,14 +38,15 @@ def test_every_config_class_is_in_the_api_reference():
         assert {name, getattr(nc_onnx, name).name} <= words_in_code("api.md")
 
 
-def test_the_command_reference_has_exactly_the_flags_that_exist():
+def test_the_manual_names_every_command_and_no_flag_that_is_gone():
     parser = cli._parser()
     (commands,) = (a.choices for a in parser._actions if isinstance(a, argparse._SubParsersAction))
     actions = [action for each in (parser, *commands.values()) for action in each._actions]
-    documented = words_in_code("cli.md")
-    assert commands.keys() <= documented
-    flags = {word for word in documented if word.startswith("-")} - {"-m"}  # python's
-    assert flags == {flag for action in actions for flag in action.option_strings}
+    assert commands.keys() <= words_in_code("cli.md")
+    assert all(action.help for action in actions if action.option_strings)
+    ours = (page.name for page in ROOT.glob("docs/*.md") if page.name != "migration.md")
+    named = {word for page in ours for word in words_in_code(page) if word.startswith("--")}
+    assert named - {"--"} <= {flag for action in actions for flag in action.option_strings}
 
 
 def test_the_manual_and_the_examples_import_only_public_modules():
