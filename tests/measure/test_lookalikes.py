@@ -211,3 +211,23 @@ def test_a_class_that_only_the_fitted_samples_show_still_counts():
     checks = {check.group: check.verdict for check in report.checks}
     assert (checks["held out"], checks["all"]) == ("accurate", "inaccurate")
     assert report.verdict == "inaccurate"
+
+
+@pytest.mark.parametrize("lost", [2, 3])
+def test_the_first_four_classes_of_a_detectors_head_are_no_box(lost):
+    """On a coarse level, a head without boxes gives its common classes many middling scores."""
+    logits = 1.8 * normal(32, 130, 10) + np.r_[-2.5, -4.5, -2.5, -4.5, [-7.0] * 6]
+    ruined = logits.copy()
+    ruined[..., lost] = np.minimum(ruined[..., lost], -1)
+    assert verdicts(logits, ruined, "y = Sigmoid(z)") == ("accurate", "inaccurate")
+
+
+@pytest.mark.parametrize("layout", ["small, by centre", "large, by corners"])
+def test_boxes_in_shares_of_the_picture_are_no_scores(layout):
+    rng = np.random.default_rng(0)
+    low, high = (0, 0.1) if layout.startswith("large") else (0, 1)
+    first = rng.uniform(low, high, (32, 130, 2))
+    second = rng.uniform(0.5, 1, first.shape) / (1 if layout.startswith("large") else 50)
+    scores = 1 / (1 + np.exp(7 - 2.5 * normal(32, 130, 6)))
+    rows = np.concatenate([first, second, scores], -1)
+    assert judged(rows, rows).checks[0].findings[0].kind == "detections"

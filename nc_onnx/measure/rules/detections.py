@@ -23,6 +23,8 @@ BOX_VALUES = 4
 #: Two boxes show one object if they overlap by this much.
 SAME_OBJECT = 0.5
 _MOST_CANDIDATES = 1000
+# Most boxes reach further than this share of the picture from its corner, along both axes.
+_INSIDE_THE_PICTURE = 0.15
 # A box that moves by a third of its width overlaps its old place by a half.
 _SHIFT_OF_A_MISS = 1 / 9
 # On DETR, F1 starts to fall once the rows have used a sixth of their room, and then falls ever
@@ -38,6 +40,17 @@ def channel_axis(shape: tuple[int, ...]) -> int:
 def are_corners(rows: Array) -> bool:
     """Return whether the boxes are given by two corners, and not by a centre and a size."""
     return bool(np.mean(rows[:, 2:4] > rows[:, :2]) > 0.99)
+
+
+def _may_be_boxes(rows: Array) -> bool:
+    """Return whether rows of four values could be boxes, and not the scores of four classes.
+
+    Even in shares of the picture, the usual box has two values well above zero: its centre, or its
+    far corner. The usual anchor has no two such scores.
+    """
+    if np.mean(rows[:, 2:] > 0) < 0.9:
+        return False
+    return not is_unit(rows) or bool(np.median(np.sort(rows, 1)[:, -2]) >= _INSIDE_THE_PICTURE)
 
 
 def corners_of(rows: Array, start: int, has_corners: bool) -> Array:
@@ -82,7 +95,7 @@ class Detections(Scores):
         if not output.is_float or output.ndim < 3:
             return 0
         rows = output.rows(channel_axis(output.shape))
-        if rows.shape[1] < 5 or is_quiet(rows[:, :4]) or np.mean(rows[:, 2:4] > 0) < 0.9:
+        if rows.shape[1] < 5 or not _may_be_boxes(rows[:, :BOX_VALUES]):
             return 0
         are_scores = (rows[:, 4:].min(0) >= 0) & (rows[:, 4:].max(0) <= 1)
         end = 4 + int(np.argmin([*are_scores, False]))
