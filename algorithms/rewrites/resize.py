@@ -7,7 +7,7 @@ rounding coordinates stays as it was. A Gather fetches the pixels that it names.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +33,7 @@ from ._pairs import (
     quantizer_of,
     static_form,
 )
+from ._rows import Size
 from ._writing import Writer, hand_over
 
 # From this opset on, a Resize may leave out the inputs that it does not use.
@@ -75,7 +76,7 @@ class ResizeByGather(RewriteRule[PixelResize]):
             if len(before) != 4 or len(after) != 4:
                 continue
             for axis in (1, 3):
-                if before[axis] == after[axis] and _keeps_axes(node, axis, before[0] == after[0]):
+                if _keeps_axes(node, axis, before, after):
                     shape = tuple(first for first, _ in after)
                     yield PixelResize(
                         replaced=[node],
@@ -166,12 +167,16 @@ def _sizes_of(node: ir.Node) -> ir.Value | None:
     return node.inputs[_SIZES] if len(node.inputs) > _SIZES else None
 
 
-def _keeps_axes(node: ir.Node, channel_axis: int, kept_batch: bool) -> bool:
+def _keeps_axes(
+    node: ir.Node, channel_axis: int, before: Sequence[Size], after: Sequence[Size]
+) -> bool:
     """Whether the Resize leaves the batch and the channels alone, for inputs of every size.
 
-    Sizes are often computed, and then `kept_batch` says what the runs showed.
+    Sizes are often computed, and then the probe's sizes `before` and `after` it have to tell.
     """
     if _sizes_of(node) is not None:
-        return kept_batch
+        # A free axis, such as a height, may keep its size in the probe's runs by chance.
+        channels = {*before[channel_axis], *after[channel_axis]}
+        return before[0] == after[0] and len(channels) == 1
     scales = array_of(node.inputs[_SCALES])
     return scales is not None and scales[0] == scales[channel_axis] == 1

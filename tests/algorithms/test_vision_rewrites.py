@@ -128,6 +128,20 @@ def test_a_resize_by_gather_gives_the_same_integers_for_any_size(seed):
     assert kernels(fast, others[0])["Transpose"] <= kernels(plain, others[0])["Transpose"]
 
 
+def test_a_height_that_the_samples_keep_is_not_taken_for_the_channels():
+    text = """(float[n,4,h,w] x, float[n,p,q,32] like) => (float[n,8,p,q] y) {
+        a = Conv(x, first) t = Transpose<perm = [0,2,3,1]>(a) sizes = Shape(like)
+        r = Resize(t, "", "", sizes) b = Transpose<perm = [0,3,1,2]>(r) y = Conv(b, second) }"""
+    model, _ = written(text, first=(32, 4, 1, 1), second=(8, 32, 1, 1))
+    rng = np.random.default_rng(0)
+    like = np.zeros((1, 32, 64, 32), "f")
+    samples = [{**each, "like": like} for each in pictures(rng, 1, 4, 32, 32)]
+    fast, plain = both(model, samples, "resize")
+    assert fast.report.rewrites == {"resize_by_gather": 1}
+    feed = {**pictures(rng, 1, 4, 16, 16)[0], "like": like}
+    np.testing.assert_array_equal(run(fast.model, feed), run(plain.model, feed))
+
+
 @pytest.mark.parametrize(
     ("mode", "channels", "scales"),
     [("linear", 32, [1, 1, 2, 2]), ("nearest", 4, [1, 1, 2, 2]), ("nearest", 32, [2, 1, 2, 2])],
