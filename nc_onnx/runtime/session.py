@@ -30,6 +30,7 @@ from nc_onnx.graph.spill import stash
 from nc_onnx.runtime.providers import Provider as Provider
 from nc_onnx.runtime.providers import attach, provider_name, require_provider
 from nc_onnx.runtime.unsharing import with_unshared_weights
+from nc_onnx.runtime.windowed_cache import let_caches_grow
 
 Optimization = Literal["none", "basic", "extended", "all"]
 
@@ -213,6 +214,7 @@ def open_session(
     if options.exact_products:
         model = with_unshared_weights(model)
     skeleton = make_skeleton(model)
+    let_caches_grow(skeleton.proto)
     main, nested = _split_holes(skeleton)
     buffers = [_buffer(skeleton.weight(hole), model, options) for hole in main]
     if buffers:

@@ -15,8 +15,10 @@ from nc_onnx.cli import main
 from nc_onnx.graph.loading import load_model
 from nc_onnx.ops.releases import oldest_runtime
 from tests.models import networks
+from tests.models.builder import run
 from tests.models.shipped import built_decoder, merged_decoder, token_ids
 from tests.models.writers import (
+    empty_caches,
     mean_kl,
     prompt_outputs,
     rescaled,
@@ -222,3 +224,28 @@ def test_the_refusal_comes_before_the_model_writes_any_text():
 def test_other_widths_are_refused():
     with pytest.raises(ConfigError, match="kv_cache_bits"):
         nc_onnx.AutoConfig(kv_cache_bits=4)
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_cache_bits": 8, "last_logits": True}])
+def test_a_cache_of_a_sliding_windows_size_is_quantized_and_stays_so(options):
+    window = 8
+    source = with_rotation(writer())
+    for node in source.graph.node:
+        if node.op_type == "GroupQueryAttention":
+            sliding = {"local_window_size": window, "sliding_window_cache": 1}
+            node.attribute.extend(onnx.helper.make_attribute(*item) for item in sliding.items())
+    result = nc_onnx.quantize(source, None, {"auto": options}, data=IDS)
+    assert result.report.verdict == "accurate"
+
+    ids = token_ids(1, 40, seed=9)
+    logits = []
+    for model in (source, result.model):
+        buffers = {
+            name: np.zeros((1, 2, window, empty.shape[-1]), empty.dtype)
+            for name, empty in empty_caches(model, 1).items()
+        }
+        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), **buffers}
+        scores, *presents = run(model, feed)
+        assert {present.shape[2] for present in presents} == {window}
+        logits.append(scores[:, -1])
+    assert mean_kl(*logits) < 0.02
