@@ -13,7 +13,7 @@ from onnxruntime.quantization.CalTableFlatBuffers.TrtTable import TrtTable
 import nc_onnx
 from nc_onnx import testing
 from nc_onnx.compat import onnxruntime as oq
-from nc_onnx.compat.onnxruntime import registry
+from nc_onnx.compat.onnxruntime import matmul_4bits_quantizer, quant_utils, registry
 from nc_onnx.compat.onnxruntime.matmul_4bits_quantizer import MatMul4BitsQuantizer
 from nc_onnx.compat.onnxruntime.onnx_quantizer import ONNXQuantizer
 from tests.compat.scripts import Reader, input_grid, weight_types
@@ -173,6 +173,30 @@ def test_the_calls_of_transformers_js():
     )
     blocks.process()
     assert op_types(blocks.model.model)["MatMulNBits"] == 7
+
+
+def test_the_manuals_example_of_four_bits(tmp_path):
+    source, samples = testing.mlp()
+    onnx.save(source, "float.onnx", save_as_external_data=True)
+    model = quant_utils.load_model_with_shape_infer(tmp_path / "float.onnx")
+    inner = {node.output[0] for node in model.graph.node} - {model.graph.output[0].name}
+    assert inner <= {value.name for value in model.graph.value_info}
+    settings = matmul_4bits_quantizer.DefaultWeightOnlyQuantConfig(
+        block_size=32,
+        is_symmetric=True,
+        accuracy_level=4,
+        quant_format=quant_utils.QuantFormat.QOperator,
+        op_types_to_quantize=("MatMul", "Gather"),
+        quant_axes=(("MatMul", 0), ("Gather", 1)),
+    )
+    quantizer = MatMul4BitsQuantizer(
+        model, nodes_to_exclude=None, nodes_to_include=None, algo_config=settings
+    )
+    quantizer.process()
+    quantizer.model.save_model_to_file("int4.onnx", True)
+    result = onnx.load("int4.onnx")
+    assert op_types(result)["MatMulNBits"] == 2
+    assert sqnr(onnx.load("float.onnx"), result, samples)[0] > 15
 
 
 def test_onnxruntime_reads_the_table_and_it_has_each_largest_magnitude(tmp_path):

@@ -1,14 +1,25 @@
-"""onnxruntime's enums, with the same members and values, and its writer of tables."""
+"""onnxruntime's enums, with the same members and values, and its helpers for scripts."""
 
 from __future__ import annotations
 
 from enum import Enum
 from typing import Self
 
+import onnx
+
 from nc_onnx.compat.onnxruntime._table import write_calibration_table
 from nc_onnx.errors import check_choice
+from nc_onnx.graph.loading import ModelSource, load_model
+from nc_onnx.graph.normalize import infer_shapes
+from nc_onnx.graph.saving import to_proto
 
-__all__ = ["QuantFormat", "QuantType", "QuantizationMode", "write_calibration_table"]
+__all__ = [
+    "QuantFormat",
+    "QuantType",
+    "QuantizationMode",
+    "load_model_with_shape_infer",
+    "write_calibration_table",
+]
 
 
 class _Named(Enum):
@@ -47,3 +58,10 @@ class QuantizationMode(_Named):
 
     IntegerOps = 0
     QLinearOps = 1
+
+
+def load_model_with_shape_infer(model_path: ModelSource) -> onnx.ModelProto:
+    """Return the model with all its weights, and with the shapes that can be inferred."""
+    model = load_model(model_path)
+    infer_shapes(model)
+    return to_proto(model)
