@@ -23,12 +23,14 @@ class Weighting(NamedTuple):
     is_inverted: bool = False
 
 
-def inputs_behind(graph: ir.Graph) -> dict[ir.Value | None, frozenset[ir.Value]]:
-    """For each tensor, the model's inputs on whose values, and not only shapes, it depends."""
+def inputs_behind(
+    graph: ir.Graph, *, with_shapes: bool = False
+) -> dict[ir.Value | None, frozenset[ir.Value]]:
+    """For each tensor, the model's inputs on whose values it depends, or on whose shapes too."""
     behind = defaultdict[ir.Value | None, frozenset[ir.Value]](frozenset)
     behind.update((value, frozenset([value])) for value in graph.inputs)
     for node in graph:
-        if not is_op(node, "Shape", "Size"):
+        if with_shapes or not is_op(node, "Shape", "Size"):
             sources = frozenset[ir.Value]().union(*(behind[value] for value in reads(node)))
             behind.update(dict.fromkeys(node.outputs, sources))
     return behind

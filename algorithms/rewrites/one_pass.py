@@ -31,6 +31,7 @@ from nc_onnx.plugin import (
     sole_consumer,
 )
 
+from ._padding import inputs_behind
 from ._rows import row_sources
 from ._writing import Writer
 
@@ -137,10 +138,14 @@ def _groups_of_rows(graph: ir.Graph, probe: Probe) -> dict[ir.Value, ir.Value]:
     """For each tensor, one that stands for all which have the same rows.
 
     Equal sizes in the probe's runs may be chance, so row-wise nodes must link the tensors too.
+    The probe resizes all inputs alike, so it cannot tell whether one is broadcast over another.
     """
+    behind = inputs_behind(graph, with_shapes=True)
     groups: dict[ir.Value, list[ir.Value]] = {}
     for node in graph:
         for source in row_sources(node, probe):
+            if behind[source] != behind[node.outputs[0]]:
+                continue
             pair = (groups.setdefault(value, [value]) for value in (source, node.outputs[0]))
             smaller, larger = sorted(pair, key=len)
             if smaller is not larger:

@@ -350,3 +350,18 @@ def test_a_product_computes_in_float_where_that_is_faster(shape, outputs, is_int
 def test_products_of_two_activations_take_no_row_scales():
     with pytest.raises(ConfigError, match="matmul_const_b_only"):
         DynamicQuantConfig(row_scales=True, matmul_const_b_only=False)
+
+
+@pytest.mark.parametrize("min_runtime", [None, "1.32"])
+def test_inputs_with_equal_rows_in_the_samples_may_be_broadcast_later(min_runtime):
+    g = GraphBuilder()
+    total = g.op("Add", [dense(g, "x", "a"), dense(g, "other", "b")], "total")
+    dense(g, total, "y")
+    inputs = [value("x", ["n", "t", WIDTH]), value("other", ["n", "s", WIDTH])]
+    model = g.model(inputs, [value("y", ["n", "t", WIDTH])], 21, 10)
+    data = [{"x": g.normal(1, 200, WIDTH), "other": g.normal(1, 200, WIDTH)}]
+    config = {"dynamic_quant": {"row_scales": True}, "streamline": {}}
+    result = nc_onnx.quantize(model, None, config, data=data, min_runtime=min_runtime, verify=False)
+    assert result.report.rewrites["round_in_one_pass"] == 3
+    feed = {"x": g.normal(2, 5, WIDTH), "other": g.normal(2, 1, WIDTH)}
+    assert error(run(result.model, feed)[0], run(model, feed)[0]) < 0.04
