@@ -34,7 +34,7 @@ class MixedPrecisionConfig(BaseConfig):
     min_output_sqnr_db: float | None = None
     #: The share of the weights that may return to float32 for that.
     max_float_share: float = constants.FLOAT_WEIGHT_SHARE
-    #: Raise layers where that costs next to nothing, and keep ranges whole where that is better.
+    #: Take higher precision where it costs next to nothing, and unclipped ranges where they help.
     weigh: bool = False
     #: Choose each layer's width and group size for the least loss within this size.
     max_bytes: int | None = None

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from tools import cost
 
 import nc_onnx
+from tools import cost
 
 
 def chain(op_type: str, layers: int, weight: tuple[int, ...], shape: list[int]) -> onnx.ModelProto:

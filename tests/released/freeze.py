@@ -3,26 +3,15 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import nc_onnx
-from tests.released import commands, names, stored
+from tests.released import commands, examples, names, stored
 
-TARGETS = ("cpu", "cpu-vnni", "onnx", "tensorrt", "npu")
-
-
-def examples_in(manual):
-    """Each page's ```python blocks, in order. Those marked ```py are fragments."""
-    programs = {}
-    for page, text in manual.pages.items():
-        blocks = re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
-        if blocks:
-            programs[page] = blocks
-    return programs
+TARGETS = ("cpu", "cpu-vnni", "cpu-armv8", "onnx", "openvino", "qnn", "web", "tensorrt", "npu")
 
 
 def write_record(path, document):
@@ -40,11 +29,12 @@ def freeze(repository):
     (folder / "files").mkdir(parents=True)  # A release that is frozen already stays as it is.
     with contextlib.chdir(folder / "files"):
         files = stored.write_stored_files()
+    manual = names.Manual(repository)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         shutil.copytree(folder / "files", scratch, dirs_exist_ok=True)
+        programs = examples.self_contained(manual)
         attributes = names.live_attributes()
         printed = commands.printed_keys()
-    manual = names.Manual(repository)
     configs = {n: cls for n, cls in nc_onnx.registered_configs().items() if names.is_ours(cls)}
     document = {
         "names": names.documented_names(names.describe_names(), manual),
@@ -54,7 +44,7 @@ def freeze(repository):
         "commands": commands.describe_commands(),
         "printed": printed,
         "files": files,
-        "examples": examples_in(manual),
+        "examples": programs,
     }
     write_record(folder / "record.json", document)
     places = [os.fsencode(p) for p in (folder, repository, sys.prefix, tempfile.gettempdir())]

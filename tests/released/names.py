@@ -49,7 +49,7 @@ class Manual:
     def __init__(self, repository):
         self.pages = {}
         for page in (repository / "README.md", *sorted((repository / "docs").glob("*.md"))):
-            if page.name not in ("architecture.md", "development.md"):  # These describe internals.
+            if page.name != "contributing.md":  # It describes internals.
                 self.pages[page.name] = page.read_text(encoding="utf-8")
 
     def code_beside(self, owner):

@@ -175,6 +175,12 @@ def write_stored_files():
         outputs("model.onnx")
     expected["recording"] = summary(quantized("static_quant", data="recording"))
 
+    Path("app").mkdir()
+    shutil.copy("model.onnx", "app")
+    widths = {"rtn": {"weight_bits": [2, 8]}}
+    nc_onnx.tune("app", "out", widths, recipe_path="folder.json", **data)
+    expected["folder.json"] = summary("out/model.onnx")
+
     for name, text in JOBS.items():
         Path(name).write_text(text, encoding="utf-8")
         output = job_output(name)
@@ -187,6 +193,11 @@ def check_recipe(name, expected):
     config = nc_onnx.BaseConfig.from_json_file(name)
     require_whole(unversioned(read(name)), config.to_recipe())
     require_like(quantized(name, data="samples.npy"), expected)
+
+
+def check_folder(name, expected):
+    nc_onnx.quantize("app", "out", name, data="samples.npy")
+    require_like("out/model.onnx", expected)
 
 
 def unversioned(document):

@@ -2,27 +2,16 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.released import commands, names, stored
+from tests.released import commands, examples, names, stored
 
 RECORDS = {
     file.parent.name: json.loads(file.read_text(encoding="utf-8"))
     for file in Path(__file__).parent.glob("*/record.json")
 }
-# In a process of their own, since examples register things. Each page gets a fresh folder.
-EXAMPLES = """
-import contextlib, json, shutil, sys, numpy
-for page, blocks in json.load(sys.stdin).items():
-    with contextlib.chdir(shutil.copytree(".", f"../{page}")):
-        namespace = {"__name__": "__main__", "samples": numpy.load("samples.npy")}
-        for block in blocks:
-            exec(compile(block, page, "exec"), namespace)
-"""
 
 
 every_release = pytest.mark.parametrize("old", RECORDS, indirect=True)
@@ -97,7 +86,5 @@ def test_a_stored_search_resumes(old):
 
 @every_version
 def test_the_manuals_examples(old):
-    command = [sys.executable, "-c", EXAMPLES]
-    pages = json.dumps(old["examples"])
-    done = subprocess.run(command, input=pages, capture_output=True, text=True)
+    done = examples.run(old["examples"])
     assert done.returncode == 0, done.stderr
