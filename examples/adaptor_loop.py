@@ -36,7 +36,7 @@ for in_float in [None, *reversed(options)]:
     print(f"In float: {in_float}. Agreement: {score:.3f}")
     if score >= 0.85 * baseline:
         adaptor.save(candidate, ".")
-        print("In float:", in_float[0] if in_float else "nothing")
+        print("At higher precision:", in_float[0] if in_float else "nothing")
         break
 else:
     raise SystemExit("No candidate met the goal.")

@@ -100,7 +100,7 @@ def test_job(command, name, tmp_path, monkeypatch, capsys):
         ("models: [{input: models/a.onnx, output: x.npy, data: x.npy}]", "overwrite the input"),
         ("models: [{input: models/a.onnx, output: job.yaml}]", "overwrite the input"),
         ("models: [{input: missing.onnx, output: q.onnx}]", "does not exist"),
-        ("target: gpu\nbatch: {input_dir: models, output_dir: out}", "Unknown target"),
+        ("target: gpu\nbatch: {input_dir: models, output_dir: out}", "no target 'gpu'"),
     ],
 )
 def test_bad_job_files(text, message, capsys):

@@ -78,7 +78,9 @@ def outputs(model):
     # Without fusions, the result does not depend on the processor's integer kernels.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(source, options)
-    return session.run(None, {"x": np.load("samples.npy")})[0].astype(np.float64)
+    # One sample at a time, since some targets fix the size of a batch.
+    rows = [session.run(None, {"x": row[None]})[0] for row in np.load("samples.npy")]
+    return np.concatenate(rows).astype(np.float64)
 
 
 def noise(model):
@@ -88,6 +90,16 @@ def noise(model):
 
 def score(path):
     return 1 - noise(path)
+
+
+def counting(calls):
+    """A score that notes its calls. A stored search only resumes with the code that scored it."""
+
+    def counted(path):
+        calls.append(path)
+        return score(path)
+
+    return counted
 
 
 def summary(model):
@@ -148,7 +160,7 @@ def write_stored_files():
     default = nc_onnx.quantize("model.onnx", **data).report.recipe
     nc_onnx.BaseConfig.from_dict(default).to_json_file("default.recipe.json")
 
-    tuned = tune(score, recipe_path="tuned.recipe.json")
+    tuned = tune(counting([]), recipe_path="tuned.recipe.json")
     assert read("tuning/tuning.json")["rankings"], "the frozen search must have ranked layers"
     tuned.report.save("report.json")
     expected["report.json"] = {"sqnr_db": tuned.report.outputs[0].sqnr_db}
@@ -255,10 +267,7 @@ def check_tuning_state():
         for key in state["trials"]:
             search.run(json.loads(key))
 
-    def counted(path):
-        calls.append(Path(path).read_bytes())
-        return score(path)
-
+    counted = counting(calls)
     result = tune(counted, strategy=replay)
     # The float model and the best one show whether the scoring function is still the same.
     assert len(calls) == 2, f"resuming repeated {len(calls)} stored evaluation(s)"

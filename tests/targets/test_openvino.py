@@ -128,7 +128,8 @@ def test_products_limit_pairs_and_do_not_saturate_without_vnni():
     )
     levels = pairs.behind(pairs.of("MatMul")[0], 1)[0].astype(int)
     assert np.abs(levels).max() > 64 and np.abs(levels[::2] + levels[1::2]).max() <= 128
-    environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    # OpenVINO chooses its float type apart from oneDNN, so both need the limit.
+    environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
     command = [sys.executable, "-c", WITHOUT_VNNI]
     emulated, sqnr_db = subprocess.check_output(command, env=environment, cwd=ROOT).split()
     assert emulated == b"False" and float(sqnr_db) > 36
