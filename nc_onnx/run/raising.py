@@ -41,12 +41,15 @@ def make_accurate(app: Application, first: Verification, names: Collection[str])
     """
     near = None
     passable = None
+    # Where chance has a part in the loss, a later attempt may be worse than an earlier one.
+    misses: list[tuple[float, str]] = []
     for attempt in _attempts(app, first, names):
         imprecise = {name: fails for name, fails in attempt.imprecise().items() if name in names}
         if not imprecise:
             return attempt
         if all(_is_left_to_chance(attempt, name) for name in imprecise):
             return near or attempt
+        misses.append((max(map(attempt.loss, imprecise)), attempt.reason))
         failing = [name for name, fails in imprecise.items() if fails]
         if near is None and not failing:
             near = attempt
@@ -54,9 +57,10 @@ def make_accurate(app: Application, first: Verification, names: Collection[str])
             passable = attempt
     if fallback := near or passable:
         return fallback
+    _, reason = min(misses)
     raise AccuracyError(
         "The default recipe found no accurate model that is worth having, so nothing was written. "
-        f"At its most precise, {attempt.reason}. Check that the samples are real inputs, prepared "
+        f"At its most precise, {reason}. Check that the samples are real inputs, prepared "
         "as in use. If the task was misread, state it (--output-kind). To accept more error, raise "
         "tolerance (--tolerance), or choose an algorithm (--algo), whose result is written "
         "whatever its verdict."

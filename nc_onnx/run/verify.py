@@ -101,6 +101,10 @@ class Verification:
                 )
         return found
 
+    def loss(self, name: str) -> float:
+        """The model's loss, or that of the chain which it is a part of."""
+        return self._evidence(name).loss
+
     def may_pass(self, name: str) -> bool:
         """Whether the model is not shown to be inaccurate, and is accurate in some reading."""
         evidence = self._evidence(name)

@@ -7,6 +7,7 @@ import pytest
 import nc_onnx
 from nc_onnx.choosing import effort
 from nc_onnx.cli import main
+from nc_onnx.run import raising
 from tests.models.applications import build, normal, session, weight
 
 
@@ -60,6 +61,22 @@ def test_without_an_accurate_model_nothing_is_written(tmp_path, verify):
     with pytest.raises(nc_onnx.AccuracyError, match=r"nothing was written.*--tolerance"):
         nc_onnx.quantize(model, output, data=x, verify=verify)
     assert output.read_bytes() == b"earlier"
+
+
+def test_the_error_gives_the_figure_of_the_best_attempt_wherever_it_came(monkeypatch):
+    model, x = whitening()
+    attempts = []
+    plain = raising._attempts
+
+    def best_first(*arguments):
+        attempts.extend(plain(*arguments))
+        return reversed(attempts)
+
+    monkeypatch.setattr(raising, "_attempts", best_first)
+    with pytest.raises(nc_onnx.AccuracyError) as raised:
+        nc_onnx.quantize(model, data=x, tolerance=1e-4)
+    assert attempts[-1].reason in str(raised.value)
+    assert attempts[0].reason not in str(raised.value)
 
 
 @pytest.mark.parametrize("command", ["quantize", "batch"])
