@@ -308,7 +308,7 @@ def account_for_padding(
     """
     rule = PackTokens(is_stated=True)
     match = next(rule.find(context, ()), None)
-    reason = "no attention has a mask that comes from an input"
+    reason = "no attention of the usual form, softmax(Q K + mask) V, has a mask from an input"
     if match is not None:
         reason = rule.check(context, match) or "a config excludes one of the attentions"
     if is_stated:
