@@ -10,9 +10,17 @@ from nc_onnx.config import BaseConfig, as_config
 MIXED = "mixed_precision"
 
 
+def _model_level_fields(recipe: Mapping[str, Any]) -> Mapping[str, Any]:
+    fields: Mapping[str, Any] = recipe.get(MIXED, {})
+    return dict(fields.get("global", fields))
+
+
 def raised_layers(recipe: Mapping[str, Any]) -> dict[str, str]:
-    fields = recipe.get(MIXED, {})
-    return dict(fields.get("global", fields).get("layers") or {})
+    return dict(_model_level_fields(recipe).get("layers") or {})
+
+
+def searches_for_a_loss(recipe: Mapping[str, Any]) -> bool:
+    return _model_level_fields(recipe).get("min_output_sqnr_db") is not None
 
 
 def raising(recipe: Mapping[str, Any], layers: Mapping[str, str]) -> BaseConfig:

@@ -6,11 +6,15 @@ import textwrap
 from dataclasses import replace
 
 from nc_onnx.measure.figures import Figure, Finding, FloatConstant, OutputReport
+from nc_onnx.measure.readings import ASSUMED
+from nc_onnx.precision.recipes import searches_for_a_loss
 from nc_onnx.report.content import CacheReport, Evidence
 
 _LISTED = 3
 _MOST_ROWS = 6
 _OPERATORS = 5
+# Layers with more than this share of the weights take a noticeable part of the time.
+_COSTLY_SHARE = 0.25
 _FIGURES = {
     "agreement": ("agreement", ".1%"),
     "overall_agreement": ("agreement over all positions", ".1%"),
@@ -197,6 +201,22 @@ def without_lone_part(report: Evidence) -> Evidence:
     return replace(part, left_out=report.left_out, warnings=warnings, unchecked=unchecked)
 
 
+def _describe_fallback(report: Evidence) -> str:
+    """The raised layers, and a remedy if a guess at the task may have cost much of the speed."""
+    text = f"{_some(report.raised_layers)}: higher precision"
+    names = set(report.raised_layers)
+    raised = sum(layer.weights for layer in report.layers if layer.name in names)
+    is_costly = raised > _COSTLY_SHARE * sum(layer.weights for layer in report.layers)
+    findings = (finding for check in report.checks[:1] for finding in check.findings)
+    guess = next((finding for finding in findings if finding.basis == ASSUMED), None)
+    if guess is None or not (is_costly and searches_for_a_loss(report.recipe)):
+        return text
+    return (
+        f"{text}. If you do not use {guess.output!r} as {guess.task}, state its kind "
+        "(--output-kind): another task may need fewer such layers"
+    )
+
+
 def summarize(report: Evidence) -> str:
     """Return the report as lines of text, of which the first is the verdict."""
     report = without_lone_part(report)
@@ -208,7 +228,7 @@ def summarize(report: Evidence) -> str:
     if report.rewrites:
         rows.append(("Rewrites", describe_rewrites(report)))
     if report.raised_layers:
-        rows.append(("Fallback", f"{_some(report.raised_layers)}: higher precision"))
+        rows.append(("Fallback", _describe_fallback(report)))
     sizes = f"{format_bytes(report.float_bytes)} -> {format_bytes(report.quantized_bytes)}"
     rows.append(("Size", f"{sizes} ({report.shrink:.2f}x smaller)"))
     if report.speedup is not None:

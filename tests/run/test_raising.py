@@ -54,6 +54,14 @@ def test_precision_is_raised_past_the_usual_cap_and_the_recipe_says_so(verify):
     assert again.model == result.model
 
 
+@pytest.mark.parametrize("kinds", [None, {"y": "numbers"}], ids=["assumed", "stated"])
+def test_a_costly_fallback_says_if_the_task_was_a_guess(kinds):
+    model, x = whitening()
+    report = nc_onnx.quantize(model, data=x[:200], output_kinds=kinds).report
+    [row] = [line for line in str(report).splitlines() if line.startswith("Fallback")]
+    assert ("--output-kind" in row) == (kinds is None)
+
+
 @pytest.mark.parametrize("verify", [True, False])
 def test_without_an_accurate_model_nothing_is_written(tmp_path, verify):
     model, x = hopeless()
