@@ -10,6 +10,7 @@ from nc_onnx.plugin import Context, LayerConfig, RewriteRule, Stage, apply_rules
 
 from .rewrites.activations import FuseActivation, SiluInFloat
 from .rewrites.attention import FuseAttention, allow_empty_batches
+from .rewrites.biases import BiasInProduct
 from .rewrites.depthwise_channels import WidenDepthwise
 from .rewrites.fused_attention import UnfuseAttention
 from .rewrites.gelu import GeluTanhForm
@@ -61,7 +62,7 @@ class StreamlineConfig(LayerConfig):
     unread_rows: bool = True
     #: Leave a batch's padding out. None does so only if no output can show the padded positions.
     skip_padding: bool | None = None
-    #: Find and apply the scales of a product's rows with fewer nodes, or in one pass.
+    #: Find and apply the scales of a product's rows, and its bias, in fewer passes.
     row_scales: bool = True
     #: Take onnxruntime's own attention operators apart, so that their products get row scales.
     unfuse: bool = True
@@ -99,7 +100,7 @@ def streamline_quantized(context: Context, config: StreamlineConfig) -> None:
     rules = _rules_of(config, Stage.FINISH)
     # These come last, since the rules that follow a token's row do not know what they write.
     last = [rule for rule in rules if isinstance(rule, ShortenRowScales | SplitSkipNorm)]
-    later = [RoundInOnePass()] if config.row_scales else []
+    later = [RoundInOnePass(), BiasInProduct()] if config.row_scales else []
 
     def finish(context: Context) -> None:
         apply_rules(context, config, [*last, *later])
