@@ -34,6 +34,7 @@ _RULES: dict[str, RewriteRule[Any]] = {
     "unread_rows": SkipUnreadRows(),
     "skip_padding": PackTokens(),
     "row_scales": ShortenRowScales(),
+    "biases": BiasInProduct(),
     "norms": SplitSkipNorm(),
     "softmax": FlattenSoftmax(),
     "resize": ResizeByGather(),
@@ -62,8 +63,10 @@ class StreamlineConfig(LayerConfig):
     unread_rows: bool = True
     #: Leave a batch's padding out. None does so only if no output can show the padded positions.
     skip_padding: bool | None = None
-    #: Find and apply the scales of a product's rows, and its bias, in fewer passes.
+    #: Find and apply the scales of a product's rows with fewer nodes, or in one pass.
     row_scales: bool = True
+    #: Have a product whose input has a fixed scale add its bias itself.
+    biases: bool = True
     #: Take onnxruntime's own attention operators apart, so that their products get row scales.
     unfuse: bool = True
     #: Keep a residual sum and its norm apart, since their fused kernel is slower.
@@ -99,8 +102,8 @@ def streamline_quantized(context: Context, config: StreamlineConfig) -> None:
     """Apply the rules for the quantized graph that the config turns on."""
     rules = _rules_of(config, Stage.FINISH)
     # These come last, since the rules that follow a token's row do not know what they write.
-    last = [rule for rule in rules if isinstance(rule, ShortenRowScales | SplitSkipNorm)]
-    later = [RoundInOnePass(), BiasInProduct()] if config.row_scales else []
+    last = [x for x in rules if isinstance(x, ShortenRowScales | BiasInProduct | SplitSkipNorm)]
+    later = [RoundInOnePass()] if config.row_scales else []
 
     def finish(context: Context) -> None:
         apply_rules(context, config, [*last, *later])
