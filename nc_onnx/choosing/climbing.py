@@ -7,6 +7,7 @@ prediction, so one or two are usually enough.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 from nc_onnx.measure.rules.base import LOSS_PER_CHANGE
@@ -95,12 +96,18 @@ class Climb:
     def with_cheap_precision(self, rung: int) -> int:
         """Go on from `rung` while the loss that is spared is worth the little time it costs."""
         scale = self.verdict(rung).loss / (self._left[rung] or 1)
-        room = self._spent[rung] + MOST_TIME_FOR_PRECISION
-        rungs = [n for n in range(rung, self.top + 1) if self._spent[n] <= room]
+        rungs = [n for n in range(rung, self.top + 1) if self._is_cheap(rung, n)]
         best = min(rungs, key=lambda n: _worth_in_time(scale * self._left[n]) + self._spent[n])
         if self._left[best] >= CLEARLY_BETTER * self._left[rung]:
             return rung
         return best if is_clearly_better(self.verdict(best), self.verdict(rung)) else rung
+
+    def _is_cheap(self, low: int, high: int) -> bool:
+        """Whether the moves between two rungs cost little for each bit of precision they gain."""
+        # A bit quarters the noise. The ranking is too rough to promise more than two.
+        left = max(self._left[high], self._left[low] / 16)
+        bits = math.log(self._left[low] / left, 4) if left > 0 else 0.0
+        return self._spent[high] - self._spent[low] <= MOST_TIME_FOR_PRECISION * max(1.0, bits)
 
     def _rungs_within(self, limit: float) -> list[int]:
         return [rung for rung, verdict in self._verdicts.items() if verdict.loss <= limit]

@@ -9,13 +9,13 @@ from nc_onnx.choosing.effort import size_ranking_effort
 from nc_onnx.choosing.harm import HarmMeter
 from nc_onnx.choosing.pricing import Ranking, estimate_layers, work_per_batch
 from nc_onnx.config import WeightFormat
-from nc_onnx.errors import ConfigError
 from nc_onnx.fitting.context import Context
 from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.graph.normalize import finalize
 from nc_onnx.graph.saving import serialized_size
 from nc_onnx.graph.values import name_of
 from nc_onnx.ops.layers import Layer
+from nc_onnx.precision.budget import NoRoomError
 from nc_onnx.precision.costs import bytes_of
 from nc_onnx.precision.ladder import affordable, choice_of, moves_of
 from nc_onnx.precision.ranking import estimated
@@ -56,7 +56,7 @@ def forms_within(draft: Fitted, given: Choice, reserved_bytes: int) -> Choice:
             break
         shortfalls.append(-int(room))
     else:
-        raise ConfigError(
+        raise NoRoomError(
             f"No model fits in {allowed:,} bytes. The least possible here is "
             f"{allowed + min(shortfalls):,}: raise the budget, or exclude fewer layers."
         )

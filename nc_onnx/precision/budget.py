@@ -42,6 +42,10 @@ class Budget:
         return loss is not None and self.fits(size) and bool(loss <= limit + _ROUNDING * abs(limit))
 
 
+class NoRoomError(ConfigError):
+    """Even the narrowest forms are larger than the budget."""
+
+
 class OverBudgetError(ConfigError):
     """A finished model is larger than its budget, by `excess` bytes."""
 

@@ -17,8 +17,8 @@ AIM = 0.9
 #: Judgement.
 UNSEEN_HARM = 0.1
 
-#: Once the loss is within its limit, such precision may add at most this share of time and size.
-#: Judgement.
+#: Once the loss is within its limit, such precision may add this share of time and size, or as
+#: much for each bit that it gains. Judgement.
 MOST_TIME_FOR_PRECISION = 0.03
 
 #: A whole model is judged on as many batches as this allows. Judgement: it is about three seconds.

@@ -21,6 +21,7 @@ from nc_onnx.fitting.shared_weights import SharedWeights
 from nc_onnx.fitting.stages import jobs_for
 from nc_onnx.graph.loading import ModelSource
 from nc_onnx.graph.model import ONNXModel
+from nc_onnx.precision.budget import NoRoomError
 from nc_onnx.progress import announce
 from nc_onnx.report.model import Report
 from nc_onnx.run.application import ALONE, Application, Configs, about, config_for
@@ -33,6 +34,8 @@ from nc_onnx.run.verify import Verification
 
 #: Each model's quantized counterpart, by the model's name.
 Candidates = dict[str, Candidate]
+#: A model with at most this share of a folder's bytes may stay outside the folder's budget.
+_TINY_SHARE = 0.01
 
 
 def run_quantization(
@@ -101,6 +104,12 @@ def quantize_all(
 
         try:
             return attempt(config_for(configs, name))
+        except NoRoomError as error:
+            # The nodes of a tiny model take more bytes than its few weights are allowed.
+            total = sum(run.source.size for run in app.runs.values())
+            if shared is None or app.runs[name].source.size > _TINY_SHARE * total:
+                raise
+            raise NothingToQuantizeError("It is too small to meet the budget.") from error
         except DataError:
             if name not in app.feeding.lacking:
                 raise
@@ -158,7 +167,7 @@ def verify_quantized(
         candidates[n].split is None or candidates[n].is_unchanged for n in unknown
     ):
         return Verification(app, candidates, measure=False)
-    verified = make_accurate(app, Verification(app, candidates), own)
+    verified = make_accurate(app, Verification(app, candidates), own, is_reported=measure)
     return verified if measure else Verification(app, verified.candidates, measure=False)
 
 

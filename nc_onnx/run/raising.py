@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -26,30 +27,37 @@ def is_default(config: BaseConfig) -> bool:
     return [part.name for part in parts] == ["auto"] and not any(budgets)
 
 
-def make_accurate(app: Application, first: Verification, names: Collection[str]) -> Verification:
+def make_accurate(
+    app: Application, first: Verification, names: Collection[str], *, is_reported: bool = True
+) -> Verification:
     """Replace models by more precise ones, for as long as their error decides the verdict.
 
     If no attempt is accurate, the smallest whose loss is within the tolerance stands, since only
     more samples could settle its verdict. It stands at once if further attempts would only chase
     chance. Failing that, the most precise one stands if it is accurate in some reading of its
-    outputs, since only a guess speaks against it. Otherwise this raises AccuracyError.
+    outputs, since only a guess speaks against it. Otherwise this raises AccuracyError, unless
+    `integer_io` adds an error that no choice of ours can remove, and the report will say so.
 
     Args:
         app: The float models and their samples.
         first: The verification of the models as the default recipe made them.
         names: The models that may be changed.
+        is_reported: Whether the user gets to see the verdict.
     """
     near = None
     passable = None
     # Where chance has a part in the loss, a later attempt may be worse than an earlier one.
-    misses: list[tuple[float, str]] = []
+    closest = first
+    least_loss = math.inf
     for attempt in _attempts(app, first, names):
         imprecise = {name: fails for name, fails in attempt.imprecise().items() if name in names}
         if not imprecise:
             return attempt
         if all(_is_left_to_chance(attempt, name) for name in imprecise):
             return near or attempt
-        misses.append((max(map(attempt.loss, imprecise)), attempt.reason))
+        if (loss := max(map(attempt.loss, imprecise))) < least_loss:
+            closest = attempt
+            least_loss = loss
         failing = [name for name, fails in imprecise.items() if fails]
         if near is None and not failing:
             near = attempt
@@ -57,10 +65,11 @@ def make_accurate(app: Application, first: Verification, names: Collection[str])
             passable = attempt
     if fallback := near or passable:
         return fallback
-    _, reason = min(misses)
+    if is_reported and any(closest.candidates[name].settings.integer_io for name in names):
+        return closest
     raise AccuracyError(
         "The default recipe found no accurate model that is worth having, so nothing was written. "
-        f"At its most precise, {reason}. Check that the samples are real inputs, prepared "
+        f"At its most precise, {closest.reason}. Check that the samples are real inputs, prepared "
         "as in use. If the task was misread, state it (--output-kind). To accept more error, raise "
         "tolerance (--tolerance), or choose an algorithm (--algo), whose result is written "
         "whatever its verdict."

@@ -81,7 +81,7 @@ def test_a_model_that_is_surely_over_the_limit_is_never_kept():
     assert ladder.without_chance_gains(ladder.lowest_within(1.0), 1.0) == 1
 
 
-@pytest.mark.parametrize(("cost", "expected"), [(0.01, 2), (0.05, 1)])
+@pytest.mark.parametrize(("cost", "expected"), [(0.01, 2), (0.05, 2), (0.07, 1)])
 def test_precision_beyond_the_limit_is_taken_only_if_it_is_cheap(cost, expected):
     ladder, _ = climb([1.0, 0.01], lambda rung: [1.01, 0.01, 0.0][rung], cost)
     assert ladder.with_cheap_precision(ladder.lowest_within(0.016)) == expected

@@ -182,3 +182,55 @@ def test_what_no_search_has_measured_is_checked_even_without_verify():
     nc_onnx.quantize(model, **options)
     with pytest.raises(nc_onnx.AccuracyError):
         nc_onnx.quantize(model, integer_io="outputs", **options)
+
+
+def test_two_small_layers_that_cause_nearly_all_the_error_both_keep_their_precision():
+    """With only one of them raised, the spectrum is just within the tolerance, at 8 dB of SQNR."""
+    near = normal(2, 64, 8)
+    model = build(
+        """g (float[1, 50, 256] x) => (float[N] y) {
+        a = MatMul(x, A) h = MatMul(a, B) p = MatMul(h, P) q = MatMul(h, Q) frames = Sub(p, q)
+        tiled = Tile(frames, REPEATS) y = Reshape(tiled, FLAT) }""",
+        A=normal(0, 256, 256) / 16,
+        B=normal(1, 256, 64) / 16,
+        P=near,
+        Q=near + normal(3, 64, 8) / 100,
+        REPEATS=np.int64([1, 100, 1]),
+        FLAT=np.int64([-1]),
+    )
+    data = [{"x": normal(seed, 1, 50, 256)} for seed in range(10, 18)]
+    result = nc_onnx.quantize(model, data=data)
+    assert error(model, result.model, normal(20, 1, 50, 256)) < 0.05 and result.report.shrink > 3.5
+
+
+@pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
+def test_a_result_whose_error_comes_from_integer_io_is_written_with_its_verdict():
+    model = layers(weight(0), weight(1))
+    x = normal(2, 64, 64)
+    result = nc_onnx.quantize(model, data=x, target="npu", integer_io=True, tolerance=0.002)
+    assert result.report.verdict == "inaccurate" and result.report.integer_io
+    with pytest.raises(nc_onnx.AccuracyError):
+        nc_onnx.quantize(model, data=x, target="npu", tolerance=0.002)
+
+
+@pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
+def test_after_a_tight_budget_the_advice_is_a_larger_one():
+    model = layers(*(weight(seed) for seed in range(3)))
+    config = {"auto": {"bits_per_weight": 4}}
+    report = nc_onnx.quantize(model, None, config, data=normal(9, 64, 64)).report
+    assert report.verdict == "inaccurate"
+    assert any("Allow a larger size" in warning for warning in report.warnings)
+    assert "red layers at higher precision" not in report.to_html()
+
+
+@pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
+def test_a_tiny_model_does_not_cost_its_folder_the_budget(tmp_path):
+    source, output = tmp_path / "source", tmp_path / "output"
+    source.mkdir()
+    onnx.save(layers(normal(0, 256, 256), normal(1, 256, 256)), source / "main.onnx")
+    onnx.save(layers(normal(2, 8, 8)), source / "gate.onnx")
+    nc_onnx.quantize(source, output, {"auto": {"bits_per_weight": 6}})
+    assert (output / "main.onnx").stat().st_size <= 2 * 256 * 256 * 6 / 8
+    assert onnx.load(output / "gate.onnx").graph == onnx.load(source / "gate.onnx").graph
+    with pytest.raises(nc_onnx.ConfigError, match=r"main\.onnx: No model fits"):
+        nc_onnx.quantize(source, tmp_path / "other", {"auto": {"bits_per_weight": 1}})
