@@ -12,7 +12,7 @@ from typing import Any
 
 from nc_onnx.errors import ConfigError, DataError, MissingFileError, NcOnnxError, import_extra
 from nc_onnx.files._guard import INPUT, current_guard
-from nc_onnx.files._writing import PathLike, expanded, reason
+from nc_onnx.files._writing import PathLike, expanded, is_url, reason
 
 # File managers leave the first three in any folder, and file systems the others at their root.
 _LITTER = (
@@ -36,7 +36,8 @@ def existing(path: PathLike, what: str = "file", role: str = INPUT) -> Path:
     """The path of an input, which must be there, and which the run will then not overwrite."""
     found = expanded(path)
     if not os.fspath(path) or not os.path.exists(found):
-        raise MissingFileError(f"The {what} {os.fspath(path)!r} does not exist. Check the path.")
+        remedy = "Download it, and give its path" if is_url(path) else "Check the path"
+        raise MissingFileError(f"The {what} {os.fspath(path)!r} does not exist. {remedy}.")
     current_guard().reads(found, role=role)
     return found
 

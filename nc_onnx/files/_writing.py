@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -18,6 +19,8 @@ from nc_onnx.files._signals import cleaning_up
 
 PathLike = str | os.PathLike[str]
 _LOCK_FILE = ".nc-onnx.lock"
+# A Path keeps only one of the two slashes. A single letter is a drive.
+_URL = re.compile(r"[a-z][a-z0-9+]+:[/\\]")
 
 
 def expanded(path: PathLike) -> Path:
@@ -28,6 +31,11 @@ def expanded(path: PathLike) -> Path:
 def real_path(path: PathLike) -> Path:
     """The absolute path that `path` leads to, through any links. It need not exist."""
     return Path(os.path.realpath(expanded(path)))
+
+
+def is_url(path: PathLike) -> bool:
+    """Return whether `path` starts like "hf://" or "s3://", and so means no place on this disk."""
+    return _URL.match(os.fspath(path)) is not None
 
 
 def check_writable(path: PathLike) -> None:
@@ -129,6 +137,11 @@ def output_errors(path: PathLike) -> Iterator[None]:
     """Turn the system's errors into an OutputError that names `path`."""
     if "\0" in os.fspath(path):
         raise OutputError(f"The output {os.fspath(path)!r} holds a null character. Remove it.")
+    if is_url(path):
+        raise OutputError(
+            f"The output {os.fspath(path)} is a URL, and nothing is uploaded. Name a local path, "
+            "and upload the result yourself."
+        )
     try:
         yield
     except NcOnnxError:

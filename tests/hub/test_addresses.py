@@ -125,6 +125,27 @@ def test_every_command_takes_an_address(hub, net, capsys):
     assert json.loads(capsys.readouterr().out)["parts"]["onnx/model.onnx"]["float_weights"] == 4096
 
 
+@pytest.mark.parametrize("url", ["hf://acme/mine", "s3://bucket/mine"])
+def test_a_url_is_no_output_and_no_data(hub, net, url, capsys):
+    np.save("x.npy", X)
+    onnx.save(linear(), "local.onnx")
+    Path("job.toml").write_text(f'[[models]]\ninput = "local.onnx"\noutput = "{url}.onnx"\n')
+    for command in (
+        f"quantize {ADDRESS} -o {url}",
+        f"quantize local.onnx -o {url}.onnx",
+        f"quantize local.onnx -o out.onnx --work-dir {url}",
+        f"tune local.onnx -o {url}.onnx --data x.npy",
+        f"batch local.onnx -o {url}",
+        f"record -o {url} -- python -c pass",
+        "job job.toml",
+    ):
+        assert main(command.split()) != 0, command
+        assert "nothing is uploaded" in capsys.readouterr().err, command
+    assert not list(Path().glob("*:"))
+    with pytest.raises(nc_onnx.MissingFileError, match="Download it"):
+        nc_onnx.quantize("local.onnx", data=url)
+
+
 def test_two_revisions_cannot_share_an_output(hub, net, capsys):
     assert main(["batch", ADDRESS, f"{ADDRESS}@v2", "-o", "all"]) == 1
     assert "Two results" in capsys.readouterr().err and not hub.requests
