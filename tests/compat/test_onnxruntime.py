@@ -1,6 +1,7 @@
 """Scripts for onnxruntime.quantization run after a change of import."""
 
 import inspect
+import runpy
 import warnings
 
 import numpy as np
@@ -145,6 +146,18 @@ def test_pre_process_can_skip_and_can_name_its_data_file(out):
     assert sqnr(model, onnx.load(out), samples) == [np.inf]
     with pytest.raises(nc_onnx.OutputError, match="overwrite"):
         oq.quant_pre_process(out, out.with_name("next.onnx"), **apart)
+
+
+@pytest.mark.parametrize("flags", [[], ["--skip_optimization", "True", "--auto_merge"]])
+def test_preprocess_runs_as_a_command(out, tmp_path, monkeypatch, flags):
+    model, samples = testing.convnet()
+    onnx.save(model, tmp_path / "in.onnx")
+    files = ["--input", str(tmp_path / "in.onnx"), "--output", str(out)]
+    monkeypatch.setattr("sys.argv", ["preprocess", *files, *flags])
+    runpy.run_module("nc_onnx.compat.onnxruntime.preprocess", run_name="__main__")
+    prepared = onnx.load(out)
+    assert ("BatchNormalization" in op_types(prepared)) == bool(flags)
+    assert sqnr(model, prepared, samples)[0] > 100
 
 
 def test_static_is_closer_than_onnxruntimes(out):
