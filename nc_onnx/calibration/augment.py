@@ -23,6 +23,8 @@ from nc_onnx.errors import ConfigError, DataError, ModelError, suggest
 from nc_onnx.graph.loading import model_fingerprint
 from nc_onnx.graph.model import ONNXModel
 from nc_onnx.graph.normalize import name_everything
+from nc_onnx.graph.pieces import leave_weights_in_place
+from nc_onnx.graph.spill import is_huge
 from nc_onnx.graph.values import array_of, name_of, sole_consumer
 from nc_onnx.numerics.grid import Grid
 from nc_onnx.numerics.observers import ActivationSpec
@@ -171,6 +173,8 @@ class ONNXRTAugment:
         for name in (name for name in names if name not in known):
             raise ModelError(f"The model has no tensor {name!r}. {suggest(name, known)}")
         values = [known[tensor] if isinstance(tensor, str) else tensor for tensor in tensors]
+        if transform is None and is_huge(model):
+            transform = leave_weights_in_place
         make_probe = partial(Probe, model, values, transform=transform)
         count = operator.length_hint(feeds) or operator.length_hint(self.dataloader)
         return run_each(make_probe, self._options, feeds, count)

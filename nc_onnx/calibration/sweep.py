@@ -12,8 +12,7 @@ from nc_onnx.calibration.cache import observe
 from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.probe import Readings, Transform, owners
 from nc_onnx.graph.model import ONNXModel
-from nc_onnx.graph.pieces import constant_nodes, leave_weights_in_place, upstream
-from nc_onnx.graph.spill import is_huge
+from nc_onnx.graph.pieces import constant_nodes, upstream
 from nc_onnx.graph.values import name_of, reads
 from nc_onnx.progress import track
 from nc_onnx.runtime.session import RuntimeOptions
@@ -51,7 +50,7 @@ class Sweep:
         self._samples = samples
         self._options = options
         self._calibrator = calibrator
-        self._transform = transform or (leave_weights_in_place if is_huge(model) else None)
+        self._transform = transform
         self._augment = ONNXRTAugment(ONNXModel(model), samples, (), backend=options)
         self._constant = constant_nodes(model.graph)
         self._waiting_readers: dict[ir.Value, set[ir.Node]] = {}

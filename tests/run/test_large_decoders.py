@@ -3,6 +3,7 @@ import re
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import nc_onnx
@@ -14,6 +15,7 @@ from nc_onnx.graph.pieces import leave_weights_in_place
 from nc_onnx.graph.saving import to_proto
 from nc_onnx.graph.spill import weight_bytes
 from nc_onnx.progress import show_progress
+from nc_onnx.runtime import session
 from nc_onnx.runtime.kernels import optimized_graph
 from tests.models.shipped import built_decoder, divergence, logits_of, token_ids
 
@@ -117,12 +119,12 @@ def test_a_tied_head_of_4_bits_is_fitted_and_still_stored_once(propagate, solved
 def test_a_huge_model_is_verified_block_by_block(monkeypatch):
     model, options = built_decoder(layers=6), {"config": "rtn", "data": token_ids()}
     whole = nc_onnx.quantize(model, **options).report
-    sizes, session = [], probe.Session
+    sizes, opened = [], probe.Session
     monkeypatch.setattr("nc_onnx.graph.spill.HUGE_MODEL_BYTES", 10**6)
     monkeypatch.setattr("nc_onnx.graph.pieces._LARGE_BYTES", 10**4)
     monkeypatch.setattr("nc_onnx.calibration.sweep.STEP_BYTES", 300_000)
     monkeypatch.setattr(
-        probe, "Session", lambda m, o: sizes.append(weight_bytes(m)) or session(m, o)
+        probe, "Session", lambda m, o: sizes.append(weight_bytes(m)) or opened(m, o)
     )
     monkeypatch.setattr("nc_onnx.runtime.emulation.Runtime.open_float", None)
     report = nc_onnx.quantize(model, **options).report
@@ -131,6 +133,29 @@ def test_a_huge_model_is_verified_block_by_block(monkeypatch):
     assert "speed" in str(report.unchecked)
     figures = [[output.sqnr_db for output in each.outputs] for each in (report, whole)]
     np.testing.assert_allclose(*figures, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "config", [None, {"auto": {"bits_per_weight": 7}}, {"auto": {"kv_cache_bits": 8}}, "awq"]
+)
+def test_no_session_repacks_the_float_weights_of_a_huge_model(config, monkeypatch):
+    model = built_decoder(layers=3)
+    limit = weight_bytes(load_model(model)) // 2
+    repacked = []
+    open_session = session.open_session
+
+    def noting(piece, *arguments):
+        fixed = (v for v in piece.graph.initializers.values() if not v.is_graph_input())
+        repacked.append(sum(v.const_value.nbytes for v in fixed if v.dtype == ir.DataType.FLOAT))
+        assert repacked[-1] < limit
+        return open_session(piece, *arguments)
+
+    monkeypatch.setattr("nc_onnx.graph.spill.HUGE_MODEL_BYTES", limit)
+    monkeypatch.setattr("nc_onnx.graph.pieces._LARGE_BYTES", 10**4)
+    monkeypatch.setattr("nc_onnx.calibration.sweep.STEP_BYTES", 100_000)
+    monkeypatch.setattr(session, "open_session", noting)
+    result = nc_onnx.quantize(model, None, config, data=token_ids())
+    assert repacked and divergence(model, result.model, token_ids(seed=2)) < 0.5
 
 
 def test_no_run_of_a_huge_model_copies_its_tied_table(monkeypatch):
