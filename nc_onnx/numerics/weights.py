@@ -69,8 +69,10 @@ class QuantizedWeight:
 
     def dequantize(self) -> Array:
         """Return the float32 matrix that the levels stand for."""
-        centred = self.levels.astype(np.float32) - self.per_element(self.zero_point)
-        result: Array = centred * self.per_element(self.scale)
+        # In place, since a language model's head can take a gigabyte.
+        result: Array = self.levels.astype(np.float32)
+        result -= self.per_element(self.zero_point)
+        result *= self.per_element(self.scale)
         return result
 
     def with_smallest_scale(self, matrix: Array, smallest: Array) -> QuantizedWeight:
@@ -213,7 +215,8 @@ def within_pair_limit(weight: QuantizedWeight) -> QuantizedWeight:
     if not weight.spec.safe_pairs:
         return weight
     levels = _in_summing_order(weight.levels, weight.spec).copy(order="K")
-    _limit_sums(levels[:, : levels.shape[1] - 1 : 2], levels[:, 1::2])
+    for rows in _row_chunks(levels):
+        _limit_sums(levels[rows, : levels.shape[1] - 1 : 2], levels[rows, 1::2])
     by_position = levels.reshape(len(levels), weight.spec.positions, -1)
     levels = by_position.swapaxes(1, 2).reshape(levels.shape)
     if weight.spec.more_pairs:

@@ -1,5 +1,6 @@
 import io
 import re
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -7,13 +8,15 @@ import onnx_ir as ir
 import pytest
 
 import nc_onnx
-from nc_onnx import ConfigError
+from nc_onnx import ConfigError, QuantType
 from nc_onnx.calibration import probe
 from nc_onnx.cli import main
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.pieces import leave_weights_in_place
 from nc_onnx.graph.saving import to_proto
 from nc_onnx.graph.spill import weight_bytes
+from nc_onnx.numerics.grid import Grid
+from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, within_pair_limit
 from nc_onnx.progress import show_progress
 from nc_onnx.runtime import session
 from nc_onnx.runtime.kernels import optimized_graph
@@ -168,3 +171,19 @@ def test_no_run_of_a_huge_model_copies_its_tied_table(monkeypatch):
     del in_place.graph.input[len(source.graph.input) :]
     ids = token_ids(2)
     np.testing.assert_allclose(logits_of(in_place, ids), logits_of(source, ids), atol=1e-3)
+
+
+def test_a_large_head_is_limited_and_dequantized_without_copies():
+    levels = np.full((16384, 1024), 100, np.int8)
+    spec = WeightSpec(Grid(QuantType.QInt8), safe_pairs=True)
+    scale = np.full((len(levels), 1), 0.5, np.float32)
+    weight = QuantizedWeight(spec, levels, scale, np.zeros(scale.shape, np.int8))
+    tracemalloc.start()
+    try:
+        limited = within_pair_limit(weight)
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * levels.nbytes
+        values = limited.dequantize()
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * values.nbytes
+    finally:
+        tracemalloc.stop()
+    assert (values == 32).all()
