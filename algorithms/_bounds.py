@@ -39,50 +39,6 @@ def is_never_negative(value: ir.Value) -> bool:
     return False
 
 
-def is_normalised_branch(value: ir.Value) -> bool:
-    """Whether the tensor is a norm's result, which a residual connection also leads around.
-
-    Its rows then keep their size however loud the model's input is. A NaN in them reaches the
-    outputs by the other way, even if rounding loses it.
-    """
-    path = [value]
-    while (node := path[-1].producer()) is not None:
-        variables = _variables(node)
-        if node.op_type in _SPREADING and path[-1] is node.outputs[0]:
-            path += node.outputs[3:] if node.op_type in _SKIP_NORMS else variables[:1]
-            break
-        if _divides_by_deviation(node):
-            centring = variables[0].producer()
-            path += _variables(centring)[:1] if centring and is_op(centring, "Sub") else variables
-            break
-        is_affine = is_op(node, "Mul", "Add") and len(variables) == 1
-        if not is_affine and not (variables and is_op(node, *_VIEWS)):
-            return False
-        path.append(variables[0])
-    else:
-        return False
-    readers = (reader for each in path for reader in each.consumers() if reader is not node)
-    return any(map(_is_residual_sum, readers))
-
-
-def _divides_by_deviation(node: ir.Node) -> bool:
-    """Whether the node is the Div of a norm that is spelled out: x / sqrt(mean(x * x) + eps)."""
-    if not is_op(node, "Div") or len(_variables(node)) != 2:
-        return False
-    value = node.inputs[1]
-    for op_types in (("Sqrt",), ("Add",), ("ReduceMean",), ("Pow", "Mul")):
-        step = None if value is None else value.producer()
-        if step is None or not is_op(step, *op_types) or len(set(_variables(step))) != 1:
-            return False
-        value = _variables(step)[0]
-    return value is node.inputs[0]
-
-
-def _is_residual_sum(node: ir.Node) -> bool:
-    is_sum = is_op(node, "Add", "Sum") or node.op_type in _SKIP_NORMS
-    return is_sum and len(_variables(node)) > 1
-
-
 def may_hold_lone_nan(model: ir.Model) -> set[ir.Value]:
     """Return the tensors in which a row may have a NaN among ordinary values.
 

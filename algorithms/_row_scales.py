@@ -1,7 +1,6 @@
 """Fit to the samples what a product with a scale for each row leaves open.
 
-That is the zero point which all its rows share, whether they can share a scale too, and whether a
-smoothing Mul is worth its time.
+That is the zero point which all its rows share, and whether a smoothing Mul is worth its time.
 """
 
 from __future__ import annotations
@@ -15,10 +14,9 @@ import numpy as np
 
 from nc_onnx.plugin import Array, Context, Layer, RowScales, constants, input_rows
 
-from ._rescaling import Proposal, channel_need
+from ._rescaling import Proposal
 
 _BATCHES = 4
-_BATCHES_FOR_A_RANGE = 8
 _ROWS_PER_BATCH = 96
 # Of batches with fewer tokens than this, more are taken.
 _FEW_TOKENS = 8
@@ -59,38 +57,13 @@ def best_scales(form: RowScales, rows: Array) -> tuple[RowScales, float]:
     return forms[int(np.argmin(sizes))], min(sizes)
 
 
-def fit_zero_points(context: Context, layers: list[Layer]) -> dict[Layer, float]:
-    """Give each of `layers`, which have row scales, the zero point that suits its input best.
-
-    Returns the typical scale of a row, for each layer that the samples reach.
-    """
+def fit_zero_points(context: Context, layers: list[Layer]) -> None:
+    """Give each of `layers`, which have row scales, the zero point that suits its input best."""
     nodes = context.plan.nodes
-    typical = {}
     for layer, rows in sampled_rows(context, "dynamic_quant", layers):
         form = nodes[layer.name]
         assert form.rows is not None
-        scales, typical[layer] = best_scales(form.rows, rows)
-        nodes[layer.name] = replace(form, rows=scales)
-    return typical
-
-
-def fix_scales(context: Context, typical: Mapping[Layer, float]) -> None:
-    """Fix each layer's scale, if one for all rows is little coarser than a `typical` row's."""
-    if not typical:
-        return
-    fewest, enough = constants.ROWS_FOR_A_RANGE
-    sizes = context.work().sizes
-    rows_per_batch = max(1, *(sizes.count(layer.input) // layer.columns for layer in typical))
-    batches = max(_BATCHES_FOR_A_RANGE, -(-enough // rows_per_batch))
-    summaries = context.statistics(map(channel_need, typical), batches)
-    nodes = context.plan.nodes
-    for layer, scale in typical.items():
-        seen = summaries[channel_need(layer)]
-        if not seen.usable or seen.count < fewest or not seen.low.min() < 0 < seen.high.max():
-            continue
-        rows = RowScales.covering(float(seen.low.min()), float(seen.high.max()))
-        if rows.fixed is not None and rows.fixed <= constants.COARSER_IF_FIXED * scale:
-            nodes[layer.name] = replace(nodes[layer.name], rows=rows)
+        nodes[layer.name] = replace(form, rows=best_scales(form.rows, rows)[0])
 
 
 def worth_a_mul(context: Context, proposals: list[Proposal]) -> list[Proposal]:

@@ -25,8 +25,8 @@ from nc_onnx.plugin import (
     stored_only,
 )
 
-from ._bounds import is_never_negative, is_normalised_branch, may_hold_lone_nan
-from ._row_scales import fit_zero_points, fix_scales
+from ._bounds import is_never_negative, may_hold_lone_nan
+from ._row_scales import fit_zero_points
 
 
 @register_stage("dynamic_quant", Stage.PLAN)
@@ -100,16 +100,10 @@ def _keep_float_where_faster(context: Context, config: DynamicQuantConfig) -> No
 
 @register_stage("dynamic_quant", Stage.ADJUST)
 def adjust_dynamic(context: Context, config: DynamicQuantConfig) -> None:
-    """Check that the config has an effect, and fit the row scales to the samples."""
+    """Check that the config has an effect, and fit the zero points of row scales to the samples."""
     require_effect(context, config)
-    own = _own_layers(context, config)
-    if any(local.fixed_after_norms for local in own.values()):
-        context.require_samples("fixed_after_norms")
-    forms = {layer: context.plan.nodes[layer.name].rows for layer in own}
+    forms = {layer: context.plan.nodes[layer.name].rows for layer in _own_layers(context, config)}
     signed = [x for x, rows in forms.items() if rows and rows.zero_point]
     signed = [layer for layer in signed if layer.kind is LayerKind.LINEAR]
-    if not signed or context.samples is None:
-        return
-    typical = fit_zero_points(context, signed)
-    wanted = (x for x in typical if own[x].fixed_after_norms and x.input_axis == -1)
-    fix_scales(context, {x: typical[x] for x in wanted if is_normalised_branch(x.input)})
+    if signed and context.samples is not None:
+        fit_zero_points(context, signed)

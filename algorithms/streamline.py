@@ -10,7 +10,6 @@ from nc_onnx.plugin import Context, LayerConfig, RewriteRule, Stage, apply_rules
 
 from .rewrites.activations import FuseActivation, SiluInFloat
 from .rewrites.attention import FuseAttention, allow_empty_batches
-from .rewrites.biases import BiasInProduct
 from .rewrites.depthwise_channels import WidenDepthwise
 from .rewrites.fused_attention import UnfuseAttention
 from .rewrites.gelu import GeluTanhForm
@@ -34,7 +33,6 @@ _RULES: dict[str, RewriteRule[Any]] = {
     "unread_rows": SkipUnreadRows(),
     "skip_padding": PackTokens(),
     "row_scales": ShortenRowScales(),
-    "biases": BiasInProduct(),
     "norms": SplitSkipNorm(),
     "softmax": FlattenSoftmax(),
     "resize": ResizeByGather(),
@@ -65,8 +63,6 @@ class StreamlineConfig(LayerConfig):
     skip_padding: bool | None = None
     #: Find and apply the scales of a product's rows with fewer nodes, or in one pass.
     row_scales: bool = True
-    #: Have a product whose input has a fixed scale add its bias itself.
-    biases: bool = True
     #: Take onnxruntime's own attention operators apart, so that their products get row scales.
     unfuse: bool = True
     #: Keep a residual sum and its norm apart, since their fused kernel is slower.
@@ -102,7 +98,7 @@ def streamline_quantized(context: Context, config: StreamlineConfig) -> None:
     """Apply the rules for the quantized graph that the config turns on."""
     rules = _rules_of(config, Stage.FINISH)
     # These come last, since the rules that follow a token's row do not know what they write.
-    last = [x for x in rules if isinstance(x, ShortenRowScales | BiasInProduct | SplitSkipNorm)]
+    last = [rule for rule in rules if isinstance(rule, ShortenRowScales | SplitSkipNorm)]
     later = [RoundInOnePass()] if config.row_scales else []
 
     def finish(context: Context) -> None:

@@ -60,8 +60,6 @@ def _by_region(task: Task, fixed: list[Layer], products: list[Layer]) -> list[Ba
         DynamicQuantConfig,
         safe_pairs=context.target.contrib_ops,
         row_scales=True,
-        # A model that another one follows must stay closer to float than its own outputs show.
-        fixed_after_norms=context.samples is not None and not context.has_siblings,
         float_where_faster=True,
     )
     if context.samples is None and context.calibrator.summaries and not (fixed and static):

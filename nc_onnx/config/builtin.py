@@ -310,9 +310,6 @@ class DynamicQuantConfig(IntegerConfig):
     #: Give each row of an input its own scale, so that a batch's rows do not share one. A layer
     #: whose integer kernel takes no such scales computes in float.
     row_scales: bool = False
-    #: With `row_scales` and data: fix the scale of a norm's result in a residual network, where its
-    #: rows are so alike that this loses at most one bit. It saves measuring them in each run.
-    fixed_after_norms: bool = False
     #: Only store the weights of a product that the target's costs predict to be faster in float.
     float_where_faster: bool = False
 
@@ -320,8 +317,6 @@ class DynamicQuantConfig(IntegerConfig):
         super().validate()
         has_weights = not self.row_scales or self.matmul_const_b_only is not False
         self.require(has_weights, "matmul_const_b_only", "on or unset with row_scales")
-        has_rows = self.row_scales or not self.fixed_after_norms
-        self.require(has_rows, "row_scales", "on with fixed_after_norms")
         self.require(
             self.weight_type in ("int8", "uint8"), "weight_type", "int8 or uint8 (see rtn for less)"
         )

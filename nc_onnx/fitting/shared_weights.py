@@ -147,7 +147,4 @@ def _form(context: Context, layer: Layer, first: _Settled) -> NodePlan:
         return NodePlan(
             Mode.WEIGHT_ONLY, first.form.weight, storage=WeightFormat.Cast, reason=reason
         )
-    if first.form.rows is not None:
-        # A fixed scale suits only the input that it was measured on.
-        return replace(first.form, rows=replace(first.form.rows, fixed=None))
     return first.form

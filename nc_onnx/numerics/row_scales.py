@@ -22,19 +22,10 @@ class RowScales:
             for a tensor that cannot be negative, whose least values then need not be found.
         finds_nan: Whether a row with a single NaN must get a NaN scale, which takes one more
             reduction. A row that is all NaN, or has an infinity, gives NaN results without it.
-        fixed: A scale for all rows, which then need not be measured. Values beyond it are clipped.
     """
 
     zero_point: int = 128
     finds_nan: bool = False
-    fixed: float | None = None
-
-    @classmethod
-    def covering(cls, low: float, high: float) -> RowScales:
-        """One fixed scale for rows whose values lie between `low` and `high`, around zero."""
-        zero_point = int(np.clip(round(_TOP_LEVEL * -low / (high - low)), 1, _TOP_LEVEL - 1))
-        scale = max(high / (_TOP_LEVEL - zero_point), -low / zero_point)
-        return cls(zero_point, fixed=float(np.float32(scale)))
 
     @property
     def reductions(self) -> dict[str, float]:
@@ -49,8 +40,6 @@ class RowScales:
 
     def scales(self, rows: Array) -> Array:
         """The scale of each row along the last axis of `rows`, with that axis kept."""
-        if self.fixed is not None:
-            return np.full_like(rows[..., :1], self.fixed)
         factors = self.reductions
         above = rows.max(axis=-1, keepdims=True) * factors["ReduceMax"]
         below = rows.min(axis=-1, keepdims=True) * factors.get("ReduceMin", 0.0)
@@ -60,6 +49,5 @@ class RowScales:
     def rounded(self, rows: Array) -> Array:
         """`rows` as the kernel sees them."""
         scales = self.scales(rows)
-        levels = np.clip(np.rint(rows / scales), -self.zero_point, _TOP_LEVEL - self.zero_point)
-        rounded: Array = levels * scales
+        rounded: Array = np.rint(rows / scales) * scales
         return rounded

@@ -104,12 +104,6 @@ TOKEN_SCALING_NOISE = 0.5
 #: that more batches would show.
 BATCHES_FOR_BALANCING = 24
 
-#: A fixed scale may be this many times the typical scale of a row. Judgement: that is one bit.
-COARSER_IF_FIXED = 2.0
-#: A fixed scale comes from about the second number of rows, and needs the first. Derived: one new
-#: row in n + 1 has a peak beyond those of n rows, and then loses only the top of that peak.
-ROWS_FOR_A_RANGE = (256, 2048)
-
 #: The headroom of a channel with a fixed scale doubles its range if its peak is this many times
 #: its root mean square. For a Conv that has seen fewer than ENOUGH_PICTURES, the headroom grows by
 #: (ENOUGH_PICTURES / pictures) ** CAUTION_EXPONENT, up to a factor of MOST_CAUTION.

@@ -141,10 +141,6 @@ class Operations:
             yield "dynamic_input", inputs
             return
         is_first = self._quantizes(node, form)
-        if form.rows.fixed is not None:
-            yield "quantize", is_first * inputs
-            yield "static_call", is_first
-            return
         layer = layers_of(node)[0]
         rows = inputs // (layer.columns if len(layer.shape) == 2 else layer.shape[-2])
         # The scales and the bias take a pass over the result each. Without onnxruntime's own

@@ -21,11 +21,6 @@ def quantize_rows(storage: Storage, tensor: str, rows: RowScales, axis: int) -> 
         axis: The axis that a row runs along. The scales keep it, with a length of 1.
     """
     editor = storage.editor
-    zero_point = storage.scalar(np.uint8(rows.zero_point))
-    if rows.fixed is not None:
-        scale = storage.scalar(np.float32(rows.fixed))
-        levels = editor.add("QuantizeLinear", [tensor, scale, zero_point], f"{tensor}_quantized")
-        return QuantizedValue(tensor, levels, scale, zero_point)
     candidates = []
     for op_type, factor in rows.reductions.items():
         name = f"{tensor}_{op_type}"
@@ -38,6 +33,7 @@ def quantize_rows(storage: Storage, tensor: str, rows: RowScales, axis: int) -> 
     least = storage.scalar(np.float32(LEAST_SCALE))
     scales = editor.add("Max", [*candidates, least], f"{tensor}_row_scales")
     divided = editor.add("Div", [tensor, scales], f"{tensor}_divided")
+    zero_point = storage.scalar(np.uint8(rows.zero_point))
     inputs = [divided, storage.scalar(np.float32(1)), zero_point]
     levels = editor.add("QuantizeLinear", inputs, f"{tensor}_quantized")
     return QuantizedValue(tensor, levels, scales, zero_point)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nc_onnx.plugin import Target
-from tests.algorithms.test_fixed_after_norms import block
 from tests.models import encoders, networks, shipped
 from tests.models.written import written
 from tests.targets.forms import normal
@@ -87,7 +86,6 @@ REWRITTEN = {
     "Convs as products": Job(
         networks.resnet, {"conv_as_matmul": {}, **ROWS}, "cpu", ("conv_as_matmul",)
     ),
-    "a fixed scale after a norm": Job(block, None, "cpu", ("bias_in_product",)),
     "default, language model": Job(decoder, None, "cpu", ("MatMulIntegerToFloat",)),
     "mixed channels, 4-bit blocks": Job(
         decoder, {"hadamard": {}, "rtn": {}}, "cpu", ("MatMulNBits",)
