@@ -1,4 +1,6 @@
-"""Time the calls of a script for onnxruntime.quantization, there and here: python compat.py [CALL]
+"""Time the calls of a script for onnxruntime.quantization, there and here.
+
+    python -m benchmarks.compat [CALL]
 
 Each call runs on a small input and on one that is ten times as large. The figures are seconds of
 processor time, with sessions on one thread, and leave the imports out.
@@ -23,7 +25,8 @@ from unittest import mock
 import numpy as np
 import onnx
 import onnxruntime
-from scaling import chain, samples
+
+from benchmarks.scaling import chain, samples
 
 TOOLS = ("nc_onnx.compat.onnxruntime", "onnxruntime.quantization")
 SOURCE = "float.onnx"

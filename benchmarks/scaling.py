@@ -1,8 +1,7 @@
-"""Quantize a generated model with the default recipe or minmax: python scaling.py CASE SIZE"""
+"""Generated models of any size, which show how time and memory grow."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import nc_onnx
-from tools import cost
+from benchmarks.timing import cost
 
 
 def chain(op_type: str, layers: int, weight: tuple[int, ...], shape: list[int]) -> onnx.ModelProto:
@@ -73,20 +72,19 @@ def samples(count: int, shape: list[int]) -> Iterator[np.ndarray]:
     return (random.random(shape, np.float32) for _ in range(count))
 
 
-if __name__ == "__main__":
-    case, size = sys.argv[1], int(sys.argv[2])
-    if case.startswith("nodes"):
-        config = None if case == "nodes-default" else "static_quant"
-
-        def quantize(model: onnx.ModelProto) -> None:
-            shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
-            nc_onnx.quantize(model, None, config, data=samples(8, shape), verify=False)
-
-        # Imports and first calls would otherwise count against the shortest chain.
-        quantize(chain("MatMul", 4, (16, 16), [4, 16]))
-        model = chain("MatMul", size // 2, (16, 16), [4, 16]) if config else chain_to_raise(size)
-        print(cost(lambda: quantize(model)))
-    else:
+def measure(case: str, size: int) -> dict[str, float]:
+    """Return the seconds and the peak memory of one case of plan.SCALING, at one size."""
+    if case == "samples":
         shape = [1, 64, 48, 48]
-        model, data = chain("Conv", 4, (64, 64, 3, 3), shape), samples(size, shape)
-        print(cost(lambda: nc_onnx.quantize(model, data=data)))
+        model = chain("Conv", 4, (64, 64, 3, 3), shape)
+        return cost(lambda: nc_onnx.quantize(model, data=samples(size, shape)))[1]
+    config = None if case == "nodes-default" else "static_quant"
+
+    def quantize(model: onnx.ModelProto) -> None:
+        shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
+        nc_onnx.quantize(model, None, config, data=samples(8, shape), verify=False)
+
+    # Imports and first calls would otherwise count against the shortest chain.
+    quantize(chain("MatMul", 4, (16, 16), [4, 16]))
+    model = chain("MatMul", size // 2, (16, 16), [4, 16]) if config else chain_to_raise(size)
+    return cost(lambda: quantize(model))[1]
