@@ -2,11 +2,14 @@ site_name: nc_onnx
 site_description: Post-training quantization of ONNX models, with a verdict on the result
 site_dir: build/site
 strict: true
+use_directory_urls: false  # Links then work without a server too.
 
 theme:
   name: readthedocs
   highlightjs: false  # The site then loads nothing from other hosts.
   navigation_depth: 2
+
+extra_css: [site.css]
 
 markdown_extensions:
   - tables
@@ -28,6 +31,7 @@ plugins:
             filters: ["!^_"]
             heading_level: 2
             members_order: source
+            merge_init_into_class: true
             separate_signature: true
             show_labels: false
             show_root_full_path: false
