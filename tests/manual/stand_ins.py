@@ -47,7 +47,8 @@ def write_classifier():
 
 
 def tokenizer():
-    words = ["?", *sorted(set(re.findall(r"\w+", SENTENCES)))][:1024]
+    # The id 0 is for padding, so an unknown word must get another.
+    words = ["[PAD]", "?", *sorted(set(re.findall(r"\w+", SENTENCES)))][:1024]
     vocabulary = {word: number for number, word in enumerate(words)}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"}
     return json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}}).encode()
