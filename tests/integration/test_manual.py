@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
-import nc_onnx
 from tests.manual.pages import run_page
 from tests.manual.stand_ins import SENTENCES, write_classifier
 from tests.paths import ROOT
@@ -53,8 +53,10 @@ def test_the_tutorial_finds_the_related_sentence(run):
 def test_a_page_ends_in_a_quantized_folder(run, page, output):
     run(page)
     largest = max(Path(output).rglob("*.onnx"), key=os.path.getsize)
-    with pytest.raises(nc_onnx.AlreadyQuantizedError):
-        nc_onnx.quantize(largest, config="rtn", verify=False)
+    weights = map(onnx.numpy_helper.to_array, onnx.load(largest).graph.initializer)
+    counts = [(weight.size, weight.itemsize == 1) for weight in weights]
+    # The search may keep some layers in float32.
+    assert sum(size for size, is_byte in counts if is_byte) > 0.9 * sum(size for size, _ in counts)
 
 
 def test_an_address_may_name_a_file_and_a_revision(run, capsys):
