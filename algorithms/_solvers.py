@@ -7,7 +7,7 @@ where the rows divide evenly among the groups, as in a grouped convolution.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -127,19 +127,33 @@ def by_rows(
     step = max(_SOLVED_AT_ONCE // matrix.shape[1], matrix.shape[1])
     if len(matrix) <= step:
         return solve(matrix, start)
-    parts = []
+    joined: list[Array] = []
     for rows in (slice(first, first + step) for first in range(0, len(matrix), step)):
-        own = start and QuantizedWeight(
-            start.spec, start.levels[rows], start.scale[rows], start.zero_point[rows]
-        )
-        parts.append(solve(matrix[rows], own))
-    arrays = zip(*((part.levels, part.scale, part.zero_point) for part in parts), strict=True)
-    return QuantizedWeight(parts[0].spec, *map(np.concatenate, arrays))
+        part = solve(matrix[rows], start and start.of_rows(rows))
+        arrays = part.levels, part.scale, part.zero_point
+        # Keeping the parts to join them would take twice the memory, and fragment the heap.
+        joined = joined or [np.empty_like(x, shape=(len(matrix), x.shape[1])) for x in arrays]
+        for whole, array in zip(joined, arrays, strict=True):
+            whole[rows] = array
+    return QuantizedWeight(part.spec, *joined)
 
 
 def _by_column(matrix: Array, groups: int) -> Array:
     """From [rows, columns] to [columns, groups, rows per group]."""
     return matrix.T.reshape(matrix.shape[1], groups, -1)
+
+
+def _halvings(first: int, end: int, rounded_end: int) -> Iterator[tuple[int, int, int]]:
+    """Yield a range of columns and then its halves, the last half first, down to the leaves.
+
+    Each range comes with the end of the rounded columns behind it whose error it has yet to get.
+    A recursive closure would do too, but its reference cycle keeps each weight's arrays alive.
+    """
+    yield first, end, rounded_end
+    if end - first > _LEAF:
+        middle = (first + end) // 2
+        yield from _halvings(middle, end, end)
+        yield from _halvings(first, middle, end)
 
 
 def gptq(
@@ -176,13 +190,7 @@ def gptq(
         coupling = lower[:, middle:end, first:middle].transpose(0, 2, 1)
         steps[first:middle] += (coupling @ error[middle:end].transpose(1, 0, 2)).transpose(1, 0, 2)
 
-    def solve(first: int, end: int) -> None:
-        if end - first > _LEAF:
-            middle = (first + end) // 2
-            solve(middle, end)
-            pass_on(first, middle, end)
-            solve(first, middle)
-            return
+    def round_columns(first: int, end: int) -> None:
         for column in range(end - 1, first - 1, -1):
             level = steps[column]
             index = scale_of[column]
@@ -196,11 +204,12 @@ def gptq(
             np.maximum(level, floor[index], out=level)
             error[column] -= level * scale[index]
 
-    for end in range(columns, 0, -block):
-        first = max(end - block, 0)
-        if end < columns:
-            pass_on(first, end, columns)
-        solve(first, end)
+    for block_end in range(columns, 0, -block):
+        for first, end, rounded_end in _halvings(max(block_end - block, 0), block_end, columns):
+            if end < rounded_end:
+                pass_on(first, end, rounded_end)
+            if end - first <= _LEAF:
+                round_columns(first, end)
     steps += zero_point[scale_of] if len(zero_point) > 1 else zero_point
     levels = np.empty((columns, rows), start.levels.dtype)
     levels[order] = steps.reshape(columns, rows)

@@ -67,6 +67,11 @@ class QuantizedWeight:
         columns = self.levels.shape[1]
         return np.repeat(parameter, self.spec.group_width(columns), axis=1)[:, :columns]
 
+    def of_rows(self, rows: slice | Array) -> QuantizedWeight:
+        """Return the weight of only some rows."""
+        own = rows if len(self.scale) > 1 else slice(None)
+        return QuantizedWeight(self.spec, self.levels[rows], self.scale[own], self.zero_point[own])
+
     def dequantize(self) -> Array:
         """Return the float32 matrix that the levels stand for."""
         # In place, since a language model's head can take a gigabyte.
@@ -124,12 +129,8 @@ def fit_scales(
     """
     grid = spec.grid
     if spec.safe_pairs:
-        summed = _in_summing_order(matrix, spec)
-        sums = summed[:, : matrix.shape[1] - 1 : 2] + summed[:, 1::2]
-        if spec.more_pairs:
-            sums = np.hstack([sums, matrix[:, np.array(spec.more_pairs)].sum(axis=2)])
-        peak = np.maximum(np.abs(matrix).max(axis=1), np.abs(sums).max(axis=1, initial=0))
-        return fit_scales(peak[:, None], WeightSpec(grid))
+        peaks = [_peaks_with_pairs(matrix[rows], spec) for rows in _row_chunks(matrix)]
+        return fit_scales(np.concatenate(peaks)[:, None], WeightSpec(grid))
     if importance is None and grid.power_of_two is PowerOfTwo.MinMSE:
         importance = np.ones(matrix.shape[1], np.float32)
     width = spec.group_width(matrix.shape[1])
@@ -147,6 +148,16 @@ def fit_scales(
         if len(dead) < len(scale):
             scale[dead] = np.delete(scale, dead).max()
     return scale, zero_point
+
+
+def _peaks_with_pairs(matrix: Array, spec: WeightSpec) -> Array:
+    """Return the largest magnitude in each row, among its values and the sums of its pairs."""
+    summed = _in_summing_order(matrix, spec)
+    sums = summed[:, : matrix.shape[1] - 1 : 2] + summed[:, 1::2]
+    if spec.more_pairs:
+        sums = np.hstack([sums, matrix[:, np.array(spec.more_pairs)].sum(axis=2)])
+    peaks: Array = np.maximum(np.abs(matrix).max(axis=1), np.abs(sums).max(axis=1, initial=0))
+    return peaks
 
 
 def _fit_groups(

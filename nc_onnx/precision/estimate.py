@@ -58,6 +58,19 @@ def _rounded(stack: Array, spec: WeightSpec) -> Array:
     return round_weight(stack.reshape(-1, stack.shape[-1]), spec).dequantize().reshape(stack.shape)
 
 
+def _some_channels(plan: Plan, layer: Layer) -> tuple[Array, Array]:
+    """A few rows of the weight, exact and as planned, each as [groups, rows, columns]."""
+    step = -(-layer.rows // layer.groups // _OUTPUT_CHANNELS)
+    channels = np.arange(layer.rows).reshape(layer.groups, -1)[:, ::step]
+    exact = layer.matrix()[channels]
+    spec = plan.weight_spec(layer)
+    assert spec is not None
+    # Rows with scales of their own are rounded alone, since a head has very many others.
+    if spec.per_channel and not plan.has_weight(layer, spec):
+        return exact, _rounded(exact, spec)
+    return exact, plan.weight(layer).of_rows(channels.ravel()).dequantize().reshape(exact.shape)
+
+
 def estimate(
     plan: Plan, layer: Layer, sampled: Mapping[str, Any], menu: Collection[str] = SAFER
 ) -> Estimate:
@@ -74,11 +87,7 @@ def estimate(
     runs = zip(sampled["extremes"], sampled["rows"], strict=True)
     seen = np.concatenate([as_quantized(plan, layer, *run) for run in runs], axis=1)
     rows = np.concatenate(sampled["rows"], axis=1)
-    step = -(-layer.rows // layer.groups // _OUTPUT_CHANNELS)
-    exact, rounded = (
-        matrix.reshape(layer.groups, -1, layer.columns)[:, ::step]
-        for matrix in (layer.matrix(), plan.weight(layer).dequantize())
-    )
+    exact, rounded = _some_channels(plan, layer)
 
     def power(inputs: Array, weight: Array) -> Array:
         total: Array = np.square(inputs @ weight.transpose(0, 2, 1), dtype=float).sum(axis=(0, 2))

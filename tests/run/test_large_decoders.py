@@ -11,15 +11,17 @@ import nc_onnx
 from nc_onnx import ConfigError, QuantType
 from nc_onnx.calibration import probe
 from nc_onnx.cli import main
+from nc_onnx.fitting.garbage import collector_paused
 from nc_onnx.graph.loading import load_model
 from nc_onnx.graph.pieces import leave_weights_in_place
 from nc_onnx.graph.saving import to_proto
 from nc_onnx.graph.spill import weight_bytes
 from nc_onnx.numerics.grid import Grid
-from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, within_pair_limit
+from nc_onnx.numerics.weights import QuantizedWeight, WeightSpec, round_weight, within_pair_limit
 from nc_onnx.progress import show_progress
 from nc_onnx.runtime import session
 from nc_onnx.runtime.kernels import optimized_graph
+from nc_onnx_algorithms import _solvers
 from tests.models.shipped import built_decoder, divergence, logits_of, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
@@ -187,3 +189,22 @@ def test_a_large_head_is_limited_and_dequantized_without_copies():
     finally:
         tracemalloc.stop()
     assert (values == 32).all()
+
+
+def test_rounding_a_tall_matrix_in_parts_keeps_no_part_alive(monkeypatch):
+    monkeypatch.setattr(_solvers, "_SOLVED_AT_ONCE", 1 << 14)
+    matrix = np.random.default_rng(0).standard_normal((8192, 64), np.float32)
+    spec = WeightSpec(Grid(QuantType.QInt8), safe_pairs=True)
+    factor = _solvers.factorize(np.eye(64, dtype=np.float32)[None], 0.01, True)
+
+    def solve(rows, start):
+        return _solvers.gptq(rows, round_weight(rows, spec), factor)
+
+    tracemalloc.start()
+    try:
+        with collector_paused():
+            solved = _solvers.by_rows(matrix, None, solve)
+        assert tracemalloc.get_traced_memory()[1] < matrix.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(solved.levels, round_weight(matrix, spec).levels)
