@@ -112,13 +112,19 @@ def _by_transformers(folder: Path) -> Iterator[Declaration]:
     architecture = str(architectures[0])
     yield from _head(architecture, config)
     # The export may have left the head out.
-    width = config.get("hidden_size") or config.get("d_model") or config.get("dim")
+    width = _width(config)
     if width and config.get("is_encoder_decoder"):
         yield Declaration("features", _CONFIG, (3,), width)
     elif architecture.endswith(("Model", "ModelWithProjection", "ForMaskedLM")):
         pooling = "first" if config.get("model_type") in _POOLS_BY_CLASS_TOKEN else None
         for size in filter(None, (width, config.get("projection_dim"))):
             yield Declaration("embedding", _CONFIG, (2, 3), size, pooling=pooling)
+
+
+def _width(config: Mapping[str, Any]) -> Any:
+    """Return the width of the tokens' vectors. A model of two parts, as TrOCR, nests its config."""
+    own = encoder if isinstance(encoder := config.get("encoder"), dict) else config
+    return own.get("hidden_size") or own.get("d_model") or own.get("dim")
 
 
 def _head(architecture: str, config: Mapping[str, Any]) -> Iterator[Declaration]:

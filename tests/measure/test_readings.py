@@ -103,6 +103,7 @@ def config(architecture, labels, **fields):
 
 
 HEAD = "BertForSequenceClassification"
+TWO_PARTS = {"is_encoder_decoder": True, "encoder": {"hidden_size": 7}, "decoder": {"d_model": 9}}
 
 
 @pytest.mark.parametrize("place", [".", "onnx"])
@@ -128,6 +129,7 @@ HEAD = "BertForSequenceClassification"
         ),
         ("speech recognition", config("Wav2Vec2ForCTC", 0, vocab_size=16), "ctc", "accurate"),
         ("flat logits", config("CLIPModel", 0, projection_dim=10), "embedding", "accurate"),
+        ("tags", config("VisionEncoderDecoderModel", 0, **TWO_PARTS), "features", "accurate"),
     ],
 )
 def test_the_architecture_in_a_config_settles_the_kind(task, files, kind, word, place, tmp_path):
