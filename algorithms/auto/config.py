@@ -60,8 +60,7 @@ class AutoConfig(LayerConfig):
 
     def derive(self, cls: type[_Config], **fields: Any) -> _Config:
         """Make a config of the class `cls`, with `fields`, that selects the same nodes."""
-        own = self.to_dict()
-        shared = {k: v for k, v in own.get("global", own).items() if k not in _OWN_FIELDS}
+        shared = {k: v for k, v in self.global_fields().items() if k not in _OWN_FIELDS}
         derived = cls(**shared, **fields)
         for selector, local in self.local_config.items():
             derived.set_local(selector, local if isinstance(local, str) else {})

@@ -222,10 +222,14 @@ class BaseConfig(CheckedFields):
 
     # Dict and JSON forms
 
+    def global_fields(self) -> dict[str, Any]:
+        """Return the fields as plain values, without the overrides for single nodes."""
+        stored = [name for name in fields_of(self) if name not in self.transient_fields]
+        return {name: to_plain(getattr(self, name)) for name in stored}
+
     def to_dict(self) -> dict[str, Any]:
         """Return the fields, or `{"global": fields, "local": {selector: fields}}` if overridden."""
-        stored = [name for name in fields_of(self) if name not in self.transient_fields]
-        own = {name: to_plain(getattr(self, name)) for name in stored}
+        own = self.global_fields()
         if not self._local:
             return own
         local = {key: c if isinstance(c, str) else c.to_dict() for key, c in self._local}

@@ -90,13 +90,13 @@ def require_followed(context: Context, config: WeightOnlyConfig | StaticQuantCon
 
 
 def _static_overruled(context: Context, config: Any) -> list[str]:
-    own = config.to_dict()
+    own = config.global_fields()
     plain = StaticQuantConfig().to_dict()
     others = [other for other in context.configs if other is not config]
     return [
         name
         for name in sorted(plain.keys() - set(config.model_level_fields))
-        if own.get("global", own)[name] != plain[name]
+        if own[name] != plain[name]
         and all(getattr(other, name, None) != getattr(config, name) for other in others)
     ]
 

@@ -23,6 +23,11 @@ def searches_for_a_loss(recipe: Mapping[str, Any]) -> bool:
     return _model_level_fields(recipe).get("min_output_sqnr_db") is not None
 
 
+def has_size_budget(recipe: Mapping[str, Any]) -> bool:
+    """Whether a search has spent a size, within which no layer can get more precision."""
+    return bool(_model_level_fields(recipe).get("max_bytes"))
+
+
 def raising(recipe: Mapping[str, Any], layers: Mapping[str, str]) -> BaseConfig:
     """The recipe's mixed_precision with exactly these layers named.
 

@@ -16,7 +16,7 @@ from nc_onnx.measure.figures import (
     worst_layers,
 )
 from nc_onnx.measure.rules.numbers import INACCURATE_DB
-from nc_onnx.precision.recipes import MIXED, raised_layers, raising
+from nc_onnx.precision.recipes import has_size_budget, raised_layers, raising
 from nc_onnx.report.content import Evidence
 
 PASTE = "by adding this to the config: "
@@ -73,20 +73,14 @@ def _without_defaults(whole: dict[str, Any]) -> dict[str, Any]:
 def remedy(report: Evidence) -> dict[str, Any]:
     """The report's recipe with the culprits raised too; empty if there are none, or no room."""
     blamed = {entry.name: entry.safer_form for entry in culprits(report)}
-    if not blamed or _has_size_budget(report):
+    if not blamed or has_size_budget(report.recipe):
         return {}
     raised = raising(report.recipe, {**raised_layers(report.recipe), **blamed})
     return {**(short_recipe(report) or {"auto": {}}), **_without_defaults(raised.to_recipe())}
 
 
-def _has_size_budget(report: Evidence) -> bool:
-    """The search has spent such a budget, so no layer can get more precision within it."""
-    fields = report.recipe.get(MIXED, {})
-    return bool(fields.get("global", fields).get("max_bytes"))
-
-
 def _next_step(report: Evidence) -> str:
-    if _has_size_budget(report):
+    if has_size_budget(report.recipe):
         return "Allow a larger size (--bits-per-weight or --max-bytes)."
     if not (blamed := culprits(report)):
         return "Give the default recipe representative data, or use tune."

@@ -162,12 +162,11 @@ def _apart_from_grids(config: BaseConfig) -> str:
         if not stages or {Stage.RECIPE, Stage.REWRITE} & stages or part.name == MIXED:
             return ""
         ignored = _GRID_FIELDS if isinstance(part, WeightOnlyConfig) else ()
-        whole = part.to_dict()
         own, *local = (
             fields
             if isinstance(fields, str)
             else {k: fields[k] for k in fields if k not in ignored}
-            for fields in (whole.get("global", whole), *whole.get("local", {}).values())
+            for fields in (part.global_fields(), *part.to_dict().get("local", {}).values())
         )
         # An override can widen the scope, or undo an earlier one.
         is_plain = part.white_list == "*" and all(fields == own for fields in local)

@@ -116,8 +116,7 @@ class _Members(BaseConfig, metaclass=StandsForBase):
         if model is None:
             return mapping
         taken = (key for key in _pairs(filter(self._takes, nodes)) if key in mapping)
-        found = {key[0]: mapping[key].to_dict() for key in taken}
-        return {name: fields.get("global", fields) for name, fields in found.items()}
+        return {key[0]: mapping[key].global_fields() for key in taken}
 
 
 def _nodes(model: ModelSource | ONNXModel) -> list[ir.Node]:
