@@ -59,7 +59,6 @@ from nc_onnx.ops.table import Operator, Role, is_listed, operator_of, register_o
 from nc_onnx.ops.targets import Target, register_target
 from nc_onnx.precision import constants
 from nc_onnx.precision.costs import Work
-from nc_onnx.precision.sizes import multiply_adds
 from nc_onnx.progress import track
 from nc_onnx.quantizer.forms import integer_weight, stored_only
 from nc_onnx.quantizer.opsets import can_raise_opset, has_standard_quantizer, raise_opset
@@ -148,7 +147,6 @@ __all__ = [
     "mark_loose_weights",
     "mask_arithmetic",
     "mixed_scale_heads",
-    "multiply_adds",
     "name_of",
     "need_for",
     "next_token_of",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nc_onnx import BaseConfig
-from nc_onnx.plugin import constants, costs_of, multiply_adds
+from nc_onnx.plugin import constants, costs_of
 
 from ..precompute import PrecomputeConfig
 from ..rewrites.fixed_shapes import FoldFixedShapes
@@ -31,8 +31,7 @@ def precomputing(task: Task) -> list[BaseConfig]:
     if not (by_fixed or by_usual or bytes_saved):
         return []
 
-    sample = context.samples[0] if context.samples else {}
-    time = multiply_adds(context.model, sample) * costs_of(target)["static_product"]
+    time = context.work().sizes.multiply_adds(context.model) * costs_of(target)["static_product"]
     size = sum(layer.size for layer in task.layers)
     least = constants.WORTH_PRECOMPUTING
     if by_usual > least * time:

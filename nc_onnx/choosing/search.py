@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from nc_onnx.data import Samples
 from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.graph.spill import spilling
 from nc_onnx.measure.closeness import decibels
+from nc_onnx.measure.instability import EXPLAINED_LOSS
 from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.verdict import Verdict
 from nc_onnx.precision.budget import Budget
@@ -57,8 +59,23 @@ def choose(fitted: Fitted, named: Choice, budget: Budget) -> Chosen:
             return Chosen(start, notes)
         if budget.is_met(_verdict(fitted, start).loss, 0):
             return Chosen(start, notes, is_measured_within=True)
-        raised = _raised(fitted, start, budget, budget.max_loss)
-        return replace(raised, notes=notes + raised.notes)
+        least = _least_provable_loss(fitted) if budget.weigh else 0.0
+        if least <= budget.max_loss:
+            raised = _raised(fitted, start, budget, budget.max_loss)
+            return replace(raised, notes=notes + raised.notes)
+        notes.append("The float model is unstable, so higher precision would only chase chance.")
+        if _verdict(fitted, start).loss > least:
+            start = _raised(fitted, start, budget, least).forms
+        return Chosen(start, notes, is_reachable=False)
+
+
+def _least_provable_loss(fitted: Fitted) -> float:
+    """The loss under which the float model's own instability hides what a move gains.
+
+    It is half of what verification puts down to that instability, which takes other batches.
+    """
+    own = fitted.judge.on_itself
+    return EXPLAINED_LOSS / 2 * own.loss if own else 0.0
 
 
 def _verdict(fitted: Fitted, forms: Choice) -> Verdict:
@@ -99,13 +116,17 @@ def _raised(fitted: Fitted, start: Choice, budget: Budget, limit: float) -> Chos
         return {**start, **raised}
 
     ranking = _ranking(fitted, start, budget.scope)
-    sizes = {layer.name: layer.weights for layer in ranking}
+    # A matrix that several layers read, as in ALBERT, is stored once in each form.
+    sizes = {layers[layer.name].key: layer.weights for layer in ranking}
+
+    def stored(move: Move) -> Hashable:
+        return layers[move.layer].key, move.form
 
     def float_weights(move: Move) -> int:
-        return sizes[move.layer] if move.form == "fp32" else 0
+        return layers[move.layer].size if move.form == "fp32" else 0
 
     room = budget.max_float_share * sum(sizes.values())
-    moves = affordable(ordered_moves(fitted, planned, ranking), room, float_weights)
+    moves = affordable(ordered_moves(fitted, planned, ranking), room, float_weights, stored)
     climb = Climb(moves, lambda choice: _verdict(fitted, forms_of(choice)), spare_trials(fitted))
     rung = climb.lowest_within(limit)
     if (least := climb.verdict(rung).loss) > limit:

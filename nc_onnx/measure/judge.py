@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from nc_onnx.interface.padding import Padding, token_axis
 from nc_onnx.interface.signature import Signature
 from nc_onnx.interface.state import fed_back, is_cache
 from nc_onnx.measure.criteria import Criteria, OwnRule
+from nc_onnx.measure.instability import NUDGED_BATCHES, nudged
 from nc_onnx.measure.last_tokens import LastTokens
 from nc_onnx.measure.origins import selected_tensors
 from nc_onnx.measure.outputs import pool
@@ -83,6 +86,7 @@ class Judge:
         states: Collection[str] = (),
         float_runs: KeyedSpool | None = None,
     ) -> None:
+        self._model = model
         self.samples = samples
         self.runtime = runtime
         self.criteria = criteria
@@ -247,6 +251,18 @@ class Judge:
                 scores fewer positions than the float one.
         """
         return self._verdict(range(len(self.samples)), self._runs(model, steps))
+
+    @cached_property
+    def on_itself(self) -> Verdict | None:
+        """The verdict on the float model with its last bits changed, or None if it is too large."""
+        if is_huge(self._model):
+            return None
+        times = self.times[1]
+        batches = range(min(NUDGED_BATCHES, len(self.samples)))
+        runs = self._runs(self.runtime.open_float(nudged(self._model)), None)
+        verdict = self._verdict(batches, itertools.islice(runs, len(batches)))
+        self.times[1] = times
+        return verdict
 
     def verdict_in_one_batch(self, session: Session, batches: Sequence[int]) -> Verdict | None:
         """Return the verdict with the `batches` run as one, or None if they cannot be joined."""

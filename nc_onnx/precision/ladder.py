@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -57,15 +57,26 @@ def moves_of(ranking: Iterable[LayerSensitivity], worthwhile: float = _WORTHWHIL
     return sorted(moves, key=lambda move: -move.gain / move.cost)
 
 
-def affordable(moves: Iterable[Move], room: float, price: Callable[[Move], float]) -> list[Move]:
-    """The moves that fit in `room`, in order. A layer whose move does not fit goes no further."""
+def affordable(
+    moves: Iterable[Move],
+    room: float,
+    price: Callable[[Move], float],
+    bought: Callable[[Move], Hashable] = lambda move: move,
+) -> list[Move]:
+    """The moves that fit in `room`, in order. A layer whose move does not fit goes no further.
+
+    Of the moves for which `bought` gives the same thing, only the first pays for it.
+    """
     kept = []
     stuck = set()
+    paid_for = set()
     for move in moves:
-        if move.layer in stuck or price(move) > room:
+        due = 0 if bought(move) in paid_for else price(move)
+        if move.layer in stuck or due > room:
             stuck.add(move.layer)
         else:
-            room -= price(move)
+            room -= due
+            paid_for.add(bought(move))
             kept.append(move)
     return kept
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import infer_shapes
-from nc_onnx.graph.pieces import extract
+from nc_onnx.graph.pieces import constant_nodes, extract
 from nc_onnx.graph.traversal import all_nodes, all_values
 from nc_onnx.graph.values import attribute, dims_of, is_op, name_of
 from nc_onnx.ops.layers import Layer, LayerKind, find_layers, layers_of
@@ -57,16 +57,27 @@ class Sizes:
         if sample is not None and may_run:
             with contextlib.suppress(ModelError):  # calibration reports it, with the sample
                 self._dims.update(self._measured(model, sample, options))
+        from_shapes = constant_nodes(model.graph, "Shape")
+        # A constant that is cut to an input's length, as a table of positions is, seems whole.
+        overstated = set[ir.Value | None]()
         for node in all_nodes(model):
             for value in node.outputs:
                 if name_of(value) not in self._dims:
-                    self._dims[name_of(value)] = self._estimated(node)
+                    sources = [each for each in node.inputs if each not in overstated]
+                    self._dims[name_of(value)] = self._estimated(node, sources)
+                    if node in from_shapes:
+                        overstated.add(value)
 
     def dims(self, value: ir.Value | None) -> Dims:
         return self._dims.get(name_of(value), ()) if name_of(value) else ()
 
     def count(self, value: ir.Value | None) -> int:
         return math.prod(self.dims(value))
+
+    def multiply_adds(self, model: ir.Model) -> float:
+        """The multiply-adds of the layers of `model`, whose sizes these are."""
+        layers = (x for x in find_layers(model) if x.kind is not LayerKind.TABLE and not x.loose)
+        return sum(layer.size * max(1, self.count(layer.output) / layer.rows) for layer in layers)
 
     def with_rows(self, layers: list[Layer], rows: int) -> Sizes:
         """A copy that knows only these matrix products, each with `rows` rows."""
@@ -99,11 +110,12 @@ class Sizes:
         shapes = Session(piece, options, optimization="none").run(sample)
         return {name_of(v): tuple(s.tolist()) for v, s in zip(unknown, shapes, strict=True)}
 
-    def _estimated(self, node: ir.Node) -> Dims:
+    def _estimated(self, node: ir.Node, sources: list[ir.Value | None]) -> Dims:
+        """The likely shape of a node's output, which is that of its largest source."""
         if is_op(node, "Shape", "Size"):
             return ()
         if not (layers := layers_of(node)):
-            return max(map(self.dims, node.inputs), key=math.prod, default=())
+            return max(map(self.dims, sources), key=math.prod, default=())
         layer = layers[0]
         count = self.count(layer.input)
         if layer.kind is LayerKind.TABLE:
@@ -159,15 +171,3 @@ def _input_shape(value: ir.Value, given: Any) -> ir.Shape | None:
         size if isinstance(size, int) and size > 0 else free if axis else 1
         for axis, size in enumerate(value.shape)
     )
-
-
-def multiply_adds(model: ir.Model, sample: Mapping[str, Any]) -> float:
-    """The multiply-adds of a normalised model's layers on one batch, without running it.
-
-    Args:
-        model: The float model.
-        sample: The batch. An input that it lacks is taken to hold one image or sequence.
-    """
-    sizes = Sizes(model, sample, None, may_run=False)
-    layers = (x for x in find_layers(model) if x.kind is not LayerKind.TABLE and not x.loose)
-    return sum(layer.size * max(1, sizes.count(layer.output) / layer.rows) for layer in layers)

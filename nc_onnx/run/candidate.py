@@ -36,6 +36,8 @@ class Candidate:
     origins: Mapping[str, str] | None = None
     #: Gives the fit that the model was built from, if it was built from a plan.
     fitted: Callable[[], Fitted] | None = None
+    #: The multiply-adds of one batch, if that fit has counted them.
+    work_per_batch: float = 0.0
     #: The float model's runs that its search has made, if it made any.
     float_runs: KeyedSpool | None = None
     #: Gives the model as it was before the FINISH stage, whose tensors match the fit's.

@@ -22,6 +22,7 @@ from nc_onnx.interface.state import state_inputs
 from nc_onnx.measure.blind_spots import float_constants, untaken_branches
 from nc_onnx.measure.doubts import Doubt
 from nc_onnx.measure.figures import Check, Word
+from nc_onnx.measure.instability import instability
 from nc_onnx.measure.judge import Judge, runs_by_block
 from nc_onnx.measure.matching import first_layers, match_layers
 from nc_onnx.measure.verdict import FEWEST_SAMPLES, Verdict
@@ -44,7 +45,7 @@ from nc_onnx.run.holding_out import Split
 from nc_onnx.run.linked_rows import linked_rows
 from nc_onnx.run.offers import record_offers
 from nc_onnx.run.one_batch import in_one_batch
-from nc_onnx.run.sampling import Rows, affordable_batches
+from nc_onnx.run.sampling import SECOND_LOOK, Rows, affordable_batches, lacks_only_samples
 from nc_onnx.run.speed import record_operators, record_speed
 from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.kernels import Kernel
@@ -216,28 +217,35 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
     signature = Signature(reference)
     states = state_inputs(reference, signature)
     rows = Rows(split, signature)
-    found.room = affordable_batches(candidate.normalized(), samples, signature, runtime.slowness)
-    count = len(samples) if candidate.verifies_all else found.room
+    found.room = affordable_batches(
+        candidate.normalized(), samples, signature, runtime.slowness, candidate.work_per_batch
+    )
     # The steps of a stream must stay together, so that the state can be carried along.
     is_stream = len(samples) > 1 and any(np.any(samples[1].get(name)) for name in states)
-    chosen = list(range(len(samples)))[:count] if is_stream else rows.choose(count)
     if not is_stream and (repeats := len(samples) - len(rows.fresh)):
         report.unchecked.append(f"{repeats} of {len(samples)} batches only repeat other samples.")
 
     floats = None if runs_by_block(reference) else runtime.open_float(reference)
     criteria = candidate.settings.criteria
-    judge = Judge(
-        reference,
-        samples.subset(chosen),
-        runtime,
-        criteria,
-        session=floats,
-        caches=True,
-        float_runs=candidate.float_runs,
-    )
-    session = runtime.open(candidate.judged)
+    available = len(samples) if is_stream else len(rows.fresh)
+    session = None
+    for count in (available,) if candidate.verifies_all else (found.room, SECOND_LOOK * found.room):
+        chosen = list(range(available))[:count] if is_stream else rows.choose(count)
+        judge = Judge(
+            reference,
+            samples.subset(chosen),
+            runtime,
+            criteria,
+            session=floats,
+            caches=True,
+            float_runs=candidate.float_runs,
+        )
+        session = session or runtime.open(candidate.judged)
+        whole = judge.verdict(session)
+        if count >= available or not lacks_only_samples(whole, criteria.max_loss):
+            break
+    assert session is not None
     sessions = None if floats is None else (floats, session)
-    whole = judge.verdict(session)
 
     unseen = [place for place, number in enumerate(chosen) if number in rows.unseen]
     is_static = any(layer.form.startswith("static") for layer in report.layers)
@@ -256,6 +264,8 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
     report.outputs = pooled.outputs
     report.samples = len(pooled.sizes)
     found.doubts += rows.doubts(chosen)
+    if whole.loss > criteria.max_loss and (own := judge.on_itself):
+        found.doubts += instability(whole, own, criteria.max_loss)
     found.doubts += decoding_doubts(judge, report.checks[0].samples)
     if floats is not None:
         found.doubts += linked_rows(judge, floats)

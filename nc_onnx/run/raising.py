@@ -35,8 +35,9 @@ def make_accurate(
     If no attempt is accurate, the smallest whose loss is within the tolerance stands, since only
     more samples could settle its verdict. It stands at once if further attempts would only chase
     chance. Failing that, the most precise one stands if it is accurate in some reading of its
-    outputs, since only a guess speaks against it. Otherwise this raises AccuracyError, unless
-    `integer_io` adds an error that no choice of ours can remove, and the report will say so.
+    outputs, since only a guess speaks against it. Otherwise this raises AccuracyError. Like a
+    chosen config or size, `integer_io` is the user's own limit on precision, so with it the closest
+    model stands if the report will give its verdict.
 
     Args:
         app: The float models and their samples.

@@ -10,7 +10,6 @@ from typing import Any
 import onnx_ir as ir
 
 from nc_onnx.calibration.statistics import Key, Statistics, Summary, summaries_for
-from nc_onnx.choosing.effort import judged_batches
 from nc_onnx.choosing.first_forms import first_forms
 from nc_onnx.choosing.search import choose
 from nc_onnx.config import BaseConfig, as_config
@@ -153,8 +152,7 @@ class Run:
         settings = fitted.settings
         split = self.split(settings)
         assert split is not None
-        count = judged_batches(fitted)
-        samples = batches_to_search_on(split, fitted.model, Signature(self.model), count)
+        samples = batches_to_search_on(split, fitted, Signature(self.model))
         arguments = samples, settings.runtime, settings.criteria
         try:
             return Judge(self.model, *arguments, float_runs=self._float_runs)
@@ -210,6 +208,7 @@ class Run:
             split=self.to_verify_on(settings),
             origins=built.origins,
             fitted=lambda: fitted,
+            work_per_batch=fitted.work_per_batch,
             float_runs=self._float_runs if fitted.verdicts else None,
             unfinished=partial(fitted.trial, chosen.forms),
             offers=[] if built.integer_io else built.offers,

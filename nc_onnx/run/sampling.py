@@ -10,16 +10,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from nc_onnx.choosing.effort import judged_batches
 from nc_onnx.data import Samples, evenly
+from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.doubts import Doubt
 from nc_onnx.measure.rules.base import samples_in
-from nc_onnx.measure.verdict import FEWEST_SAMPLES
-from nc_onnx.precision.sizes import multiply_adds
+from nc_onnx.measure.verdict import FEWEST_SAMPLES, Verdict
+from nc_onnx.precision.sizes import Sizes
 from nc_onnx.run.holding_out import Split
 
 #: Verification takes as many batches as this many multiply-adds allow.
 WORK_BUDGET = 2e11
+#: If only more samples can settle the verdict, it looks again, at this many times as many.
+SECOND_LOOK = 4
 # Comparing the outputs of a batch takes about as long as this, however small the model is.
 _WORK_OF_ANY_BATCH = 2e8
 # Repeated rows make an interval look narrower than it is. From this many distinct ones, the
@@ -28,7 +32,11 @@ _ENOUGH_AMONG_REPEATS = 32
 
 
 def affordable_batches(
-    normalized: ir.Model, samples: Samples, signature: Signature, slowness: int = 1
+    normalized: ir.Model,
+    samples: Samples,
+    signature: Signature,
+    slowness: int = 1,
+    counted_work: float = 0.0,
 ) -> int:
     """How many batches verification can afford. Work is counted, not timed, so a verdict repeats.
 
@@ -37,6 +45,8 @@ def affordable_batches(
         samples: All of the samples.
         signature: The float model's.
         slowness: How many times slower than onnxruntime the target's runtime is on this machine.
+        counted_work: The multiply-adds of a batch, if a fit has counted them in real runs. They
+            are otherwise estimated, which cannot follow a length that depends on the data.
     """
     feeds = [samples[index] for index in sorted({0, len(samples) // 2, len(samples) - 1})]
     needed = math.ceil(FEWEST_SAMPLES / min(samples_in(feed, signature) for feed in feeds))
@@ -45,27 +55,32 @@ def affordable_batches(
     if len(samples) <= needed:
         return needed
     typical = sorted(feeds, key=lambda feed: sum(map(np.size, _arrays(feed))))[len(feeds) // 2]
-    work = max(_WORK_OF_ANY_BATCH, multiply_adds(normalized, typical) * slowness)
-    return max(int(WORK_BUDGET // work), needed)
+    work = counted_work or Sizes(normalized, typical, None, may_run=False).multiply_adds(normalized)
+    return max(int(WORK_BUDGET // max(_WORK_OF_ANY_BATCH, work * slowness)), needed)
 
 
-def batches_to_search_on(
-    split: Split, normalized: ir.Model, signature: Signature, count: int
-) -> Samples:
-    """At most `count` of the batches that fitting saw, for a search to judge its models on.
+def lacks_only_samples(verdict: Verdict, max_loss: float) -> bool:
+    """Whether the loss is within its limit, and only the width of an interval leaves it open."""
+    against = [finding for finding in verdict.findings if finding.verdict != "accurate"]
+    is_open = all(finding.verdict == "unverified" and not finding.doubt for finding in against)
+    return bool(against) and is_open and verdict.loss <= max_loss
+
+
+def batches_to_search_on(split: Split, fitted: Fitted, signature: Signature) -> Samples:
+    """As many of the batches that fitting saw as a search can afford to judge its models on.
 
     Those that verification will take come first, since the float model then runs once for both.
 
     Args:
         split: The model's samples.
-        normalized: The float model, in its normalised form.
+        fitted: The fit that the search builds its models from.
         signature: The float model's.
-        count: How many batches the search can afford.
     """
+    count = judged_batches(fitted)
     if count >= len(split.seen):
         return split.seen
     seen = set(range(len(split.samples))).difference(split.held_out)
-    room = affordable_batches(normalized, split.samples, signature)
+    room = affordable_batches(fitted.model, split.samples, signature, 1, fitted.work_per_batch)
     shared = evenly([n for n in Rows(split, signature).choose(room) if n in seen], count)
     others = evenly(sorted(seen.difference(shared)), count - len(shared))
     return split.samples.subset(sorted(shared + others))

@@ -7,7 +7,7 @@ import pytest
 
 import nc_onnx
 from nc_onnx.report.advice import is_slower
-from nc_onnx.run import sampling
+from nc_onnx.run import examination, sampling
 from nc_onnx.runtime.session import Session
 from tests.models import judged, networks
 from tests.models.builder import run, run_all, sqnr, worst_sqnr_db
@@ -55,6 +55,24 @@ def test_the_budget_limits_verification_but_not_compare(monkeypatch):
     result = nc_onnx.quantize(model, None, {"gptq": {"weight_bits": 8}}, data=data)
     assert groups(result.report) == {"all": 20, "held out": 4, "seen in fitting": 16}
     assert groups(nc_onnx.compare(model, result.model, data=data)) == {"all": 64}
+
+
+def test_an_open_verdict_takes_more_of_the_samples(monkeypatch):
+    monkeypatch.setattr(sampling, "WORK_BUDGET", 40 * sampling._WORK_OF_ANY_BATCH)
+    model, data = mlp(*PLAIN), batches(200, 1, 64)
+    rare = run(model, data[0])[0]
+
+    def agrees(want, got):
+        """Only the first sample's answer changes."""
+        return np.array_equal(want[0], got[0]) or not np.allclose(want[0], rare, atol=1e-3)
+
+    def verified():
+        report = nc_onnx.quantize(model, None, "rtn", data=data, agreement_fn=agrees).report
+        return groups(report)["all"], report.verdict
+
+    assert verified() == (160, "accurate")
+    monkeypatch.setattr(examination, "SECOND_LOOK", 1)
+    assert verified() == (40, "unverified")
 
 
 def test_verification_runs_each_model_little_more_than_once_a_sample(monkeypatch):

@@ -9,15 +9,19 @@ import nc_onnx
 from nc_onnx.config import as_config
 from nc_onnx.fitting.settings import Arguments
 from nc_onnx.fitting.stages import jobs_for
+from nc_onnx.graph.loading import load_model
+from nc_onnx.graph.normalize import normalize
 from nc_onnx.ops.cost_tables import costs_of
 from nc_onnx.ops.layers import find_layers
 from nc_onnx.ops.targets import get_target
 from nc_onnx.precision.costs import Work
 from nc_onnx.precision.regions import regions_that_pay
+from nc_onnx.precision.sizes import Sizes
 from nc_onnx.quantizer.forms import named_form
 from nc_onnx.quantizer.plan import Plan
 from nc_onnx.run.application import Application
 from tests.models import awkward, networks, traps
+from tests.models.applications import build, weight
 from tests.models.kernels import optimized_op_types
 from tests.models.written import written
 
@@ -136,3 +140,13 @@ def test_a_target_may_set_its_own_costs():
 def test_costs_that_could_not_count_are_refused(costs, message):
     with pytest.raises(nc_onnx.ConfigError, match=message):
         nc_onnx.quantize(chain()[0], None, "rtn", target=replace(get_target("cpu"), costs=costs))
+
+
+def test_a_table_of_positions_counts_only_as_far_as_the_text_goes():
+    text = """g (float[b, n, 64] x) => (float[b, n, 32] y) {
+        n = Shape<start = 1, end = 2>(x) used = Slice(POSITIONS, ZERO, n)
+        h = Add(x, used) y = MatMul(h, W) }"""
+    model = build(text, POSITIONS=weight(0, 512), ZERO=np.int64([0]), W=weight(1, 64, 32))
+    normalize(model := load_model(model))
+    sizes = Sizes(model, {"x": np.zeros((1, 14, 64), np.float32)}, None, may_run=False)
+    assert sizes.multiply_adds(model) == 14 * 64 * 32

@@ -204,7 +204,7 @@ def test_two_small_layers_that_cause_nearly_all_the_error_both_keep_their_precis
 
 
 @pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
-def test_a_result_whose_error_comes_from_integer_io_is_written_with_its_verdict():
+def test_with_integer_io_an_inaccurate_result_is_written_with_its_verdict():
     model = layers(weight(0), weight(1))
     x = normal(2, 64, 64)
     result = nc_onnx.quantize(model, data=x, target="npu", integer_io=True, tolerance=0.002)
