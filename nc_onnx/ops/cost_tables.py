@@ -12,20 +12,21 @@ from nc_onnx.errors import check_choice, check_positive
 from nc_onnx.ops.targets import Target
 
 # fmt: off
-#: onnxruntime on one thread of a processor with AVX-512 and VNNI.
+#: onnxruntime on one thread of a processor with AVX-512 and VNNI. The blockwise kernel is half
+#: again as fast on AMD's Zen 5 as on an Intel Xeon, so its costs lie midway between the two fits.
 _VNNI: dict[str, float] = {
     # For each multiply-add. An unpacked Conv computes in float, on a weight that is not constant.
     "float_conv": 1, "static_conv": 0.24, "dynamic_conv": 6, "unpacked_conv": 1.2,
     "float_depthwise": 1.7, "static_depthwise": 0.86, "dynamic_depthwise": 120,
     "unpacked_depthwise": 27,
     "static_depthwise_odd": 7.9,  # its channels are no multiple of 16
-    "float_product": 1.1, "static_product": 0.33, "blockwise_product": 1.3,
+    "float_product": 1.1, "static_product": 0.33, "blockwise_product": 1.1,
     # For each value of a layer's result.
     "float_conv_result": 20, "static_conv_result": 21, "dynamic_conv_result": 220,
     "unpacked_conv_result": 28,
-    "float_product_result": 34, "static_product_result": 26, "blockwise_product_result": 150,
+    "float_product_result": 34, "static_product_result": 26, "blockwise_product_result": 135,
     # For each float weight, and for each byte of integer ones.
-    "float_weight": 17, "dequantized_weight": 51, "static_weight": 5, "blockwise_weight": 4.4,
+    "float_weight": 17, "dequantized_weight": 51, "static_weight": 5, "blockwise_weight": 3.9,
     # For each value that an operator without weights writes or, in a pool, reads.
     "float_elementwise": 20, "float_fused_gate": 18, "static_add": 9.4, "static_mul": 23,
     "float_curve": 32, "static_curve": 38, "float_copy": 40, "static_copy": 29,
