@@ -351,9 +351,12 @@ def _note_state(report: Report, judge: Judge, states: list[str]) -> None:
         carried |= caches
     if not (left := [name for name in states if name not in carried]):
         return
-    more = f", as do {len(left) - 1} more" if len(left) > 1 else ""
     # A prompt computes what its cache would hold, so for a decoder little goes unseen.
-    (report.unchecked if caches.issuperset(left) else report.warnings).append(
+    if caches.issuperset(left):
+        report.unchecked.append("Each sample was read in one step, and not token by token.")
+        return
+    more = f", as do {len(left) - 1} more" if len(left) > 1 else ""
+    report.warnings.append(
         f"The input {left[0]!r} looks like state that is fed back{more}, but no sample "
         "continues the one before it. Error that builds up in the state was not measured: for "
         "that, give the steps of a real run, in order."

@@ -60,7 +60,7 @@ def test_the_cache_is_int8_and_decoding_through_it_follows_float(source, result)
     assert mean_kl(stepped_logits(source, ids, 5), stepped_logits(result.model, ids, 5)) < 0.01
     assert result.report.verdict == "accurate" and result.report.min_runtime == "1.27"
     assert "token by token" in [check.group for check in result.report.checks]
-    assert not any("state" in note for note in result.report.unchecked)
+    assert not any("not token by token" in note for note in result.report.unchecked)
 
 
 def test_the_recipe_makes_the_same_model(source, result):

@@ -186,7 +186,7 @@ def test_a_decoder_is_timed_on_its_prompt_and_on_one_more_token(monkeypatch):
     prompt = samples[0]["input_ids"].shape[1]
     assert lengths == {(prompt, 0), (1, prompt)}
     assert report.decode_speedup > 0 and "\nDecoding " in str(report)
-    assert "state that is fed back" in report.unchecked[0]
+    assert "not token by token" in report.unchecked[0]
 
 
 def test_a_slow_prompt_is_no_fault_if_decoding_is_faster():
