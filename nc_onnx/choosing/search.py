@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from nc_onnx.data import Samples
 from nc_onnx.fitting.fitted import Fitted
 from nc_onnx.graph.spill import spilling
 from nc_onnx.measure.closeness import decibels
-from nc_onnx.measure.instability import EXPLAINED_LOSS
+from nc_onnx.measure.instability import beyond_chance, own_losses
 from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.verdict import Verdict
 from nc_onnx.precision.budget import Budget
@@ -59,23 +59,20 @@ def choose(fitted: Fitted, named: Choice, budget: Budget) -> Chosen:
             return Chosen(start, notes)
         if budget.is_met(_verdict(fitted, start).loss, 0):
             return Chosen(start, notes, is_measured_within=True)
-        least = _least_provable_loss(fitted) if budget.weigh else 0.0
-        if least <= budget.max_loss:
-            raised = _raised(fitted, start, budget, budget.max_loss)
+        limit = budget.max_loss
+        itself = fitted.judge.on_itself if budget.weigh else None
+        own = own_losses(itself) if itself else {}
+
+        def judged(forms: Choice) -> Verdict:
+            return beyond_chance(_verdict(fitted, forms), own, limit)
+
+        raised = Chosen(start)
+        if judged(start).loss > limit:
+            raised = _raised(fitted, start, budget, limit, judged)
+        if not judged(raised.forms).loss <= limit < _verdict(fitted, raised.forms).loss:
             return replace(raised, notes=notes + raised.notes)
         notes.append("The float model is unstable, so higher precision would only chase chance.")
-        if _verdict(fitted, start).loss > least:
-            start = _raised(fitted, start, budget, least).forms
-        return Chosen(start, notes, is_reachable=False)
-
-
-def _least_provable_loss(fitted: Fitted) -> float:
-    """The loss under which the float model's own instability hides what a move gains.
-
-    It is half of what verification puts down to that instability, which takes other batches.
-    """
-    own = fitted.judge.on_itself
-    return EXPLAINED_LOSS / 2 * own.loss if own else 0.0
+        return Chosen(raised.forms, notes, is_reachable=False)
 
 
 def _verdict(fitted: Fitted, forms: Choice) -> Verdict:
@@ -106,8 +103,10 @@ def _whole_ranges(fitted: Fitted, named: Choice) -> Choice:
     return needed | better_unclipped(others, verdict_with, spare_trials(fitted))
 
 
-def _raised(fitted: Fitted, start: Choice, budget: Budget, limit: float) -> Chosen:
-    """Raise layers from `start`, whose loss is over the limit, until it is not."""
+def _raised(
+    fitted: Fitted, start: Choice, budget: Budget, limit: float, judged: Callable[[Choice], Verdict]
+) -> Chosen:
+    """Raise layers from `start`, whose loss as `judged` is over the limit, until it is not."""
     planned = fitted.planned(start)
     layers = {layer.name: layer for layer in planned.layers()}
 
@@ -127,7 +126,7 @@ def _raised(fitted: Fitted, start: Choice, budget: Budget, limit: float) -> Chos
 
     room = budget.max_float_share * sum(sizes.values())
     moves = affordable(ordered_moves(fitted, planned, ranking), room, float_weights, stored)
-    climb = Climb(moves, lambda choice: _verdict(fitted, forms_of(choice)), spare_trials(fitted))
+    climb = Climb(moves, lambda choice: judged(forms_of(choice)), spare_trials(fitted))
     rung = climb.lowest_within(limit)
     if (least := climb.verdict(rung).loss) > limit:
         rung = climb.lowest_within(least * NEARLY_LEAST_LOSS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ class Doubt:
     reason: str
     #: Whether bad figures prove nothing either, as when the samples are random.
     voids_failure: bool = False
+    #: The highest loss that it voids in a chain, where other models add their own errors.
+    explained_loss: float = math.inf
     #: Whether it is about the model's error, so that a more precise model may be free of it.
     is_imprecision: bool = False
 

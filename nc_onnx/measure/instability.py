@@ -7,7 +7,8 @@ model any closer than that.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +19,7 @@ from nc_onnx.graph.normalize import name_everything
 from nc_onnx.graph.values import name_of
 from nc_onnx.measure.doubts import Doubt
 from nc_onnx.measure.verdict import Verdict
+from nc_onnx.numerics.grid import Array
 from nc_onnx.ops.layers import LayerKind, find_layers
 
 #: A loss of up to this many times the float model's own may be the same instability, set off by a
@@ -26,16 +28,22 @@ from nc_onnx.ops.layers import LayerKind, find_layers
 EXPLAINED_LOSS = 8.0
 #: The batches on which the float model is compared with itself.
 NUDGED_BATCHES = 4
+# Weights that were learned in floating point, even in bfloat16, span more bits than this.
+_FIXED_POINT_BITS = 12
 
 
 def nudged(model: ir.Model) -> ir.Model:
-    """Return a copy of a float model, with each float32 product's input changed in its last bit."""
+    """Return a copy of a float model, with each float32 product's input changed in its last bit.
+
+    Fixed-point weights are left out. They select, count or average, as in a decision tree or on a
+    mask. Every processor does that exactly, so the model may well test the result for equality.
+    """
     name_everything(model := copy_model(model))
     editor = GraphEditor(model)
     factor = editor.constant("nudge", np.nextafter(np.float32(1), np.float32(2)))
     for layer in find_layers(model):
         is_product = layer.kind in (LayerKind.CONV, LayerKind.LINEAR)
-        if is_product and layer.source.dtype == ir.DataType.FLOAT:
+        if is_product and not _is_fixed_point(layer.matrix()):
             editor.beside(layer.node)
             changed = editor.add("Mul", [name_of(layer.input), factor], f"{layer.name}/nudged")
             editor.rewire(layer.node, 0, changed)
@@ -43,19 +51,55 @@ def nudged(model: ir.Model) -> ir.Model:
     return model
 
 
-def instability(verdict: Verdict, own: Verdict, max_loss: float) -> Iterator[Doubt]:
+def _is_fixed_point(matrix: Array) -> bool:
+    """Return whether a weight holds small integers, or such integers times one power of two."""
+    exponent = np.frexp(np.abs(matrix).max())[1]
+    steps = np.ldexp(matrix, _FIXED_POINT_BITS - exponent)
+    return np.array_equal(steps, np.rint(steps))
+
+
+def own_losses(own: Verdict) -> dict[str, float]:
+    """Return the loss of each part of the outputs by its label, from the nudged model's verdict.
+
+    A NaN counts for nothing, since it would excuse any error. It only shows that a value lay on the
+    edge of a function's domain, as a cosine of 1 does for Acos.
+    """
+    return {part.label: part.loss if part.is_finite else 0.0 for part in own.parts}
+
+
+def beyond_chance(verdict: Verdict, own: Mapping[str, float], max_loss: float) -> Verdict:
+    """Return a verdict for a search, in which an unstable part meets `max_loss` sooner.
+
+    Such a part meets it at half of the loss that verification puts down to instability, since
+    verification takes other batches. A stable part counts in full.
+
+    Args:
+        verdict: The verdict on a quantized model.
+        own: The `own_losses` of the same judge.
+        max_loss: The loss that the search aims for.
+    """
+    parts = []
+    for part in verdict.parts:
+        hidden = EXPLAINED_LOSS / 2 * own.get(part.label, 0)
+        parts.append(part.weighted(max_loss / hidden) if hidden > max_loss else part)
+    return replace(verdict, parts=parts)
+
+
+def instability(verdicts: Iterable[Verdict], own: Verdict, max_loss: float) -> Iterator[Doubt]:
     """Yield a doubt if the float model's own instability explains each loss over the limit.
 
     Args:
-        verdict: The verdict on a quantized model, whose loss is over `max_loss`.
-        own: The same judge's verdict on the nudged float model.
+        verdicts: The verdicts on a quantized model, one for each way in which it was run.
+        own: The verdict on the nudged float model.
         max_loss: The most loss that an accurate model has.
     """
-    pairs = zip(verdict.parts, own.parts, strict=True)
-    failing = [(part, itself) for part, itself in pairs if part.loss > max_loss]
-    if failing and all(part.loss <= EXPLAINED_LOSS * itself.loss for part, itself in failing):
+    explained = {label: EXPLAINED_LOSS * loss for label, loss in own_losses(own).items()}
+    failing = [part for verdict in verdicts for part in verdict.parts if part.loss > max_loss]
+    if failing and all(x.is_finite and x.loss <= explained.get(x.label, 0) for x in failing):
+        itself = next(part for part in own.parts if part.label == failing[0].label)
         yield Doubt(
             "the float model is unstable: with only the last bit of its own arithmetic changed, "
-            f"{failing[0][1].finding().summary}. Judge the result by your task's own metric",
+            f"{itself.finding().summary}. Judge the result by your task's own metric",
             voids_failure=True,
+            explained_loss=max(explained.values()),
         )

@@ -143,6 +143,11 @@ class Measured:
             sums[name] += [hits, hits + misses]
         return self._derived(sums)
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether no sample gave NaN or infinity."""
+        return not any(batch[NOT_FINITE][0].any() for batch in self.batches.values())
+
     def _fault(self, name: str) -> float:
         sums, weights = self._table[name].sum(1) if name in self._table else (0, 1)
         return float(sums / weights)

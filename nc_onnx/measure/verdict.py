@@ -35,6 +35,18 @@ class MeasuredPart:
     def loss(self) -> float:
         return max(reading.loss for reading in self.readings)
 
+    @property
+    def is_finite(self) -> bool:
+        return all(reading.is_finite for reading in self.readings)
+
+    def weighted(self, share: float) -> MeasuredPart:
+        """Return the same measurements, with only this share of the loss to steer by."""
+        readings = [
+            replace(each, reading=replace(each.reading, weight=share * each.reading.weight))
+            for each in self.readings
+        ]
+        return replace(self, readings=readings)
+
     def only(self, batches: Sequence[int]) -> MeasuredPart:
         """Return the measurements of these batches alone."""
         return replace(self, readings=[reading.only(batches) for reading in self.readings])

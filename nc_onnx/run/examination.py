@@ -47,7 +47,7 @@ from nc_onnx.run.offers import record_offers
 from nc_onnx.run.one_batch import in_one_batch
 from nc_onnx.run.sampling import SECOND_LOOK, Rows, affordable_batches, lacks_only_samples
 from nc_onnx.run.speed import record_operators, record_speed
-from nc_onnx.runtime.emulation import Runtime
+from nc_onnx.runtime.emulation import Runtime, draws_numbers
 from nc_onnx.runtime.kernels import Kernel
 
 _ALL = "all"
@@ -225,12 +225,15 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
     if not is_stream and (repeats := len(samples) - len(rows.fresh)):
         report.unchecked.append(f"{repeats} of {len(samples)} batches only repeat other samples.")
 
-    floats = None if runs_by_block(reference) else runtime.open_float(reference)
     criteria = candidate.settings.criteria
     available = len(samples) if is_stream else len(rows.fresh)
-    session = None
+    floats = session = None
     for count in (available,) if candidate.verifies_all else (found.room, SECOND_LOOK * found.room):
         chosen = list(range(available))[:count] if is_stream else rows.choose(count)
+        # A random operator's numbers depend on how often its session has run.
+        if session is None or draws_numbers(reference):
+            session = None
+            floats = None if runs_by_block(reference) else runtime.open_float(reference)
         judge = Judge(
             reference,
             samples.subset(chosen),
@@ -265,7 +268,8 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
     report.samples = len(pooled.sizes)
     found.doubts += rows.doubts(chosen)
     if whole.loss > criteria.max_loss and (own := judge.on_itself):
-        found.doubts += instability(whole, own, criteria.max_loss)
+        other_runs = (groups[name] for name in groups if name not in (_ALL, _HELD_OUT, _SEEN))
+        found.doubts += instability([whole, *other_runs], own, criteria.max_loss)
     found.doubts += decoding_doubts(judge, report.checks[0].samples)
     if floats is not None:
         found.doubts += linked_rows(judge, floats)

@@ -236,6 +236,7 @@ def _run_as_chain(app: Application, examined: Examinations) -> ChainEvidence | N
     ]
     check = Check(_CHAINED, worst.samples, worst.verdict, reason, details)
     loss = max(verdict.loss for _, verdict in verdicts)
+    doubts = [replace(x, voids_failure=False) if loss > x.explained_loss else x for x in doubts]
     may_pass = all(verdict.may_pass for _, verdict in verdicts)
     return ChainEvidence(
         findings, doubts, warnings, [check], outputs, calls, latencies, loss, may_pass
