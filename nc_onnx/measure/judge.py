@@ -254,8 +254,12 @@ class Judge:
 
     @cached_property
     def on_itself(self) -> Verdict | None:
-        """The verdict on the float model with its last bits changed, or None if it is too large."""
-        if is_huge(self._model):
+        """The verdict on the float model with its last bits changed.
+
+        It is None if the model is too large, or if the user's own function judges. That function
+        says what the task needs, so nothing excuses a model that fails it.
+        """
+        if self._own or is_huge(self._model):
             return None
         times = self.times[1]
         batches = range(min(NUDGED_BATCHES, len(self.samples)))

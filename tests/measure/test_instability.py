@@ -108,3 +108,11 @@ def test_an_unstable_file_excuses_only_its_own_share_of_a_chain(gain, verdict, t
             tail.run(None, {"x": head.run(None, {"u": batch})[0]})
     report = nc_onnx.compare(tmp_path / "float", tmp_path / "other", data=calls, output_kinds=KINDS)
     assert report.verdict == verdict and "as a chain" in report.reason
+
+
+def test_nothing_excuses_a_model_that_fails_the_users_own_function():
+    def agrees(want, got):
+        return np.array_equal(want[0], got[0])
+
+    report = nc_onnx.compare(linear(0), linear(1), data=DATA, agreement_fn=agrees)
+    assert report.verdict == "inaccurate"
