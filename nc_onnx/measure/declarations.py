@@ -124,7 +124,10 @@ def _by_transformers(folder: Path) -> Iterator[Declaration]:
 def _width(config: Mapping[str, Any]) -> Any:
     """Return the width of the tokens' vectors. A model of two parts, as TrOCR, nests its config."""
     own = encoder if isinstance(encoder := config.get("encoder"), dict) else config
-    return own.get("hidden_size") or own.get("d_model") or own.get("dim")
+    width = own.get("hidden_size") or own.get("d_model") or own.get("dim")
+    decoder = config.get("decoder")
+    # The decoder's logits would pass for such vectors too.
+    return None if isinstance(decoder, dict) and decoder.get("vocab_size") == width else width
 
 
 def _head(architecture: str, config: Mapping[str, Any]) -> Iterator[Declaration]:

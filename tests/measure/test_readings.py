@@ -152,6 +152,12 @@ def test_a_file_that_does_not_speak_of_the_output_settles_nothing(files, place, 
     assert (found.verdict, found.basis) == ("unverified", "assumed")
 
 
+def test_logits_as_wide_as_an_encoder_are_not_taken_for_its_features(tmp_path):
+    parts = {**TWO_PARTS, "decoder": {"d_model": 9, "vocab_size": 7}}
+    files = config("VisionEncoderDecoderModel", 0, **parts)
+    assert declared(tmp_path, "tags", lambda v: 1.17 * v, files, ".").basis == "assumed"
+
+
 @pytest.mark.parametrize(
     ("mode", "word"), [("cls_token", "inaccurate"), ("mean_tokens", "accurate"), ("", "unverified")]
 )
