@@ -19,6 +19,7 @@ from nc_onnx.measure.closeness import decibels
 from nc_onnx.measure.instability import beyond_chance, own_losses
 from nc_onnx.measure.judge import Judge
 from nc_onnx.measure.verdict import Verdict
+from nc_onnx.ops.layers import layers_of
 from nc_onnx.precision.budget import Budget
 from nc_onnx.precision.constants import NEARLY_LEAST_LOSS
 from nc_onnx.precision.ladder import Move, affordable, steps_of
@@ -115,14 +116,16 @@ def _raised(
         return {**start, **raised}
 
     ranking = _ranking(fitted, start, budget.scope)
-    # A matrix that several layers read, as in ALBERT, is stored once in each form.
-    sizes = {layers[layer.name].key: layer.weights for layer in ranking}
+    # A recurrent node has two matrices. One that several nodes read, as in ALBERT, is stored once
+    # in each form.
+    matrices = {x.name: layers_of(layers[x.name].node) for x in ranking}
+    sizes = {matrix.key: matrix.size for each in matrices.values() for matrix in each}
 
     def stored(move: Move) -> Hashable:
-        return layers[move.layer].key, move.form
+        return *(matrix.key for matrix in matrices[move.layer]), move.form
 
     def float_weights(move: Move) -> int:
-        return layers[move.layer].size if move.form == "fp32" else 0
+        return sum(matrix.size for matrix in matrices[move.layer]) if move.form == "fp32" else 0
 
     room = budget.max_float_share * sum(sizes.values())
     moves = affordable(ordered_moves(fitted, planned, ranking), room, float_weights, stored)

@@ -28,6 +28,21 @@ def test_the_share_in_float32_is_a_share_of_the_stored_weights(names):
     assert len(float_matrices(names, 0.3)) <= 1
 
 
+@pytest.mark.filterwarnings("ignore::nc_onnx.NcOnnxWarning")
+def test_both_matrices_of_a_recurrent_node_count():
+    text = """g (float[8, 2, 256] x) => (float[8, 1, 2, 256] y) {
+        h = LSTM<hidden_size=32>(x, W, R) y = MatMul(h, M) }"""
+    weights = {"W": normal(0, 1, 128, 256) / 16, "R": normal(1, 1, 128, 32) / 6}
+    weights["M"] = weight(2, 32, 256)
+    search = {"min_output_sqnr_db": 120, "max_float_share": 0.4}
+    config = {"dynamic_quant": {}, "mixed_precision": search}
+    data = [normal(seed, 8, 2, 256) for seed in range(8)]
+    result = nc_onnx.quantize(build(text, **weights), config=config, data=data, verify=False)
+    stored = [onnx.numpy_helper.to_array(each) for each in result.model.graph.initializer]
+    floats = sum(each.size for each in stored if each.dtype == np.float32)
+    assert floats <= 0.4 * sum(each.size for each in weights.values())
+
+
 def test_all_readers_of_a_matrix_may_use_its_one_float_copy():
     moves = [Move(name, "fp32", 1, 1) for name in ("S1", "A", "S2", "S3")]
     kept = affordable(moves, 1.5, lambda move: 1, lambda move: move.layer[0])
