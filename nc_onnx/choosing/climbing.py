@@ -27,6 +27,11 @@ def is_clearly_better(verdict: Verdict, other: Verdict) -> bool:
     return verdict.loss < CLEARLY_BETTER * other.loss and is_surely_better(verdict, other)
 
 
+def is_surely_over(verdict: Verdict, limit: float) -> bool:
+    """Whether a model's loss is over a limit, and not by the chance of its samples."""
+    return bool((verdict.loss_draws > limit).mean() >= SURELY)
+
+
 class Climb:
     """The models between a start and its most precise form. Rung n makes the first n moves.
 
@@ -34,11 +39,19 @@ class Climb:
         moves: The moves to safer forms, the most gain for the cost first.
         judge: Gives the verdict on the model with some layers raised. It is asked repeatedly.
         spare_trials: How many models may be judged to find a faster one, once one is good enough.
+        takes_near_misses: Whether a loss that is barely over a limit, and not surely, meets it.
+            Without that, a miss by chance costs further trials, and moves that may be dear.
     """
 
     def __init__(
-        self, moves: Sequence[Move], judge: Callable[[dict[str, str]], Verdict], spare_trials: int
+        self,
+        moves: Sequence[Move],
+        judge: Callable[[dict[str, str]], Verdict],
+        spare_trials: int,
+        *,
+        takes_near_misses: bool = False,
     ) -> None:
+        self._takes_near_misses = takes_near_misses
         self._moves = moves
         self._judge = judge
         self._spare_trials = spare_trials
@@ -56,6 +69,12 @@ class Climb:
         if rung not in self._verdicts:
             self._verdicts[rung] = self._judge(self.choice(rung))
         return self._verdicts[rung]
+
+    def is_within(self, rung: int, limit: float) -> bool:
+        """Whether the loss on a rung meets a limit."""
+        verdict = self.verdict(rung)
+        is_near = self._takes_near_misses and verdict.loss <= limit / AIM
+        return verdict.loss <= limit or (is_near and not is_surely_over(verdict, limit))
 
     def lowest_within(self, limit: float) -> int:
         """About the lowest rung whose loss is within `limit`, or the top one if there is none."""
@@ -88,7 +107,7 @@ class Climb:
             if self._is_negligible(lower, rung):
                 break
             verdict = self.verdict(lower)
-            is_over = (verdict.loss_draws > limit).mean() >= SURELY
+            is_over = is_surely_over(verdict, limit)
             if not is_over and not is_surely_better(self.verdict(rung), verdict):
                 return lower
         return rung
@@ -110,7 +129,7 @@ class Climb:
         return self._spent[high] - self._spent[low] <= MOST_TIME_FOR_PRECISION * max(1.0, bits)
 
     def _rungs_within(self, limit: float) -> list[int]:
-        return [rung for rung, verdict in self._verdicts.items() if verdict.loss <= limit]
+        return [rung for rung in self._verdicts if self.is_within(rung, limit)]
 
     def _is_negligible(self, low: int, high: int) -> bool:
         return self._spent[high] - self._spent[low] <= ALL_NEGLIGIBLE_COST

@@ -129,9 +129,16 @@ def _raised(
 
     room = budget.max_float_share * sum(sizes.values())
     moves = affordable(ordered_moves(fitted, planned, ranking), room, float_weights, stored)
-    climb = Climb(moves, lambda choice: judged(forms_of(choice)), spare_trials(fitted))
+    climb = Climb(
+        moves,
+        lambda choice: judged(forms_of(choice)),
+        spare_trials(fitted),
+        # The default's limit lies under the tolerance, and verification has the last word.
+        takes_near_misses=budget.weigh,
+    )
     rung = climb.lowest_within(limit)
-    if (least := climb.verdict(rung).loss) > limit:
+    if not climb.is_within(rung, limit):
+        least = climb.verdict(rung).loss
         rung = climb.lowest_within(least * NEARLY_LEAST_LOSS)
         if budget.weigh:
             rung = climb.without_chance_gains(rung, least * NEARLY_LEAST_LOSS)

@@ -20,7 +20,7 @@ def verdict(by_sample):
     return SimpleNamespace(loss=by_sample.mean(), loss_draws=WEIGHTINGS @ by_sample)
 
 
-def climb(gains, loss_on_rung, cost=0.02):
+def climb(gains, loss_on_rung, cost=0.02, **options):
     judged = []
 
     def judge(choice):
@@ -28,7 +28,7 @@ def climb(gains, loss_on_rung, cost=0.02):
         return verdict(loss_on_rung(len(choice)))
 
     moves = [Move(str(number), "fp32", gain, cost) for number, gain in enumerate(gains)]
-    return Climb(moves, judge, spare_trials=3), judged
+    return Climb(moves, judge, spare_trials=3, **options), judged
 
 
 GAINS = st.lists(st.floats(1e-3, 1), min_size=1, max_size=60).map(lambda x: sorted(x)[::-1])
@@ -103,3 +103,14 @@ def test_measurements_go_where_both_harm_and_cost_are():
     assert (ranking[0].name, ranking[0].error) == ("191", 1.0)
     assert len(groups) <= 16
     assert sum(layer.error for layer in ranking) == pytest.approx(sum(harm.values()))
+
+
+@pytest.mark.parametrize(
+    ("loss", "spread", "takes", "rung"),
+    [(1.05, 0.5, True, 1), (1.05, 0.5, False, 2), (1.05, 0.01, True, 2), (1.3, 1.2, True, 2)],
+    ids=["by chance", "a strict limit", "surely over", "far over"],
+)
+def test_only_a_near_miss_that_chance_explains_meets_a_limit(loss, spread, takes, rung):
+    losses = [4, loss + spread * np.resize([1, -1], SAMPLES), 0.1]
+    ladder, _ = climb([4, 1], losses.__getitem__, cost=0.2, takes_near_misses=takes)
+    assert ladder.lowest_within(1) == rung
