@@ -35,6 +35,7 @@ class MixedPrecisionConfig(BaseConfig):
     #: The share of the weights that may return to float32 for that.
     max_float_share: float = constants.FLOAT_WEIGHT_SHARE
     #: Take higher precision where it costs next to nothing, and unclipped ranges where they help.
+    #: Give up no speed for a gain that may be chance, even if the floor is then narrowly missed.
     weigh: bool = False
     #: Choose each layer's width and group size for the least loss within this size.
     max_bytes: int | None = None

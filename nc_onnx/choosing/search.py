@@ -60,20 +60,26 @@ def choose(fitted: Fitted, named: Choice, budget: Budget) -> Chosen:
             return Chosen(start, notes)
         if budget.is_met(_verdict(fitted, start).loss, 0):
             return Chosen(start, notes, is_measured_within=True)
-        limit = budget.max_loss
-        itself = fitted.judge.on_itself if budget.weigh else None
-        own = own_losses(itself) if itself else {}
+        raised = _raised_beyond_chance(fitted, start, budget, budget.max_loss)
+        return replace(raised, notes=notes + raised.notes)
 
-        def judged(forms: Choice) -> Verdict:
-            return beyond_chance(_verdict(fitted, forms), own, limit)
 
-        raised = Chosen(start)
-        if judged(start).loss > limit:
-            raised = _raised(fitted, start, budget, limit, judged)
-        if not judged(raised.forms).loss <= limit < _verdict(fitted, raised.forms).loss:
-            return replace(raised, notes=notes + raised.notes)
-        notes.append("The float model is unstable, so higher precision would only chase chance.")
-        return Chosen(raised.forms, notes, is_reachable=False)
+def _raised_beyond_chance(fitted: Fitted, start: Choice, budget: Budget, limit: float) -> Chosen:
+    """Raise layers from `start`, but not against a loss that the float model has against itself."""
+    itself = fitted.judge.on_itself if budget.weigh else None
+    own = own_losses(itself) if itself else {}
+
+    def judged(forms: Choice) -> Verdict:
+        return beyond_chance(_verdict(fitted, forms), own, limit)
+
+    raised = Chosen(start)
+    if judged(start).loss > limit:
+        raised = _raised(fitted, start, budget, limit, judged)
+    is_excused = judged(raised.forms).loss <= limit < _verdict(fitted, raised.forms).loss
+    if not is_excused:
+        return raised
+    note = "The float model is unstable, so higher precision would only chase chance."
+    return Chosen(raised.forms, [note], is_reachable=False)
 
 
 def _verdict(fitted: Fitted, forms: Choice) -> Verdict:

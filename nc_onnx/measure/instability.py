@@ -30,6 +30,8 @@ EXPLAINED_LOSS = 8.0
 NUDGED_BATCHES = 4
 # Weights that were learned in floating point, even in bfloat16, span more bits than this.
 _FIXED_POINT_BITS = 12
+# This many rows of a weight show that, and spare the copies of a language model's whole head.
+_EXAMINED_ROWS = 256
 
 
 def nudged(model: ir.Model) -> ir.Model:
@@ -53,8 +55,9 @@ def nudged(model: ir.Model) -> ir.Model:
 
 def _is_fixed_point(matrix: Array) -> bool:
     """Return whether a weight holds small integers, or such integers times one power of two."""
-    exponent = np.frexp(np.abs(matrix).max())[1]
-    steps = np.ldexp(matrix, _FIXED_POINT_BITS - exponent)
+    rows = matrix[:: -(-len(matrix) // _EXAMINED_ROWS)]
+    exponent = np.frexp(np.abs(rows).max())[1]
+    steps = np.ldexp(rows, _FIXED_POINT_BITS - exponent)
     return np.array_equal(steps, np.rint(steps))
 
 
