@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from nc_onnx.data import Samples
 from nc_onnx.errors import ModelError
 from nc_onnx.fitting.integer_cache import integer_caches, with_integer_caches
 from nc_onnx.fitting.layer_reports import weighted_nodes
@@ -47,8 +48,9 @@ from nc_onnx.run.offers import record_offers
 from nc_onnx.run.one_batch import in_one_batch
 from nc_onnx.run.sampling import SECOND_LOOK, Rows, affordable_batches, lacks_only_samples
 from nc_onnx.run.speed import record_operators, record_speed
-from nc_onnx.runtime.emulation import Runtime, draws_numbers
+from nc_onnx.runtime.emulation import Runtime
 from nc_onnx.runtime.kernels import Kernel
+from nc_onnx.runtime.session import Session
 
 _ALL = "all"
 _HELD_OUT = "held out"
@@ -204,6 +206,34 @@ def _record_kernels(report: Report, kernels: Mapping[str, Kernel], product: str)
             )
 
 
+class _Look(NamedTuple):
+    """A comparison on some samples, with the sessions that made it."""
+
+    judge: Judge
+    #: None if the float model is too large to be opened whole.
+    floats: Session | None
+    session: Session
+    verdict: Verdict
+
+
+def _look(candidate: Candidate, samples: Samples, runtime: Runtime) -> _Look:
+    """Compare the models in new sessions, so that random operators draw the same numbers."""
+    reference = candidate.reference
+    assert reference is not None
+    floats = None if runs_by_block(reference) else runtime.open_float(reference)
+    judge = Judge(
+        reference,
+        samples,
+        runtime,
+        candidate.settings.criteria,
+        session=floats,
+        caches=True,
+        float_runs=candidate.float_runs,
+    )
+    session = runtime.open(candidate.judged)
+    return _Look(judge, floats, session, judge.verdict(session))
+
+
 def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str, Any] | None:
     """Run both models on as many of the samples as verification can afford.
 
@@ -227,27 +257,18 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
 
     criteria = candidate.settings.criteria
     available = len(samples) if is_stream else len(rows.fresh)
-    floats = session = None
-    for count in (available,) if candidate.verifies_all else (found.room, SECOND_LOOK * found.room):
-        chosen = list(range(available))[:count] if is_stream else rows.choose(count)
-        # A random operator's numbers depend on how often its session has run.
-        if session is None or draws_numbers(reference):
-            session = None
-            floats = None if runs_by_block(reference) else runtime.open_float(reference)
-        judge = Judge(
-            reference,
-            samples.subset(chosen),
-            runtime,
-            criteria,
-            session=floats,
-            caches=True,
-            float_runs=candidate.float_runs,
-        )
-        session = session or runtime.open(candidate.judged)
-        whole = judge.verdict(session)
-        if count >= available or not lacks_only_samples(whole, criteria.max_loss):
-            break
-    assert session is not None
+    count = available if candidate.verifies_all else found.room
+
+    def choose(count: int) -> list[int]:
+        return list(range(available))[:count] if is_stream else rows.choose(count)
+
+    chosen = choose(count)
+    look = _look(candidate, samples.subset(chosen), runtime)
+    if count < available and lacks_only_samples(look.verdict, criteria.max_loss):
+        del look  # This frees its sessions before others are opened.
+        chosen = choose(SECOND_LOOK * count)
+        look = _look(candidate, samples.subset(chosen), runtime)
+    judge, floats, session, whole = look
     sessions = None if floats is None else (floats, session)
 
     unseen = [place for place, number in enumerate(chosen) if number in rows.unseen]
