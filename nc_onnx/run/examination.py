@@ -28,6 +28,7 @@ from nc_onnx.measure.judge import Judge, runs_by_block
 from nc_onnx.measure.matching import first_layers, match_layers
 from nc_onnx.measure.verdict import FEWEST_SAMPLES, Verdict
 from nc_onnx.ops.releases import checked_release, is_newer, oldest_runtime
+from nc_onnx.precision.search_constants import SURELY
 from nc_onnx.report.model import Analysis, Report
 from nc_onnx.report.text import counted
 from nc_onnx.run.analysis import layer_errors
@@ -58,8 +59,8 @@ _SEEN = "seen in fitting"
 _ONE_BATCH = "in one batch"
 # From this many samples on, those held out have a verdict of their own.
 _ENOUGH_HELD_OUT = 32
-# A model has overfitted if its loss on the held-out samples is this many times both the loss on
-# the others and the loss that an accurate model may have.
+# However much the samples vary, a model has overfitted if its loss on the held-out ones is this
+# many times both the loss on the others and the loss that an accurate model may have.
 _OVERFITTED = 4.0
 
 
@@ -347,14 +348,28 @@ def _weigh_checks(found: Examination, groups: Mapping[str, Verdict]) -> None:
             other is unseen and _has_overfitted(groups, max_loss)
         ):
             worse = f"{counted(other.samples, 'sample')} {other.group}"
-            found.doubts.append(
-                Doubt(f"on {worse}, {other.findings[0].summary}", is_imprecision=True)
-            )
+            remedy = ": give more samples to calibrate on" if other is unseen else ""
+            reason = f"on {worse}, {other.findings[0].summary}{remedy}"
+            found.doubts.append(Doubt(reason, is_imprecision=True))
 
 
 def _has_overfitted(groups: Mapping[str, Verdict], max_loss: float) -> bool:
-    seen_loss = groups[_SEEN].loss if _SEEN in groups else np.inf
-    return groups[_HELD_OUT].loss > _OVERFITTED * max(seen_loss, max_loss)
+    """Whether fitting flatters the samples that it saw, and the others may be over the limit."""
+    if _SEEN not in groups:
+        return False
+    seen = groups[_SEEN]
+    unseen = groups[_HELD_OUT]
+    if unseen.loss > _OVERFITTED * max(seen.loss, max_loss):
+        return True
+    seen_count, unseen_count = (sum(each.sizes.values()) for each in (seen, unseen))
+    if not 0 < unseen_count < _ENOUGH_HELD_OUT:
+        return False
+    # The mean of fewer samples strays further, so the spread of the seen ones is scaled up.
+    chance = (np.quantile(seen.loss_draws, SURELY) - seen.loss) * np.sqrt(seen_count / unseen_count)
+    is_flattered = bool(unseen.loss > seen.loss + chance)
+    # Where answers are counted, the limit lies at half the tolerance, which is room enough.
+    measured = (each.figures for each in unseen.findings if "agreement" not in each.figures)
+    return is_flattered and any(each["loss"].high > max_loss for each in measured if "loss" in each)
 
 
 def _with_extent(check: Check) -> str:
