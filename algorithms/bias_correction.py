@@ -38,6 +38,11 @@ def _outputs(matrix: Array, inputs: Array) -> Array:
     return result
 
 
+def _gain(exact: Array, quantized: Array) -> float:
+    """The one factor that best turns the float model's mean input into the quantized model's."""
+    return float(np.vdot(exact, quantized) / (np.vdot(exact, exact) or 1))
+
+
 @register_stage("bias_correction", Stage.CORRECT)
 def correct_biases(context: Context, config: BiasCorrectionConfig) -> None:
     """Shift each bias by the difference between the float and the quantized mean output.
@@ -54,6 +59,9 @@ def correct_biases(context: Context, config: BiasCorrectionConfig) -> None:
     ):
         if sums.count:
             wanted = _outputs(layer.matrix(), sums.float_total / sums.count)
+            # If all inputs have shrunk, a negative mean has risen. To lower it again would shrink
+            # what a Relu lets through further, and in a deep network that feeds on itself.
+            wanted[wanted < 0] *= _gain(sums.float_total, sums.total)
             actual = _outputs(context.plan.weight(layer).dequantize(), sums.total / sums.count)
             alpha = layer.node.attributes.get_float("alpha", 1.0)
             context.plan.bias_shifts[layer.name] = alpha * (wanted - actual)

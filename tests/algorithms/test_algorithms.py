@@ -116,6 +116,23 @@ def test_beats_the_baseline(name, baseline, better, gain_db):
     assert score(name, better) > score(name, baseline) + gain_db
 
 
+def test_bias_correction_does_not_feed_on_itself():
+    """Each sample lights one channel, which inhibits all others. Clipping shrinks it a little."""
+    g, last = GraphBuilder(), "x"
+    for n in range(12):
+        inhibiting = g.const(f"w{n}", 1.5 * np.eye(32) - 0.5 + g.normal(32, 32, std=0.01))
+        last = g.op("Relu", [g.op("MatMul", [last, inhibiting], f"h{n}")], f"r{n}")
+    g.op("Identity", [last], "y")
+    model, samples = g.case((32, 32), {"y": (32, 32)})
+    samples = [{"x": np.diag(np.exp(0.3 * sample["x"][0]))} for sample in samples]
+    plain = StaticQuantConfig(calibrate_method="percentile", percentile=99.5)
+    before, after = (
+        sqnr(model, nc_onnx.quantize(model, None, x, data=samples, verify=False).model, samples)[0]
+        for x in (plain, plain + BiasCorrectionConfig())
+    )
+    assert after > before - 0.5
+
+
 def test_gptq_rounds_the_weights_of_dynamic_quantization():
     both = DynamicQuantConfig() + GPTQConfig()
     assert "MatMulNBits" not in op_types(quantized("mlp", both).model)
