@@ -17,10 +17,11 @@ import onnx_ir as ir
 
 from nc_onnx.data import RandomData, Samples, load_samples
 from nc_onnx.errors import DataError, ModelError
-from nc_onnx.graph.pieces import constant_nodes, extract
+from nc_onnx.graph.pieces import constant_nodes
 from nc_onnx.graph.values import array_of, constant_of, dims_of, is_op, name_of
 from nc_onnx.interface.signature import Signature
-from nc_onnx.runtime.session import RuntimeOptions, Session
+from nc_onnx.runtime.session import RuntimeOptions
+from nc_onnx.runtime.shapes import ShapeSession
 
 Feed = Mapping[str, Any]
 #: The size of one axis in the first run and in the second.
@@ -73,22 +74,13 @@ class Probe:
     def _run(self, model: ir.Model, sample: Feed, options: RuntimeOptions) -> None:
         tensors = [value for node in model.graph for value in node.outputs if _is_tensor(value)]
         factors = _factors_from_shapes(model)
-        piece = extract(model, tensors, sample)
-        by_name = {name_of(value): value for value in piece.graph.outputs}
-        # With only shapes as outputs, no activation outlives its readers.
-        for index, value in enumerate(by_name.values()):
-            shape = ir.val(f"{value.name}/nc_onnx/shape", ir.DataType.INT64)
-            piece.graph.append(ir.node("Shape", [value], outputs=[shape], name=shape.name))
-            piece.graph.outputs[index] = shape
-        piece.graph.outputs.extend(by_name[name] for name in factors)
-        session = Session(piece, options, optimization="none")
+        session = ShapeSession(model, tensors, sample, options, factors)
 
         def run(feed: Feed) -> tuple[dict[str, tuple[int, ...]], list[Any]]:
             """The shapes by name, and the factors' values."""
-            results = session.run(feed)
-            shapes = {name: x.shape for name, x in feed.items() if isinstance(x, np.ndarray)}
-            shapes |= {name: tuple(x.tolist()) for name, x in zip(by_name, results, strict=False)}
-            return shapes, results[len(by_name) :]
+            shapes, numbers = session.run(feed)
+            given = {name: x.shape for name, x in feed.items() if isinstance(x, np.ndarray)}
+            return given | shapes, numbers
 
         resizer = _Resizer(sample, Signature(model))
         first, first_numbers = run(resizer.feed((1, 1), _kept))

@@ -14,11 +14,12 @@ import onnx_ir as ir
 from nc_onnx.errors import ModelError
 from nc_onnx.graph.loading import copy_model
 from nc_onnx.graph.normalize import infer_shapes
-from nc_onnx.graph.pieces import constant_nodes, extract
+from nc_onnx.graph.pieces import constant_nodes
 from nc_onnx.graph.traversal import all_nodes, all_values
 from nc_onnx.graph.values import attribute, dims_of, is_op, name_of
 from nc_onnx.ops.layers import Layer, LayerKind, find_layers, layers_of
-from nc_onnx.runtime.session import RuntimeOptions, Session
+from nc_onnx.runtime.session import RuntimeOptions
+from nc_onnx.runtime.shapes import ShapeSession
 
 Dims = tuple[int, ...]
 # Without a sample: a batch of one, of images or of sequences.
@@ -101,14 +102,7 @@ class Sizes:
         ]
         if not unknown:
             return {}
-        piece = extract(model, unknown, sample)
-        # With only shapes as outputs, no activation outlives its readers.
-        for index, value in enumerate(list(piece.graph.outputs)):
-            shape = ir.val(f"{value.name}/nc_onnx/shape", ir.DataType.INT64)
-            piece.graph.append(ir.node("Shape", [value], outputs=[shape], name=shape.name))
-            piece.graph.outputs[index] = shape
-        shapes = Session(piece, options, optimization="none").run(sample)
-        return {name_of(v): tuple(s.tolist()) for v, s in zip(unknown, shapes, strict=True)}
+        return ShapeSession(model, unknown, sample, options).run(sample)[0]
 
     def _estimated(self, node: ir.Node, sources: list[ir.Value | None]) -> Dims:
         """The likely shape of a node's output, which is that of its largest source."""

@@ -111,6 +111,7 @@ class Session:
         spin: Let idle threads spin, as they do in a default session. Otherwise they sleep, so
             that they do not starve numpy between runs.
         profile_prefix: Time every node until `end_profiling`, for a file whose path starts so.
+        shapes_first: Run each Shape node as soon as it can. One that waits keeps its input alive.
 
     Raises:
         ModelError: onnxruntime cannot load the model.
@@ -125,9 +126,12 @@ class Session:
         optimization: Optimization = "all",
         spin: bool = False,
         profile_prefix: Path | None = None,
+        shapes_first: bool = False,
     ) -> None:
         options = options or RuntimeOptions()
         settings = session_settings(options, optimization, spin=spin)
+        if shapes_first:
+            settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         if profile_prefix is not None:
             settings.enable_profiling = True
             settings.profile_file_prefix = os.fspath(profile_prefix)
