@@ -5,19 +5,17 @@ That is the zero point which all its rows share, and whether a smoothing Mul is 
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from nc_onnx.plugin import Array, Context, Layer, RowScales, constants, input_rows
+from nc_onnx.plugin import Array, Context, Layer, RowScales, constants
 
 from ._rescaling import Proposal
 
 _BATCHES = 4
-_ROWS_PER_BATCH = 96
 # Of batches with fewer tokens than this, more are taken.
 _FEW_TOKENS = 8
 _DECODING_STEPS = 48
@@ -37,16 +35,9 @@ def sampled_rows(
 ) -> Iterator[tuple[Layer, Array]]:
     """Yield layers, each with some finite rows of its input. Those that get none are left out."""
     batches = _batches_to_sample(context.require_samples(algorithm)[0])
-    for _, samples in context.blocks(algorithm, layers, at_most=batches):
-        found = defaultdict(list)
-        for seed, inputs in enumerate(samples):
-            for layer, (arrays,) in inputs.items():
-                for array in arrays[:_BATCHES]:
-                    rows = input_rows(layer, array, _ROWS_PER_BATCH, seed)[0]
-                    found[layer].append(rows[np.isfinite(rows).all(axis=1)])
-        for layer, parts in found.items():
-            if len(rows := np.concatenate(parts)):
-                yield layer, rows
+    for layer, sampled in context.sampled_inputs(algorithm, layers, batches):
+        if sampled.rows:
+            yield layer, np.concatenate(sampled.rows, axis=1)[0]
 
 
 def best_scales(form: RowScales, rows: Array) -> tuple[RowScales, float]:

@@ -99,9 +99,12 @@ class SummaryCache:
         needs = (need_for(name, spec) for name, spec in specs.items() if not spec.fixed)
         return {need.tensor for need in needs if self._stored(need) is None}
 
+    def rewrites_of(self, tensor: str) -> str:
+        """Return a mark that changes whenever a rewrite changes the tensor's values."""
+        return self._model_rewrites + self._rewrites.get(tensor, "")
+
     def _key(self, need: Need) -> Key:
-        rewrites = self._model_rewrites + self._rewrites.get(need.tensor, "")
-        return Key(need, self._sample_choice, rewrites)
+        return Key(need, self._sample_choice, self.rewrites_of(need.tensor))
 
     def _stored(self, need: Need) -> Summary | None:
         if need.kind == "channels":

@@ -5,8 +5,8 @@ Work is counted in multiply-adds and not timed, so that equal inputs give equal 
 
 from __future__ import annotations
 
+from nc_onnx.calibration.sampled_inputs import FEW_SAMPLES
 from nc_onnx.fitting.fitted import Fitted
-from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.precision.search_constants import (
     JUDGED_WORK,
     LEAST_RANKING_WORK,

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
 
+from nc_onnx.calibration.sampled_inputs import FEW_SAMPLES
 from nc_onnx.data import Samples
 from nc_onnx.fitting.context import Context
 from nc_onnx.fitting.fitted import Fitted
@@ -14,11 +14,9 @@ from nc_onnx.ops.layers import Layer, LayerKind
 from nc_onnx.precision.constants import BYTES_WEIGHT, NOISE_AFTER_FITTING
 from nc_onnx.precision.costs import bytes_of
 from nc_onnx.precision.estimate import (
-    FEW_SAMPLES,
     Estimate,
     estimate,
     estimate_from_weight,
-    sampled_inputs,
 )
 from nc_onnx.precision.ladder import Move, steps_of
 from nc_onnx.precision.ranking import LayerSensitivity, estimated
@@ -61,26 +59,9 @@ def estimate_layers(
     products = [x for x in layers if x.kind in (LayerKind.CONV, LayerKind.LINEAR)]
     found = {}
     if context.samples is not None:
-        # A search for a loss estimates again after the weights are fitted, from the same rows.
-        keeps = samples is None and context.budget.max_loss is not None
-        inputs = _inputs_of(context, products, keeps)
+        inputs = context.sampled_inputs("mixed_precision", products)
         found = {layer: estimate(context.plan, layer, rows, menu) for layer, rows in inputs}
     return {x: found.get(x) or estimate_from_weight(context.plan, x, menu) for x in layers}
-
-
-def _inputs_of(
-    context: Context, layers: list[Layer], keeps: bool
-) -> Iterator[tuple[Layer, dict[str, Any]]]:
-    """Yield a few rows of each layer's input. If it `keeps` them, the model runs only once."""
-    kept = context.sampled_inputs
-    if keeps and all(layer.name in kept for layer in layers):
-        yield from ((layer, kept[layer.name]) for layer in layers)
-        return
-    blocks = context.blocks("mixed_precision", layers, at_most=FEW_SAMPLES)
-    for layer, rows in sampled_inputs(blocks):
-        if keeps:
-            kept[layer.name] = rows
-        yield layer, rows
 
 
 def work_per_batch(context: Context, estimates: Estimates) -> float:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from nc_onnx.calibration.blocks import Walk, by_memory, walk
 from nc_onnx.calibration.calibrator import Calibrator
+from nc_onnx.calibration.sampled_inputs import FEW_SAMPLES, InputStore, SampledInput
 from nc_onnx.calibration.statistics import Need
 from nc_onnx.calibration.sweep import Sweep
 from nc_onnx.config import BaseConfig
@@ -26,9 +27,10 @@ from nc_onnx.graph.editor import GraphEditor
 from nc_onnx.graph.edits import set_input_constant
 from nc_onnx.graph.provenance import forget_originals
 from nc_onnx.graph.spill import stash
+from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.weights import QuantizedWeight
-from nc_onnx.ops.layers import Layer, find_layers
+from nc_onnx.ops.layers import Layer, LayerKind, find_layers
 from nc_onnx.precision.budget import Budget
 from nc_onnx.precision.costs import Work
 from nc_onnx.precision.sizes import SizesCache
@@ -37,7 +39,6 @@ from nc_onnx.quantizer.placement import place_activations
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 from nc_onnx.quantizer.quantizer import apply_plan
 from nc_onnx.quantizer.ties import keep_tied
-from nc_onnx.runtime.spool import KeyedSpool
 
 _Config = TypeVar("_Config", bound=BaseConfig)
 OnSet = Callable[[Layer, QuantizedWeight], None]
@@ -113,8 +114,6 @@ class Context:
         self.finishing_bytes = 0
         #: What the search for forms keeps to. `limit` sets it.
         self.budget = Budget()
-        #: By layer name, the rows of its input that the search's estimates are made from.
-        self.sampled_inputs = KeyedSpool(self.runtime.in_memory)
         #: Operator types by node name, before normalising folded any node away.
         self._original_nodes = original_nodes
         #: The plan as it was before `settle`, once that has run.
@@ -125,6 +124,7 @@ class Context:
         self._preview: Context | None = None
         self._rounding = _Rounding()
         self._sizes = SizesCache()
+        self._inputs = InputStore(self.runtime.in_memory)
         self._probe: Probe | None = None
 
     @property
@@ -401,6 +401,34 @@ class Context:
         samples = None if at_most is None else self.few_samples(algorithm, at_most)
         sweep = self.sweep(algorithm, samples=samples)
         return walk(by_memory(list(layers), second_order=False), [sweep], algorithm)
+
+    def sampled_inputs(
+        self, algorithm: str, layers: Iterable[Layer], batches: int = FEW_SAMPLES
+    ) -> Iterator[tuple[Layer, SampledInput]]:
+        """Yield each layer with a few rows of its float input, which are enough for an estimate.
+
+        The model runs only if the latest pass lacks some of them, or a rewrite has changed them.
+
+        Args:
+            algorithm: The name to show in progress and errors.
+            layers: Convs and matrix products.
+            batches: How many batches the rows are from.
+        """
+        layers = list(layers)
+        samples = self.few_samples(algorithm, batches).fingerprint()
+
+        def origin(layer: Layer) -> tuple[str, str]:
+            return samples, self.calibrator.rewrites_of(name_of(layer.input))
+
+        if not all(self._inputs.has(layer, origin(layer)) for layer in layers):
+            # The other products cost little more, and later steps will ask for them. No rewrite
+            # asks for a Conv's patches.
+            kinds = [LayerKind.LINEAR] if self._plan_all else [LayerKind.LINEAR, LayerKind.CONV]
+            excluded = self.excluded()
+            others = [x for x in self.layers() if x.kind in kinds and x.name not in excluded]
+            origins = {layer: origin(layer) for layer in (*others, *layers)}
+            self._inputs.fill(self.blocks(algorithm, origins, at_most=batches), origins)
+        return ((layer, self._inputs.get(layer, origin(layer))) for layer in layers)
 
     def sweep(
         self, algorithm: str, *, quantized: bool = False, samples: Samples | None = None

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from nc_onnx.calibration.blocks import Walk
-from nc_onnx.calibration.rows import input_rows
+from nc_onnx.calibration.sampled_inputs import SampledInput
 from nc_onnx.config import QuantType, WeightFormat
 from nc_onnx.graph.values import name_of
 from nc_onnx.numerics.grid import Array, Grid, TensorScale
@@ -18,9 +16,6 @@ from nc_onnx.ops.layers import Layer
 from nc_onnx.quantizer.forms import SAFER, safer_forms
 from nc_onnx.quantizer.plan import Mode, NodePlan, Plan
 
-#: The batches that estimates and measurements within a search use.
-FEW_SAMPLES = 4
-_ROWS_PER_SAMPLE = 96
 _OUTPUT_CHANNELS = 128
 
 
@@ -72,21 +67,21 @@ def _some_channels(plan: Plan, layer: Layer) -> tuple[Array, Array]:
 
 
 def estimate(
-    plan: Plan, layer: Layer, sampled: Mapping[str, Any], menu: Collection[str] = SAFER
+    plan: Plan, layer: Layer, sampled: SampledInput, menu: Collection[str] = SAFER
 ) -> Estimate:
     """Estimate a Conv's or a matrix product's noise, as planned and in the forms of `menu`.
 
     Args:
         plan: It has the layer's form.
         layer: The layer.
-        sampled: Its entry from `sampled_inputs`.
+        sampled: Some rows of its input.
         menu: The names of the other forms.
     """
-    if not sampled["rows"]:
+    if not sampled.rows:
         return estimate_from_weight(plan, layer, menu)
-    runs = zip(sampled["extremes"], sampled["rows"], strict=True)
+    runs = zip(sampled.extremes, sampled.rows, strict=True)
     seen = np.concatenate([as_quantized(plan, layer, *run) for run in runs], axis=1)
-    rows = np.concatenate(sampled["rows"], axis=1)
+    rows = np.concatenate(sampled.rows, axis=1)
     exact, rounded = _some_channels(plan, layer)
 
     def power(inputs: Array, weight: Array) -> Array:
@@ -111,31 +106,8 @@ def estimate(
 
     forms = safer_forms(layer, plan.nodes[layer.name], plan.target, menu)
     safer = {name: noise_in(form) for name, form in forms.items()}
-    work = sampled["multiply_adds"]
+    work = sampled.positions * layer.size
     return Estimate(noise(seen - rows, exact), noise(rows, rounded - exact), work, safer)
-
-
-def sampled_inputs(blocks: Walk) -> Iterator[tuple[Layer, dict[str, Any]]]:
-    """Yield each layer with a few rows of its input, for `estimate`.
-
-    An entry has the "rows" of each run, the "extremes" of that run's whole input, and the layer's
-    "multiply_adds" in all runs. A layer that the samples do not reach has no rows.
-    """
-    for block, samples in blocks:
-        taken: dict[Layer, dict[str, Any]] = {
-            layer: {"rows": [], "extremes": [], "multiply_adds": 0.0} for layer in block
-        }
-        for seed, inputs in enumerate(samples):
-            for layer, (arrays,) in inputs.items():
-                own = taken[layer]
-                strides = np.prod(layer.node.attributes.get_ints("strides", [1]))
-                for array in (a for a in arrays if a.size and np.isfinite(a.sum())):
-                    positions = array.size / array.shape[layer.input_axis] / strides
-                    own["multiply_adds"] += positions * layer.size
-                    if len(own["rows"]) < 4 * FEW_SAMPLES:
-                        own["rows"].append(input_rows(layer, array, _ROWS_PER_SAMPLE, seed))
-                        own["extremes"].append(np.array([array.min(), array.max()]))
-        yield from taken.items()
 
 
 def estimate_from_weight(plan: Plan, layer: Layer, menu: Collection[str] = SAFER) -> Estimate:

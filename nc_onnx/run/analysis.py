@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from nc_onnx.calibration.sampled_inputs import FEW_SAMPLES
 from nc_onnx.choosing.harm import remedies
 from nc_onnx.graph.spill import spilling
 from nc_onnx.measure.figures import LayerErrorReport, worst_layers
 from nc_onnx.measure.layer_errors import measure_layers
-from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.run.candidate import Candidate
 
 

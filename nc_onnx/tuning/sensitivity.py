@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from nc_onnx.calibration.sampled_inputs import FEW_SAMPLES
 from nc_onnx.calibration.statistics import Statistics
 from nc_onnx.choosing.harm import rank
 from nc_onnx.config import BaseConfig, ConfigLike, as_config
@@ -21,7 +22,6 @@ from nc_onnx.graph.normalize import normalize
 from nc_onnx.measure.judge import Judge
 from nc_onnx.ops.layers import find_layers
 from nc_onnx.ops.targets import Target
-from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.precision.ranking import Group, LayerSensitivity, measured
 from nc_onnx.precision.recipes import raised_layers
 from nc_onnx.run.application import Application

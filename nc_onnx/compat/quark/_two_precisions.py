@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from nc_onnx.calibration.sampled_inputs import FEW_SAMPLES
 from nc_onnx.choosing.harm import rank
 from nc_onnx.config import BaseConfig, ComposableConfig, StaticQuantConfig
 from nc_onnx.errors import DataError
 from nc_onnx.fitting.stages import Job, jobs_for
 from nc_onnx.measure.judge import Judge, LossFunction, Outputs
 from nc_onnx.precision.budget import Budget
-from nc_onnx.precision.estimate import FEW_SAMPLES
 from nc_onnx.precision.ladder import Ladder, Move, Point
 from nc_onnx.run.candidate import Candidate
 from nc_onnx.run.run import Run
