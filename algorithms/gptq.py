@@ -34,7 +34,7 @@ from ._solvers import Factor, by_blocks, by_rows, factorize, gptq, refine
 #: Ranges of columns, each with its Hessian and the factorisation of that Hessian.
 _Factored = list[tuple[slice, tuple[Array, Factor]]]
 
-# A wide 8-bit Conv is solved in slices of at least this many columns.
+# A wide 8-bit layer is solved in slices of at least this many columns.
 _SLICE_COLUMNS = 1024
 # The passes of refinement after rounding. A third gains half as much as the second.
 _SWEEPS = 2
@@ -211,16 +211,17 @@ def _has_free_scales(weight: QuantizedWeight) -> bool:
 
 
 def _slices(context: Context, layer: Layer) -> int:
-    """The number of independent ranges of input channels that a wide 8-bit Conv is solved in.
+    """The number of independent ranges of input channels that a wide 8-bit layer is solved in.
 
     The cost falls by that factor, and so few rows say little about distant channels anyway.
     """
     spec = context.plan.weight_spec(layer)
     is_fine = spec is not None and spec.grid.dtype.bits >= 8 and spec.group_size is None
-    if layer.kind is not LayerKind.CONV or layer.groups > 1 or not is_fine:
+    if layer.groups > 1 or not is_fine:
         return 1
+    channels = layer.shape[1] if layer.kind is LayerKind.CONV else layer.columns
     counts = range(max(layer.columns // _SLICE_COLUMNS, 1), 0, -1)
-    return next(count for count in counts if layer.shape[1] % count == 0)
+    return next(count for count in counts if channels % count == 0)
 
 
 def _solve(

@@ -241,15 +241,25 @@ def _shared_needs(context: Context, config: SmoothQuantConfig) -> list[Need]:
     return [] if config.alpha in _ON_FEWER_SAMPLES else _needs(context, config)
 
 
+def _most_batches(context: Context, config: SmoothQuantConfig) -> int | None:
+    """On how many batches the channels are measured. None stands for all of them."""
+    if config.alpha not in _ON_FEWER_SAMPLES:
+        return None
+    fewest, most = constants.BATCHES_FOR_BALANCING
+    if len(context.samples or ()) <= fewest:
+        return None
+    work = context.work().sizes.multiply_adds(context.model)
+    return int(np.clip(constants.WORK_FOR_BALANCING / (work + 1), fewest, most))
+
+
 @register_stage("smooth_quant", Stage.REWRITE, needs=_shared_needs)
 def smooth(context: Context, config: SmoothQuantConfig) -> None:
     """Choose factors for each layer's input channels, and apply those that are worth their cost."""
     if "Gelu" in context.target.integer_ops:  # a Mul after its parts would hide it from the runtime
         join_gelus(context)
     chosen = _layers(context, config)
-    at_most = constants.BATCHES_FOR_BALANCING if config.alpha in _ON_FEWER_SAMPLES else None
     needs = _needs(context, config)
-    summaries = context.statistics(needs, at_most) if needs else {}
+    summaries = context.statistics(needs, _most_batches(context, config)) if needs else {}
 
     def choose(layers: list[Layer], region: Region | None) -> Array | None:
         local = chosen[layers[0]]

@@ -100,9 +100,12 @@ WORTH_FOLDING = 0.1
 #: noise that channel factors would. Judgement.
 TOKEN_SCALING_NOISE = 0.5
 
-#: Channels are balanced on at most this many batches. Judgement: the headroom covers the peaks
-#: that more batches would show.
-BATCHES_FOR_BALANCING = 24
+#: Channels are balanced on as many batches as these multiply-adds allow. Judgement: a batch that
+#: takes much work has many rows, and the headroom covers the peaks that more batches would show.
+WORK_FOR_BALANCING = 1e11
+
+#: The fewest and the most of those batches.
+BATCHES_FOR_BALANCING = (8, 24)
 
 #: The headroom of a channel with a fixed scale doubles its range if its peak is this many times
 #: its root mean square. For a Conv that has seen fewer than ENOUGH_PICTURES, the headroom grows by
