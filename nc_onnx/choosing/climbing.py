@@ -32,6 +32,11 @@ def is_surely_over(verdict: Verdict, limit: float) -> bool:
     return bool((verdict.loss_draws > limit).mean() >= SURELY)
 
 
+def is_near_miss(verdict: Verdict, limit: float) -> bool:
+    """Whether a model's loss is at most barely over a limit, and not surely."""
+    return verdict.loss <= limit / AIM and not is_surely_over(verdict, limit)
+
+
 class Climb:
     """The models between a start and its most precise form. Rung n makes the first n moves.
 
@@ -73,8 +78,7 @@ class Climb:
     def is_within(self, rung: int, limit: float) -> bool:
         """Whether the loss on a rung meets a limit."""
         verdict = self.verdict(rung)
-        is_near = self._takes_near_misses and verdict.loss <= limit / AIM
-        return verdict.loss <= limit or (is_near and not is_surely_over(verdict, limit))
+        return verdict.loss <= limit or (self._takes_near_misses and is_near_miss(verdict, limit))
 
     def lowest_within(self, limit: float) -> int:
         """About the lowest rung whose loss is within `limit`, or the top one if there is none."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nc_onnx.choosing.climbing import Climb
+from nc_onnx.choosing.climbing import Climb, is_near_miss
 from nc_onnx.choosing.effort import is_slow, ranking_effort, spare_trials
 from nc_onnx.choosing.harm import HarmMeter
 from nc_onnx.choosing.pricing import Ranking, estimate_layers, ordered_moves, priced, raised_form
@@ -58,8 +58,11 @@ def choose(fitted: Fitted, named: Choice, budget: Budget) -> Chosen:
             notes.append("Some ranges are kept whole, since their rare values decide the result.")
         if budget.max_loss is None:
             return Chosen(start, notes)
-        if budget.is_met(_verdict(fitted, start).loss, 0):
+        verdict = _verdict(fitted, start)
+        if budget.is_met(verdict.loss, 0):
             return Chosen(start, notes, is_measured_within=True)
+        if budget.weigh and is_near_miss(verdict, budget.max_loss):
+            return Chosen(start, notes)
         raised = _raised_beyond_chance(fitted, start, budget, budget.max_loss)
         return replace(raised, notes=notes + raised.notes)
 

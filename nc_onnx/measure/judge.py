@@ -225,14 +225,16 @@ class Judge:
             )
         return session
 
-    def _runs(self, model: ir.Model | Session, steps: int | None = 0) -> Iterator[list[Any]]:
+    def _runs(
+        self, model: ir.Model | Session, steps: int | None, times: list[float]
+    ) -> Iterator[list[Any]]:
+        """Yield a model's outputs for each batch, and add the batch's milliseconds to `times`."""
         session = self._session(model)
         earlier: Tensors = {}
-        self.times[1] = []
         for number, feed in enumerate(track(self.samples, "Judging")):
             own = {name: earlier[output] for name, output in self.links[number].items()}
             fitting = {n: v for n, v in own.items() if np.shape(v) == np.shape(feed[n])}
-            raw = timed(session, {**feed, **fitting}, self.times[1], list(self._values))
+            raw = timed(session, {**feed, **fitting}, times, list(self._values))
             earlier = dict(zip(self._values, raw, strict=True))
             if last := self.last_tokens:
                 logits = earlier[last.logits]
@@ -250,7 +252,8 @@ class Judge:
                 reads one by one. 0 runs each batch just once. So does None, unless the model
                 scores fewer positions than the float one.
         """
-        return self._verdict(range(len(self.samples)), self._runs(model, steps))
+        self.times[1] = []
+        return self._verdict(range(len(self.samples)), self._runs(model, steps, self.times[1]))
 
     @cached_property
     def on_itself(self) -> Verdict | None:
@@ -261,12 +264,9 @@ class Judge:
         """
         if self._own or is_huge(self._model):
             return None
-        times = self.times[1]
         batches = range(min(NUDGED_BATCHES, len(self.samples)))
-        runs = self._runs(self.runtime.open_float(nudged(self._model)), None)
-        verdict = self._verdict(batches, itertools.islice(runs, len(batches)))
-        self.times[1] = times
-        return verdict
+        runs = self._runs(self.runtime.open_float(nudged(self._model)), None, [])
+        return self._verdict(batches, itertools.islice(runs, len(batches)))
 
     def verdict_in_one_batch(self, session: Session, batches: Sequence[int]) -> Verdict | None:
         """Return the verdict with the `batches` run as one, or None if they cannot be joined."""
@@ -362,7 +362,8 @@ class Judge:
     def loss_by(self, function: LossFunction, model: ir.Model) -> float:
         """Return the loss by a measure of the caller's own, which sees all batches at once."""
         wanted = [list(self.float_outputs(batch).values()) for batch in range(len(self.samples))]
-        return function(wanted, [list(map(_as_arrays, raw)) for raw in self._runs(model)])
+        runs = self._runs(model, 0, [])
+        return function(wanted, [list(map(_as_arrays, raw)) for raw in runs])
 
 
 def _trimmed(output: Any) -> Any:

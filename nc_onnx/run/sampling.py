@@ -54,9 +54,14 @@ def affordable_batches(
         needed += needed // 4
     if len(samples) <= needed:
         return needed
-    typical = sorted(feeds, key=lambda feed: sum(map(np.size, _arrays(feed))))[len(feeds) // 2]
-    work = counted_work or Sizes(normalized, typical, None, may_run=False).multiply_adds(normalized)
+    work = counted_work or _estimated_work(normalized, feeds)
     return max(int(WORK_BUDGET // max(_WORK_OF_ANY_BATCH, work * slowness)), needed)
+
+
+def _estimated_work(normalized: ir.Model, feeds: list[dict[str, Any]]) -> float:
+    """The multiply-adds for the feed of the middle size, by shape inference."""
+    typical = sorted(feeds, key=lambda feed: sum(map(np.size, _arrays(feed))))[len(feeds) // 2]
+    return Sizes(normalized, typical, None, may_run=False).multiply_adds(normalized)
 
 
 def lacks_only_samples(verdict: Verdict, max_loss: float) -> bool:
