@@ -26,9 +26,9 @@ from nc_onnx.measure.figures import Check, Word
 from nc_onnx.measure.instability import instability
 from nc_onnx.measure.judge import Judge, runs_by_block
 from nc_onnx.measure.matching import first_layers, match_layers
+from nc_onnx.measure.overfitting import has_overfitted
 from nc_onnx.measure.verdict import FEWEST_SAMPLES, Verdict
 from nc_onnx.ops.releases import checked_release, is_newer, oldest_runtime
-from nc_onnx.precision.search_constants import SURELY
 from nc_onnx.report.model import Analysis, Report
 from nc_onnx.report.text import counted
 from nc_onnx.run.analysis import layer_errors
@@ -59,9 +59,6 @@ _SEEN = "seen in fitting"
 _ONE_BATCH = "in one batch"
 # From this many samples on, those held out have a verdict of their own.
 _ENOUGH_HELD_OUT = 32
-# However much the samples vary, a model has overfitted if its loss on the held-out ones is this
-# many times both the loss on the others and the loss that an accurate model may have.
-_OVERFITTED = 4.0
 
 
 @dataclass
@@ -329,12 +326,15 @@ def _groups(whole: Verdict, unseen: list[int]) -> dict[str, Verdict]:
 def _weigh_checks(found: Examination, groups: Mapping[str, Verdict]) -> None:
     """All samples count, and so do the held-out ones if they are enough. Others can only object."""
     checks = {check.group: check for check in found.report.checks}
-    max_loss = found.candidate.settings.criteria.max_loss
     found.loss = max(verdict.loss for verdict in groups.values())
     found.may_pass = next(iter(groups.values())).may_pass
     unseen = checks.get(_HELD_OUT)
+    is_overfitted = False
     if unseen and unseen.samples >= _ENOUGH_HELD_OUT and unseen.verdict != "unverified":
         found.findings.append((unseen.verdict, _with_extent(unseen)))
+    elif _ALL in groups and unseen:
+        apart = list(groups[_SEEN].sizes), list(groups[_HELD_OUT].sizes)
+        is_overfitted = has_overfitted(groups[_ALL], *apart)
     # Fitting can only flatter a model, and a rare class may show among the fitted samples alone.
     whole = found.report.checks[0]
     found.findings.append((whole.verdict, _with_extent(whole)))
@@ -344,32 +344,11 @@ def _weigh_checks(found: Examination, groups: Mapping[str, Verdict]) -> None:
     for other in filter(None, map(checks.get, objectors)):
         if other.verdict == "inaccurate" and other.samples >= FEWEST_SAMPLES:
             found.findings.append((other.verdict, _with_extent(other)))
-        elif other.verdict == "inaccurate" or (
-            other is unseen and _has_overfitted(groups, max_loss)
-        ):
+        elif other.verdict == "inaccurate" or (other is unseen and is_overfitted):
             worse = f"{counted(other.samples, 'sample')} {other.group}"
             remedy = ": give more samples to calibrate on" if other is unseen else ""
             reason = f"on {worse}, {other.findings[0].summary}{remedy}"
             found.doubts.append(Doubt(reason, is_imprecision=True))
-
-
-def _has_overfitted(groups: Mapping[str, Verdict], max_loss: float) -> bool:
-    """Whether fitting flatters the samples that it saw, and the others may be over the limit."""
-    if _SEEN not in groups:
-        return False
-    seen = groups[_SEEN]
-    unseen = groups[_HELD_OUT]
-    if unseen.loss > _OVERFITTED * max(seen.loss, max_loss):
-        return True
-    seen_count, unseen_count = (sum(each.sizes.values()) for each in (seen, unseen))
-    if not 0 < unseen_count < _ENOUGH_HELD_OUT:
-        return False
-    # The mean of fewer samples strays further, so the spread of the seen ones is scaled up.
-    chance = (np.quantile(seen.loss_draws, SURELY) - seen.loss) * np.sqrt(seen_count / unseen_count)
-    is_flattered = bool(unseen.loss > seen.loss + chance)
-    # Where answers are counted, the limit lies at half the tolerance, which is room enough.
-    measured = (each.figures for each in unseen.findings if "agreement" not in each.figures)
-    return is_flattered and any(each["loss"].high > max_loss for each in measured if "loss" in each)
 
 
 def _with_extent(check: Check) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from nc_onnx.data import Samples
 from nc_onnx.errors import ModelError
 from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.judge import runs_by_block
+from nc_onnx.measure.overfitting import FEWEST_HELD_OUT
 from nc_onnx.measure.rules.base import samples_in
 from nc_onnx.measure.verdict import FEWEST_SAMPLES
 from nc_onnx.runtime.session import RuntimeOptions, Session
@@ -55,14 +57,13 @@ def hold_out(samples: Samples, model: ir.Model, options: RuntimeOptions) -> Spli
         options: How to run it, to see whether it takes a part of a batch.
     """
     batches = len(samples)
-    if batches >= _FEWEST_BATCHES:
-        count = max(1, min(_MOST_HELD_OUT, batches // _HOLD_OUT_ONE_IN))
-        if (
-            samples.written
-        ):  # The model wrote these windows for verification as much as for fitting.
-            count = max(count, min(FEWEST_SAMPLES, batches // _FEWEST_BATCHES))
-        return Split(samples, tuple((2 * n + 1) * batches // (2 * count) for n in range(count)))
     signature = Signature(model)
+    if batches >= _FEWEST_BATCHES:
+        # A model that wrote its own windows did so for verification as much as for fitting.
+        fewest = FEWEST_SAMPLES if samples.written else FEWEST_HELD_OUT
+        needed = math.ceil(fewest / samples_in(samples[0], signature))
+        count = min(_held_out_of(batches, needed), _MOST_HELD_OUT)
+        return Split(samples, tuple((2 * n + 1) * batches // (2 * count) for n in range(count)))
     rows = [samples_in(feed, signature) for feed in samples]
     if sum(rows) < FEWEST_SAMPLES:  # No verdict can come of so few, so the fit may have them all.
         return Split(samples)
@@ -78,13 +79,17 @@ def hold_out(samples: Samples, model: ir.Model, options: RuntimeOptions) -> Spli
     return Split(samples, (batches - 1,) if batches > 1 else ())
 
 
+def _held_out_of(total: int, needed: int) -> int:
+    """One in 16 of `total`, or up to a quarter if it takes that to reach `needed`."""
+    return max(total // _HOLD_OUT_ONE_IN, min(needed, total // _FEWEST_BATCHES))
+
+
 def _by_rows(samples: Samples, signature: Signature, rows: list[int]) -> Split | None:
     """Cut the last rows off each batch, or return None if the model takes only whole batches."""
     if signature.lead is None or signature.batch_size is not None:
         return None
     total = sum(rows)
-    # Up to a quarter of the rows go, if that makes enough of them for a verdict of their own.
-    wanted = max(total // _HOLD_OUT_ONE_IN, min(FEWEST_SAMPLES, total // _FEWEST_BATCHES))
+    wanted = _held_out_of(total, FEWEST_SAMPLES)
     seen = []
     unseen = {}
     for number, (feed, count) in enumerate(zip(samples, rows, strict=True)):

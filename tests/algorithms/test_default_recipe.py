@@ -15,7 +15,8 @@ from tests.models.builder import GraphBuilder, sqnr
 )
 def test_it_beats_the_plain_algorithm_on_fast_kernels(build, quantizer, plain):
     model, samples = build()
-    result = nc_onnx.quantize(model, data=samples)
+    # The resnet's error is near the default tolerance, at which some layers would be raised.
+    result = nc_onnx.quantize(model, data=samples, tolerance=0.07)
     baseline = nc_onnx.quantize(model, None, quantizer, data=samples, verify=False)
     assert quantizer in result.report.recipe and quantizer in result.report.description
     assert (

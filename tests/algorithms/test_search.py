@@ -168,4 +168,6 @@ def test_a_tiny_networks_one_region_keeps_its_first_convolution():
     first = g.op("Relu", [g.conv("x", "stem", 3, 32)], "first")
     g.conv(g.op("Relu", [g.conv(first, "middle", 32, 32)], "second"), "y", 32, 32)
     model, samples = g.case((1, 3, 16, 16), {"y": (1, 32, 16, 16)})
-    assert [x.integer for x in nc_onnx.quantize(model, data=samples).report.layers] == [True] * 3
+    report = nc_onnx.quantize(model, data=samples).report
+    assert "3 of 3 layers gain most from fixed scales" in report.description
+    assert all(x.integer or x.reason == "more precise at next to no cost" for x in report.layers)

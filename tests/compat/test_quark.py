@@ -325,7 +325,10 @@ def test_include_fast_ft_and_bias_correction():
     plain = accuracy(**fields)
     tuning = {"OptimAlgorithm": "adaround", "NumIterations": 100, "LearningRate": 0.1}
     assert accuracy(None, {"FastFinetune": tuning}, include_fast_ft=True, **fields) > plain
-    assert accuracy(None, {"BiasCorrection": True}, **fields) > plain
+    # Only inputs with a mean turn the weights' error into a shift.
+    model, samples = branches()
+    case = model, [{"x": 1 + sample["x"] / 4} for sample in samples]
+    assert accuracy(case, {"BiasCorrection": True}, **fields) > accuracy(case, **fields) + 1
 
 
 def distance(result):

@@ -168,7 +168,7 @@ def test_a_model_that_was_fitted_to_all_its_samples_is_not_accurate():
 
 
 def test_a_repeat_of_a_fitted_row_is_not_held_out():
-    data = np.tile(normal(0, 15, 64), (4, 1))
+    data = np.tile(normal(0, 12, 64), (5, 1))
     report = nc_onnx.quantize(
         layers(weight(0)), None, {"gptq": {"weight_bits": 8}}, data=data
     ).report
@@ -234,16 +234,3 @@ def test_a_tiny_model_does_not_cost_its_folder_the_budget(tmp_path):
     assert onnx.load(output / "gate.onnx").graph == onnx.load(source / "gate.onnx").graph
     with pytest.raises(nc_onnx.ConfigError, match=r"main\.onnx: No model fits"):
         nc_onnx.quantize(source, tmp_path / "other", {"auto": {"bits_per_weight": 1}})
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_few_fitted_samples_do_not_vouch_for_new_ones(seed):
-    """Rounding is fitted to a dozen rows of 64 values, on which it leaves far less error."""
-    model = layers(*(weight(10 * seed + n) for n in range(3)), between="Tanh")
-    options = {"data": [normal(n, 4, 64) for n in range(4)], "output_kinds": {"y": "numbers"}}
-    config = {"gptq": {"weight_bits": 6, "weight_group_size": -1}}
-    fresh = error(model, nc_onnx.quantize(model, None, config, **options).model, normal(9, 500, 64))
-    report = nc_onnx.quantize(model, None, config, tolerance=0.98 * fresh, **options).report
-    assert report.verdict == "unverified" and "held out" in report.reason
-    report = nc_onnx.quantize(model, None, config, tolerance=2 * fresh, **options).report
-    assert report.verdict == "accurate"

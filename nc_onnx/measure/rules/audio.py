@@ -65,6 +65,7 @@ class Audio(OutputRule):
     """The log-mel distance along the best alignment in time, and the change of duration."""
 
     kind = "audio"
+    loss_limit = _LOSS_PER_SQUARED_DB * _TOLERATED_DB**2
     aligns = True
 
     def __init__(self, output: Output) -> None:

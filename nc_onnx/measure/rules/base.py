@@ -184,8 +184,8 @@ class OutputRule:
     kind: ClassVar[str]
     #: What the figure "agreement" counts: the words before it in the verdict's reason.
     counts: str = "the output agrees on"
-    #: Where no agreement is counted: the loss over which a model is inaccurate, at the default
-    #: tolerance. It goes with the square of the tolerance.
+    #: The loss at which a model reaches the default tolerance. It goes with the square of the
+    #: tolerance, and decides the verdict where no agreement is counted.
     loss_limit: ClassVar[float] = LOSS_PER_CHANGE * TOLERANCE**2
     #: How many tolerances of its answers may change.
     leeway: ClassVar[float] = 1

@@ -27,8 +27,6 @@ _ROWS_FOR_A_CENTRE = 4096
 _ENTRIES_FOR_A_RANK = 64
 # Beyond this many values in a sample, single positions are judged only in a table.
 _MOST_POSITIONS = 256
-# The chance that sampling alone makes any column look worse than its allowance.
-_CHANCE = 0.02
 _SHORTEST_SIDE = 16
 
 
@@ -156,16 +154,21 @@ class Columns:
         outlying = np.minimum(deviation, power) / _LOUDEST
         return noise, np.maximum(signal, outlying)
 
-    def allowance(self, column: int, samples: int) -> float:
+    def allowance(self, column: int, samples: int, chance: float) -> float:
         """Return the factor by which chance may raise the error of the worst of these columns.
 
         Both the error and the variation are estimates, and the ratio of two such follows Fisher's
         distribution. With few samples and many columns, some column always looks bad.
+
+        Args:
+            column: The column.
+            samples: How many samples its error was measured on.
+            chance: How often sampling alone makes any column look worse than this factor.
         """
         from scipy.special import fdtri  # It is slow to import.
 
         errors = max(1.0, samples * self._values_per_column * self._varying_share[column])
-        return float(fdtri(errors, self._varying_values[column] - 1, 1 - _CHANCE / self.count))
+        return float(fdtri(errors, self._varying_values[column] - 1, 1 - chance / self.count))
 
 
 def splits_of(output: Output) -> list[Columns]:

@@ -32,6 +32,12 @@ _SURELY_RUINED = 0.5
 _MOST_GAIN_OF_SCORES = 2.0
 # Of so many columns with the largest errors, one is the worst after allowing for chance.
 _SUSPECTS = 16
+# A column's error fails a model if chance explains it as rarely as the first of these. It keeps a
+# model from passing if chance is no likelier to explain it than not.
+_RARE_CHANCE = 0.02
+_EVEN_CHANCE = 0.5
+# The figure for a column that is likely, but not sure, to be over the tolerance.
+_DOUBTED = "doubted_column_error"
 # A map of distances spans at most this factor. Other positive maps, such as densities, fade to 0.
 _WIDEST_SPAN_OF_DISTANCES = 1000
 _SHORTEST_SIDE_OF_A_MAP = 16
@@ -94,20 +100,29 @@ class Numbers(OutputRule):
         power = records["together"][:, records["together"].sum(0).argmax()]
         tallies = {"error": (power, counted)}
         if self._columns:
-            totals = records["apart"].sum(0)
-            suspects = np.argsort(-totals, kind="stable")[:_SUSPECTS]
-            columns = [self._columns[index] for index in suspects]
-            allowances = [split.allowance(column, counted.sum()) for split, column in columns]
-            place = np.argmax(totals[suspects] / allowances)
-            own = records["apart"][:, suspects[place]]
-            if own.sum() / allowances[place] > power.sum():
-                tallies["column_error"] = (own, counted)
-                tallies["worst_column"] = (suspects[place] * counted, counted)
-                power = own / allowances[place]
+            worst, sure = self._worst_column(records, _RARE_CHANCE)
+            if sure.sum() > power.sum():
+                tallies["column_error"] = (records["apart"][:, worst], counted)
+                tallies["worst_column"] = (worst * counted, counted)
+                power = sure
+            worst, likely = self._worst_column(records, _EVEN_CHANCE)
+            if likely.sum() > self.tolerance**2 * counted.sum() >= power.sum():
+                tallies[_DOUBTED] = (records["apart"][:, worst], counted)
+                tallies["worst_column"] = (worst * counted, counted)
         if "relative" in records and records["relative"].sum() > power.sum():
             power = records["relative"]
             tallies["relative_error"] = (power, counted)
         return {**tallies, "loss": (LOSS_PER_ERROR * power, counted)}
+
+    def _worst_column(self, records: Mapping[str, Array], chance: float) -> tuple[int, Array]:
+        """Return the worst column after allowing for chance, and what is left of its error."""
+        totals = records["apart"].sum(0)
+        suspects = np.argsort(-totals, kind="stable")[:_SUSPECTS]
+        samples = records["counted"].sum()
+        columns = [self._columns[index] for index in suspects]
+        allowances = [split.allowance(column, samples, chance) for split, column in columns]
+        place = np.argmax(totals[suspects] / allowances)
+        return suspects[place], records["apart"][:, suspects[place]] / allowances[place]
 
     def derive(self, means: dict[str, Array]) -> dict[str, Array]:
         roots = {name: np.sqrt(power) for name, power in means.items() if name.endswith("error")}
@@ -121,7 +136,12 @@ class Numbers(OutputRule):
         if "worst_column" not in figures:
             return text
         split, column = self._columns[round(figures["worst_column"].value)]
-        return f"{text}, and {figures['column_error']:.1%} in {split.name(column)}"
+        error = figures.get(_DOUBTED) or figures["column_error"]
+        return f"{text}, and {error:.1%} in {split.name(column)}"
+
+    def decide(self, figures: Mapping[str, Figure]) -> Word:
+        word = super().decide(figures)
+        return "unverified" if word == "accurate" and _DOUBTED in figures else word
 
     def is_ruined(self, figures: Mapping[str, Figure]) -> bool:
         is_sure = figures["loss"].value >= LOSS_PER_ERROR * _SURELY_RUINED**2

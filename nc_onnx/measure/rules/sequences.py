@@ -52,6 +52,7 @@ class Tokens(Logits):
     """A language model's next token. Text has many near ties, so perplexity says most."""
 
     kind = "tokens"
+    loss_limit = _LOSS_PER_KL * _ACCURATE_KL
     option = None
     needs_all_classes = True
     counts_classes = False

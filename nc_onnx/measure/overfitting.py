@@ -1,0 +1,61 @@
+"""Tell whether the samples that a model was fitted to make it look better than it is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nc_onnx.measure.tally import Measured
+from nc_onnx.measure.verdict import Verdict
+from nc_onnx.numerics.grid import Array
+
+#: A test of ranks needs about this many held-out samples to tell overfitting from chance.
+FEWEST_HELD_OUT = 4
+# The chance that held-out samples are taken for worse though they are like the others. Where
+# answers are counted, a search aims far under the limit, so only gross overfitting matters.
+_FALSE_ALARMS = 0.15
+_FALSE_ALARMS_OF_A_COUNT = 0.02
+# The held-out samples never need to stay more than this factor under the limit on the loss. That is
+# half of the tolerance, and about what so few samples can hide in an output's worst column.
+_MOST_MARGIN = 4.0
+
+
+def has_overfitted(verdict: Verdict, seen: Sequence[int], unseen: Sequence[int]) -> bool:
+    """Return whether the held-out samples are surely worse, and new ones may be over the limit.
+
+    Args:
+        verdict: The verdict on all the samples.
+        seen: The batches that the model was fitted to.
+        unseen: Those that were held out.
+    """
+    readings = (each for part in verdict.parts for each in part.readings if each.reading.weight)
+    return any(_is_flattered(each, seen, unseen) for each in readings)
+
+
+def _is_flattered(measured: Measured, seen: Sequence[int], unseen: Sequence[int]) -> bool:
+    fitted = measured.only(seen)
+    held_out = measured.only(unseen)
+    if not fitted.batches or not held_out.batches or held_out.loss <= fitted.loss:
+        return False
+    rule = measured.reading.rule
+    limit = rule.loss_limit * rule.loss_factor * measured.reading.weight
+    # The lower the loss on the fitted samples, the less they say. The few others must then vouch
+    # for the model alone, which they can only do from well under the limit.
+    margin = held_out.loss / max(fitted.loss, held_out.loss / _MOST_MARGIN)
+    if margin == _MOST_MARGIN and held_out.loss > limit:
+        return True
+    if margin * held_out.highest_loss <= limit:
+        return False
+    chance = _FALSE_ALARMS_OF_A_COUNT if measured.counts_answers else _FALSE_ALARMS
+    return _are_higher(measured.sample_losses(unseen), measured.sample_losses(seen), chance)
+
+
+def _are_higher(losses: Array, others: Array, chance: float) -> bool:
+    """Return whether some samples' losses rank so far above others' as has only this `chance`.
+
+    Means cannot tell that, since one close call may hold most of a classifier's loss.
+    """
+    from scipy.stats import mannwhitneyu  # It is slow to import.
+
+    if not losses.size or not others.size:
+        return False
+    return bool(mannwhitneyu(losses, others, alternative="greater").pvalue <= chance)
