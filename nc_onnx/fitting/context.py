@@ -421,14 +421,17 @@ class Context:
             return samples, self.calibrator.rewrites_of(name_of(layer.input))
 
         if not all(self._inputs.has(layer, origin(layer)) for layer in layers):
-            # The other products cost little more, and later steps will ask for them. No rewrite
-            # asks for a Conv's patches.
-            kinds = [LayerKind.LINEAR] if self._plan_all else [LayerKind.LINEAR, LayerKind.CONV]
-            excluded = self.excluded()
-            others = [x for x in self.layers() if x.kind in kinds and x.name not in excluded]
-            origins = {layer: origin(layer) for layer in (*others, *layers)}
+            origins = {layer: origin(layer) for layer in self._worth_sampling(layers)}
             self._inputs.fill(self.blocks(algorithm, origins, at_most=batches), origins)
         return ((layer, self._inputs.get(layer, origin(layer))) for layer in layers)
+
+    def _worth_sampling(self, layers: list[Layer]) -> list[Layer]:
+        """`layers`, and once no rewrite will follow, the others that a later step may ask for."""
+        if self._plan_all:
+            return layers
+        asked = {layer.name for layer in layers}
+        products = (x for x in self.layers() if x.kind in (LayerKind.CONV, LayerKind.LINEAR))
+        return [x for x in products if x.name in asked or self.plan.weight_spec(x)]
 
     def sweep(
         self, algorithm: str, *, quantized: bool = False, samples: Samples | None = None
