@@ -10,10 +10,9 @@ from nc_onnx.numerics.grid import Array
 
 #: A test of ranks needs about this many held-out samples to tell overfitting from chance.
 FEWEST_HELD_OUT = 4
-# The chance that held-out samples are taken for worse though they are like the others. Where
-# answers are counted, a search aims far under the limit, so only gross overfitting matters.
+# The chance that held-out samples are taken for worse though they are like the others. Judgement: a
+# false alarm only costs some speed, and only near the limit.
 _FALSE_ALARMS = 0.15
-_FALSE_ALARMS_OF_A_COUNT = 0.02
 # The held-out samples never need to stay more than this factor under the limit on the loss. That is
 # half of the tolerance, and about what so few samples can hide in an output's worst column.
 _MOST_MARGIN = 4.0
@@ -43,14 +42,13 @@ def _is_flattered(measured: Measured, seen: Sequence[int], unseen: Sequence[int]
     margin = held_out.loss / max(fitted.loss, held_out.loss / _MOST_MARGIN)
     if margin == _MOST_MARGIN and held_out.loss > limit:
         return True
-    if margin * held_out.highest_loss <= limit:
-        return False
-    chance = _FALSE_ALARMS_OF_A_COUNT if measured.counts_answers else _FALSE_ALARMS
-    return _are_higher(measured.sample_losses(unseen), measured.sample_losses(seen), chance)
+    # A loss that only predicts a count is too unsteady for that, and the count has its own test.
+    feared = held_out.loss if measured.counts_answers else margin * held_out.highest_loss
+    return feared > limit and _are_higher(*map(measured.sample_losses, (unseen, seen)))
 
 
-def _are_higher(losses: Array, others: Array, chance: float) -> bool:
-    """Return whether some samples' losses rank so far above others' as has only this `chance`.
+def _are_higher(losses: Array, others: Array) -> bool:
+    """Return whether some samples' losses rank above others', and not by chance.
 
     Means cannot tell that, since one close call may hold most of a classifier's loss.
     """
@@ -58,4 +56,4 @@ def _are_higher(losses: Array, others: Array, chance: float) -> bool:
 
     if not losses.size or not others.size:
         return False
-    return bool(mannwhitneyu(losses, others, alternative="greater").pvalue <= chance)
+    return bool(mannwhitneyu(losses, others, alternative="greater").pvalue <= _FALSE_ALARMS)
