@@ -247,7 +247,7 @@ def _most_batches(context: Context, config: SmoothQuantConfig) -> int | None:
         return None
     fewest, most = constants.BATCHES_FOR_BALANCING
     if len(context.samples or ()) <= fewest:
-        return None
+        return fewest
     work = context.work().sizes.multiply_adds(context.model)
     return int(np.clip(constants.WORK_FOR_BALANCING / (work + 1), fewest, most))
 

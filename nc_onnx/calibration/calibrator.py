@@ -20,6 +20,8 @@ from nc_onnx.numerics.grid import Array
 from nc_onnx.numerics.summaries import Range
 from nc_onnx.runtime.session import RuntimeOptions
 
+_THINNED = " thinned to "
+
 
 class Calibrator(SummaryCache):
     """Returns statistics of a model's tensors, and runs the model only for missing ones.
@@ -58,7 +60,15 @@ class Calibrator(SummaryCache):
         fewer.samples = samples
         fewer._declared = {}
         fewer._summarize = fewer._run
-        fewer._sample_choice += f" thinned to {len(samples)}"
+        fewer._sample_choice += f"{_THINNED}{len(samples)}"
+        return fewer
+
+    def as_saved_on_fewer(self) -> Calibrator:
+        """Return a calibrator of the saved statistics that `on_fewer` made, if it made any."""
+        start = self._sample_choice + _THINNED
+        choices = {key.samples for key in self.summaries if key.samples.startswith(start)}
+        fewer = copy.copy(self)
+        fewer._sample_choice = max(choices, default=self._sample_choice)
         return fewer
 
     def averaged_ranges(self, tensors: Collection[str]) -> dict[str, Range]:

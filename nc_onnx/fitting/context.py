@@ -354,6 +354,8 @@ class Context:
             needs: The tensors, each with the kind of summary. They are the result's keys.
             at_most: A limit on the batches, for summaries that need not be exact.
         """
+        if at_most is not None and self.samples is None:
+            return self.calibrator.as_saved_on_fewer().get(needs)
         if at_most is not None and self.samples is not None and len(self.samples) > at_most:
             return self.calibrator.on_fewer(self.few_samples("statistics", at_most)).get(needs)
         return self.calibrator.get(needs)

@@ -5,7 +5,12 @@ import onnx_ir as ir
 import pytest
 
 import nc_onnx
+from nc_onnx.calibration.calibrator import Calibrator
 from nc_onnx.calibration.sampled_inputs import InputStore, SampledInput
+from nc_onnx.data import Samples
+from nc_onnx.fitting.context import Context
+from nc_onnx.fitting.settings import Arguments, Settings
+from nc_onnx.graph.normalize import normalize
 from nc_onnx.ops.layers import find_layers
 from tests.models import networks
 
@@ -16,6 +21,24 @@ def test_shared_rows_give_the_model_that_fresh_ones_give(network, monkeypatch):
     shared = nc_onnx.quantize(model, data=samples, verify=False).model
     monkeypatch.setattr(InputStore, "has", lambda *args: False)
     assert nc_onnx.quantize(model, data=samples, verify=False).model == shared
+
+
+def test_rows_are_taken_anew_after_a_rewrite_of_their_tensor():
+    model, samples = networks.mlp()
+    model = ir.from_proto(model)
+    normalize(model)
+    settings = Settings([], Arguments(), None)
+    calibrator = Calibrator(model, samples, settings.options)
+    context = Context(model, settings, Samples(samples), calibrator, {})
+    first, second, *_ = context.layers()
+
+    def rows():
+        return dict(context.sampled_inputs("test", [second]))[second].rows[0]
+
+    before = rows()
+    context.set_constant(first.node, 1, first.from_matrix(0 * first.matrix()))
+    calibrator.changed("silenced", [second.input.name])
+    assert before.std(axis=1).any() and not np.ptp(rows(), axis=1).any()
 
 
 def test_zero_points_and_estimates_take_one_pass(monkeypatch):

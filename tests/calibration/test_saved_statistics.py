@@ -1,4 +1,4 @@
-"""Statistics that release 0.1 saved name other tensors than are measured now, and still serve."""
+"""Saved statistics still serve, though they name other tensors or are of fewer batches."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 import nc_onnx
 from nc_onnx import DataError
+from tests.models import networks
 from tests.models.builder import run, sqnr
 from tests.models.written import written
 
@@ -46,3 +47,15 @@ def test_every_layer_is_static_as_it_was(body, tensors, tmp_path):
 def test_a_range_that_a_layer_needs_is_still_asked_for(tmp_path):
     with pytest.raises(DataError, match="lack the range of 'z'"):
         from_ranges(GATED, "xcy", tmp_path / "s.json")
+
+
+def test_statistics_of_fewer_batches_are_found_again(tmp_path):
+    """Channels are balanced on some of the batches, and ranges are taken from all."""
+    model, samples = networks.encoder()
+    samples = samples * 4
+    config = {"smooth_quant": {"alpha": "per_channel"}}
+    first = nc_onnx.quantize(model, None, config, data=samples, verify=False)
+    first.statistics.save(tmp_path / "s.json")
+    assert "thinned" in (tmp_path / "s.json").read_text()
+    second = nc_onnx.quantize(model, None, config, statistics=tmp_path / "s.json", verify=False)
+    assert second.model.graph == first.model.graph
