@@ -8,7 +8,16 @@ from typing import ClassVar
 import numpy as np
 
 from nc_onnx import BaseConfig, register_config
-from nc_onnx.plugin import Array, Context, Layer, LayerKind, Stage, layer_moments, register_stage
+from nc_onnx.plugin import (
+    Array,
+    Context,
+    Layer,
+    LayerKind,
+    Stage,
+    before_last_layer,
+    layer_moments,
+    register_stage,
+)
 
 from .static_quant import plan_static_if_alone
 
@@ -54,6 +63,7 @@ def correct_biases(context: Context, config: BiasCorrectionConfig) -> None:
         for layer, _ in context.select(config)
         if _takes_shift(layer) and context.plan.weight_spec(layer)
     ]
+    inner = before_last_layer(context.model)
     for layer, sums in layer_moments(
         context, "bias_correction", layers, quantized=True, second_order=False
     ):
@@ -61,7 +71,8 @@ def correct_biases(context: Context, config: BiasCorrectionConfig) -> None:
             wanted = _outputs(layer.matrix(), sums.float_total / sums.count)
             # If all inputs have shrunk, a negative mean has risen. To lower it again would shrink
             # what a Relu lets through further, and in a deep network that feeds on itself.
-            wanted[wanted < 0] *= _gain(sums.float_total, sums.total)
+            if not inner.isdisjoint(layer.output.consumers()):
+                wanted[wanted < 0] *= _gain(sums.float_total, sums.total)
             actual = _outputs(context.plan.weight(layer).dequantize(), sums.total / sums.count)
             alpha = layer.node.attributes.get_float("alpha", 1.0)
             context.plan.bias_shifts[layer.name] = alpha * (wanted - actual)

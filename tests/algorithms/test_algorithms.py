@@ -133,6 +133,31 @@ def test_bias_correction_does_not_feed_on_itself():
     assert after > before - 0.5
 
 
+def test_a_wide_product_gains_from_gptq_in_slices():
+    g = GraphBuilder()
+    g.linear("x", "y", 2048, 16)
+    model, _ = g.case((512, 2048), {"y": (512, 16)})
+    mixing = g.normal(32, 2048)
+    *seen, fresh = [{"x": g.normal(512, 32) @ mixing + g.normal(512, 2048)} for _ in range(4)]
+    fields = {"weight_bits": 8, "weight_group_size": -1}
+    results = (nc_onnx.quantize(model, None, {x: fields}, data=seen) for x in ("rtn", "gptq"))
+    nearest, fitted = (sqnr(model, result.model, [fresh])[0] for result in results)
+    assert fitted > nearest + 3
+
+
+def test_bias_correction_cancels_a_last_layers_negative_shift():
+    g = GraphBuilder()
+    g.op("MatMul", ["x", g.const("w", g.normal(32, 8, std=0.1) - 1)], "y")
+    model, samples = g.case((64, 32), {"y": (64, 8)})
+    samples = [{"x": np.exp(sample["x"])} for sample in samples]
+    config = (
+        StaticQuantConfig(calibrate_method="percentile", percentile=99) + BiasCorrectionConfig()
+    )
+    result = nc_onnx.quantize(model, None, config, data=samples, verify=False).model
+    want, got = (np.mean([run(each, x)[0] for x in samples]) for each in (model, result))
+    assert got == pytest.approx(want, rel=0.01)
+
+
 def test_gptq_rounds_the_weights_of_dynamic_quantization():
     both = DynamicQuantConfig() + GPTQConfig()
     assert "MatMulNBits" not in op_types(quantized("mlp", both).model)
