@@ -43,7 +43,7 @@ def _is_flattered(measured: Measured, seen: Sequence[int], unseen: Sequence[int]
     if margin == _MOST_MARGIN and held_out.loss > limit:
         return True
     # A loss that only predicts a count is too unsteady for that, and the count has its own test.
-    feared = held_out.loss if measured.counts_answers else margin * held_out.highest_loss
+    feared = held_out.loss if measured.counts_answers else margin * held_out.loss
     return feared > limit and _are_higher(*map(measured.sample_losses, (unseen, seen)))
 
 

@@ -24,7 +24,6 @@ NOT_FINITE = "not_finite"
 # The worst of any other figure is its value on the sample with the highest loss.
 _WORST = {"agreement": np.fmin, "sqnr_db": np.fmin, "kl": np.fmax, "perplexity_ratio": np.fmax}
 _RESAMPLES = 1000
-_INTERVAL = (0.025, 0.975)
 _MOST_GROUPS = 256
 # A fifth longer or shorter.
 _INACCURATE_LENGTH = 0.04
@@ -132,11 +131,6 @@ class Measured:
         """Whether the rule counts the answers that changed, and does not only measure an error."""
         return "agreement" in self._table
 
-    @property
-    def highest_loss(self) -> float:
-        """The upper end of the interval of `loss`."""
-        return float(np.quantile(self.loss_draws, _INTERVAL[1]))
-
     def sample_losses(self, numbers: Sequence[int]) -> Array:
         """Return the loss of each sample in these batches that has a result.
 
@@ -199,7 +193,7 @@ class Measured:
         figures = {}
         for name in sorted(means, key=lambda name: (name != "agreement", name == "loss")):
             value = means[name]
-            low, high = np.quantile(draws[name], _INTERVAL).tolist()
+            low, high = np.quantile(draws[name], [0.025, 0.975]).tolist()
             if np.isfinite([value, low, high]).all():
                 values = np.resize(each[name], sum(self._sizes))
                 own = float(_WORST[name].reduce(values) if name in _WORST else values[worst])

@@ -40,6 +40,14 @@ def test_the_more_the_fitted_samples_flatter_the_more_room_the_others_need(seen,
     assert is_overfitted("numbers", normal(0, 20, 8), sizes * np.sign(normal(1, 20, 8))) is expected
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_model_far_under_the_tolerance_stays_small_however_well_it_fits(seed):
+    model = layers(normal(seed, 256, 256) / 16, normal(seed + 9, 256, 256) / 16)
+    data = [normal(100 * seed + n, 8, 256) for n in range(12)]
+    report = nc_onnx.quantize(model, data=data).report
+    assert report.verdict == "accurate" and report.shrink > 3.5
+
+
 def test_one_close_call_among_the_held_out_is_no_overfitting():
     """It holds most of the loss, and could as well have been among the fitted samples."""
     x = np.float32(np.eye(8)[np.arange(20) % 8] * 6 + 0.3 * normal(0, 20, 8))

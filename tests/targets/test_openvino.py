@@ -33,7 +33,7 @@ def test_the_default_runs_on_integers_and_the_report_is_openvinos(build):
     pytest.importorskip("openvino")
     model, samples = build()
     # At the default tolerance, a noisy first layer may stay in float.
-    result = nc_onnx.quantize(model, data=samples, target="openvino", tolerance=0.15)
+    result = nc_onnx.quantize(model, data=samples, target="openvino", tolerance=0.1)
     found, report = precisions(result.model, "Convolution", "FullyConnected"), result.report
     assert found and set(found) <= {"u8", "i8"}
     assert decibels(run(model, samples[0])[0], compiled(result.model)(samples[0])[0]) > 28
