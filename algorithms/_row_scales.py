@@ -15,7 +15,6 @@ from nc_onnx.plugin import Array, Context, Layer, RowScales, constants
 
 from ._rescaling import Proposal
 
-_BATCHES = 4
 # Of batches with fewer tokens than this, more are taken.
 _FEW_TOKENS = 8
 _DECODING_STEPS = 48
@@ -23,11 +22,11 @@ _DECODING_STEPS = 48
 _ZERO_POINTS = (128, 96, 64, 48, 32, 16)
 
 
-def _batches_to_sample(feed: Mapping[str, Any]) -> int:
-    """A few batches are enough, unless each has few tokens, as the steps of a decoder are."""
+def _batches_to_sample(feed: Mapping[str, Any]) -> int | None:
+    """The usual few batches are enough, unless each has few tokens, as the steps of a decoder are."""
     arrays = (value for value in feed.values() if isinstance(value, np.ndarray))
     tokens = [array.size for array in arrays if array.ndim == 2 and array.dtype.kind == "i"]
-    return _DECODING_STEPS if tokens and min(tokens) < _FEW_TOKENS else _BATCHES
+    return _DECODING_STEPS if tokens and min(tokens) < _FEW_TOKENS else None
 
 
 def sampled_rows(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,8 +62,10 @@ class InputStore:
         """Return whether there are rows for a layer, from the same `origin` as `fill` was given."""
         return _key(layer, origin) in self._entries
 
-    def get(self, layer: Layer, origin: Hashable) -> SampledInput:
-        return SampledInput(**self._entries[_key(layer, origin)])
+    def read(self, origins: Mapping[Layer, Hashable]) -> Iterator[tuple[Layer, SampledInput]]:
+        """Yield each layer with the rows that it has now, even if they are replaced meanwhile."""
+        entries = self._entries
+        return ((x, SampledInput(**entries[_key(x, origin)])) for x, origin in origins.items())
 
     def fill(self, blocks: Walk, origins: Mapping[Layer, Hashable]) -> None:
         """Replace all rows by those of a new pass.

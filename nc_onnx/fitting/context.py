@@ -405,7 +405,7 @@ class Context:
         return walk(by_memory(list(layers), second_order=False), [sweep], algorithm)
 
     def sampled_inputs(
-        self, algorithm: str, layers: Iterable[Layer], batches: int = FEW_SAMPLES
+        self, algorithm: str, layers: Iterable[Layer], batches: int | None = None
     ) -> Iterator[tuple[Layer, SampledInput]]:
         """Yield each layer with a few rows of its float input, which are enough for an estimate.
 
@@ -414,9 +414,10 @@ class Context:
         Args:
             algorithm: The name to show in progress and errors.
             layers: Convs and matrix products.
-            batches: How many batches the rows are from.
+            batches: How many batches the rows are from, if not the usual few.
         """
         layers = list(layers)
+        batches = batches or FEW_SAMPLES
         samples = self.few_samples(algorithm, batches).fingerprint()
 
         def origin(layer: Layer) -> tuple[str, str]:
@@ -425,7 +426,7 @@ class Context:
         if not all(self._inputs.has(layer, origin(layer)) for layer in layers):
             origins = {layer: origin(layer) for layer in self._worth_sampling(layers)}
             self._inputs.fill(self.blocks(algorithm, origins, at_most=batches), origins)
-        return ((layer, self._inputs.get(layer, origin(layer))) for layer in layers)
+        return self._inputs.read({layer: origin(layer) for layer in layers})
 
     def _worth_sampling(self, layers: list[Layer]) -> list[Layer]:
         """`layers`, and once no rewrite will follow, the others that a later step may ask for."""
