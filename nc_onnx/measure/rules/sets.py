@@ -66,7 +66,8 @@ class Items(OutputRule):
         # A detector with a fixed number of places fills the spare ones with doubtful boxes.
         scores = [i for i, c in enumerate(rows.T) if self._slack[i] == SLACK and self._falls(i)]
         has_boxes = scores and not self._is_wide and rows.shape[1] > 4
-        self._score = scores[0] if has_boxes and rows[:, scores[0]].max() >= CONFIDENT else None
+        is_confident = has_boxes and rows[:, scores[0]].max(initial=0) >= CONFIDENT
+        self._score = scores[0] if is_confident else None
         self._box = self._find_box(rows) if may_hold_boxes and len(rows) else None
         if self._box is not None:  # Corners that are rounded to whole pixels are no indices.
             for column in range(self._box[0], self._box[0] + BOX_VALUES):
