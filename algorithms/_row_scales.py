@@ -23,7 +23,7 @@ _ZERO_POINTS = (128, 96, 64, 48, 32, 16)
 
 
 def _batches_to_sample(feed: Mapping[str, Any]) -> int | None:
-    """The usual few batches are enough, unless each has few tokens, as the steps of a decoder are."""
+    """The usual few batches are enough, unless each has as few tokens as a decoder's step."""
     arrays = (value for value in feed.values() if isinstance(value, np.ndarray))
     tokens = [array.size for array in arrays if array.ndim == 2 and array.dtype.kind == "i"]
     return _DECODING_STEPS if tokens and min(tokens) < _FEW_TOKENS else None

@@ -296,6 +296,8 @@ def _compare(found: Examination, split: Split, runtime: Runtime) -> Mapping[str,
         found.doubts.append(
             Doubt("it was calibrated on all of them: give more, in several batches")
         )
+    elif candidate.is_fitted and not any(whole.sizes[place] for place in unseen):
+        found.doubts.append(Doubt("those that calibration did not see give no result: give more"))
     _weigh_checks(found, groups)
 
     report.warnings.extend(untaken_branches(reference, judge.watched))

@@ -93,3 +93,30 @@ def test_chance_excuses_a_column_only_if_it_is_the_likely_cause(worst, verdict):
     report = nc_onnx.compare(adding(0), adding(1), data=data, output_kinds={"y": "numbers"})
     assert report.verdict == verdict
     assert verdict == "accurate" or "column 0" in report.reason
+
+
+def test_held_out_samples_without_a_result_vouch_for_nothing():
+    graph = "g (float[b, 64] x) => (float[b, 64] y) { r = Sqrt(x) y = MatMul(r, W) }"
+    data = [np.abs(normal(n, 1, 64)) for n in range(20)]
+    options = {"config": {"gptq": {"weight_bits": 8}}, "output_kinds": {"y": "numbers"}}
+    model = build(graph, W=weight(0))
+    assert nc_onnx.quantize(model, data=data, **options).report.verdict == "accurate"
+    for place in (2, 7, 12, 17):
+        data[place] *= -1
+    report = nc_onnx.quantize(model, data=data, **options).report
+    assert report.verdict == "unverified" and "give no result" in report.reason
+
+
+@pytest.mark.parametrize("hits", [(), (2,)])
+def test_a_detector_that_finds_nothing_in_the_fitted_samples_is_unverified(hits):
+    graph = """g (float[1, 20, 64] x) => (float[k, 4] boxes, float[k] scores) {
+        p = MatMul(x, P) xy = Sigmoid(p) far = Add(xy, one) all = Concat<axis=2>(xy, far)
+        l = MatMul(x, L) low = Sub(l, three) s = Sigmoid(low) t = Transpose<perm=[0, 2, 1]>(s)
+        kept = NonMaxSuppression(all, t, most, half, half) i = Gather<axis=1>(kept, two)
+        rows = Squeeze(all) boxes = Gather(rows, i) flat = Squeeze(s) scores = Gather(flat, i)
+    }"""
+    numbers = {"one": np.float32(1), "three": np.float32(3), "half": np.float32([0.5])}
+    counts = {"most": np.array([10]), "two": np.array(2)}
+    model = build(graph, P=normal(0, 64, 2) / 8, L=normal(1, 64, 1), **numbers, **counts)
+    data = [normal(n, 1, 20, 64) * (1 if n in hits else 0.01) for n in range(20)]
+    assert nc_onnx.quantize(model, data=data).report.verdict == "unverified"
