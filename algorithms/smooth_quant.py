@@ -246,8 +246,9 @@ def _most_batches(context: Context, config: SmoothQuantConfig) -> int | None:
     if config.alpha not in _ON_FEWER_SAMPLES:
         return None
     fewest, most = constants.BATCHES_FOR_BALANCING
-    if len(context.samples or ()) <= fewest:
-        return fewest
+    # A language model's layers with "rms" measurably gain from every batch.
+    if config.alpha == "rms" or len(context.samples or ()) <= fewest:
+        return most
     work = context.work().sizes.multiply_adds(context.model)
     return int(np.clip(constants.WORK_FOR_BALANCING / (work + 1), fewest, most))
 

@@ -24,6 +24,10 @@ _HOLD_OUT_ONE_IN = 16
 _MOST_HELD_OUT = 64
 # With fewer batches than this, a whole one would be too great a loss to the fit.
 _FEWEST_BATCHES = 4
+# A sample this large, such as a picture or a long text, gives each layer many rows. Fitting then
+# flatters it little, and has much to lose with it. Judgement.
+_MANY_TOKENS = 128
+_MANY_VALUES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,7 @@ def hold_out(samples: Samples, model: ir.Model, options: RuntimeOptions) -> Spli
     batches = len(samples)
     signature = Signature(model)
     if batches >= _FEWEST_BATCHES:
-        # A model that wrote its own windows did so for verification as much as for fitting.
-        fewest = FEWEST_SAMPLES if samples.written else FEWEST_HELD_OUT
-        needed = math.ceil(fewest / samples_in(samples[0], signature))
+        needed = _batches_needed(samples, signature)
         count = min(_held_out_of(batches, needed), _MOST_HELD_OUT)
         return Split(samples, tuple((2 * n + 1) * batches // (2 * count) for n in range(count)))
     rows = [samples_in(feed, signature) for feed in samples]
@@ -77,6 +79,20 @@ def hold_out(samples: Samples, model: ir.Model, options: RuntimeOptions) -> Spli
                     session.run(feed)
             return split
     return Split(samples, (batches - 1,) if batches > 1 else ())
+
+
+def _batches_needed(samples: Samples, signature: Signature) -> int:
+    """How many batches verification needs held out, however few there are."""
+    feed = samples[0]
+    rows = samples_in(feed, signature)
+    if samples.written:  # The model wrote these windows for verification as much as for fitting.
+        return math.ceil(FEWEST_SAMPLES / rows)
+    arrays = (value for value in feed.values() if isinstance(value, np.ndarray))
+    is_large = any(
+        array.size >= rows * (_MANY_TOKENS if array.dtype.kind == "i" else _MANY_VALUES)
+        for array in arrays
+    )
+    return 1 if is_large else math.ceil(FEWEST_HELD_OUT / rows)
 
 
 def _held_out_of(total: int, needed: int) -> int:

@@ -68,6 +68,16 @@ def test_four_samples_are_held_out_if_that_is_at_most_a_quarter(batches, rows, h
     assert {check.group: check.samples for check in report.checks}["held out"] == held_out
 
 
+def test_large_samples_are_left_to_the_fit():
+    model = build(
+        "g (float[b, 256, 64] x) => (float[b, 256, 64] y) { y = MatMul(x, W) }", W=weight(0)
+    )
+    report = nc_onnx.quantize(
+        model, None, "gptq", data=[normal(n, 1, 256, 64) for n in range(20)]
+    ).report
+    assert {check.group: check.samples for check in report.checks}["held out"] == 1
+
+
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("seed", range(4))
 def test_few_fitted_samples_do_not_vouch_for_new_ones(seed, rows):
