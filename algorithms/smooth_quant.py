@@ -249,6 +249,9 @@ def _most_batches(context: Context, config: SmoothQuantConfig) -> int | None:
     # A language model's layers with "rms" measurably gain from every batch.
     if config.alpha == "rms" or len(context.samples or ()) <= fewest:
         return most
+    # Fixed scales depend on the channels' peaks, which only many batches show.
+    if any(context.form(layer).mode is Mode.STATIC for layer in _layers(context, config)):
+        return most
     work = context.work().sizes.multiply_adds(context.model)
     return int(np.clip(constants.WORK_FOR_BALANCING / (work + 1), fewest, most))
 

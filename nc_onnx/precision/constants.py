@@ -100,11 +100,12 @@ WORTH_FOLDING = 0.1
 #: noise that channel factors would. Judgement.
 TOKEN_SCALING_NOISE = 0.5
 
-#: Channels are balanced on as many batches as these multiply-adds allow. Judgement: a batch that
-#: takes much work has many rows, and the headroom covers the peaks that more batches would show.
+#: For run-time scales, channels are balanced on as many batches as these multiply-adds allow.
+#: Judgement: a batch that takes much work has many rows.
 WORK_FOR_BALANCING = 1e11
 
-#: The fewest and the most of those batches.
+#: The fewest and the most of those batches. Judgement: the headroom covers the peaks that more
+#: batches would show.
 BATCHES_FOR_BALANCING = (8, 24)
 
 #: The headroom of a channel with a fixed scale doubles its range if its peak is this many times
