@@ -13,21 +13,22 @@ import onnx_ir as ir
 
 from nc_onnx.data import Samples
 from nc_onnx.errors import ModelError
+from nc_onnx.graph.spill import is_huge
 from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.judge import runs_by_block
 from nc_onnx.measure.overfitting import FEWEST_HELD_OUT
 from nc_onnx.measure.rules.base import samples_in
 from nc_onnx.measure.verdict import FEWEST_SAMPLES
+from nc_onnx.ops.layers import LayerKind, find_layers
+from nc_onnx.precision.sizes import Sizes
 from nc_onnx.runtime.session import RuntimeOptions, Session
 
 _HOLD_OUT_ONE_IN = 16
 _MOST_HELD_OUT = 64
 # With fewer batches than this, a whole one would be too great a loss to the fit.
 _FEWEST_BATCHES = 4
-# A sample this large, such as a picture or a long text, gives each layer many rows. Fitting then
-# flatters it little, and has much to lose with it. Judgement.
-_MANY_TOKENS = 128
-_MANY_VALUES = 1 << 14
+# A layer that gets this many rows from each sample is little flattered by its fit. Judgement.
+_MANY_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,21 @@ def hold_out(samples: Samples, model: ir.Model, options: RuntimeOptions) -> Spli
     Args:
         samples: All of the user's samples.
         model: The float model.
-        options: How to run it, to see whether it takes a part of a batch.
+        options: How to run it, to see its layers' rows and whether it takes a part of a batch.
     """
     batches = len(samples)
     signature = Signature(model)
     if batches >= _FEWEST_BATCHES:
-        needed = _batches_needed(samples, signature)
-        count = min(_held_out_of(batches, needed), _MOST_HELD_OUT)
+        # A model that wrote its own windows did so for verification as much as for fitting.
+        fewest = FEWEST_SAMPLES if samples.written else FEWEST_HELD_OUT
+        batch_size = samples_in(samples[0], signature)
+        count = _held_out_of(batches, math.ceil(fewest / batch_size))
+        usual = _held_out_of(batches, 1)
+        # Where fitting has rows to spare, more held-out samples would only cost it accuracy.
+        if count > usual and not samples.written:
+            has_many = _fewest_rows(model, samples[0], options) >= _MANY_ROWS * batch_size
+            count = usual if has_many else count
+        count = min(count, _MOST_HELD_OUT)
         return Split(samples, tuple((2 * n + 1) * batches // (2 * count) for n in range(count)))
     rows = [samples_in(feed, signature) for feed in samples]
     if sum(rows) < FEWEST_SAMPLES:  # No verdict can come of so few, so the fit may have them all.
@@ -81,18 +90,11 @@ def hold_out(samples: Samples, model: ir.Model, options: RuntimeOptions) -> Spli
     return Split(samples, (batches - 1,) if batches > 1 else ())
 
 
-def _batches_needed(samples: Samples, signature: Signature) -> int:
-    """How many batches verification needs held out, however few there are."""
-    feed = samples[0]
-    rows = samples_in(feed, signature)
-    if samples.written:  # The model wrote these windows for verification as much as for fitting.
-        return math.ceil(FEWEST_SAMPLES / rows)
-    arrays = (value for value in feed.values() if isinstance(value, np.ndarray))
-    is_large = any(
-        array.size >= rows * (_MANY_TOKENS if array.dtype.kind == "i" else _MANY_VALUES)
-        for array in arrays
-    )
-    return 1 if is_large else math.ceil(FEWEST_HELD_OUT / rows)
+def _fewest_rows(model: ir.Model, feed: Mapping[str, Any], options: RuntimeOptions) -> float:
+    """The fewest rows that any layer multiplies for a batch. A dense head gets one a sample."""
+    sizes = Sizes(model, feed, options, may_run=not is_huge(model))
+    products = (x for x in find_layers(model) if x.kind in (LayerKind.CONV, LayerKind.LINEAR))
+    return min((sizes.count(layer.output) / layer.rows for layer in products), default=0)
 
 
 def _held_out_of(total: int, needed: int) -> int:

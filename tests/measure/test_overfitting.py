@@ -68,14 +68,15 @@ def test_four_samples_are_held_out_if_that_is_at_most_a_quarter(batches, rows, h
     assert {check.group: check.samples for check in report.checks}["held out"] == held_out
 
 
-def test_large_samples_are_left_to_the_fit():
-    model = build(
-        "g (float[b, 256, 64] x) => (float[b, 256, 64] y) { y = MatMul(x, W) }", W=weight(0)
-    )
-    report = nc_onnx.quantize(
-        model, None, "gptq", data=[normal(n, 1, 256, 64) for n in range(20)]
-    ).report
-    assert {check.group: check.samples for check in report.checks}["held out"] == 1
+@pytest.mark.parametrize(("axis", "held_out"), [(0, 1), (1, 4)])
+def test_more_are_held_out_only_if_some_layer_gets_few_rows(axis, held_out):
+    """A mean over the batch of one keeps its 256 tokens, and a mean over those leaves one row."""
+    steps = "h = MatMul(x, W) m = ReduceMean(h, axes) y = MatMul(m, V)"
+    graph = f"g (float[1, 256, 64] x) => (float[1, t, 64] y) {{ {steps} }}"
+    data = [normal(n, 1, 256, 64) for n in range(20)]
+    model = build(graph, W=weight(0), V=weight(1), axes=np.array([axis]))
+    report = nc_onnx.quantize(model, None, "gptq", data=data).report
+    assert {check.group: check.samples for check in report.checks}["held out"] == held_out
 
 
 @pytest.mark.parametrize("rows", [1, 4])
