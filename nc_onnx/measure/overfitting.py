@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from nc_onnx.measure.tally import Measured
 from nc_onnx.measure.verdict import Verdict
 from nc_onnx.numerics.grid import Array
@@ -16,10 +18,13 @@ _FALSE_ALARMS = 0.15
 # The held-out samples never need to stay more than this factor under the limit on the loss. That is
 # half of the tolerance, and about what so few samples can hide in an output's worst column.
 _MOST_MARGIN = 4.0
+# The held-out samples are taken to be no luckier than this share of all draws of so few.
+_LUCK = 0.1
+_DRAWS = 500
 
 
 def has_overfitted(verdict: Verdict, seen: Sequence[int], unseen: Sequence[int]) -> bool:
-    """Return whether the held-out samples are surely worse, and new ones may be over the limit.
+    """Return whether the held-out samples are worse, and new ones may be over the limit.
 
     Args:
         verdict: The verdict on all the samples.
@@ -42,9 +47,25 @@ def _is_flattered(measured: Measured, seen: Sequence[int], unseen: Sequence[int]
     margin = held_out.loss / max(fitted.loss, held_out.loss / _MOST_MARGIN)
     if margin == _MOST_MARGIN and held_out.loss > limit:
         return True
+    losses = measured.sample_losses(unseen)
+    others = measured.sample_losses(seen)
+    if not losses.size or not others.size:
+        return False
     # A loss that only predicts a count is too unsteady for that, and the count has its own test.
-    feared = held_out.loss if measured.counts_answers else margin * held_out.loss
-    return feared > limit and _are_higher(*map(measured.sample_losses, (unseen, seen)))
+    if measured.counts_answers:
+        return held_out.loss > limit and _are_higher(losses, others)
+    # As in any verdict, the loss must surely be under twice the limit, whatever the ranks say.
+    if held_out.loss > 2 * limit * _lucky_share(others, len(losses)):
+        return True
+    return margin * held_out.loss > limit and _are_higher(losses, others)
+
+
+def _lucky_share(losses: Array, count: int) -> float:
+    """Return how far under the mean of such losses that of only `count` may lie by luck."""
+    if count >= len(losses) or not losses.any():
+        return 1.0
+    draws = np.random.default_rng(0).choice(losses, (_DRAWS, count)).mean(1)
+    return float(np.quantile(draws, _LUCK) / losses.mean())
 
 
 def _are_higher(losses: Array, others: Array) -> bool:
@@ -54,6 +75,4 @@ def _are_higher(losses: Array, others: Array) -> bool:
     """
     from scipy.stats import mannwhitneyu  # It is slow to import.
 
-    if not losses.size or not others.size:
-        return False
     return bool(mannwhitneyu(losses, others, alternative="greater").pvalue <= _FALSE_ALARMS)

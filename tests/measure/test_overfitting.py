@@ -48,6 +48,15 @@ def test_a_model_far_under_the_tolerance_stays_small_however_well_it_fits(seed):
     assert report.verdict == "accurate" and report.shrink > 3.5
 
 
+def test_few_samples_of_an_unsteady_loss_need_more_room():
+    """Either way the held-out ones are a little worse, and at four fifths of the tolerance."""
+    signs = np.sign(normal(1, 20, 8))
+    steady = np.repeat([0.04, 0.039], [4, 16])[:, None]
+    assert not is_overfitted("numbers", normal(0, 20, 8), steady * signs)
+    unsteady = np.tile([2, 0.1, 0.1, 0.1], 5)[:, None] * steady
+    assert is_overfitted("numbers", normal(0, 20, 8), unsteady * signs)
+
+
 def test_one_close_call_among_the_held_out_is_no_overfitting():
     """It holds most of the loss, and could as well have been among the fitted samples."""
     x = np.float32(np.eye(8)[np.arange(20) % 8] * 6 + 0.3 * normal(0, 20, 8))
