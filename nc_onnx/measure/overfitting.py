@@ -55,7 +55,7 @@ def _is_flattered(measured: Measured, seen: Sequence[int], unseen: Sequence[int]
     if measured.counts_answers:
         return held_out.loss > limit and _are_higher(losses, others)
     # As in any verdict, the loss must surely be under twice the limit, whatever the ranks say.
-    if held_out.loss > 2 * limit * _lucky_share(others, len(losses)):
+    if held_out.loss > limit * max(2 * _lucky_share(others, len(losses)), 1 / _MOST_MARGIN):
         return True
     return margin * held_out.loss > limit and _are_higher(losses, others)
 

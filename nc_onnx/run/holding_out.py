@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from nc_onnx.data import Samples
 from nc_onnx.errors import ModelError
+from nc_onnx.graph.loading import copy_model
+from nc_onnx.graph.normalize import normalize
 from nc_onnx.graph.spill import is_huge
 from nc_onnx.interface.signature import Signature
 from nc_onnx.measure.judge import runs_by_block
@@ -92,7 +94,11 @@ def hold_out(samples: Samples, model: ir.Model, options: RuntimeOptions) -> Spli
 
 def _fewest_rows(model: ir.Model, feed: Mapping[str, Any], options: RuntimeOptions) -> float:
     """The fewest rows that any layer multiplies for a batch. A dense head gets one a sample."""
-    sizes = Sizes(model, feed, options, may_run=not is_huge(model))
+    # Only normalising shows every layer. A huge model is spared that, and a run.
+    may_run = not is_huge(model)
+    if may_run:
+        normalize(model := copy_model(model))
+    sizes = Sizes(model, feed, options, may_run=may_run)
     products = (x for x in find_layers(model) if x.kind in (LayerKind.CONV, LayerKind.LINEAR))
     return min((sizes.count(layer.output) / layer.rows for layer in products), default=0)
 

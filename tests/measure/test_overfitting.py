@@ -55,6 +55,7 @@ def test_few_samples_of_an_unsteady_loss_need_more_room():
     assert not is_overfitted("numbers", normal(0, 20, 8), steady * signs)
     unsteady = np.tile([2, 0.1, 0.1, 0.1], 5)[:, None] * steady
     assert is_overfitted("numbers", normal(0, 20, 8), unsteady * signs)
+    assert not is_overfitted("numbers", normal(0, 20, 8), unsteady * signs / 3)
 
 
 def test_one_close_call_among_the_held_out_is_no_overfitting():
@@ -80,7 +81,7 @@ def test_four_samples_are_held_out_if_that_is_at_most_a_quarter(batches, rows, h
 @pytest.mark.parametrize(("axis", "held_out"), [(0, 1), (1, 4)])
 def test_more_are_held_out_only_if_some_layer_gets_few_rows(axis, held_out):
     """A mean over the batch of one keeps its 256 tokens, and a mean over those leaves one row."""
-    steps = "h = MatMul(x, W) m = ReduceMean(h, axes) y = MatMul(m, V)"
+    steps = "h = MatMul(x, W) m = ReduceMean(h, axes) v = Identity(V) y = MatMul(m, v)"
     graph = f"g (float[1, 256, 64] x) => (float[1, t, 64] y) {{ {steps} }}"
     data = [normal(n, 1, 256, 64) for n in range(20)]
     model = build(graph, W=weight(0), V=weight(1), axes=np.array([axis]))
